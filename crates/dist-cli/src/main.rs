@@ -1,0 +1,3 @@
+//! The distworld command: run, env, doctor and bench.
+
+fn main() {}

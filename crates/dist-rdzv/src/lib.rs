@@ -1,0 +1,1 @@
+//! Stores through which the processes of a job find each other.

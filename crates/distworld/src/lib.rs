@@ -1,0 +1,1 @@
+//! Turns one Rust program into a world of cooperating processes.
