@@ -1,0 +1,36 @@
+//! The one program that multi-process tests run as a rank: `rank SCENARIO ARGS`.
+//!
+//! One program rather than many, because each link costs seconds. A topic is a
+//! module with a `SCENARIOS` table, listed in `TOPICS`.
+
+use std::process::ExitCode;
+
+mod basic;
+
+/// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// A scenario's name, and its code, which gets the arguments after the name.
+type Scenario = (&'static str, fn(&[String]) -> Outcome);
+
+#[rustfmt::skip]
+const TOPICS: &[&[Scenario]] = &[
+    basic::SCENARIOS,
+];
+
+fn main() -> ExitCode {
+    let args: Vec<String> =
+        std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    let name = args.first().map_or("", String::as_str);
+    let mut matching = TOPICS.iter().copied().flatten().filter(|(known, _)| *known == name);
+    let outcome = match (matching.next(), matching.next()) {
+        (Some((_, scenario)), None) => scenario(&args[1..]),
+        (Some(_), Some(_)) => Err(format!("two scenarios are named {name:?}").into()),
+        (None, _) => Err(format!("no scenario is named {name:?}").into()),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // One write, so that the lines of several ranks do not mix.
+    let line = format!("error: {error}\n");
+    eprint!("{line}");
+    ExitCode::FAILURE
+}
