@@ -1,0 +1,279 @@
+//! Folds any number of arrays by the pairwise tree.
+//!
+//! Up to two operands (four, for float sums) take one fused pass. More go
+//! through tiles on the stack that stay in the first-level cache, so each
+//! operand is still read once and the target written once. Never allocates.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use super::level::Supported;
+use super::table::{Compiled, Table};
+use super::{Dtype, Op};
+
+/// One reduction, bound to this machine's best vector level.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel {
+    table: &'static Table,
+    /// What a final result is multiplied by: 1 for all but a mean.
+    scale: f64,
+    raw_size: u8,
+    partial_size: u8,
+}
+
+/// An array to fold.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub ptr: *const u8,
+    /// It holds partial results, not a user's elements.
+    pub partial: bool,
+}
+
+/// Where a fold goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub ptr: *mut u8,
+    /// Null, or a second place that gets the same bytes in the same pass.
+    pub copy: *mut u8,
+    /// It gets partial results: not yet scaled or rounded.
+    pub partial: bool,
+}
+
+const CACHE_LINE: usize = 64;
+
+/// The tiles of one fold. Half of the smallest usual first-level cache.
+#[repr(align(64))]
+struct Scratch(#[expect(dead_code, reason = "reached through pointers")] [u8; 16 << 10]);
+
+impl Kernel {
+    /// `None` if the pair makes no sense. `ranks` is a mean's divisor.
+    #[inline]
+    pub(crate) fn new(dtype: Dtype, op: Op, ranks: usize) -> Option<Kernel> {
+        Kernel::at_level(Supported::best(), dtype, op, ranks)
+    }
+
+    #[inline]
+    pub(super) fn at_level(level: &Supported, dtype: Dtype, op: Op, ranks: usize) -> Option<Self> {
+        let table = (level.table)(dtype, op)?;
+        let scale = if op == Op::Mean { 1.0 / ranks as f64 } else { 1.0 };
+        let raw_size = dtype.size() as u8;
+        Some(Kernel { table, scale, raw_size, partial_size: raw_size << u8::from(table.widens) })
+    }
+
+    /// The bytes of a user's element.
+    #[inline]
+    pub(crate) fn raw_size(&self) -> usize {
+        self.raw_size.into()
+    }
+
+    /// The bytes of a partial result. Half types are summed and multiplied as `f32`.
+    #[inline]
+    pub(crate) fn partial_size(&self) -> usize {
+        self.partial_size.into()
+    }
+
+    /// Whether every order of operands gives the same bits.
+    #[inline]
+    pub(crate) fn order_free(&self) -> bool {
+        self.table.order_free
+    }
+
+    /// Folds `operands` arrays of `count` elements by the pairwise tree, the
+    /// lower index on the left. Raw and partial operands may be mixed.
+    ///
+    /// # Safety
+    /// There is at least one operand, and `operand` gives the same answer for an
+    /// index each time. Every pointer but a null `target.copy` is valid for `count`
+    /// elements of its width, at any alignment. `target.ptr` and `target.copy` may
+    /// each equal an operand of the same width, and overlap nothing otherwise.
+    #[inline]
+    pub(crate) unsafe fn fold(
+        &self,
+        count: usize,
+        operands: usize,
+        operand: impl Fn(usize) -> Operand,
+        target: Target,
+    ) {
+        if operands == 2 {
+            let (left, right) = (operand(0), operand(1));
+            if self.is_wide(left) == self.is_wide(right) {
+                // SAFETY: both have one width, and the caller vouched for the rest.
+                return unsafe { self.fold_two(count, left, right, target) };
+            }
+        }
+        // SAFETY: the caller's promise, unchanged.
+        unsafe { self.fold_any(count, operands, &operand, target) }
+    }
+
+    /// # Safety
+    /// As [`Kernel::fold`], with operands of one width.
+    #[inline]
+    unsafe fn fold_two(&self, count: usize, left: Operand, right: Operand, target: Target) {
+        let passes = self.table.two[usize::from(left.partial)];
+        // SAFETY: these passes take two inputs of `left`'s width.
+        unsafe { self.run(passes, &[left.ptr, right.ptr], count, left.partial, target) }
+    }
+
+    /// # Safety
+    /// As [`Kernel::fold`].
+    unsafe fn fold_any(&self, count: usize, operands: usize, operand: Operands, target: Target) {
+        assert!(operands > 0, "a fold needs an operand");
+        // SAFETY: the caller's promise, unchanged.
+        unsafe {
+            if !self.fold_fused(count, 0, operands, operand, target) {
+                self.fold_tiled(count, operands, operand, target);
+            }
+        }
+    }
+
+    /// Folds operands `first..first + len` if one pass can, and says whether it did.
+    ///
+    /// # Safety
+    /// As [`Kernel::fold`].
+    #[inline]
+    unsafe fn fold_fused(
+        &self,
+        count: usize,
+        first: usize,
+        len: usize,
+        operand: Operands,
+        target: Target,
+    ) -> bool {
+        match (len, &self.table.more) {
+            (1, _) => {
+                let only = operand(first);
+                let passes = self.table.one[usize::from(only.partial)];
+                // SAFETY: these passes take one input of that width.
+                unsafe { self.run(passes, &[only.ptr], count, only.partial, target) };
+                true
+            }
+            (3 | 4, Some(more)) => {
+                let mut inputs = [ptr::null(); 4];
+                for (index, input) in inputs[..len].iter_mut().enumerate() {
+                    let next = operand(first + index);
+                    if self.is_wide(next) {
+                        return false;
+                    }
+                    *input = next.ptr;
+                }
+                // SAFETY: these passes take `len` inputs of the raw width.
+                unsafe { self.run(more[len - 3], &inputs, count, false, target) };
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// # Safety
+    /// As [`Kernel::fold`], with two or more operands.
+    #[inline(never)]
+    unsafe fn fold_tiled(&self, count: usize, operands: usize, operand: Operands, target: Target) {
+        let mut scratch = MaybeUninit::<Scratch>::uninit();
+        // Each step to the right holds one more tile, and at least halves the operands.
+        let tiles = operands.ilog2() as usize + 1;
+        let tile_bytes = size_of::<Scratch>() / tiles / CACHE_LINE * CACHE_LINE;
+        let tile_len = tile_bytes / self.partial_size();
+        let mut at = 0;
+        while at < count {
+            let shifted = |index| {
+                let Operand { ptr, partial } = operand(index);
+                Operand { ptr: ptr.wrapping_add(at * self.width(partial)), partial }
+            };
+            let offset = at * self.width(target.partial);
+            let copy =
+                if target.copy.is_null() { target.copy } else { target.copy.wrapping_add(offset) };
+            let target = Target { ptr: target.ptr.wrapping_add(offset), copy, ..target };
+            let count = tile_len.min(count - at);
+            let walk = Walk { kernel: self, operand: &shifted, count, tile_bytes };
+            // SAFETY: the shifted pointers have `count` elements left, and the scratch
+            // has `tiles` tiles of at least that many partial results.
+            unsafe { walk.join(0, operands, scratch.as_mut_ptr().cast(), target) };
+            at += count;
+        }
+    }
+
+    /// # Safety
+    /// `passes` take these inputs, whose width `partial` gives; else as [`Kernel::fold`].
+    #[inline]
+    unsafe fn run(
+        &self,
+        passes: [Compiled; 2],
+        inputs: &[*const u8],
+        count: usize,
+        partial: bool,
+        target: Target,
+    ) {
+        let pass = passes[usize::from(target.partial)];
+        let bytes = count * self.width(partial);
+        // SAFETY: the table came from a supported level; the caller vouched for the rest.
+        unsafe { pass(inputs.as_ptr(), target.ptr, target.copy, bytes, self.scale) }
+    }
+
+    #[inline]
+    fn width(&self, partial: bool) -> usize {
+        if partial { self.partial_size() } else { self.raw_size() }
+    }
+
+    /// Whether its elements are wider than a user's.
+    #[inline]
+    fn is_wide(&self, operand: Operand) -> bool {
+        self.table.widens & operand.partial
+    }
+}
+
+type Operands<'a> = &'a dyn Fn(usize) -> Operand;
+
+/// The tree over one tile's worth of every operand.
+///
+/// Its methods are safe to call when the operands and the target are as
+/// [`Kernel::fold`] asks, and `tiles` starts `1 + log2(len)` free tiles. The
+/// target may be the first of those.
+struct Walk<'a> {
+    kernel: &'a Kernel,
+    operand: Operands<'a>,
+    count: usize,
+    tile_bytes: usize,
+}
+
+impl Walk<'_> {
+    /// Folds two or more operands from `first` into `target`, as two subtrees.
+    unsafe fn join(&self, first: usize, len: usize, tiles: *mut u8, target: Target) {
+        let left_len = len.next_power_of_two() / 2;
+        let next_tiles = tiles.wrapping_add(self.tile_bytes);
+        // SAFETY: the left subtree's result takes the first tile, and the right
+        // subtree, which has at most half the operands, gets all the others.
+        unsafe {
+            let mut left = self.subtree(first, left_len, tiles);
+            let mut right = self.subtree(first + left_len, len - left_len, next_tiles);
+            match (self.kernel.is_wide(left), self.kernel.is_wide(right)) {
+                (false, true) => left = self.widen(left, tiles),
+                (true, false) => right = self.widen(right, next_tiles),
+                _ => {}
+            }
+            self.kernel.fold_two(self.count, left, right, target);
+        }
+    }
+
+    /// A lone operand where it lies, or the fold of several in the first tile.
+    unsafe fn subtree(&self, first: usize, len: usize, tiles: *mut u8) -> Operand {
+        if len == 1 {
+            return (self.operand)(first);
+        }
+        let target = Target { ptr: tiles, copy: ptr::null_mut(), partial: true };
+        // SAFETY: the first tile is free, and holds `count` partial results.
+        unsafe {
+            if !self.kernel.fold_fused(self.count, first, len, self.operand, target) {
+                self.join(first, len, tiles, target);
+            }
+        }
+        Operand { ptr: tiles, partial: true }
+    }
+
+    /// A raw operand as partial results, in the first tile.
+    unsafe fn widen(&self, raw: Operand, tiles: *mut u8) -> Operand {
+        let target = Target { ptr: tiles, copy: ptr::null_mut(), partial: true };
+        // SAFETY: a raw operand lies outside the tiles, so the first is still free.
+        unsafe { self.kernel.run(self.kernel.table.one[0], &[raw.ptr], self.count, false, target) };
+        Operand { ptr: tiles, partial: true }
+    }
+}

@@ -1,0 +1,21 @@
+//! Element types, operators, and the vector kernels that fold them.
+//!
+//! Knows nothing of ranks or transports: engines hand it pointers. Invariant:
+//! a fold's bits depend on its operands alone, never on the vector level, the
+//! length or the alignment (NaN payloads of sums and products aside).
+
+mod combine;
+mod element;
+mod format;
+mod kernel;
+mod level;
+mod op;
+mod pass;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use element::{Dtype, Element};
+pub(crate) use kernel::{Kernel, Operand, Target};
+pub use level::vector_level;
+pub use op::Op;
