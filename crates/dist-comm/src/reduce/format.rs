@@ -3,6 +3,7 @@
 //! Each conversion works on a whole block, with plain loops and no closures:
 //! it must inline into a level's function to be compiled with its features.
 
+use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 
 use super::combine::Scale;
@@ -159,8 +160,8 @@ fn round(value: f32) -> u32 {
     bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
 
-/// [`round`] that keeps every NaN a NaN.
+/// [`round`] that keeps every NaN a NaN. An `if` would stay a branch, and scalar.
 #[inline(always)]
 fn round_any(value: f32) -> u32 {
-    if value.is_nan() { value.to_bits() | 0x0040_0000 } else { round(value) }
+    select_unpredictable(value.is_nan(), value.to_bits() | 0x0040_0000, round(value))
 }
