@@ -1,3 +1,31 @@
-//! The project's chores.
+//! The project's chores. Each is a module with its `Args` and a `main`.
 
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+
+mod command;
+mod test;
+
+/// The project's chores.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Checks format and lints, and runs the unit, doc and multi-process tests.
+    Test,
+    MultiprocTest(test::MultiprocArgs),
+}
+
+fn main() -> ExitCode {
+    let result = match Chore::parse() {
+        Chore::Test => test::all(),
+        Chore::MultiprocTest(args) => test::multiproc(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
