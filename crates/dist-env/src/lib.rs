@@ -1,1 +1,42 @@
 //! Reads what a launcher told this process: its rank, its world and how to meet.
+//!
+//! Variables go in and a typed [`Contract`] comes out. Nothing here opens a socket or changes the
+//! environment, and the only files read are the ones that `mlx.launch` names.
+//!
+//! ```
+//! use dist_env::{Contract, Launcher, Vars};
+//!
+//! // A program would start from `Vars::from_process()`.
+//! let vars = Vars::from_iter([
+//!     ("RANK", "1"),
+//!     ("WORLD_SIZE", "4"),
+//!     ("MASTER_ADDR", "node0"),
+//!     ("MASTER_PORT", "29500"),
+//! ]);
+//! let contract = Contract::detect(&vars)?.expect("these variables describe a rank");
+//! assert_eq!((contract.launcher, contract.rank, contract.world), (Launcher::Torchrun, 1, Some(4)));
+//! # Ok::<(), dist_env::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod contract;
+mod detect;
+mod device;
+mod error;
+mod launchers;
+mod meeting;
+mod node_list;
+mod settings;
+pub mod var;
+mod vars;
+
+pub use contract::{Contract, Launcher, MAX_WORLD};
+pub use detect::{Detection, Warning};
+pub use device::device_for;
+pub use error::{Error, ParseError, Result};
+pub use launchers::is_rank_variable;
+pub use meeting::{Endpoint, Meeting, Rendezvous};
+pub use node_list::{expand_node_list, expand_task_counts};
+pub use settings::{Backend, JobId, Key, Settings, parse_timeout};
+pub use vars::Vars;

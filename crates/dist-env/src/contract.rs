@@ -1,0 +1,133 @@
+//! The typed answer to "which rank am I, of how many, and how do we meet?".
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Detection, Endpoint, JobId, Meeting, ParseError, Result, Settings, Vars, Warning};
+
+/// The largest world, which also bounds every list that is expanded from a variable.
+pub const MAX_WORLD: usize = 1 << 20;
+
+/// Whose variables a contract was read from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// Our own supervisor, or `DIST_RANK` and `DIST_WORLD` set by hand.
+    Distworld,
+    /// torchrun, or anything else that sets `RANK` and `WORLD_SIZE`.
+    Torchrun,
+    /// `mlx.launch`.
+    Mlx,
+    /// Open MPI's `mpirun`.
+    OpenMpi,
+    /// MPICH's `mpiexec`, or another launcher that speaks PMI-1.
+    Hydra,
+    /// A step that `srun` started.
+    Slurm,
+}
+
+impl Launcher {
+    /// Every launcher. Where several left variables, the first of them here is believed.
+    pub const ALL: &[Self] =
+        &[Self::Distworld, Self::Torchrun, Self::Mlx, Self::OpenMpi, Self::Hydra, Self::Slurm];
+
+    /// The name that `DIST_LAUNCHER` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Distworld => "distworld",
+            Self::Torchrun => "torchrun",
+            Self::Mlx => "mlx",
+            Self::OpenMpi => "openmpi",
+            Self::Hydra => "hydra",
+            Self::Slurm => "slurm",
+        }
+    }
+}
+
+impl FromStr for Launcher {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let found = Self::ALL.iter().find(|known| known.name().eq_ignore_ascii_case(text.trim()));
+        found.copied().ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
+            ParseError::new(format!("expected one of {}", names.join(", ")))
+        })
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What a launcher told this process. `None` marks what it did not say.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Contract {
+    /// Whose variables were believed.
+    pub launcher: Launcher,
+    /// This process's rank, below `world`.
+    pub rank: usize,
+    /// The number of ranks. Unknown only under `mpiexec -pmi-port`, until the handshake.
+    pub world: Option<usize>,
+    /// This rank's index on its host. It need not follow rank order.
+    pub local_rank: Option<usize>,
+    /// The number of ranks on this host. Hosts may differ in it.
+    pub local_world: Option<usize>,
+    /// This host's index in the job.
+    pub node: Option<usize>,
+    /// The job id from the settings, or else the launcher's name for the job.
+    pub job_id: Option<JobId>,
+    /// This rank's index among the visible devices; see [`device_for`](crate::device_for).
+    pub device: Option<usize>,
+    /// The seed from the settings.
+    pub seed: Option<u64>,
+    /// How to find the other ranks.
+    pub meeting: Meeting,
+    /// The PMI server that knows the world's size, when `world` is unknown.
+    pub size_source: Option<Endpoint>,
+    /// Each rank's addresses from MLX's host file. Empty without one.
+    pub ring: Vec<Vec<Endpoint>>,
+    /// What the user should be told before joining.
+    pub warnings: Vec<Warning>,
+}
+
+impl Contract {
+    /// The contract in `vars`, or `None` if they describe no rank.
+    ///
+    /// A half-set or contradictory contract is an error, never `None`.
+    pub fn detect(vars: &Vars) -> Result<Option<Self>> {
+        Self::detect_with(vars, &Settings::from_vars(vars)?)
+    }
+
+    /// Like [`detect`](Self::detect), with settings that the caller has merged with its own, as in
+    /// `Settings::from_vars(vars)?.or(configured)`.
+    pub fn detect_with(vars: &Vars, settings: &Settings) -> Result<Option<Self>> {
+        Ok(Detection::run(vars, settings)?.contract)
+    }
+
+    pub(crate) fn new(launcher: Launcher, rank: usize, world: Option<usize>) -> Self {
+        Self {
+            launcher,
+            rank,
+            world,
+            local_rank: None,
+            local_world: None,
+            node: None,
+            job_id: None,
+            device: None,
+            seed: None,
+            meeting: Meeting::Alone,
+            size_source: None,
+            ring: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The world's size, or a lower bound where it is unknown.
+    pub(crate) fn world_at_least(&self) -> usize {
+        self.world.unwrap_or(self.local_world.unwrap_or(0).max(self.rank + 1))
+    }
+}

@@ -1,0 +1,50 @@
+//! What can be wrong with an environment. Every error names a variable.
+
+/// The result of reading variables.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An environment that cannot be taken at its word.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Half of a contract is set.
+    #[error("{name} is not set, but {because}={value:?} calls for it")]
+    Missing {
+        /// The variable that is absent or blank.
+        name: &'static str,
+        /// The variable that makes it necessary.
+        because: &'static str,
+        /// The value of that variable.
+        value: String,
+    },
+    /// A value is malformed, out of range, or at odds with another.
+    #[error("{name}={value:?}: {reason}")]
+    Invalid {
+        /// The variable at fault.
+        name: &'static str,
+        /// Its value, shortened if it is long and hidden if it is secret.
+        value: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+}
+
+impl Error {
+    /// The variable to set or correct.
+    pub fn variable(&self) -> &'static str {
+        match self {
+            Self::Missing { name, .. } | Self::Invalid { name, .. } => name,
+        }
+    }
+}
+
+/// Text that is no value of the type it was parsed as.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(String);
+
+impl ParseError {
+    pub(crate) fn new(reason: impl Into<String>) -> Self {
+        Self(reason.into())
+    }
+}

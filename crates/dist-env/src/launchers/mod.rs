@@ -1,0 +1,168 @@
+//! One reader for each launcher, and the checks that they share.
+//!
+//! A reader sees only its own launcher's variables and knows nothing of nesting, except where two
+//! launchers use the same names.
+
+mod hydra;
+mod mlx;
+mod open_mpi;
+mod own;
+mod slurm;
+mod torchrun;
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use crate::meeting::{parse_host, parse_port};
+use crate::{Contract, Endpoint, Error, Launcher, MAX_WORLD, Meeting, Result, Settings, Vars, var};
+
+/// What one launcher's variables say.
+pub(crate) enum Reading {
+    /// None of them is set.
+    Absent,
+    /// They are set, but this process is no rank, for the reason given.
+    NoRank(String),
+    /// A piece of a contract of the kind that job scripts export beside another launcher. It is
+    /// `error` unless that launcher is present, with this `world` if one is named.
+    Fragment {
+        error: Error,
+        world: Option<usize>,
+    },
+    Rank(Box<Claim>),
+}
+
+/// A launcher's account of this rank.
+pub(crate) struct Claim {
+    pub contract: Contract,
+    /// Kept apart because its error counts only if no rendezvous replaces the launcher's way.
+    pub meeting: Result<Meeting>,
+}
+
+impl Reading {
+    fn rank(contract: Contract, meeting: Result<Meeting>) -> Self {
+        Self::Rank(Box::new(Claim { contract, meeting }))
+    }
+}
+
+pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Result<Reading> {
+    let use_pmi = settings.pmi.unwrap_or(true);
+    match launcher {
+        Launcher::Distworld => own::read(vars),
+        Launcher::Torchrun => torchrun::read(vars),
+        Launcher::Mlx => mlx::read(vars),
+        Launcher::OpenMpi => open_mpi::read(vars, use_pmi),
+        Launcher::Hydra => hydra::read(vars, use_pmi),
+        Launcher::Slurm => slurm::read(vars, use_pmi),
+    }
+}
+
+/// The variables that make a process one of this launcher's ranks, the rank's own first.
+pub(crate) fn variables(launcher: Launcher) -> &'static [&'static str] {
+    match launcher {
+        Launcher::Distworld => own::VARIABLES,
+        Launcher::Torchrun => torchrun::VARIABLES,
+        Launcher::Mlx => mlx::VARIABLES,
+        Launcher::OpenMpi => open_mpi::VARIABLES,
+        Launcher::Hydra => hydra::VARIABLES,
+        Launcher::Slurm => slurm::VARIABLES,
+    }
+}
+
+pub(crate) fn rank_variable(launcher: Launcher) -> &'static str {
+    variables(launcher)[0]
+}
+
+/// Whether some launcher uses this variable to make a process a rank.
+///
+/// A launcher should remove these from its children's environment, or they will look like ranks of
+/// an outer job. Settings, and variables that describe a Slurm allocation, are not among them.
+pub fn is_rank_variable(name: impl AsRef<OsStr>) -> bool {
+    const FAMILIES: [&str; 5] =
+        ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_STEP"];
+    name.as_ref().to_str().is_some_and(|name| {
+        Launcher::ALL.iter().any(|&launcher| variables(launcher).contains(&name))
+            || FAMILIES.iter().any(|family| name.starts_with(family))
+            || [var::DEVICE, var::LAUNCHER, var::SUPERVISOR_FD].contains(&name)
+    })
+}
+
+/// Reads a rank and a world, both of which the variable `because` calls for.
+fn read_identity(
+    launcher: Launcher,
+    vars: &Vars,
+    [rank_name, world_name]: [&'static str; 2],
+    because: &'static str,
+) -> Result<Contract> {
+    let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, because))?;
+    let world = read_size(vars, world_name)?.ok_or_else(|| vars.missing(world_name, because))?;
+    if rank >= world {
+        return Err(vars.invalid(rank_name, format!("a rank must be below {world_name}={world}")));
+    }
+    Ok(Contract::new(launcher, rank, Some(world)))
+}
+
+fn read_size(vars: &Vars, name: &'static str) -> Result<Option<usize>> {
+    match vars.number(name)? {
+        Some(size) if !(1..=MAX_WORLD).contains(&size) => {
+            Err(vars.invalid(name, format!("expected from 1 to {MAX_WORLD} ranks")))
+        }
+        size => Ok(size),
+    }
+}
+
+/// Reads the local rank and local world, either of which may be absent.
+fn read_local(
+    contract: &mut Contract,
+    vars: &Vars,
+    [rank_name, world_name]: [&'static str; 2],
+) -> Result<()> {
+    contract.local_rank = vars.number(rank_name)?;
+    contract.local_world = read_size(vars, world_name)?;
+    match (contract.local_rank, contract.local_world, contract.world) {
+        (Some(rank), Some(local), _) if rank >= local => {
+            Err(vars.invalid(rank_name, format!("a local rank must be below {world_name}={local}")))
+        }
+        (_, Some(local), Some(world)) if local > world => {
+            Err(vars.invalid(world_name, format!("this is more than the whole world of {world}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn read_endpoint(
+    vars: &Vars,
+    [host_name, port_name]: [&'static str; 2],
+    because: &'static str,
+) -> Result<Endpoint> {
+    Ok(Endpoint {
+        host: vars
+            .parse_with(host_name, parse_host)?
+            .ok_or_else(|| vars.missing(host_name, because))?,
+        port: vars
+            .parse_with(port_name, parse_port)?
+            .ok_or_else(|| vars.missing(port_name, because))?,
+    })
+}
+
+fn pmi_fd(vars: &Vars, because: &'static str) -> Result<Meeting> {
+    let fd: u32 = vars.number("PMI_FD")?.ok_or_else(|| vars.missing("PMI_FD", because))?;
+    let fd = fd.try_into().map_err(|_| vars.invalid("PMI_FD", "this number is too large"))?;
+    Ok(Meeting::PmiFd(fd))
+}
+
+fn pmix(vars: &Vars, because: &'static str) -> Result<Meeting> {
+    if !vars.has("PMIX_NAMESPACE") {
+        return Err(vars.missing("PMIX_NAMESPACE", because));
+    }
+    // A relocated Open MPI keeps its libpmix off the loader's path.
+    let prefixes = ["PMIX_PREFIX", "OPAL_PREFIX"].into_iter().filter(|name| vars.has(name));
+    let library_dirs = prefixes
+        .filter_map(|name| vars.get(name))
+        .flat_map(|prefix| ["lib/openmpi", "lib", "lib64"].map(|dir| Path::new(prefix).join(dir)));
+    Ok(Meeting::Pmix { library_dirs: library_dirs.collect() })
+}
+
+/// The error for a launcher that offers nothing but PMI, once that is turned off.
+fn needs_rendezvous() -> Error {
+    Error::Missing { name: var::RENDEZVOUS, because: var::PMI, value: "off".into() }
+}

@@ -1,0 +1,28 @@
+//! Open MPI's `mpirun`, which offers PMIx and no PMI.
+
+use super::{Reading, needs_rendezvous, pmix, read_identity, read_local};
+use crate::{JobId, Launcher, Meeting, Result, Vars};
+
+const RANK: &str = "OMPI_COMM_WORLD_RANK";
+const SIZE: &str = "OMPI_COMM_WORLD_SIZE";
+const LOCAL_RANK: &str = "OMPI_COMM_WORLD_LOCAL_RANK";
+const LOCAL_SIZE: &str = "OMPI_COMM_WORLD_LOCAL_SIZE";
+
+pub(super) const VARIABLES: &[&str] = &[RANK, SIZE, LOCAL_RANK, LOCAL_SIZE];
+
+pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
+    let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
+    let mut contract = read_identity(Launcher::OpenMpi, vars, [RANK, SIZE], because)?;
+    read_local(&mut contract, vars, [LOCAL_RANK, LOCAL_SIZE])?;
+    let namespace = vars.text("PMIX_NAMESPACE")?;
+    contract.job_id = namespace.and_then(JobId::lossy);
+
+    let meeting = match namespace {
+        _ if use_pmi => pmix(vars, RANK),
+        Some(launch) if contract.local_world == contract.world => {
+            Ok(Meeting::derived("localhost", launch, contract.rank == 0))
+        }
+        _ => Err(needs_rendezvous()),
+    };
+    Ok(Reading::rank(contract, meeting))
+}

@@ -1,0 +1,45 @@
+//! The table of every `DIST_*` variable, and a constant for each name.
+
+/// One row of the table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Variable {
+    /// The name in the environment.
+    pub name: &'static str,
+    /// What holds when it is not set.
+    pub default: &'static str,
+    /// What it means, in Markdown.
+    pub meaning: &'static str,
+}
+
+macro_rules! variables {
+    ($($name:ident, $default:literal, $meaning:literal;)*) => {
+        $(#[doc = $meaning] pub const $name: &str = concat!("DIST_", stringify!($name));)*
+
+        /// Every variable that distworld reads or sets.
+        pub const ALL: &[Variable] =
+            &[$(Variable { name: $name, default: $default, meaning: $meaning }),*];
+    };
+}
+
+variables! {
+    BACKEND, "`any`", "The transport: `any`, `shm`, `tcp` (also `ring`), `mlx-ring`, `rdma` (also `jaccl`) or `nccl`.";
+    INIT_TIMEOUT, "120 s", "The deadline for joining as a whole.";
+    PEER_TIMEOUT, "30 s", "How long a peer may stay silent before it counts as lost.";
+    OP_TIMEOUT, "`none`", "The deadline for one operation.";
+    KEY, "none", "A secret that every rank must prove that it knows.";
+    IFACE, "the one that reached the store", "The network interface on which ranks listen.";
+    LAUNCHER, "detected", "Whose variables to believe: `distworld`, `torchrun`, `mlx`, `openmpi`, `hydra`, `slurm`, or `none` for no launcher.";
+    RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";
+    PMI, "`on`", "`off` leaves PMI and PMIx untouched, for a program that also calls `MPI_Init`.";
+    JOB_ID, "the launcher's", "The job's name, which keeps jobs apart where they could meet by accident.";
+    SEED, "none", "A 64-bit seed for the program to read.";
+    RANK, "none", "This process's rank. The supervisor sets it.";
+    WORLD, "none", "The number of ranks. The supervisor sets it.";
+    LOCAL_RANK, "none", "This rank's index on its host. The supervisor sets it.";
+    LOCAL_WORLD, "none", "The number of ranks on this host. The supervisor sets it.";
+    NODE, "none", "This host's index in the job. The supervisor sets it.";
+    DEVICE, "follows the local rank", "This rank's index among the visible devices.";
+    SUPERVISOR_FD, "none", "The pipe on which a rank tells the supervisor which peer it blames. The supervisor sets it.";
+    TEST_CASE, "none", "The test that this process is a rank of. `distworld::testing` sets it.";
+}

@@ -1,0 +1,147 @@
+//! Why ranks failed to meet. Each error says who or what is at fault, and what to try.
+
+use std::fmt::Write;
+use std::io;
+use std::sync::Arc;
+
+/// The result of a store or exchange call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to reach a store, or to meet the other ranks through it.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The deadline passed, and the store can tell who was absent.
+    #[error(
+        "{} of {size} never joined before the deadline; {}",
+        list_ranks(.ranks),
+        missing_advice(.refused)
+    )]
+    #[non_exhaustive]
+    Missing {
+        /// The ranks that never came, in order.
+        ranks: Vec<usize>,
+        /// Those of them that the store turned away for holding a different key.
+        refused: Vec<usize>,
+        /// The size of the world.
+        size: usize,
+    },
+    /// The deadline passed, and the store cannot tell who was absent.
+    #[error("the deadline passed while waiting for {0}")]
+    Timeout(String),
+    /// Whoever watches the ranks declared that one has ended.
+    #[error("rank {rank} exited before joining ({how})")]
+    #[non_exhaustive]
+    Exited {
+        /// The rank that ended.
+        rank: usize,
+        /// How it ended.
+        how: String,
+    },
+    /// Two ranks were told different sizes for the world.
+    #[error("rank {rank} was started in a world of {theirs}, but rank 0 in a world of {size}")]
+    #[non_exhaustive]
+    SizeMismatch {
+        /// The rank that disagrees with rank 0.
+        rank: usize,
+        /// The size that it was told.
+        theirs: usize,
+        /// The size that rank 0 was told.
+        size: usize,
+    },
+    /// The store could not listen.
+    #[error(
+        "cannot serve the store: {address} is in use by another program or job; choose another port"
+    )]
+    #[non_exhaustive]
+    PortBusy {
+        /// The port or ports that were tried.
+        address: String,
+    },
+    /// Nothing at the store's address answered as this job's store.
+    #[error(
+        "no store of this job answered at {address} before the deadline ({cause}){}",
+        server_advice(*.server)
+    )]
+    #[non_exhaustive]
+    NoStore {
+        /// Where the store should be.
+        address: String,
+        /// What was found there instead.
+        cause: String,
+        /// The rank that should have served it, if a rank should.
+        server: Option<usize>,
+    },
+    /// This process and the store of its job do not hold the same key.
+    #[error(
+        "the store at {address} and this process have different keys ({detail}); give every rank \
+         the same DIST_KEY"
+    )]
+    #[non_exhaustive]
+    KeyMismatch {
+        /// Where the store is.
+        address: String,
+        /// Which side has a key.
+        detail: &'static str,
+    },
+    /// The caller asked for something that no store can do, such as a value past the limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The launcher's interface is unusable, or the other side broke the protocol.
+    #[error("{0}")]
+    Protocol(String),
+    /// The operating system refused.
+    #[error("{doing}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        doing: String,
+        /// The system's error.
+        cause: Arc<io::Error>,
+    },
+}
+
+impl Error {
+    /// An [`Error::Io`]. A user's own store can wrap any error in one with [`io::Error::other`].
+    pub fn io(doing: impl Into<String>, cause: io::Error) -> Self {
+        Self::Io { doing: doing.into(), cause: Arc::new(cause) }
+    }
+
+    /// The first rank at fault, where one is known.
+    pub fn culprit(&self) -> Option<usize> {
+        match self {
+            Self::Missing { ranks, .. } => ranks.first().copied(),
+            Self::Exited { rank, .. } | Self::SizeMismatch { rank, .. } => Some(*rank),
+            Self::NoStore { server, .. } => *server,
+            _ => None,
+        }
+    }
+}
+
+/// Names each rank as `rank 2`, so that one search finds a rank in any message.
+fn list_ranks(ranks: &[usize]) -> String {
+    const NAMED: usize = 16;
+    let named: Vec<_> = ranks.iter().take(NAMED).map(|rank| format!("rank {rank}")).collect();
+    let mut text = named.join(", ");
+    if ranks.len() > NAMED {
+        let _ = write!(text, " and {} more", ranks.len() - NAMED);
+    }
+    text
+}
+
+fn missing_advice(refused: &[usize]) -> String {
+    if refused.is_empty() {
+        "check that every rank was started and is running, or raise DIST_INIT_TIMEOUT".into()
+    } else {
+        format!(
+            "{} came with a different key; give every rank the same DIST_KEY",
+            list_ranks(refused)
+        )
+    }
+}
+
+fn server_advice(server: Option<usize>) -> String {
+    server.map_or_else(String::new, |rank| {
+        format!("; rank {rank} serves it, so check that it started and can be reached there")
+    })
+}

@@ -1,0 +1,108 @@
+//! The collective exchange that every way of meeting offers, and its form over a full store.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use crate::{Error, Result, Store};
+
+/// Lets each rank of a world give one small value to all the others.
+///
+/// Every rank must make the same sequence of calls. After an error the exchange is spent.
+pub trait Exchange: Send {
+    /// This process's rank.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn size(&self) -> usize;
+
+    /// Every rank's value in rank order. Called a few times per join, with values under 4 KiB.
+    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>>;
+
+    /// Returns once every rank has called it.
+    fn barrier(&mut self, deadline: Instant) -> Result<()> {
+        self.all_gather(&[], deadline).map(drop)
+    }
+
+    /// The local address that reached the store, where the store is on a network.
+    fn local_ip(&self) -> Option<IpAddr> {
+        None
+    }
+}
+
+/// An [`Exchange`] over any [`Store`]. A round costs each rank three requests.
+#[derive(Debug)]
+pub struct StoreExchange<S> {
+    store: S,
+    rank: usize,
+    size: usize,
+    round: u64,
+}
+
+impl<S: Store> StoreExchange<S> {
+    /// An exchange over a store that no earlier exchange has used.
+    pub fn new(store: S, rank: usize, size: usize) -> Self {
+        Self { store, rank, size, round: 0 }
+    }
+
+    /// Publishes `value`, waits for everybody's, and returns their keys.
+    fn arrive(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<String>> {
+        check_rank(self.rank, self.size)?;
+        self.round += 1;
+        let keys: Vec<_> = (0..self.size).map(|rank| format!("{}/{rank}", self.round)).collect();
+        // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
+        self.store.set(&keys[self.rank], &[b"=", value].concat(), deadline)?;
+        match self.store.wait(&keys, deadline) {
+            Err(Error::Timeout(what)) => {
+                let found =
+                    self.store.get_many(&keys, deadline).map_err(|_| Error::Timeout(what))?;
+                let ranks: Vec<_> = (0..self.size).filter(|&rank| found[rank].is_none()).collect();
+                if !ranks.is_empty() {
+                    return Err(Error::Missing { ranks, refused: Vec::new(), size: self.size });
+                }
+            }
+            other => other?,
+        }
+        Ok(keys)
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    if rank < size && size <= dist_env::MAX_WORLD {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "there is no rank {rank} in a world of {size}; a world has 1 to {} ranks",
+        dist_env::MAX_WORLD
+    )))
+}
+
+impl<S: Store> Exchange for StoreExchange<S> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
+        let keys = self.arrive(value, deadline)?;
+        let values = self.store.get_many(&keys, deadline)?.into_iter().enumerate();
+        values
+            .map(|(rank, value)| match value.as_deref() {
+                Some([b'=', value @ ..]) => Ok(value.to_vec()),
+                _ => Err(Error::Protocol(format!(
+                    "something else changed the value that rank {rank} put in the store"
+                ))),
+            })
+            .collect()
+    }
+
+    fn barrier(&mut self, deadline: Instant) -> Result<()> {
+        self.arrive(&[], deadline).map(drop)
+    }
+
+    fn local_ip(&self) -> Option<IpAddr> {
+        self.store.local_ip()
+    }
+}
