@@ -1,7 +1,8 @@
 //! Why ranks failed to meet. Each error says who or what is at fault, and what to try.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 /// The result of a store or exchange call.
@@ -84,6 +85,9 @@ pub enum Error {
         /// Which side has a key.
         detail: &'static str,
     },
+    /// The store went away while it was in use.
+    #[error("the store at {0} is gone; the process that held it has ended or given up")]
+    Closed(String),
     /// The caller asked for something that no store can do, such as a value past the limit.
     #[error("{0}")]
     Invalid(String),
@@ -99,6 +103,25 @@ pub enum Error {
         /// The system's error.
         cause: Arc<io::Error>,
     },
+}
+
+/// Something that does not stop a job, but that its user should see.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Warning {
+    /// A store without a key listens at this address, which other hosts can reach.
+    OpenStore(SocketAddr),
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::OpenStore(address) = self;
+        write!(
+            f,
+            "the job's store listens on {address} without a key, so anybody who can reach it may \
+             join or disturb the job; give every rank the same DIST_KEY"
+        )
+    }
 }
 
 impl Error {

@@ -3,7 +3,11 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use crate::{Error, Result, Store};
+use crate::generation::Generation;
+use crate::{Error, PrefixStore, Result, Store};
+
+/// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
+pub const MAX_EXCHANGE_LEN: usize = 64 << 10;
 
 /// Lets each rank of a world give one small value to all the others.
 ///
@@ -39,14 +43,30 @@ pub struct StoreExchange<S> {
 }
 
 impl<S: Store> StoreExchange<S> {
-    /// An exchange over a store that no earlier exchange has used.
+    /// An exchange over a store that no earlier exchange has used. If one may have, use
+    /// [`fresh`](Self::fresh).
     pub fn new(store: S, rank: usize, size: usize) -> Self {
         Self { store, rank, size, round: 0 }
+    }
+
+    /// An exchange over a store that may hold the keys of earlier runs of `job`, crashed ones
+    /// included. Waits for all ranks, which agree on a namespace that nobody has used.
+    pub fn fresh(
+        mut store: S,
+        job: &str,
+        rank: usize,
+        size: usize,
+        deadline: Instant,
+    ) -> Result<StoreExchange<PrefixStore<S>>> {
+        let mut generation = Generation::new(job, rank, size)?;
+        generation.agree(&mut store, deadline)?;
+        Ok(generation.exchange(store))
     }
 
     /// Publishes `value`, waits for everybody's, and returns their keys.
     fn arrive(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<String>> {
         check_rank(self.rank, self.size)?;
+        check_value(value)?;
         self.round += 1;
         let keys: Vec<_> = (0..self.size).map(|rank| format!("{}/{rank}", self.round)).collect();
         // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
@@ -64,6 +84,16 @@ impl<S: Store> StoreExchange<S> {
         }
         Ok(keys)
     }
+}
+
+pub(crate) fn check_value(value: &[u8]) -> Result<()> {
+    if value.len() <= MAX_EXCHANGE_LEN {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "a value of {} bytes is over the exchange's limit of {MAX_EXCHANGE_LEN}",
+        value.len()
+    )))
 }
 
 pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {

@@ -1,13 +1,58 @@
 //! Stores through which the processes of a job find each other.
+//!
+//! There are two traits. An [`Exchange`] gathers one small value from every rank, which is all
+//! that PMI can do and all that joining needs. A [`Store`] is a full key-value map, in memory, in
+//! a folder or behind a TCP port; [`StoreExchange`] makes an exchange of any store. [`join`] picks
+//! the right one for whatever launcher started this process.
+//!
+//! ```no_run
+//! use std::time::{Duration, Instant};
+//! use dist_env::{Contract, Vars};
+//!
+//! let contract = Contract::detect(&Vars::from_process())?.ok_or("no launcher started this")?;
+//! let deadline = Instant::now() + Duration::from_secs(60);
+//! let mut exchange = dist_rdzv::join(&contract, None, deadline, |warning| eprintln!("{warning}"))?;
+//!
+//! // Hands rank 0's token to everybody.
+//! let mine: &[u8] = if exchange.rank() == 0 { b"token" } else { b"" };
+//! assert_eq!(exchange.all_gather(mine, deadline)?[0], b"token");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+pub mod conformance;
+mod deadline;
 mod error;
 mod exchange;
+mod file;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
+mod generation;
+mod join;
+mod link;
 mod memory;
+mod pmi;
+mod pmix;
 mod prefix;
+mod reserved;
+mod reunion;
 mod store;
+mod tcp;
 
-pub use error::{Error, Result};
-pub use exchange::{Exchange, StoreExchange};
+pub use error::{Error, Result, Warning};
+pub use exchange::{Exchange, MAX_EXCHANGE_LEN, StoreExchange};
+pub use file::FileStore;
+pub use join::join;
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
+pub use reserved::declare_exited;
 pub use store::{MAX_KEY_LEN, MAX_VALUE_LEN, Store};
+pub use tcp::{Access, TcpServer, TcpStore};
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| {
+        Error::io("drawing random bytes", std::io::Error::other(error.to_string()))
+    })?;
+    Ok(bytes)
+}

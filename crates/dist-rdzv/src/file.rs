@@ -1,0 +1,243 @@
+//! A store in a folder, which may be on a shared file system.
+//!
+//! A value is a file named by its key's hash. It is written under another name and renamed, so a
+//! reader sees all of it or none. Writers of one key take turns on a lock, which the system
+//! releases if its holder dies. Waiting polls, because network file systems send no events.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use dist_env::JobId;
+use rustix::fs::{AtFlags, Mode, OFlags};
+
+use crate::deadline::{Backoff, with_grace};
+use crate::store::{check_limits, counter_sum, not_a_counter, wait_timed_out};
+use crate::{Error, MAX_VALUE_LEN, Result, Store};
+
+/// A store in a folder that only its user can enter.
+///
+/// Values outlive the processes that wrote them. [`StoreExchange::fresh`] keeps a run apart from
+/// whatever a crashed one left, and [`join`](crate::join) also removes the folder afterwards.
+///
+/// [`StoreExchange::fresh`]: crate::StoreExchange::fresh
+#[derive(Debug, Clone)]
+pub struct FileStore {
+    path: PathBuf,
+    /// Every access goes through this, so the folder cannot be swapped after it was checked.
+    folder: Arc<File>,
+}
+
+impl FileStore {
+    /// Opens the folder `distworld-<job>` in `parent`, and creates either if it is absent.
+    ///
+    /// Refuses a folder that is a link, is another user's, or lets other users in.
+    pub fn open(parent: impl AsRef<Path>, job: &JobId) -> Result<Self> {
+        let parent = parent.as_ref();
+        let path = parent.join(format!("distworld-{job}"));
+        let failed = |cause| Error::io(format!("opening the store {}", path.display()), cause);
+        fs::create_dir_all(parent).map_err(failed)?;
+        match DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(failed(error));
+            }
+            _ => {}
+        }
+        let folder = open_folder(&path).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => Error::Closed(path.display().to_string()),
+            _ => failed(error),
+        })?;
+        let metadata = folder.metadata().map_err(failed)?;
+        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o077 != 0 {
+            return Err(Error::Invalid(format!(
+                "the store {} is not private to this user (owner {}, mode {:o}); remove it, or set \
+                 another DIST_JOB_ID",
+                path.display(),
+                metadata.uid(),
+                metadata.mode() & 0o777,
+            )));
+        }
+        Ok(Self { path, folder: Arc::new(folder) })
+    }
+
+    /// The job's own folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Deletes the job's own folder, never its parent. Other handles then fail with
+    /// [`Error::Closed`] when they write or wait.
+    pub fn remove(self) -> Result<()> {
+        self.check_in_place()?;
+        // Moved aside first, so that a new run finds either all of the old folder or none.
+        let aside = format!(".distworld-removed-{}", hex::encode(crate::random::<8>()?));
+        let aside = self.path.with_file_name(aside);
+        fs::rename(&self.path, &aside).map_err(|error| self.failed(error))?;
+        let mut backoff = Backoff::new();
+        let deadline = with_grace(Instant::now());
+        loop {
+            match fs::remove_dir_all(&aside) {
+                // Another handle wrote a file meanwhile.
+                Err(error)
+                    if error.kind() == io::ErrorKind::DirectoryNotEmpty
+                        && backoff.pause(deadline) => {}
+                result => {
+                    return result.map_err(|error| {
+                        Error::io(format!("removing {}", aside.display()), error)
+                    });
+                }
+            }
+        }
+    }
+
+    /// Opening the folder again also makes an NFS client drop its memory of absent files.
+    fn check_in_place(&self) -> Result<()> {
+        let identity = |folder: &File| folder.metadata().map(|meta| (meta.dev(), meta.ino())).ok();
+        match open_folder(&self.path) {
+            Ok(current) if identity(&current) == identity(&self.folder) => Ok(()),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(Error::io(format!("opening the store {}", self.path.display()), error))
+            }
+            _ => Err(Error::Closed(self.path.display().to_string())),
+        }
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        match self.check_in_place() {
+            Err(closed @ Error::Closed(_)) => closed,
+            _ => Error::io(format!("using the store {}", self.path.display()), cause),
+        }
+    }
+
+    fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        Ok(rustix::fs::openat(&self.folder, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let mut value = Vec::new();
+        let file = self.open_file(name, OFlags::RDONLY);
+        match file.and_then(|file| file.take(MAX_VALUE_LEN as u64 + 1).read_to_end(&mut value)) {
+            Ok(_) => check_limits("", &value).map(|()| Some(value)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    /// The caller holds the key's lock, so one draft name is enough.
+    fn publish(&self, name: &str, value: &[u8]) -> Result<()> {
+        let draft = format!("{name}.draft");
+        let write = || {
+            // Closing the file is what sends its bytes to an NFS server, so it precedes the rename.
+            self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
+                .write_all(value)?;
+            Ok(rustix::fs::renameat(&self.folder, &draft, &self.folder, name)?)
+        };
+        write().map_err(|error| self.failed(error))
+    }
+
+    /// Takes the key's lock, which lasts until the returned file is dropped.
+    fn lock(&self, key: &str, value: &[u8], deadline: Instant) -> Result<(String, Lock)> {
+        check_limits(key, value)?;
+        let name = file_name(key);
+        let file = self.open_file(&format!("{name}.lock"), OFlags::RDWR | OFlags::CREATE);
+        let file = file.map_err(|error| self.failed(error))?;
+        let (mut backoff, deadline) = (Backoff::new(), with_grace(deadline));
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok((name, Lock(file))),
+                Err(TryLockError::WouldBlock) if backoff.pause(deadline) => {}
+                Err(TryLockError::WouldBlock) => {
+                    return Err(Error::Timeout(format!("the lock on key {key:?}")));
+                }
+                Err(TryLockError::Error(error)) => {
+                    return Err(Error::io(
+                        format!("locking a file in {}", self.path.display()),
+                        error,
+                    ));
+                }
+            }
+        }
+    }
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing alone would not do: a child that another thread has just forked shares the lock.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn open_folder(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+fn file_name(key: &str) -> String {
+    blake3::hash(key.as_bytes()).to_hex().to_string()
+}
+
+impl Store for FileStore {
+    fn set(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
+        let (name, _lock) = self.lock(key, value, deadline)?;
+        self.publish(&name, value)
+    }
+
+    fn get(&mut self, key: &str, _: Instant) -> Result<Option<Vec<u8>>> {
+        self.read(&file_name(key))
+    }
+
+    fn wait(&mut self, keys: &[String], deadline: Instant) -> Result<()> {
+        let mut backoff = Backoff::new();
+        for name in keys.iter().map(|key| file_name(key)) {
+            while let Err(error) = self.open_file(&name, OFlags::RDONLY) {
+                if error.kind() != io::ErrorKind::NotFound {
+                    return Err(self.failed(error));
+                }
+                if !backoff.pause(deadline) {
+                    return Err(wait_timed_out(keys));
+                }
+                self.check_in_place()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64> {
+        let (name, _lock) = self.lock(key, &[], deadline)?;
+        let sum = counter_sum(self.read(&name)?.as_deref(), amount);
+        let sum = sum.ok_or_else(|| not_a_counter(key))?;
+        self.publish(&name, sum.to_string().as_bytes())?;
+        Ok(sum)
+    }
+
+    fn compare_set(
+        &mut self,
+        key: &str,
+        expected: &[u8],
+        desired: &[u8],
+        deadline: Instant,
+    ) -> Result<Vec<u8>> {
+        let (name, _lock) = self.lock(key, desired, deadline)?;
+        let current = self.read(&name)?.unwrap_or_default();
+        if current != expected {
+            return Ok(current);
+        }
+        self.publish(&name, desired)?;
+        Ok(desired.to_vec())
+    }
+
+    fn delete(&mut self, key: &str, deadline: Instant) -> Result<bool> {
+        let (name, _lock) = self.lock(key, &[], deadline)?;
+        match rustix::fs::unlinkat(&self.folder, name, AtFlags::empty()) {
+            Ok(()) => Ok(true),
+            Err(rustix::io::Errno::NOENT) => Ok(false),
+            Err(error) => Err(self.failed(error.into())),
+        }
+    }
+}

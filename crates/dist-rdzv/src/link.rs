@@ -1,0 +1,66 @@
+//! A blocking stream socket on which every read and write keeps to one deadline.
+
+use std::io::{self, Read, Write};
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use crate::deadline::time_left;
+
+pub(crate) struct Link {
+    socket: Socket,
+    pub deadline: Instant,
+}
+
+impl Link {
+    pub fn new(socket: Socket, deadline: Instant) -> Self {
+        Self { socket, deadline }
+    }
+
+    /// Repeats `attempt`, which is given the time left, until it ends other than by a timeout.
+    fn until_deadline(
+        &self,
+        mut attempt: impl FnMut(Duration) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+        loop {
+            let left = time_left(self.deadline);
+            // Less than a microsecond would round to zero, which means no timeout.
+            if left < Duration::from_micros(1) {
+                return Err(TimedOut.into());
+            }
+            match attempt(left) {
+                Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Read for Link {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.until_deadline(|left| {
+            // macOS refuses to set options once the peer has closed; the read then cannot block.
+            let _ = self.socket.set_read_timeout(Some(left));
+            (&self.socket).read(buffer)
+        })
+    }
+}
+
+impl Write for Link {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.until_deadline(|left| {
+            let _ = self.socket.set_write_timeout(Some(left));
+            self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) fn is_hang_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+}

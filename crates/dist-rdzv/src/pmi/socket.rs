@@ -1,0 +1,52 @@
+//! Reaches a PMI server: through the descriptor that it left us, or at its address.
+
+use std::io;
+use std::os::fd::{FromRawFd, RawFd};
+use std::time::Instant;
+
+use dist_env::Endpoint;
+use socket2::{Socket, Type};
+
+use crate::deadline::time_left;
+use crate::tcp::dial;
+use crate::{Error, Result};
+
+/// A copy of `PMI_FD`. The original is left open, since we do not own it, but no child inherits it.
+pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
+    let unusable = |why: io::Error| {
+        Error::Protocol(format!(
+            "PMI_FD={fd} is no open socket ({why}). Either a wrapper closed it, or this process is \
+             a rank's child; set DIST_RENDEZVOUS to meet without PMI, or DIST_LAUNCHER=none to run alone"
+        ))
+    };
+    // SAFETY: this call takes no pointer, and only fails if `fd` is not open.
+    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
+    if copy < 0 {
+        return Err(unusable(io::Error::last_os_error()));
+    }
+    // SAFETY: the call above has just made `copy`, so it is open and nothing else owns it.
+    let socket = unsafe { Socket::from_raw_fd(copy) };
+    if socket.r#type().map_err(unusable)? != Type::STREAM {
+        return Err(unusable(io::Error::other("it is not a stream")));
+    }
+    socket.set_nonblocking(false).map_err(unusable)?;
+    // SAFETY: this call takes no pointer, and changes only what happens to `fd` on exec.
+    unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    Ok(socket)
+}
+
+/// The launcher listens before it starts any rank, so each address is tried once.
+pub(super) fn dialled(endpoint: &Endpoint, deadline: Instant) -> Result<Socket> {
+    let failed = |cause| Error::io(format!("connecting to PMI_PORT={endpoint}"), cause);
+    let addresses = dial::resolve(&endpoint.host, deadline).map_err(failed)?;
+    let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for (index, mut address) in addresses.iter().copied().enumerate() {
+        address.set_port(endpoint.port);
+        let share = time_left(deadline) / (addresses.len() - index) as u32;
+        match dial::open(address, Instant::now() + share) {
+            Ok((socket, _)) => return Ok(socket),
+            Err(error) => cause = error,
+        }
+    }
+    Err(failed(cause))
+}

@@ -1,0 +1,41 @@
+//! The keys that mean something to our own server. All start with `/distworld/`, which keeps them
+//! clear of PyTorch's in a store that torchrun owns.
+
+use std::time::Instant;
+
+use crate::{Error, Result, Store};
+
+/// Ranks that are joining keep their keys below this.
+pub(crate) const JOIN: &str = "/distworld/join/";
+/// Reading this key asks a guarded server for its challenge.
+pub(crate) const CHALLENGE: &str = "/distworld/challenge";
+/// Once this is set, no wait for a key below [`JOIN`] blocks.
+pub(crate) const EXITED: &str = "/distworld/exited";
+
+/// The server sets this when it turns away `rank` of its own job for a wrong key.
+pub(crate) fn refused(rank: usize) -> String {
+    format!("/distworld/refused/{rank}")
+}
+
+/// Tells ranks that are joining through a [`TcpServer`](crate::TcpServer) that `rank` has ended.
+///
+/// Every join that is waiting for another rank, now or later, fails at once with
+/// [`Error::Exited`], which quotes `how`. Nothing else is affected, so a supervisor may call this
+/// for every rank that ends, without knowing whether it had joined. The first declaration stands.
+pub fn declare_exited(
+    store: &mut (impl Store + ?Sized),
+    rank: usize,
+    how: &str,
+    deadline: Instant,
+) -> Result<()> {
+    store.compare_set(EXITED, b"", format!("{rank} {how}").as_bytes(), deadline).map(drop)
+}
+
+/// The error that the value of [`EXITED`] stands for.
+pub(crate) fn exited_error(notice: &[u8]) -> Error {
+    let notice = String::from_utf8_lossy(notice);
+    match notice.split_once(' ').and_then(|(rank, how)| Some((rank.parse().ok()?, how))) {
+        Some((rank, how)) => Error::Exited { rank, how: format!("{how:.500}") },
+        None => Error::Protocol("the store says that a rank has exited, but not which".into()),
+    }
+}

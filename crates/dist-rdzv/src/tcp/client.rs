@@ -1,0 +1,197 @@
+//! One connection to a TCP store, with one request in flight at a time.
+
+use std::fmt;
+use std::io::{self, BufReader, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use dist_env::Endpoint;
+
+use super::dial::Dial;
+use super::wire::{self, Request, read_array, read_string};
+use crate::deadline::with_grace;
+use crate::link::{Link, is_hang_up};
+use crate::store::{check_limits, wait_timed_out};
+use crate::{Access, Error, MAX_VALUE_LEN, Result, Store, reserved};
+
+/// The most keys that we put in one request.
+const BATCH: usize = wire::MAX_KEYS / 8;
+
+/// A client of a [`TcpServer`](crate::TcpServer), or of PyTorch's `TCPStore`.
+///
+/// Keys travel as they are given. Python's client puts `/` before each of its keys.
+pub struct TcpStore {
+    /// After a failure the stream may be in the middle of a reply, so the failure stands.
+    link: Result<BufReader<Link>>,
+    address: SocketAddr,
+    local_ip: IpAddr,
+}
+
+impl TcpStore {
+    /// Connects to the store at `endpoint`, waiting until the deadline for it to come up.
+    pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
+        let (host, ports) = (&endpoint.host, &[endpoint.port]);
+        Dial { host, ports, access, accept_open: false, server: None }.connect(deadline)
+    }
+
+    pub(super) fn new(link: BufReader<Link>, address: SocketAddr, local_ip: IpAddr) -> Self {
+        Self { link: Ok(link), address, local_ip }
+    }
+
+    /// Sends `requests` in one write, and has `read` take their replies.
+    fn call<T>(
+        &mut self,
+        requests: &[Request<'_>],
+        deadline: Instant,
+        read: impl FnOnce(&mut BufReader<Link>) -> io::Result<T>,
+    ) -> Result<T> {
+        let link = self.link.as_mut().map_err(|error| error.clone())?;
+        let mut bytes = Vec::new();
+        requests.iter().for_each(|request| request.encode(&mut bytes));
+        link.get_mut().deadline = with_grace(deadline);
+        link.get_mut().write_all(&bytes).and_then(|()| read(link)).map_err(|cause| {
+            let address = self.address;
+            let error = if is_hang_up(&cause) {
+                Error::Closed(address.to_string())
+            } else {
+                Error::io(format!("waiting for a reply from the store at {address}"), cause)
+            };
+            self.link = Err(error.clone());
+            error
+        })
+    }
+
+    fn wait_batch(&mut self, keys: &[String], deadline: Instant) -> Result<u8> {
+        self.call(&[Request::Wait(as_bytes(keys)?)], deadline, |link| {
+            link.get_mut().deadline = deadline;
+            match read_array(link) {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+                reply => return reply.map(|[reply]| reply),
+            }
+            let mut cancel = Vec::new();
+            Request::CancelWait.encode(&mut cancel);
+            link.get_mut().deadline = with_grace(deadline);
+            link.get_mut().write_all(&cancel)?;
+            // If the wait ended just in time, its reply comes before the cancel's.
+            let [reply] = read_array(link)?;
+            if reply != wire::CANCELLED && read_array(link)? != [wire::CANCELLED] {
+                return Err(wire::garbled());
+            }
+            Ok(reply)
+        })
+    }
+
+    fn get_batch(&mut self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>> {
+        let keys = as_bytes(keys)?;
+        let mut values: Vec<_> =
+            self.call(&[Request::MultiGet(keys.clone())], deadline, |link| {
+                keys.iter().map(|_| read_string(link, MAX_VALUE_LEN).map(Some)).collect()
+            })?;
+
+        // An absent key reads as empty. Asking again after the check also catches a key that was
+        // set in between.
+        let is_unsure = |&index: &usize| values[index].as_ref().is_some_and(Vec::is_empty);
+        let unsure: Vec<_> = (0..keys.len()).filter(is_unsure).collect();
+        for indices in unsure.chunks(64) {
+            let ask =
+                |&index: &usize| [Request::Check(vec![keys[index]]), Request::Get(keys[index])];
+            self.call(&indices.iter().flat_map(ask).collect::<Vec<_>>(), deadline, |link| {
+                for &index in indices {
+                    let present = read_array(link)? == [wire::READY];
+                    let value = read_string(link, MAX_VALUE_LEN)?;
+                    values[index] = (present || !value.is_empty()).then_some(value);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(values)
+    }
+}
+
+fn as_bytes(keys: &[String]) -> Result<Vec<&[u8]>> {
+    keys.iter().map(|key| check_limits(key, &[]).map(|()| key.as_bytes())).collect()
+}
+
+fn read_i64(link: &mut BufReader<Link>) -> io::Result<i64> {
+    read_array(link).map(i64::from_le_bytes)
+}
+
+impl Store for TcpStore {
+    fn set(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
+        check_limits(key, value)?;
+        // A set has no reply; the ping's shows that it was done.
+        let requests = [Request::Set(key.as_bytes(), value), Request::Ping(0)];
+        self.call(&requests, deadline, |link| read_array::<4>(link).map(drop))
+    }
+
+    fn get(&mut self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>> {
+        check_limits(key, &[])?;
+        let requests = [Request::Check(vec![key.as_bytes()]), Request::Get(key.as_bytes())];
+        self.call(&requests, deadline, |link| {
+            let present = read_array(link)? == [wire::READY];
+            let value = read_string(link, MAX_VALUE_LEN)?;
+            Ok((present || !value.is_empty()).then_some(value))
+        })
+    }
+
+    fn get_many(&mut self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>> {
+        let mut values = Vec::with_capacity(keys.len());
+        for batch in keys.chunks(BATCH) {
+            values.extend(self.get_batch(batch, deadline)?);
+        }
+        Ok(values)
+    }
+
+    fn wait(&mut self, keys: &[String], deadline: Instant) -> Result<()> {
+        for batch in keys.chunks(BATCH) {
+            match self.wait_batch(batch, deadline)? {
+                wire::READY => {}
+                wire::CANCELLED => return Err(wait_timed_out(keys)),
+                wire::ABANDONED => {
+                    let notice = self.get(reserved::EXITED, deadline)?.unwrap_or_default();
+                    return Err(reserved::exited_error(&notice));
+                }
+                _ => return self.call(&[], deadline, |_| Err(wire::garbled())),
+            }
+        }
+        Ok(())
+    }
+
+    /// Both servers close the connection if the key holds no number.
+    fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64> {
+        check_limits(key, &[])?;
+        self.call(&[Request::Add(key.as_bytes(), amount)], deadline, read_i64)
+    }
+
+    fn compare_set(
+        &mut self,
+        key: &str,
+        expected: &[u8],
+        desired: &[u8],
+        deadline: Instant,
+    ) -> Result<Vec<u8>> {
+        check_limits(key, expected).and(check_limits(key, desired))?;
+        if expected == desired && !expected.is_empty() {
+            return Ok(self.get(key, deadline)?.unwrap_or_default());
+        }
+        let request = Request::CompareSet { key: key.as_bytes(), expected, desired };
+        let reply = self.call(&[request], deadline, |link| read_string(link, MAX_VALUE_LEN))?;
+        // A value equal to `expected` would have been replaced, so this is the echo for an absent key.
+        Ok(if reply == expected { Vec::new() } else { reply })
+    }
+
+    fn delete(&mut self, key: &str, deadline: Instant) -> Result<bool> {
+        check_limits(key, &[])?;
+        Ok(self.call(&[Request::Delete(key.as_bytes())], deadline, read_i64)? != 0)
+    }
+
+    fn local_ip(&self) -> Option<IpAddr> {
+        Some(self.local_ip)
+    }
+}
+
+impl fmt::Debug for TcpStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TcpStore").field("address", &self.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,18 @@
+//! The TCP store: PyTorch's TCPStore protocol, as a client and as a server.
+//!
+//! `wire` is the byte format and `access` the proof of membership that we add to it. `dial` and
+//! `client` are the calling side. On the serving side `database` holds the values, `sessions`
+//! runs the protocol without sockets, `reactor` moves its bytes, and `server` owns the thread.
+
+pub(crate) mod access;
+mod client;
+mod database;
+pub(crate) mod dial;
+mod reactor;
+mod server;
+pub(crate) mod sessions;
+pub(crate) mod wire;
+
+pub use access::Access;
+pub use client::TcpStore;
+pub use server::TcpServer;

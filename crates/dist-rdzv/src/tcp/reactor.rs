@@ -1,0 +1,220 @@
+//! The server's one thread: moves bytes between sockets and sessions, and never blocks on a client.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Read, Write};
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Poll, Token, Waker};
+
+use super::access::Access;
+use super::sessions::{ClientId, Sessions};
+use crate::deadline::time_left;
+
+const LISTENER: Token = Token(0);
+const WAKER: Token = Token(1);
+
+/// How long a connection may take to be admitted.
+const GREETING_TIME: Duration = Duration::from_secs(10);
+/// With more connections than this awaiting admission, the oldest is closed.
+const MAX_STRANGERS: usize = 4096;
+/// How soon to try accepting again after running out of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// How many reads a client gets, or connections the listener, before others have a turn.
+const TURN: usize = 16;
+
+/// What the thread and its owner tell each other.
+#[derive(Debug, Default)]
+pub(super) struct Shared {
+    /// Once set, nobody new is served, and the thread ends when its clients leave or at this time.
+    pub stop_by: OnceLock<Instant>,
+    /// An address of this host, other than loopback, at which an admitted client reached it.
+    pub reached_at: OnceLock<IpAddr>,
+}
+
+pub(super) struct Reactor {
+    poll: Poll,
+    listener: Option<TcpListener>,
+    accept_at: Option<Instant>,
+    shared: Arc<Shared>,
+    sessions: Sessions,
+    streams: HashMap<ClientId, TcpStream>,
+    /// Clients that await admission, oldest first, with the time that they have until.
+    strangers: BTreeMap<ClientId, Instant>,
+    /// Clients that can make progress without a new event.
+    runnable: Vec<ClientId>,
+    last_id: ClientId,
+    buffer: Vec<u8>,
+}
+
+impl Reactor {
+    pub fn new(
+        listener: std::net::TcpListener,
+        access: Access,
+        shared: Arc<Shared>,
+    ) -> io::Result<(Self, Waker)> {
+        let poll = Poll::new()?;
+        listener.set_nonblocking(true)?;
+        let mut listener = TcpListener::from_std(listener);
+        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let waker = Waker::new(poll.registry(), WAKER)?;
+        let reactor = Self {
+            poll,
+            listener: Some(listener),
+            accept_at: None,
+            shared,
+            sessions: Sessions::new(access),
+            streams: HashMap::new(),
+            strangers: BTreeMap::new(),
+            runnable: Vec::new(),
+            last_id: WAKER.0,
+            buffer: vec![0; 64 << 10],
+        };
+        Ok((reactor, waker))
+    }
+
+    pub fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        while self.tidy() {
+            match self.poll.poll(&mut events, self.timeout()) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    return tracing::error!(%error, "the store cannot poll, and stops");
+                }
+                _ => {}
+            }
+            for event in &events {
+                match event.token() {
+                    LISTENER => self.accept_at = Some(Instant::now()),
+                    WAKER => {}
+                    Token(id) => self.runnable.push(id),
+                }
+            }
+            if self.accept_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.accept();
+            }
+            let mut batch = std::mem::take(&mut self.runnable);
+            batch.sort_unstable();
+            batch.dedup();
+            for id in batch {
+                self.take_turn(id);
+            }
+            self.runnable.extend(self.sessions.take_woken());
+        }
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        if !self.runnable.is_empty() {
+            return Some(Duration::ZERO);
+        }
+        let oldest_stranger = self.strangers.values().next().copied();
+        let timers = [self.accept_at, oldest_stranger, self.shared.stop_by.get().copied()];
+        timers.into_iter().flatten().min().map(time_left)
+    }
+
+    /// Closes the connections whose time is up, and says whether to go on.
+    fn tidy(&mut self) -> bool {
+        let now = Instant::now();
+        while let Some((&id, &until)) = self.strangers.first_key_value()
+            && (until <= now || self.strangers.len() > MAX_STRANGERS)
+        {
+            self.close(id);
+        }
+        let Some(&stop_by) = self.shared.stop_by.get() else { return true };
+        if self.listener.take().is_some() {
+            // Every client gets the replies that are due, even if there is no time to linger.
+            for id in self.streams.keys().copied().collect::<Vec<_>>() {
+                self.take_turn(id);
+            }
+        }
+        // A client that is blocked now belongs to a later join, and should look for its server.
+        let hopeless =
+            |&id: &ClientId| !self.sessions.is_admitted(id) || self.sessions.is_waiting(id);
+        for id in self.streams.keys().copied().filter(hopeless).collect::<Vec<_>>() {
+            self.close(id);
+        }
+        now < stop_by && !self.streams.is_empty()
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..TURN {
+            let Some(listener) = &self.listener else { return };
+            match listener.accept() {
+                Ok((stream, _)) => self.open(stream),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    // Most likely out of descriptors, which silent connections must not hold.
+                    tracing::debug!(%error, "the store cannot accept");
+                    let stale = Instant::now() + GREETING_TIME - Duration::from_secs(1);
+                    match self.strangers.first_key_value() {
+                        Some((&id, &until)) if until <= stale => self.close(id),
+                        _ => return self.accept_at = Some(Instant::now() + ACCEPT_RETRY),
+                    }
+                }
+            }
+        }
+        self.accept_at = Some(Instant::now());
+    }
+
+    fn open(&mut self, mut stream: TcpStream) {
+        self.last_id += 1;
+        let id = self.last_id;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        let _ = stream.set_nodelay(true);
+        if self.poll.registry().register(&mut stream, Token(id), interest).is_ok() {
+            self.streams.insert(id, stream);
+            self.strangers.insert(id, Instant::now() + GREETING_TIME);
+            self.sessions.open(id);
+        }
+    }
+
+    fn close(&mut self, id: ClientId) {
+        if let Some(mut stream) = self.streams.remove(&id) {
+            // A child that is being forked may hold a copy, which would keep the events coming.
+            let _ = self.poll.registry().deregister(&mut stream);
+        }
+        self.strangers.remove(&id);
+        self.sessions.close(id);
+    }
+
+    fn take_turn(&mut self, id: ClientId) {
+        match self.pump(id) {
+            Ok(()) => self.runnable.push(id),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => self.runnable.push(id),
+            Err(error)
+                if error.kind() == io::ErrorKind::WouldBlock && !self.sessions.is_ended(id) => {}
+            Err(_) => self.close(id),
+        }
+    }
+
+    /// Writes and reads until the socket would block, or with `Ok` until the turn is over.
+    fn pump(&mut self, id: ClientId) -> io::Result<()> {
+        let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        for _ in 0..TURN {
+            if !self.sessions.output(id).is_empty() {
+                let sent = stream.write(self.sessions.output(id))?;
+                self.sessions.mark_sent(id, sent);
+                if self.sessions.output(id).is_empty() {
+                    self.sessions.receive(id, &[]);
+                }
+                continue;
+            }
+            if self.sessions.is_ended(id) {
+                return Err(io::ErrorKind::ConnectionAborted.into());
+            }
+            match stream.read(&mut self.buffer)? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                count => self.sessions.receive(id, &self.buffer[..count]),
+            }
+            if self.sessions.is_admitted(id) && self.strangers.remove(&id).is_some() {
+                let ip = stream.local_addr()?.ip().to_canonical();
+                if !ip.is_loopback() {
+                    let _ = self.shared.reached_at.set(ip);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,325 @@
+//! The server's side of the protocol: bytes in from each client, bytes out to each.
+//!
+//! Owns no socket and reads no clock. Invariant: a client that has not been admitted reads no
+//! value and writes none, and costs a bounded amount of memory.
+
+use std::collections::HashMap;
+
+use super::access::{Access, Verdict};
+use super::database::{Database, Refused};
+use super::wire::{self, Request, Undecoded, put_string};
+use crate::reserved;
+use crate::store::counter_sum;
+
+pub(crate) type ClientId = usize;
+
+/// The longest request, and the longest reply.
+const MAX_MESSAGE: usize = 256 << 20;
+/// The longest request before admission.
+const MAX_GREETING: usize = 256;
+/// A client with this much unread output is not served until it catches up.
+const BACKLOG: usize = 1 << 20;
+/// How many ranks with a wrong key are remembered.
+const MAX_REFUSALS: usize = 4096;
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Connected,
+    Validated,
+    Challenged(Vec<u8>),
+    Admitted,
+    /// To be closed, after one attempt to send its output.
+    Ended,
+}
+
+/// What a blocked client waits for. It watches one key at a time: the last of `keys`.
+struct Wait {
+    keys: Vec<Vec<u8>>,
+    /// For a barrier: the count that the key must reach.
+    count: Option<i64>,
+}
+
+#[derive(Default)]
+struct Session {
+    stage: Stage,
+    input: Vec<u8>,
+    output: Vec<u8>,
+    sent: usize,
+    wait: Option<Wait>,
+}
+
+pub(crate) struct Sessions {
+    access: Access,
+    database: Database,
+    sessions: HashMap<ClientId, Session>,
+    watchers: HashMap<Vec<u8>, Vec<ClientId>>,
+    woken: Vec<ClientId>,
+    refusals: usize,
+}
+
+impl Sessions {
+    pub fn new(access: Access) -> Self {
+        Self {
+            access,
+            database: Database::default(),
+            sessions: HashMap::new(),
+            watchers: HashMap::new(),
+            woken: Vec::new(),
+            refusals: 0,
+        }
+    }
+
+    pub fn open(&mut self, id: ClientId) {
+        self.sessions.insert(id, Session::default());
+    }
+
+    pub fn close(&mut self, id: ClientId) {
+        self.cancel_wait(id);
+        self.sessions.remove(&id);
+    }
+
+    pub fn is_admitted(&self, id: ClientId) -> bool {
+        self.sessions.get(&id).is_some_and(|session| matches!(session.stage, Stage::Admitted))
+    }
+
+    pub fn is_ended(&self, id: ClientId) -> bool {
+        self.sessions.get(&id).is_none_or(|session| matches!(session.stage, Stage::Ended))
+    }
+
+    pub fn is_waiting(&self, id: ClientId) -> bool {
+        self.sessions.get(&id).is_some_and(|session| session.wait.is_some())
+    }
+
+    /// The bytes that are yet to be sent to a client.
+    pub fn output(&self, id: ClientId) -> &[u8] {
+        self.sessions.get(&id).map_or(&[], |session| &session.output[session.sent..])
+    }
+
+    pub fn mark_sent(&mut self, id: ClientId, count: usize) {
+        let session = self.session(id);
+        session.sent += count;
+        if session.sent == session.output.len() {
+            (session.output, session.sent) = (Vec::new(), 0);
+        }
+    }
+
+    /// The clients whose waits have ended since the last call, and so have output.
+    pub fn take_woken(&mut self) -> Vec<ClientId> {
+        std::mem::take(&mut self.woken)
+    }
+
+    /// Takes a client's next bytes, and serves its requests until the backlog is full. Call it
+    /// again, with or without new bytes, once that has been sent.
+    pub fn receive(&mut self, id: ClientId, bytes: &[u8]) {
+        let mut input = std::mem::take(&mut self.session(id).input);
+        input.extend_from_slice(bytes);
+        let mut used = 0;
+        while !self.is_ended(id) && self.output(id).len() < BACKLOG {
+            let admitted = self.is_admitted(id);
+            let limit = if admitted { MAX_MESSAGE } else { MAX_GREETING };
+            let served = match Request::decode(&input[used..]) {
+                Ok((request, length)) => {
+                    used += length;
+                    if admitted { self.serve(id, request) } else { self.greet(id, request) }
+                }
+                Err(Undecoded::Incomplete) if input.len() - used <= limit => break,
+                Err(_) => Err(Refused("the request is malformed or too long")),
+            };
+            if let Err(Refused(why)) = served {
+                tracing::debug!(client = id, why, "the store ends a connection");
+                self.cancel_wait(id);
+                self.session(id).stage = Stage::Ended;
+            }
+        }
+        self.session(id).input = if used == 0 { input } else { input[used..].to_vec() };
+    }
+
+    fn session(&mut self, id: ClientId) -> &mut Session {
+        self.sessions.entry(id).or_default()
+    }
+
+    fn greet(&mut self, id: ClientId, request: Request<'_>) -> Result<(), Refused> {
+        let session = self.sessions.entry(id).or_default();
+        session.stage = match (&session.stage, request, self.access.guard()) {
+            (Stage::Connected, Request::Validate(wire::MAGIC), None) => Stage::Admitted,
+            (Stage::Connected, Request::Validate(wire::MAGIC), Some(_)) => Stage::Validated,
+            (Stage::Validated, Request::Get(key), Some(guard))
+                if key == reserved::CHALLENGE.as_bytes() =>
+            {
+                let nonce = crate::random().map_err(|_| Refused("there are no random bytes"))?;
+                let challenge = guard.challenge(&nonce);
+                put_string(&mut session.output, &challenge);
+                Stage::Challenged(challenge)
+            }
+            (Stage::Challenged(challenge), Request::Prove(proof), Some(guard)) => {
+                let (verdict, reply) =
+                    guard.judge(challenge, proof).ok_or(Refused("the proof is malformed"))?;
+                put_string(&mut session.output, &reply);
+                match verdict {
+                    Verdict::Admitted => Stage::Admitted,
+                    Verdict::OtherJob => return Err(Refused("the client is of another job")),
+                    Verdict::WrongKey(rank) => {
+                        if let Some(rank) = rank.filter(|_| self.refusals < MAX_REFUSALS) {
+                            self.refusals += 1;
+                            self.database.set(reserved::refused(rank).as_bytes(), b"key")?;
+                        }
+                        return Err(Refused("the client has another key"));
+                    }
+                }
+            }
+            _ => return Err(Refused("the client did not greet")),
+        };
+        Ok(())
+    }
+
+    fn serve(&mut self, id: ClientId, request: Request<'_>) -> Result<(), Refused> {
+        let database = &mut self.database;
+        let out = &mut self.sessions.entry(id).or_default().output;
+        let put_count = |out: &mut Vec<u8>, count: usize| out.extend((count as i64).to_le_bytes());
+        match request {
+            Request::Validate(_) | Request::Prove(_) => {
+                return Err(Refused("the client greeted twice"));
+            }
+            Request::Ping(token) => out.extend(token.to_le_bytes()),
+            Request::Get(key) => put_string(out, database.get(key).unwrap_or_default()),
+            Request::MultiGet(keys) => {
+                put_strings(out, keys.iter().map(|key| database.get(key).unwrap_or_default()))?;
+            }
+            Request::Check(keys) => {
+                let ready = keys.iter().all(|key| database.has(key));
+                out.push(if ready { wire::READY } else { wire::NOT_READY });
+            }
+            Request::CountKeys => put_count(out, database.keys().len()),
+            Request::ListKeys => {
+                put_count(out, database.keys().len());
+                put_strings(out, database.keys().map(Vec::as_slice))?;
+            }
+            Request::Delete(key) => put_count(out, database.delete(key).into()),
+            Request::QueueLen(key) => put_count(out, database.queue_len(key)),
+            Request::QueuePop(key) => {
+                put_count(out, database.queue_len(key));
+                database.pop(key).inspect(|item| put_string(out, item));
+            }
+            Request::Set(key, value) => self.write(key, |database| database.set(key, value))?,
+            Request::Append(key, tail) => self.write(key, |database| database.append(key, tail))?,
+            Request::QueuePush(key, item) => {
+                self.write(key, |database| database.push(key, item))?
+            }
+            Request::MultiSet(pairs) => {
+                for (key, value) in pairs {
+                    self.write(key, |database| database.set(key, value))?;
+                }
+            }
+            Request::Add(key, amount) => {
+                out.extend(database.add(key, amount)?.to_le_bytes());
+                self.wake(key);
+            }
+            Request::CompareSet { key, expected, desired } => match database.get(key) {
+                // PyTorch echoes `expected` for an absent key.
+                None if !expected.is_empty() => put_string(out, expected),
+                Some(current) if current != expected => put_string(out, current),
+                _ => {
+                    database.set(key, desired)?;
+                    put_string(out, desired);
+                    self.wake(key);
+                }
+            },
+            Request::Wait(keys) => {
+                let keys = keys.iter().map(|key| key.to_vec()).collect();
+                self.begin_wait(id, Wait { keys, count: None })?;
+            }
+            Request::Barrier(key, world) => {
+                self.write(key, |database| database.add(key, 1).map(drop))?;
+                self.begin_wait(id, Wait { keys: vec![key.to_vec()], count: Some(world) })?;
+            }
+            Request::CancelWait => {
+                out.push(wire::CANCELLED);
+                self.cancel_wait(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        key: &[u8],
+        change: impl FnOnce(&mut Database) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        change(&mut self.database)?;
+        self.wake(key);
+        Ok(())
+    }
+
+    fn begin_wait(&mut self, id: ClientId, wait: Wait) -> Result<(), Refused> {
+        if self.is_waiting(id) {
+            return Err(Refused("the client is already waiting"));
+        }
+        self.advance(id, wait);
+        Ok(())
+    }
+
+    /// Answers a wait, or files it under the next key that it lacks.
+    fn advance(&mut self, id: ClientId, mut wait: Wait) {
+        let database = &self.database;
+        let is_ready = |key: &mut Vec<u8>| match wait.count {
+            None => database.has(key),
+            Some(count) => counter_sum(database.get(key), 0).is_some_and(|sum| sum >= count),
+        };
+        while wait.keys.pop_if(is_ready).is_some() {}
+        let reply = match wait.keys.last() {
+            None => wire::READY,
+            Some(key)
+                if key.starts_with(reserved::JOIN.as_bytes())
+                    && database.has(reserved::EXITED.as_bytes()) =>
+            {
+                wire::ABANDONED
+            }
+            Some(key) => {
+                self.watchers.entry(key.clone()).or_default().push(id);
+                self.session(id).wait = Some(wait);
+                return;
+            }
+        };
+        self.session(id).output.push(reply);
+        self.woken.push(id);
+    }
+
+    fn wake(&mut self, key: &[u8]) {
+        let watchers = if key == reserved::EXITED.as_bytes() {
+            self.watchers.drain().flat_map(|(_, watchers)| watchers).collect()
+        } else {
+            self.watchers.remove(key).unwrap_or_default()
+        };
+        for id in watchers {
+            if let Some(wait) = self.session(id).wait.take() {
+                self.advance(id, wait);
+            }
+        }
+    }
+
+    fn cancel_wait(&mut self, id: ClientId) {
+        if let Some(wait) = self.session(id).wait.take()
+            && let Some(key) = wait.keys.last()
+            && let Some(watchers) = self.watchers.get_mut(key)
+        {
+            watchers.retain(|&watcher| watcher != id);
+            if watchers.is_empty() {
+                self.watchers.remove(key);
+            }
+        }
+    }
+}
+
+fn put_strings<'a>(
+    out: &mut Vec<u8>,
+    strings: impl Iterator<Item = &'a [u8]>,
+) -> Result<(), Refused> {
+    for string in strings {
+        if out.len() + string.len() > MAX_MESSAGE {
+            return Err(Refused("the reply would be too long"));
+        }
+        put_string(out, string);
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! The stores, through their public interface, on real sockets and folders. Ranks are threads.
+
+mod conformance;
+mod folder;
+mod joining;
+mod restarts;
+mod server;
+mod strangers;
+
+use std::net::{SocketAddr, TcpListener};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use dist_env::{Contract, Settings, Vars};
+use dist_rdzv::{Access, Exchange, TcpServer};
+
+/// A deadline that a passing test never reaches.
+fn later() -> Instant {
+    Instant::now() + Duration::from_secs(60)
+}
+
+/// A deadline that a test means to reach, with time for every thread to arrive first.
+fn shortly() -> Instant {
+    Instant::now() + Duration::from_secs(2)
+}
+
+fn loopback_server(access: Access) -> TcpServer {
+    TcpServer::bind(([127, 0, 0, 1], 0).into(), access).unwrap()
+}
+
+/// An address that nothing listens on, and that no other socket will be given meanwhile.
+fn free_address() -> SocketAddr {
+    // A port in TIME_WAIT is not handed out again, but a listener that asks for it gets it.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let _client = std::net::TcpStream::connect(address).unwrap();
+    drop(listener.accept().unwrap());
+    address
+}
+
+/// Runs `each` on a thread per rank, and returns the results in order.
+fn on_ranks<T: Send>(
+    ranks: impl IntoIterator<Item = usize>,
+    each: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let each = &each;
+        let threads: Vec<_> =
+            ranks.into_iter().map(|rank| scope.spawn(move || each(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Joins as a process with these variables would.
+fn join_with(vars: &Vars, deadline: Instant) -> dist_rdzv::Result<Box<dyn Exchange>> {
+    let contract = Contract::detect(vars).unwrap().unwrap();
+    let key = Settings::from_vars(vars).unwrap().key;
+    dist_rdzv::join(&contract, key.as_ref(), deadline, |warning| panic!("unexpected: {warning}"))
+}
+
+fn rank_vars(rank: usize, size: usize, rendezvous: &str) -> Vars {
+    Vars::from_iter([
+        ("DIST_RANK", rank.to_string()),
+        ("DIST_WORLD", size.to_string()),
+        ("DIST_RENDEZVOUS", rendezvous.to_owned()),
+    ])
+}
+
+fn join_error(vars: &Vars, deadline: Instant) -> dist_rdzv::Error {
+    join_with(vars, deadline).err().expect("this join should fail")
+}
+
+/// Checks that all ranks are in one world, and that all of them pass `tag`.
+fn assert_one_world(exchange: &mut dyn Exchange, tag: &str) {
+    let value = |rank| format!("{tag} {rank}").into_bytes();
+    let values = exchange.all_gather(&value(exchange.rank()), later()).unwrap();
+    assert_eq!(values, (0..exchange.size()).map(value).collect::<Vec<_>>());
+}

@@ -1,0 +1,103 @@
+//! The generation handshake, when earlier runs died at every possible point.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use dist_rdzv::{Error, Exchange, MemoryStore, Result, Store, StoreExchange};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::{assert_one_world, later, on_ranks};
+
+/// A handle whose process is killed once it has made a number of requests, or when it would have
+/// to wait for long.
+struct Mortal<'a> {
+    store: MemoryStore,
+    requests: &'a AtomicUsize,
+    lifetime: usize,
+}
+
+impl Mortal<'_> {
+    fn alive(&mut self) -> Result<&mut MemoryStore> {
+        if self.requests.fetch_add(1, Relaxed) < self.lifetime {
+            Ok(&mut self.store)
+        } else {
+            Err(Error::Closed("killed".into()))
+        }
+    }
+}
+
+impl Store for Mortal<'_> {
+    fn set(&mut self, key: &str, value: &[u8], at: Instant) -> Result<()> {
+        self.alive()?.set(key, value, at)
+    }
+    fn get(&mut self, key: &str, at: Instant) -> Result<Option<Vec<u8>>> {
+        self.alive()?.get(key, at)
+    }
+    fn get_many(&mut self, keys: &[String], at: Instant) -> Result<Vec<Option<Vec<u8>>>> {
+        self.alive()?.get_many(keys, at)
+    }
+    fn wait(&mut self, keys: &[String], at: Instant) -> Result<()> {
+        self.alive()?.wait(keys, at).map_err(|_| Error::Closed("killed".into()))
+    }
+    fn add(&mut self, key: &str, amount: i64, at: Instant) -> Result<i64> {
+        self.alive()?.add(key, amount, at)
+    }
+    fn compare_set(&mut self, key: &str, old: &[u8], new: &[u8], at: Instant) -> Result<Vec<u8>> {
+        self.alive()?.compare_set(key, old, new, at)
+    }
+    fn delete(&mut self, key: &str, at: Instant) -> Result<bool> {
+        self.alive()?.delete(key, at)
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(3),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// Worlds may also change size between runs, as under an elastic torchrun.
+    #[test]
+    fn a_restart_forms_one_fresh_world(
+        dead_runs in prop::collection::vec(prop::collection::vec(0..12_usize, 2..5), 1..4),
+        delays in prop::collection::vec(0..4_u64, 2..5),
+    ) {
+        let store = MemoryStore::new();
+        for lifetimes in &dead_runs {
+            let deadline = Instant::now() + Duration::from_millis(10);
+            on_ranks(0..lifetimes.len(), |rank| {
+                let requests = AtomicUsize::new(0);
+                let mortal = Mortal { store: store.clone(), requests: &requests, lifetime: lifetimes[rank] };
+                let joined = StoreExchange::fresh(mortal, "job", rank, lifetimes.len(), deadline);
+                let _ = joined.and_then(|mut exchange| exchange.all_gather(b"stale", deadline));
+            });
+        }
+        on_ranks(0..delays.len(), |rank| {
+            thread::sleep(Duration::from_millis(delays[rank]));
+            let joined = StoreExchange::fresh(store.clone(), "job", rank, delays.len(), later());
+            assert_one_world(&mut joined.unwrap(), "live");
+        });
+    }
+}
+
+#[test]
+fn a_join_costs_each_rank_the_same_number_of_requests_at_any_size() {
+    let most_requests = |size| {
+        let store = MemoryStore::new();
+        let counts = on_ranks(0..size, |rank| {
+            let requests = AtomicUsize::new(0);
+            let counted =
+                Mortal { store: store.clone(), requests: &requests, lifetime: usize::MAX };
+            let mut exchange = StoreExchange::fresh(counted, "job", rank, size, later()).unwrap();
+            assert_one_world(&mut exchange, "first");
+            assert_one_world(&mut exchange, "second");
+            requests.into_inner()
+        });
+        counts.into_iter().max().unwrap()
+    };
+    assert_eq!([most_requests(2), most_requests(64)], [12, 12]);
+}
