@@ -5,6 +5,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 mod command;
+mod interop;
+mod peers;
 mod test;
 
 /// The project's chores.
@@ -14,12 +16,14 @@ enum Chore {
     /// Checks format and lints, and runs the unit, doc and multi-process tests.
     Test,
     MultiprocTest(test::MultiprocArgs),
+    Interop(interop::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Chore::parse() {
         Chore::Test => test::all(),
         Chore::MultiprocTest(args) => test::multiproc(args),
+        Chore::Interop(args) => interop::main(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

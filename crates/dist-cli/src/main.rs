@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+mod env;
 mod run;
 
 /// Starts, inspects and measures worlds of cooperating processes.
@@ -11,11 +12,13 @@ mod run;
 #[command(name = "distworld", version)]
 enum Cli {
     Run(run::Args),
+    Env(env::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse() {
         Cli::Run(args) => run::main(args),
+        Cli::Env(args) => env::main(args),
     };
     result.unwrap_or_else(|error| {
         // One write, so that the lines of several ranks do not mix.

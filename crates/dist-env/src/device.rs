@@ -2,6 +2,16 @@
 
 use crate::{Result, Vars, var};
 
+/// How many devices `CUDA_VISIBLE_DEVICES` shows, or `None` if it is not set.
+pub fn visible_devices(vars: &Vars) -> Option<usize> {
+    // CUDA stops at the first entry that names no device, such as -1 or Slurm's NoDevFiles.
+    let names_device = |entry: &&str| {
+        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
+    };
+    let list = vars.get("CUDA_VISIBLE_DEVICES")?.to_string_lossy();
+    Some(list.split(',').map(str::trim).take_while(names_device).count())
+}
+
 /// The index, among the devices that this process can see, of the one that it should use.
 ///
 /// `DIST_DEVICE` decides if it is set. Otherwise local ranks take the devices in
@@ -9,17 +19,13 @@ use crate::{Result, Vars, var};
 /// variable the index is the local rank. The answer is `None` if no device is visible, or if it
 /// depends on a local rank that is not known.
 pub fn device_for(local_rank: Option<usize>, vars: &Vars) -> Result<Option<usize>> {
-    if let Some(device) = vars.number(var::DEVICE)? {
-        return Ok(Some(device));
-    }
-    let Some(list) = vars.get("CUDA_VISIBLE_DEVICES") else { return Ok(local_rank) };
-    // CUDA stops at the first entry that names no device, such as -1 or Slurm's NoDevFiles.
-    let names_device = |entry: &&str| {
-        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
-    };
-    Ok(match list.to_string_lossy().split(',').map(str::trim).take_while(names_device).count() {
-        0 => None,
-        1 => Some(0),
-        visible => local_rank.map(|local_rank| local_rank % visible),
+    Ok(match (vars.number(var::DEVICE)?, visible_devices(vars)) {
+        // A wrapper script narrowed the list after the supervisor had chosen.
+        (Some(_), Some(1)) if vars.has(var::SUPERVISOR_FD) => Some(0),
+        (Some(device), _) => Some(device),
+        (None, None) => local_rank,
+        (None, Some(0)) => None,
+        (None, Some(1)) => Some(0),
+        (None, Some(visible)) => local_rank.map(|local_rank| local_rank % visible),
     })
 }

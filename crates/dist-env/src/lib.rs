@@ -33,7 +33,7 @@ mod vars;
 
 pub use contract::{Contract, Launcher, MAX_WORLD};
 pub use detect::{Detection, Warning};
-pub use device::device_for;
+pub use device::{device_for, visible_devices};
 pub use error::{Error, ParseError, Result};
 pub use launchers::is_rank_variable;
 pub use meeting::{Endpoint, Meeting, Rendezvous};

@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use dist_env::{Contract, Endpoint, JobId, Key, Meeting, Rendezvous};
+use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::generation::Generation;
 use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
 use crate::reunion::{self, FirstMeeting, Reunion};
+use crate::slurm;
 use crate::tcp::dial::Dial;
 use crate::{
     Access, Error, Exchange, FileStore, MemoryStore, PrefixStore, Result, Store, StoreExchange,
@@ -39,6 +40,7 @@ pub fn join(
     mut warn: impl FnMut(Warning),
 ) -> Result<Box<dyn Exchange>> {
     let mut joiner = Joiner {
+        launcher: contract.launcher,
         rank: contract.rank,
         size: contract.world.unwrap_or(0),
         job: contract.job_id.as_ref(),
@@ -87,6 +89,7 @@ pub fn join(
 }
 
 struct Joiner<'a> {
+    launcher: Launcher,
     rank: usize,
     size: usize,
     job: Option<&'a JobId>,
@@ -114,6 +117,9 @@ impl Joiner<'_> {
             }
             Meeting::Derived { host, ports, launch, serve } => {
                 let access = self.access(&format!("{}/{launch}", self.job()));
+                let address = (self.launcher == Launcher::Slurm && !serve)
+                    .then(|| slurm::address_of_label(host, self.deadline));
+                let host = &address.flatten().unwrap_or_else(|| host.clone());
                 let dial = Dial { host, ports, access: &access, accept_open: false, server: None };
                 self.at_a_rank(&dial, *serve)?
             }

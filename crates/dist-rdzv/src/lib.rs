@@ -36,6 +36,7 @@ mod pmix;
 mod prefix;
 mod reserved;
 mod reunion;
+mod slurm;
 mod store;
 mod tcp;
 

@@ -6,6 +6,7 @@
 use std::process::ExitCode;
 
 mod basic;
+mod joining;
 
 /// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -16,6 +17,7 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 #[rustfmt::skip]
 const TOPICS: &[&[Scenario]] = &[
     basic::SCENARIOS,
+    joining::SCENARIOS,
 ];
 
 fn main() -> ExitCode {

@@ -1,0 +1,18 @@
+//! Finds a Slurm node whose name is only Slurm's label for it.
+
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use crate::deadline::run_until;
+use crate::tcp::dial::resolve;
+
+/// The node's `NodeAddr`, if its name does not resolve. The controller is asked only then, because
+/// a request from every rank of a large job would burden it.
+pub(crate) fn address_of_label(node: &str, deadline: Instant) -> Option<String> {
+    resolve(node, deadline).err()?;
+    let mut scontrol = Command::new("scontrol");
+    scontrol.args(["--", "show", "node", node]).stdin(Stdio::null());
+    let report = run_until(deadline, move || scontrol.output()).ok()?.ok()?.stdout;
+    let report = String::from_utf8_lossy(&report);
+    report.split_whitespace().find_map(|field| field.strip_prefix("NodeAddr=")).map(str::to_owned)
+}

@@ -1,0 +1,84 @@
+//! Scenarios that join under whatever launcher started them.
+
+use std::time::{Duration, Instant};
+
+use dist_env::{Contract, Settings, Vars};
+
+use crate::{Outcome, Scenario};
+
+pub const SCENARIOS: &[Scenario] = &[
+    ("join-sum", sum),
+    ("join-twice", twice),
+    ("join-after-crash", after_crash),
+    ("join-without", without),
+    ("join-conformance", conformance),
+    ("join-and-hold", hold),
+];
+
+fn sum(_: &[String]) -> Outcome {
+    let mut x = exchange()?;
+    let d = Instant::now() + Settings::from_vars(&Vars::from_process())?.init_timeout.unwrap();
+    let sum: u8 = x.all_gather(&[x.rank() as u8 + 1], d)?.iter().map(|v| v[0]).sum();
+    println!("joined as rank {} of {}, sum {sum}", x.rank(), x.size());
+    Ok(())
+}
+
+/// Joins, closes the world, and joins again.
+fn twice(_: &[String]) -> Outcome {
+    sum(&[]).and_then(|()| sum(&[]))
+}
+
+/// `join-after-crash MARKER`: the first world loses its last rank, which leaves the marker.
+fn after_crash(args: &[String]) -> Outcome {
+    if std::fs::exists(&args[0])? {
+        return sum(&[]);
+    }
+    let world = exchange()?;
+    if world.rank() + 1 == world.size() {
+        std::fs::write(&args[0], "")?;
+        std::process::exit(1);
+    }
+    loop {
+        std::thread::park();
+    }
+}
+
+/// `join-without RANK`: that rank stays away until it is killed, or for a while.
+fn without(args: &[String]) -> Outcome {
+    if contract()?.rank == args[0].parse::<usize>()? {
+        std::thread::sleep(Duration::from_secs(40));
+        return Ok(());
+    }
+    sum(&[])
+}
+
+/// Runs the exchange's conformance suite on the launcher's own exchange.
+fn conformance(_: &[String]) -> Outcome {
+    let mut exchange = exchange()?;
+    dist_rdzv::conformance::check_exchange(&mut *exchange);
+    println!("rank {} of {} conforms", exchange.rank(), exchange.size());
+    Ok(())
+}
+
+/// Fills the store as a join would, and keeps it until it is killed.
+fn hold(_: &[String]) -> Outcome {
+    let mut exchange = exchange()?;
+    for _ in 0..4 {
+        exchange.all_gather(b"stale", Instant::now() + Settings::DEFAULT_INIT_TIMEOUT)?;
+    }
+    println!("holding");
+    loop {
+        std::thread::park();
+    }
+}
+
+fn contract() -> Result<Contract, Box<dyn std::error::Error>> {
+    Ok(Contract::detect(&Vars::from_process())?.ok_or("this process is no rank")?)
+}
+
+fn exchange() -> Result<Box<dyn dist_rdzv::Exchange>, Box<dyn std::error::Error>> {
+    let settings = Settings::from_vars(&Vars::from_process())?;
+    let deadline = Instant::now() + settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT);
+    let warn = |warning| eprintln!("warning: {warning}");
+    Ok(dist_rdzv::join(&contract()?, settings.key.as_ref(), deadline, warn)?)
+}

@@ -1,0 +1,11 @@
+//! Tests that need another system or root. `cargo xtask interop` provides those and runs this.
+//!
+//! A topic is a module. Each peer has one case that always runs; the rest are marked
+//! `#[ignore = "--full"]`. The local Slurm is started only for tests with `slurm` in their names.
+
+mod mlx;
+mod mpi;
+mod peers;
+mod slurm;
+mod tcp_store;
+mod torchrun;

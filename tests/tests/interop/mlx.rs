@@ -1,0 +1,31 @@
+//! Joining under mlx.launch, whose exit status is 0 whatever its ranks do.
+
+use std::process::Command;
+
+use dist_tests::joining::free_port;
+
+use crate::peers::{assert_joins, assert_scenario_sums, need, peer};
+
+fn mlx_launch(backend: &str, ranks: usize, port_option: &str) -> Option<Command> {
+    let mut launch = peer("mlx", "mlx.launch")?;
+    launch.args(["--backend", backend, "-n", &ranks.to_string()]);
+    launch.args([port_option, &free_port().to_string(), "--"]);
+    Some(launch)
+}
+
+#[test]
+fn ring() {
+    assert_joins(&mut need!(mlx_launch("ring", 3, "--starting-port")));
+}
+
+#[test]
+#[ignore = "--full"]
+fn ring_of_one() {
+    assert_scenario_sums(&mut need!(mlx_launch("ring", 1, "--starting-port")), &["join-sum"], 1, 1);
+}
+
+#[test]
+#[ignore = "--full"]
+fn nccl_backend() {
+    assert_joins(&mut need!(mlx_launch("nccl", 3, "--nccl-port")));
+}

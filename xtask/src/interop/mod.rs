@@ -1,0 +1,72 @@
+//! The tests that need other systems or root: installs those systems, and runs `tests/interop`.
+//!
+//! A peer that cannot be had is reported, and its tests say that they were skipped. In CI that is
+//! a failure.
+
+mod packages;
+mod slurm;
+
+use anyhow::{Result, ensure};
+
+use self::slurm::Slurm;
+use crate::command::{cargo, output, run};
+use crate::peers::{self, Peer};
+
+/// Debian packages for the default run.
+const PACKAGES: &[&str] = &["iproute2", "nftables", "slurmctld", "slurmd", "slurm-client", "munge"];
+/// What `--full` adds. Slurm's PMIx plugin loads the library by the name that `-dev` provides.
+const FULL_PACKAGES: &[&str] = &["openmpi-bin", "mpich", "libpmix-dev"];
+
+/// Installs the peers, and runs the tests that need them or need root.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run every case, not just one for each peer.
+    #[arg(long)]
+    full: bool,
+    /// Run only the tests whose names contain this.
+    filter: Option<String>,
+    /// Options for the test runner, such as `--nocapture`.
+    #[arg(last = true)]
+    runner: Vec<String>,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let tests = || {
+        let mut tests = cargo(&["test", "--workspace", "--test", "interop", "--"]);
+        tests.args(&args.filter).args(args.full.then_some("--include-ignored"));
+        tests
+    };
+    // Builds before anything slow, and shows which peers are needed.
+    run(&mut cargo(&["test", "--workspace", "--test", "interop", "--no-run"]))?;
+    let listed = output(tests().arg("--list"))?;
+    ensure!(listed.contains(": test"), "no interoperation test has that in its name");
+
+    let mut wanted = PACKAGES.to_vec();
+    wanted.extend(FULL_PACKAGES.iter().filter(|_| args.full));
+    if output(std::process::Command::new("python3").args(["-c", "import ensurepip"])).is_err() {
+        wanted.push("python3-venv");
+    }
+    optional(packages::install(&wanted))?;
+    for peer in Peer::ALL {
+        optional(peer.install())?;
+    }
+
+    let mut tests = tests();
+    tests.args(&args.runner).env("PEERS", peers::folder());
+    let slurm = if listed.contains("slurm") { optional(Slurm::start())? } else { None };
+    if let Some(slurm) = &slurm {
+        tests.env("INTEROP_SLURM_CONF", slurm.conf());
+    }
+    run(&mut tests)
+}
+
+/// Outside CI, goes on without something that could not be set up.
+fn optional<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if !std::env::var("CI").is_ok_and(|ci| ci == "true") => {
+            eprintln!("xtask: {error:#}; the tests that need this will be skipped");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
