@@ -1,0 +1,131 @@
+//! Slurm's lists, MLX's files, and arbitrary damage to real environments.
+
+use dist_env::{Contract, MAX_WORLD, Vars, expand_node_list, expand_task_counts};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use crate::captures;
+
+#[test]
+fn node_lists_expand() {
+    let cases = [
+        ("head,gpu[007,009],tail", "head gpu007 gpu009 tail"),
+        ("gpu[08-10,12],r[1-2]n[1-2],login", "gpu08 gpu09 gpu10 gpu12 r1n1 r1n2 r2n1 r2n2 login"),
+        ("a[9-11]", "a9 a10 a11"),
+        ("a[1-2]-ib, b", "a1-ib a2-ib b"),
+    ];
+    for (list, nodes) in cases {
+        assert_eq!(expand_node_list(list).unwrap().join(" "), nodes);
+    }
+    assert_eq!(expand_node_list("n[1-100000]").unwrap().len(), 100_000);
+    assert_eq!(expand_task_counts("3,1(x2)").unwrap(), [3, 1, 1]);
+}
+
+#[test]
+fn malformed_or_huge_lists_are_refused() {
+    let long_names = format!("{}[1-1000000]", "n".repeat(1000));
+    for list in [
+        "",
+        "a,,b",
+        "a[",
+        "a]",
+        "a[]",
+        "a[2-1]",
+        "a[1-]",
+        "a[x]",
+        "a[[1]]",
+        "a b",
+        "a[0-4294967295]",
+        "a[0-9999][0-9999][0-9999][0-9999][0-9999]",
+        &long_names,
+    ] {
+        assert!(expand_node_list(list).is_err(), "{list:.40}");
+    }
+    for list in ["", "2(x", "2(x0)", "x", "1(x99999999999)", "1(x1048576),1"] {
+        assert!(expand_task_counts(list).is_err(), "{list}");
+    }
+}
+
+fn with_file(variable: &str, text: &str, rank: usize) -> dist_env::Result<Contract> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let mut vars = Vars::from_iter([("MLX_JACCL_COORDINATOR", "10.0.0.1:32323")]);
+    vars.set("MLX_RANK", rank.to_string()).set(variable, file.path());
+    Contract::detect(&vars).map(Option::unwrap)
+}
+
+#[test]
+fn a_host_file_gives_the_layout() {
+    let hosts = r#"[["10.0.0.2:1", "10.0.1.2:2"], ["10.0.0.1:3"], ["10.0.0.2:4"], ["10.0.0.1:5"], ["10.0.0.1:6"]]"#;
+    for text in [hosts.to_owned(), format!("\u{feff}{}\r\n", hosts.replace("], ", "],\r\n\t"))] {
+        let found = with_file("MLX_HOSTFILE", &text, 3).unwrap();
+        assert_eq!(
+            [found.world, found.local_rank, found.local_world, found.node],
+            [5, 1, 3, 1].map(Some)
+        );
+        assert_eq!(found.ring[0][1].to_string(), "10.0.1.2:2");
+    }
+    assert_eq!(with_file("MLX_HOSTFILE", "\n", 0).unwrap().world, Some(1));
+}
+
+#[test]
+fn a_device_matrix_gives_the_size() {
+    let found =
+        with_file("MLX_IBV_DEVICES", r#"[[null, "rdma_en2"], ["rdma_en2", null]]"#, 1).unwrap();
+    assert_eq!((found.world, found.local_rank), (Some(2), None));
+    assert_eq!(found.meeting.to_string(), "tcp://10.0.0.1:32323, served by rank 0");
+}
+
+#[test]
+fn a_faulty_host_file_is_explained() {
+    let cases = [
+        ("\n", "lists 0 ranks"),
+        (r#"[["a:1"]]"#, "lists 1 ranks"),
+        (r#"[["a:1"], []]"#, "the entry for rank 1"),
+        (r#"[["a:1"], ["b"]]"#, "expected HOST:PORT"),
+        (r#"[{"ssh": "a"}, {"ssh": "b"}]"#, r#"a list of "IP:PORT" strings"#),
+        (r#"{"hosts": []}"#, "one entry for each rank"),
+        (r#"[["a:1"], ["b:2"],]"#, "not JSON"),
+    ];
+    for (text, message) in cases {
+        let error = with_file("MLX_HOSTFILE", text, 1).unwrap_err().to_string();
+        assert!(error.contains(message), "{text}: {error}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(3),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_compressed_list_expands_to_its_names(
+        groups in prop::collection::vec(("[a-z]{1,3}", 0..1200_u32, 0..4_u32, 1..5_usize), 1..5),
+    ) {
+        let (mut list, mut names) = (Vec::new(), Vec::new());
+        for (stem, first, more, width) in groups {
+            list.push(format!("{stem}[{first:0width$}-{:0width$}]", first + more));
+            names.extend((first..=first + more).map(|number| format!("{stem}{number:0width$}")));
+        }
+        prop_assert_eq!(expand_node_list(&list.join(",")).unwrap(), names);
+    }
+
+    #[test]
+    fn damage_gives_an_error_or_a_consistent_contract(
+        capture: Index,
+        damage in prop::collection::vec((any::<Index>(), r"[0-4]|[-0-9\[\](),x:é ]{0,12}"), 1..20),
+    ) {
+        let mut capture = captures::load(capture.get::<String>(&captures::names()));
+        let names: Vec<_> = capture.vars.iter().map(|(name, _)| name.to_owned()).collect();
+        for (name, value) in damage {
+            capture.vars.set(name.get(&names), value);
+        }
+        if let Ok(Some(found)) = Contract::detect(&capture.vars) {
+            prop_assert!(found.rank < found.world.unwrap_or(MAX_WORLD));
+            prop_assert!(found.local_rank.unwrap_or(0) < found.local_world.unwrap_or(usize::MAX));
+        }
+    }
+}

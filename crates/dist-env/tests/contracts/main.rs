@@ -1,0 +1,5 @@
+//! Contracts from real launchers' environments, and from hand-made ones.
+
+mod captures;
+mod lists;
+mod typed;

@@ -1,0 +1,185 @@
+//! Variables as people set them by hand: incomplete, contradictory, or just untidy.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use dist_env::{Backend, Contract, Launcher, Rendezvous, Settings, Vars, device_for, var};
+
+const MASTER: &str = "MASTER_ADDR=host MASTER_PORT=29500";
+const STEP: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=1 \
+    SLURM_LOCALID=1 SLURM_NODEID=0 SLURM_GTIDS=0,1,2,3 SLURM_STEP_TASKS_PER_NODE=4 SLURM_STEP_NODELIST=n0";
+
+/// `NAME=value` words, of which later ones win. `@master` and `@step` stand for whole groups.
+fn vars(words: &str) -> Vars {
+    let words = words.replace("@master", MASTER).replace("@step", STEP);
+    words.split_whitespace().map(|word| word.split_once('=').unwrap()).collect()
+}
+
+#[test]
+fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
+    let cases = [
+        ("RANK=1", r#"WORLD_SIZE is not set, but RANK="1""#),
+        ("RANK=0 WORLD_SIZE=", "WORLD_SIZE is not set"),
+        ("WORLD_SIZE=4 @master", r#"RANK is not set, but WORLD_SIZE="4""#),
+        ("LOCAL_RANK=2", r#"RANK is not set, but LOCAL_RANK="2""#),
+        ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR is not set"),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=host", "MASTER_PORT is not set"),
+        ("RANK=2 WORLD_SIZE=2 @master", r#"RANK="2": a rank must be below WORLD_SIZE=2"#),
+        ("RANK=-1 WORLD_SIZE=2 @master", r#"RANK="-1": expected a whole number"#),
+        ("RANK=0 WORLD_SIZE=0 @master", r#"WORLD_SIZE="0""#),
+        ("RANK=0 WORLD_SIZE=99999999999999999999999", "too large"),
+        ("RANK=0 WORLD_SIZE=2 @master MASTER_PORT=65536", r#"MASTER_PORT="65536""#),
+        ("RANK=0 WORLD_SIZE=2 @master MASTER_ADDR=tcp://host", r#"MASTER_ADDR="tcp://host""#),
+        ("RANK=0 WORLD_SIZE=4 @master LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", r#"LOCAL_RANK="2""#),
+        ("RANK=0 WORLD_SIZE=2 @master LOCAL_WORLD_SIZE=3", r#"LOCAL_WORLD_SIZE="3""#),
+        ("DIST_WORLD=2", "DIST_RANK is not set"),
+        ("DIST_RANK=0 @step", "DIST_WORLD is not set"),
+        ("DIST_RANK=0 DIST_WORLD=2", "DIST_RENDEZVOUS is not set"),
+        ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not set"),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE is not set"),
+        ("PMI_RANK=0 PMI_SIZE=2", "PMI_FD is not set"),
+        ("PMI_PORT=host:1", "PMI_ID is not set"),
+        ("PMI_PORT=host:1 PMI_ID=0 DIST_PMI=off", "without it"),
+        ("MLX_RANK=0", "MLX_HOSTFILE is not set"),
+        ("MLX_RANK=0 MLX_HOSTFILE=/no/such/file", r#"MLX_HOSTFILE="/no/such/file": cannot read"#),
+        ("MLX_RANK=0 MLX_HOSTFILE=/dev/zero", "over 16 MiB"),
+        ("SLURM_PROCID=2 SLURM_NTASKS=4", "SLURM_STEP_ID is not set"),
+        ("@step WORLD_SIZE=8", r#"RANK is not set, but WORLD_SIZE="8""#),
+        ("@step SLURM_GTIDS=0,1", r#"SLURM_GTIDS="0,1""#),
+        ("@step SLURM_NODEID=1", r#"SLURM_NODEID="1""#),
+        ("@step SLURM_STEP_NODELIST=n[0-999999999]", "expands to more than"),
+        ("@step DIST_LAUNCHER=hydra", r#"PMI_RANK is not set, but DIST_LAUNCHER="hydra""#),
+        ("DIST_LAUNCHER=pbs", r#"DIST_LAUNCHER="pbs": expected one of distworld, torchrun"#),
+        ("DIST_BACKEND=gloo", r#"DIST_BACKEND="gloo": expected any, shm"#),
+        ("DIST_INIT_TIMEOUT=0", "above zero"),
+        ("DIST_PEER_TIMEOUT=-5", "above zero"),
+        ("DIST_OP_TIMEOUT=inf", "at most a year"),
+        ("DIST_INIT_TIMEOUT=1,5", "expected seconds"),
+        ("DIST_SEED=abc", r#"DIST_SEED="abc""#),
+        ("DIST_KEY=", "empty"),
+        ("DIST_JOB_ID=", "empty"),
+        ("DIST_JOB_ID=.", r#"DIST_JOB_ID=".""#),
+        ("DIST_JOB_ID=..", r#"DIST_JOB_ID="..""#),
+        ("DIST_JOB_ID=../home", "separator"),
+        ("DIST_JOB_ID=a\\b", "separator"),
+        ("DIST_RENDEZVOUS=file://relative", "absolute"),
+        ("DIST_RENDEZVOUS=tcp://host", "HOST:PORT"),
+        ("DIST_RENDEZVOUS=tcp://::1:80", "in brackets"),
+        ("DIST_RENDEZVOUS=etcd://host:1", "expected tcp://"),
+    ];
+    for (words, message) in cases {
+        let error = Contract::detect(&vars(words)).expect_err(words).to_string();
+        assert!(error.contains(message), "{words}: {error}");
+    }
+    let binary = Vars::from_iter([("RANK", OsStr::from_bytes(b"\xff"))]);
+    assert!(Contract::detect(&binary).unwrap_err().to_string().contains("UTF-8"));
+}
+
+#[test]
+fn what_job_scripts_export_does_not_confuse_detection() {
+    let cases = [
+        ("", None),
+        ("@master", None),
+        ("RANK= WORLD_SIZE= LOCAL_RANK=-1", None),
+        ("RANK=0 WORLD_SIZE=1", Some(Launcher::Torchrun)),
+        ("RANK=0 WORLD_SIZE=2 DIST_RENDEZVOUS=/shared", Some(Launcher::Torchrun)),
+        ("@step @master WORLD_SIZE=4 LOCAL_RANK=1", Some(Launcher::Slurm)),
+        ("@step @master WORLD_SIZE=4 RANK=1", Some(Launcher::Torchrun)),
+        ("@step RANK=1 DIST_LAUNCHER=SLURM", Some(Launcher::Slurm)),
+        ("RANK=0 WORLD_SIZE=2 @master SLURM_PROCID=junk", Some(Launcher::Torchrun)),
+    ];
+    for (words, launcher) in cases {
+        let contract = Contract::detect(&vars(words)).expect(words);
+        assert_eq!(contract.map(|found| found.launcher), launcher, "{words}");
+    }
+}
+
+#[test]
+fn spaces_and_line_ends_around_values_change_nothing() {
+    let clean =
+        vars("RANK=1 WORLD_SIZE=2 @master DIST_KEY=k DIST_JOB_ID=j DIST_SEED=7 DIST_BACKEND=shm");
+    let pad =
+        |(name, value): (&OsStr, &OsStr)| (name.to_owned(), format!(" {}\r\n", value.display()));
+    let padded: Vars = clean.iter().map(pad).collect();
+    assert_eq!(Contract::detect(&padded).unwrap(), Contract::detect(&clean).unwrap());
+    assert_eq!(Settings::from_vars(&padded).unwrap(), Settings::from_vars(&clean).unwrap());
+}
+
+#[test]
+fn settings_parse_and_override_the_configuration() {
+    for (text, millis) in
+        [("30", 30_000), ("0.5", 500), ("500ms", 500), ("2M", 120_000), ("1m 30s", 90_000)]
+    {
+        assert_eq!(dist_env::parse_timeout(text), Ok(Duration::from_millis(millis)), "{text}");
+    }
+    for (text, backend) in
+        [("RING", Backend::Tcp), ("jaccl", Backend::Rdma), ("mlx-ring", Backend::MlxRing)]
+    {
+        assert_eq!(text.parse(), Ok(backend));
+    }
+    for (text, canonical) in [
+        ("TCP://[::1]:80/", "tcp://[::1]:80"),
+        ("host:80", "tcp://host:80"),
+        ("store://10.0.0.1:80", "store://10.0.0.1:80"),
+        ("/my jobs", "file:///my jobs"),
+    ] {
+        assert_eq!(text.parse::<Rendezvous>().unwrap().to_string(), canonical);
+    }
+
+    let configured = Settings::from_vars(&vars("DIST_SEED=1 DIST_JOB_ID=configured")).unwrap();
+    let environment = vars("@step DIST_SEED=2 DIST_OP_TIMEOUT=None");
+    let merged = Settings::from_vars(&environment).unwrap().or(configured);
+    let contract = Contract::detect_with(&environment, &merged).unwrap().unwrap();
+    assert_eq!((contract.seed, contract.job_id.unwrap().as_str()), (Some(2), "configured"));
+}
+
+#[test]
+fn a_launchers_job_name_is_made_safe() {
+    let contract = Contract::detect(&vars("RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=../x")).unwrap();
+    assert_eq!(contract.unwrap().job_id.unwrap().as_str(), ".._x");
+}
+
+#[test]
+fn the_key_is_never_shown() {
+    let vars = vars("DIST_KEY=hunter2");
+    let settings = Settings::from_vars(&vars).unwrap();
+    assert_eq!(settings.key.as_ref().unwrap().as_bytes(), b"hunter2");
+    assert!(!format!("{vars:?} {settings:?} {}", vars.shown(var::KEY)).contains("hunter2"));
+}
+
+#[test]
+fn the_device_follows_the_local_rank_and_what_is_visible() {
+    let cases = [
+        ("", Some(5), Some(5)),
+        ("", None, None),
+        ("CUDA_VISIBLE_DEVICES=5", Some(5), Some(0)),
+        ("CUDA_VISIBLE_DEVICES=GPU-8f6c", None, Some(0)),
+        ("CUDA_VISIBLE_DEVICES=4,5,6,7", Some(2), Some(2)),
+        ("CUDA_VISIBLE_DEVICES=4,5", Some(3), Some(1)),
+        ("CUDA_VISIBLE_DEVICES=0,1,-1,2", Some(2), Some(0)),
+        ("CUDA_VISIBLE_DEVICES=", Some(0), None),
+        ("CUDA_VISIBLE_DEVICES=NoDevFiles", Some(0), None),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 DIST_DEVICE=3", Some(0), Some(3)),
+        ("CUDA_VISIBLE_DEVICES=3 DIST_DEVICE=3 DIST_SUPERVISOR_FD=5:1", Some(3), Some(0)),
+    ];
+    for (words, local_rank, device) in cases {
+        assert_eq!(device_for(local_rank, &vars(words)), Ok(device), "{words}");
+    }
+    let device = |words| Contract::detect(&vars(words)).unwrap().unwrap().device;
+    assert_eq!(device("RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 @master"), Some(1));
+    assert_eq!(device("RANK=9 WORLD_SIZE=16 @master"), None);
+    assert_eq!(device("@step CUDA_VISIBLE_DEVICES=1"), Some(0));
+}
+
+#[test]
+fn the_manual_lists_exactly_the_table() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/configuration.md");
+    let manual = std::fs::read_to_string(path).unwrap();
+    let rows: Vec<_> = manual.lines().filter(|line| line.starts_with("| `DIST_")).collect();
+    let row = |known: &var::Variable| {
+        format!("| `{}` | {} | {} |", known.name, known.default, known.meaning)
+    };
+    let table: Vec<_> = var::ALL.iter().map(row).collect();
+    assert!(rows == table, "docs/configuration.md should have these rows:\n{}", table.join("\n"));
+}
