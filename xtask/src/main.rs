@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 mod command;
+mod fuzz;
 mod interop;
 mod peers;
 mod test;
@@ -17,6 +18,7 @@ enum Chore {
     Test,
     MultiprocTest(test::MultiprocArgs),
     Interop(interop::Args),
+    Fuzz(fuzz::Args),
 }
 
 fn main() -> ExitCode {
@@ -24,6 +26,7 @@ fn main() -> ExitCode {
         Chore::Test => test::all(),
         Chore::MultiprocTest(args) => test::multiproc(args),
         Chore::Interop(args) => interop::main(args),
+        Chore::Fuzz(args) => fuzz::main(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -30,7 +30,7 @@ pub enum Error {
     /// The deadline passed, and the store cannot tell who was absent.
     #[error("the deadline passed while waiting for {0}")]
     Timeout(String),
-    /// Whoever watches the ranks declared that one has ended.
+    /// A rank ended, as its supervisor declared or as the store noticed.
     #[error("rank {rank} exited before joining ({how})")]
     #[non_exhaustive]
     Exited {

@@ -109,7 +109,7 @@ impl Generation {
 
     /// An exchange in the namespace that was agreed.
     pub fn exchange<S: Store>(&self, store: S) -> StoreExchange<PrefixStore<S>> {
-        let prefix = format!("{}/{}/round", self.root, self.number);
+        let prefix = format!("{}/{}/{}", self.root, self.number, reserved::ROUND);
         StoreExchange::new(PrefixStore::new(prefix, store), self.rank, self.seat.size)
     }
 

@@ -12,6 +12,15 @@ pub(crate) const CHALLENGE: &str = "/distworld/challenge";
 /// Once this is set, no wait for a key below [`JOIN`] blocks.
 pub(crate) const EXITED: &str = "/distworld/exited";
 
+/// An exchange's keys end in `/round/NUMBER/RANK`.
+pub(crate) const ROUND: &str = "round";
+
+/// The rank that alone can set `key`, if it is a key of a joining exchange.
+pub(crate) fn round_owner(key: &[u8]) -> Option<usize> {
+    let mut parts = str::from_utf8(key).ok()?.strip_prefix(JOIN)?.rsplit('/');
+    parts.next()?.parse().ok().filter(|_| parts.nth(1) == Some(ROUND))
+}
+
 /// The server sets this when it turns away `rank` of its own job for a wrong key.
 pub(crate) fn refused(rank: usize) -> String {
     format!("/distworld/refused/{rank}")

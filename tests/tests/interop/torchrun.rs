@@ -36,7 +36,7 @@ fn c10d(port: u16) -> Vec<String> {
     vec![
         "--rdzv-backend=c10d".into(),
         format!("--rdzv-endpoint=127.0.0.1:{port}"),
-        "--rdzv-id=job/7".into(),
+        "--rdzv-id=job7".into(),
     ]
 }
 

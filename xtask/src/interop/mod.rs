@@ -52,7 +52,9 @@ pub fn main(args: Args) -> Result<()> {
     }
 
     let mut tests = tests();
-    tests.args(&args.runner).env("PEERS", peers::folder());
+    // Launchers leave logs and sockets in the temporary folder, so they get one that is removed.
+    let scratch = tempfile::tempdir()?;
+    tests.args(&args.runner).env("PEERS", peers::folder()).env("TMPDIR", scratch.path());
     let slurm = if listed.contains("slurm") { optional(Slurm::start())? } else { None };
     if let Some(slurm) = &slurm {
         tests.env("INTEROP_SLURM_CONF", slurm.conf());

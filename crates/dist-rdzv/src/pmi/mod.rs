@@ -3,8 +3,10 @@
 //! A round is put, barrier, get. Dropping the exchange finalizes, because hydra kills a job whose
 //! rank exits without that. The server then hangs up, so a process gets one exchange.
 
-pub(crate) mod line;
+mod line;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, BufReader, Write};
 use std::time::Instant;
@@ -47,12 +49,12 @@ impl PmiExchange {
         pmi.init(deadline)
     }
 
-    fn new(socket: Socket, rank: usize, size: usize, deadline: Instant) -> Self {
+    pub fn new(socket: Socket, rank: usize, size: usize, deadline: Instant) -> Self {
         let link = Ok(BufReader::new(Link::new(socket, deadline)));
         Self { link, namespace: String::new(), rank, size, round: 0 }
     }
 
-    fn init(mut self, deadline: Instant) -> Result<Self> {
+    pub fn init(mut self, deadline: Instant) -> Result<Self> {
         self.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", deadline)?;
         check_rank(self.rank, self.size)?;
         let reply = self.call("cmd=get_my_kvsname", "my_kvsname", deadline)?;

@@ -5,7 +5,7 @@
 //! far; the server replies with a verdict and a hash of its own. The key never travels, and a
 //! recorded proof is worthless because each challenge is new.
 
-use dist_env::Key;
+use dist_env::{Key, MAX_WORLD};
 
 /// Starts a challenge, and names the version of this handshake.
 const GREETING: &[u8; 16] = b"distworld store1";
@@ -27,7 +27,8 @@ impl Access {
         Self(Some(Guard { job: *blake3::hash(id.as_bytes()).as_bytes(), key, rank: None }))
     }
 
-    /// Says which rank is calling, so that the server can report whom it turned away.
+    /// Says which rank is calling, so that the server can tell the others if it is turned away
+    /// or hangs up.
     pub(crate) fn for_rank(mut self, rank: usize) -> Self {
         if let Some(guard) = &mut self.0 {
             guard.rank = u32::try_from(rank).ok();
@@ -55,8 +56,7 @@ pub(crate) struct Guard {
 pub(crate) enum Verdict {
     Admitted,
     OtherJob,
-    /// Holds the rank that the caller claimed to be, where the server knows it.
-    WrongKey(Option<usize>),
+    WrongKey,
 }
 
 impl Guard {
@@ -77,22 +77,27 @@ impl Guard {
         [&claim[..], self.sign(b'c', challenge, &claim).as_bytes()].concat()
     }
 
-    /// The server's verdict on a proof, and the reply that carries it.
-    pub fn judge(&self, challenge: &[u8], proof: &[u8]) -> Option<(Verdict, Vec<u8>)> {
+    /// The server's verdict on a proof, the rank that the client claims, and the reply to send.
+    pub fn judge(
+        &self,
+        challenge: &[u8],
+        proof: &[u8],
+    ) -> Option<(Verdict, Option<usize>, Vec<u8>)> {
         let (claim, signature) = proof.split_last_chunk::<32>()?;
         let (job, rest) = claim.split_first_chunk::<32>()?;
         let (rank, nonce) = rest.split_first_chunk::<4>()?;
         if nonce.len() != size_of::<Nonce>() {
             return None;
         }
-        Some(if *job != self.job {
-            (Verdict::OtherJob, vec![b'J'])
+        let rank = Some(u32::from_le_bytes(*rank) as usize).filter(|&rank| rank < MAX_WORLD);
         // `Hash` compares in constant time.
-        } else if self.sign(b'c', challenge, claim) != *signature {
-            let rank = Some(u32::from_le_bytes(*rank) as usize);
-            (Verdict::WrongKey(rank.filter(|&rank| rank < dist_env::MAX_WORLD)), vec![b'K'])
-        } else {
-            (Verdict::Admitted, self.sign(b's', challenge, proof).as_bytes().to_vec())
+        let genuine = self.sign(b'c', challenge, claim) == *signature;
+        Some(match (*job == self.job, genuine) {
+            (false, _) => (Verdict::OtherJob, rank, vec![b'J']),
+            (true, false) => (Verdict::WrongKey, rank, vec![b'K']),
+            (true, true) => {
+                (Verdict::Admitted, rank, self.sign(b's', challenge, proof).as_bytes().to_vec())
+            }
         })
     }
 
@@ -100,7 +105,7 @@ impl Guard {
     pub fn read_verdict(&self, challenge: &[u8], proof: &[u8], reply: &[u8]) -> Option<Verdict> {
         match reply {
             b"J" => Some(Verdict::OtherJob),
-            b"K" => Some(Verdict::WrongKey(None)),
+            b"K" => Some(Verdict::WrongKey),
             _ => (self.sign(b's', challenge, proof) == *reply).then_some(Verdict::Admitted),
         }
     }

@@ -1,7 +1,7 @@
 //! One connection to a TCP store, with one request in flight at a time.
 
 use std::fmt;
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
@@ -16,6 +16,13 @@ use crate::{Access, Error, MAX_VALUE_LEN, Result, Store, reserved};
 
 /// The most keys that we put in one request.
 const BATCH: usize = wire::MAX_KEYS / 8;
+
+enum WaitReply {
+    Ready,
+    Cancelled,
+    Abandoned,
+    HungUp(usize),
+}
 
 /// A client of a [`TcpServer`](crate::TcpServer), or of PyTorch's `TCPStore`.
 ///
@@ -34,7 +41,7 @@ impl TcpStore {
         Dial { host, ports, access, accept_open: false, server: None }.connect(deadline)
     }
 
-    pub(super) fn new(link: BufReader<Link>, address: SocketAddr, local_ip: IpAddr) -> Self {
+    pub(crate) fn new(link: BufReader<Link>, address: SocketAddr, local_ip: IpAddr) -> Self {
         Self { link: Ok(link), address, local_ip }
     }
 
@@ -61,20 +68,30 @@ impl TcpStore {
         })
     }
 
-    fn wait_batch(&mut self, keys: &[String], deadline: Instant) -> Result<u8> {
+    fn wait_batch(&mut self, keys: &[String], deadline: Instant) -> Result<WaitReply> {
         self.call(&[Request::Wait(as_bytes(keys)?)], deadline, |link| {
             link.get_mut().deadline = deadline;
-            match read_array(link) {
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
-                reply => return reply.map(|[reply]| reply),
-            }
-            let mut cancel = Vec::new();
-            Request::CancelWait.encode(&mut cancel);
+            let timed_out = match link.fill_buf() {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => true,
+                other => other.map(|_| false)?,
+            };
             link.get_mut().deadline = with_grace(deadline);
-            link.get_mut().write_all(&cancel)?;
-            // If the wait ended just in time, its reply comes before the cancel's.
-            let [reply] = read_array(link)?;
-            if reply != wire::CANCELLED && read_array(link)? != [wire::CANCELLED] {
+            if timed_out {
+                let mut cancel = Vec::new();
+                Request::CancelWait.encode(&mut cancel);
+                link.get_mut().write_all(&cancel)?;
+            }
+            let reply = match read_array(link)? {
+                [wire::CANCELLED] if timed_out => return Ok(WaitReply::Cancelled),
+                [wire::READY] => WaitReply::Ready,
+                [wire::ABANDONED] => WaitReply::Abandoned,
+                [wire::HUNG_UP] => {
+                    WaitReply::HungUp(u32::from_le_bytes(read_array(link)?) as usize)
+                }
+                _ => return Err(wire::garbled()),
+            };
+            // The wait ended just in time, so the cancel's reply is still to come.
+            if timed_out && read_array(link)? != [wire::CANCELLED] {
                 return Err(wire::garbled());
             }
             Ok(reply)
@@ -145,13 +162,18 @@ impl Store for TcpStore {
     fn wait(&mut self, keys: &[String], deadline: Instant) -> Result<()> {
         for batch in keys.chunks(BATCH) {
             match self.wait_batch(batch, deadline)? {
-                wire::READY => {}
-                wire::CANCELLED => return Err(wait_timed_out(keys)),
-                wire::ABANDONED => {
+                WaitReply::Ready => {}
+                WaitReply::Cancelled => return Err(wait_timed_out(keys)),
+                WaitReply::Abandoned => {
                     let notice = self.get(reserved::EXITED, deadline)?.unwrap_or_default();
                     return Err(reserved::exited_error(&notice));
                 }
-                _ => return self.call(&[], deadline, |_| Err(wire::garbled())),
+                WaitReply::HungUp(rank) => {
+                    return Err(Error::Exited {
+                        rank,
+                        how: "its connection to the store closed".into(),
+                    });
+                }
             }
         }
         Ok(())

@@ -210,13 +210,11 @@ pub(crate) fn greet(
     match guard.read_verdict(&challenge, &proof, &read_string(link, 256).map_err(foreign)?) {
         Some(Verdict::Admitted) => Ok(()),
         Some(Verdict::OtherJob) => Err(Miss::OtherStore("the store of a job with another id")),
-        Some(Verdict::WrongKey(_)) => {
-            Err(Miss::WrongKey(match (server_has_key, access.has_key()) {
-                (true, false) => "this process has none",
-                (false, true) => "the store has none",
-                _ => "both have one",
-            }))
-        }
+        Some(Verdict::WrongKey) => Err(Miss::WrongKey(match (server_has_key, access.has_key()) {
+            (true, false) => "this process has none",
+            (false, true) => "the store has none",
+            _ => "both have one",
+        })),
         None => Err(Miss::OtherStore("a store that cannot prove that it has the key")),
     }
 }

@@ -4,7 +4,7 @@
 //! `client` are the calling side. On the serving side `database` holds the values, `sessions`
 //! runs the protocol without sockets, `reactor` moves its bytes, and `server` owns the thread.
 
-pub(crate) mod access;
+mod access;
 mod client;
 mod database;
 pub(crate) mod dial;

@@ -43,6 +43,8 @@ struct Wait {
 #[derive(Default)]
 struct Session {
     stage: Stage,
+    /// Set if the client was admitted as a rank.
+    rank: Option<usize>,
     input: Vec<u8>,
     output: Vec<u8>,
     sent: usize,
@@ -55,6 +57,8 @@ pub(crate) struct Sessions {
     sessions: HashMap<ClientId, Session>,
     watchers: HashMap<Vec<u8>, Vec<ClientId>>,
     woken: Vec<ClientId>,
+    /// How many connections each rank has.
+    ranks: HashMap<usize, usize>,
     refusals: usize,
 }
 
@@ -66,6 +70,7 @@ impl Sessions {
             sessions: HashMap::new(),
             watchers: HashMap::new(),
             woken: Vec::new(),
+            ranks: HashMap::new(),
             refusals: 0,
         }
     }
@@ -76,7 +81,12 @@ impl Sessions {
 
     pub fn close(&mut self, id: ClientId) {
         self.cancel_wait(id);
-        self.sessions.remove(&id);
+        let Some(Session { rank: Some(rank), .. }) = self.sessions.remove(&id) else { return };
+        self.ranks.entry(rank).and_modify(|connections| *connections -= 1);
+        let owed = self.watchers.keys().filter(|key| reserved::round_owner(key) == Some(rank));
+        for key in owed.cloned().collect::<Vec<_>>() {
+            self.wake(&key);
+        }
     }
 
     pub fn is_admitted(&self, id: ClientId) -> bool {
@@ -153,13 +163,17 @@ impl Sessions {
                 Stage::Challenged(challenge)
             }
             (Stage::Challenged(challenge), Request::Prove(proof), Some(guard)) => {
-                let (verdict, reply) =
+                let (verdict, rank, reply) =
                     guard.judge(challenge, proof).ok_or(Refused("the proof is malformed"))?;
                 put_string(&mut session.output, &reply);
                 match verdict {
-                    Verdict::Admitted => Stage::Admitted,
+                    Verdict::Admitted => {
+                        session.rank = rank;
+                        rank.inspect(|&rank| *self.ranks.entry(rank).or_default() += 1);
+                        Stage::Admitted
+                    }
                     Verdict::OtherJob => return Err(Refused("the client is of another job")),
-                    Verdict::WrongKey(rank) => {
+                    Verdict::WrongKey => {
                         if let Some(rank) = rank.filter(|_| self.refusals < MAX_REFUSALS) {
                             self.refusals += 1;
                             self.database.set(reserved::refused(rank).as_bytes(), b"key")?;
@@ -268,21 +282,29 @@ impl Sessions {
         };
         while wait.keys.pop_if(is_ready).is_some() {}
         let reply = match wait.keys.last() {
-            None => wire::READY,
-            Some(key)
-                if key.starts_with(reserved::JOIN.as_bytes())
-                    && database.has(reserved::EXITED.as_bytes()) =>
-            {
-                wire::ABANDONED
-            }
-            Some(key) => {
-                self.watchers.entry(key.clone()).or_default().push(id);
-                self.session(id).wait = Some(wait);
-                return;
-            }
+            None => vec![wire::READY],
+            Some(key) => match self.hopeless(key) {
+                Some(reply) => reply,
+                None => {
+                    self.watchers.entry(key.clone()).or_default().push(id);
+                    return self.session(id).wait = Some(wait);
+                }
+            },
         };
-        self.session(id).output.push(reply);
+        self.session(id).output.extend(reply);
         self.woken.push(id);
+    }
+
+    /// The reply to a joining rank that waits for `key`, if there is no point in waiting.
+    fn hopeless(&self, key: &[u8]) -> Option<Vec<u8>> {
+        if key.starts_with(reserved::JOIN.as_bytes())
+            && self.database.has(reserved::EXITED.as_bytes())
+        {
+            return Some(vec![wire::ABANDONED]);
+        }
+        // A rank keeps one connection from the handshake through the last round.
+        let gone = reserved::round_owner(key).filter(|owner| self.ranks.get(owner) == Some(&0))?;
+        Some([&[wire::HUNG_UP][..], &(gone as u32).to_le_bytes()].concat())
     }
 
     fn wake(&mut self, key: &[u8]) {

@@ -19,6 +19,8 @@ pub(crate) const NOT_READY: u8 = 1;
 pub(crate) const CANCELLED: u8 = 1;
 /// Our own reply to a joining rank's wait, once a rank is declared to have exited.
 pub(crate) const ABANDONED: u8 = 0xEE;
+/// Our own reply to a joining rank's wait for a rank that has hung up, which follows as a u32.
+pub(crate) const HUNG_UP: u8 = 0xEF;
 
 type Bytes<'a> = &'a [u8];
 

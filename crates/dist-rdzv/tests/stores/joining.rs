@@ -208,6 +208,21 @@ fn a_declared_exit_fails_pending_and_later_joins_at_once() {
 }
 
 #[test]
+fn a_rank_that_dies_between_rounds_is_named_at_once() {
+    let at = served_by_rank_0();
+    on_ranks(0..4, |rank| {
+        let mut exchange = join_with(&rank_vars(rank, 4, &at), later()).unwrap();
+        assert_one_world(&mut *exchange, "first");
+        if rank != 2 {
+            let error = exchange.barrier(later()).unwrap_err();
+            // Rank 0 takes the store with it, perhaps before a slow rank has asked.
+            let named = error.to_string().starts_with("rank 2 exited before joining");
+            assert!(named || (rank != 0 && matches!(error, Error::Closed(_))), "{error}");
+        }
+    });
+}
+
+#[test]
 fn a_rank_that_gave_up_waiting_is_not_blamed() {
     let server = loopback_server(Access::job("", None));
     let at = format!("store://{}", server.local_addr());

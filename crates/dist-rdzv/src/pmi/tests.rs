@@ -1,0 +1,89 @@
+//! The client against a server with every real one's faults at once. The real ones are in the
+//! interoperation tests.
+
+use std::collections::HashMap;
+use std::io::{BufReader, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Barrier, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Line, PmiExchange};
+use crate::conformance::check_exchange;
+use crate::reunion::FirstMeeting;
+use crate::{Error, Exchange};
+
+fn later() -> Instant {
+    Instant::now() + Duration::from_secs(60)
+}
+
+/// Serves one rank, and says whether it finalized.
+fn serve(
+    mut stream: &UnixStream,
+    values: &Mutex<HashMap<String, String>>,
+    fence: &Barrier,
+) -> bool {
+    let (mut reader, mut unfenced) = (BufReader::new(stream), Vec::new());
+    while let Ok(request) = Line::read(&mut reader) {
+        assert!(request.text().len() < 1024, "Slurm loses a longer request");
+        let field = |name| request.field(name).unwrap().to_owned();
+        let reply = match request.field("cmd").unwrap() {
+            "init" => "rc=0 cmd=response_to_init pmi_version=1 pmi_subversion=2".into(),
+            "get_my_kvsname" => format!("cmd=my_kvsname kvsname={}", "n".repeat(255)),
+            "put" => {
+                assert!(field("key").len() < 64 && !field("value").is_empty());
+                unfenced.push((field("key"), field("value")));
+                "cmd=put_result rc=0 msg=success".into()
+            }
+            "barrier_in" => {
+                values.lock().unwrap().extend(unfenced.drain(..));
+                fence.wait();
+                "cmd=barrier_out".into()
+            }
+            "get" => {
+                format!("cmd=get_result value={} rc=0 ", values.lock().unwrap()[&field("key")])
+            }
+            "finalize" => return writeln!(stream, "cmd=finalize_ack").is_ok(),
+            other => panic!("{other} is no request"),
+        };
+        writeln!(stream, "{reply}").unwrap();
+    }
+    false
+}
+
+#[test]
+fn conforms_and_finalizes() {
+    let (values, fence) = (Mutex::default(), Barrier::new(3));
+    thread::scope(|scope| {
+        for rank in 0..3 {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let (values, fence) = (&values, &fence);
+            scope.spawn(move || assert!(serve(&theirs, values, fence)));
+            scope.spawn(move || {
+                let pmi = PmiExchange::inherit(ours.as_raw_fd(), rank, 3, later()).unwrap();
+                check_exchange(&mut FirstMeeting::new(pmi, None));
+            });
+        }
+    });
+}
+
+#[test]
+fn failures_are_explained() {
+    const OPENING: &str = "cmd=response_to_init\ncmd=my_kvsname kvsname=n\ncmd=put_result rc=0\n";
+    let cases = [
+        ("", "PMI cannot tell which one is missing"),
+        ("cmd=barrier_out\ncmd=get_result rc=-1 value=unknown\n", "in place of get_result"),
+        ("cmd=barrier_out\ncmd=get_result value=z123\n", "garbled the value of rank 1"),
+    ];
+    for (replies, message) in cases {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        write!(theirs, "{OPENING}{replies}").unwrap();
+        let mut pmi = PmiExchange::inherit(ours.as_raw_fd(), 0, 2, later()).unwrap();
+        let deadline =
+            if replies.is_empty() { Instant::now() + Duration::from_secs(1) } else { later() };
+        let error: Error = pmi.all_gather(b"", deadline).unwrap_err();
+        assert!(error.to_string().contains(message), "{error}");
+        drop(theirs);
+    }
+}

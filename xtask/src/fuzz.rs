@@ -1,0 +1,41 @@
+//! Runs the fuzz targets in `fuzz/`. Needs a C++ compiler, and installs cargo-fuzz if it is absent.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::command::{cargo, output, root, run};
+
+/// Fuzzes each parser and decoder.
+#[derive(clap::Args)]
+pub struct Args {
+    /// How long to run each target.
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// The targets to run; by default, all.
+    targets: Vec<String>,
+}
+
+pub fn main(Args { seconds, mut targets }: Args) -> Result<()> {
+    if output(&mut cargo(&["fuzz", "--version"])).is_err() {
+        run(&mut cargo(&["install", "--locked", "cargo-fuzz"]))?;
+    }
+    if targets.is_empty() {
+        targets = output(&mut cargo(&["fuzz", "list"]))?.lines().map(str::to_owned).collect();
+    }
+    for target in &targets {
+        // libFuzzer adds what it finds to the first folder, and only reads the second.
+        let corpus = root().join("fuzz/corpus").join(target);
+        fs::create_dir_all(&corpus)?;
+        let seeds = match target.as_str() {
+            "contract" => root().join("crates/dist-env/tests/contracts/captures"),
+            _ => root().join("fuzz/seeds").join(target),
+        };
+        // Without a sanitizer this works on stable Rust; the decoders have no `unsafe` to check.
+        let mut fuzz = cargo(&["fuzz", "run", "--sanitizer=none", target]);
+        fuzz.arg(corpus).args(seeds.exists().then_some(seeds));
+        let limits = ["--", "-timeout=20", "-verbosity=0", "-print_final_stats=1"];
+        run(fuzz.args(limits).arg(format!("-max_total_time={seconds}")))?;
+    }
+    Ok(())
+}
