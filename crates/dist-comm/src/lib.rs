@@ -1,1 +1,54 @@
 //! Collectives and messages between ranks, over shared memory and TCP.
+//!
+//! A [`Communicator`] forms over any [`dist_rdzv::Exchange`]. Reductions have the same bits on every
+//! transport and layout, and a call that cannot finish returns an error that names the rank at fault.
+//!
+//! ```
+//! use dist_comm::{Communicator, Op, Options};
+//! use dist_rdzv::{MemoryStore, StoreExchange};
+//!
+//! let store = MemoryStore::new();
+//! std::thread::scope(|threads| {
+//!     for rank in 0..3 {
+//!         let mut exchange = StoreExchange::new(store.clone(), rank, 3);
+//!         threads.spawn(move || {
+//!             let world = Communicator::join(&mut exchange, Options::default()).unwrap();
+//!             let mut values = [world.rank() as f32; 4];
+//!             world.all_reduce(&mut values, Op::Sum).unwrap();
+//!             assert_eq!(values, [3.0; 4]);
+//!         });
+//!     }
+//! });
+//! ```
+
+mod api;
+mod call;
+mod control;
+mod engine;
+mod error;
+mod group;
+mod id;
+mod link;
+mod options;
+mod process;
+mod progress;
+mod recent;
+mod reduce;
+mod sys;
+
+pub use api::{
+    ANY_SOURCE, ANY_TAG, Communicator, Mesh, Nonblocking, Operator, Plain, Request, Status,
+    Transport,
+};
+pub use control::whereabouts;
+pub use error::{Error, ErrorKind, Peer, Result, Side};
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use options::{Fault, Options, Order};
+pub use reduce::{Dtype, Element, Op, vector_level};
+
+/// Ignores poison. No user code runs under our locks, and closing must work while unwinding.
+#[inline]
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

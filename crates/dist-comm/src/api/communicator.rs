@@ -1,0 +1,221 @@
+//! The handle that users hold, and its life from joining to closing.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dist_rdzv::Exchange;
+
+use super::caller::Caller;
+use crate::call::{Call, Kind};
+use crate::error::{ErrorKind, Result};
+use crate::group::Group;
+use crate::options::{Options, Order};
+use crate::process::{self, Lease, Roster};
+use crate::{lock, progress};
+
+const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A group of ranks that compute together. Clones are cheap, and are the same communicator.
+///
+/// Every rank must make the same collective calls in the same order. Threads may use different
+/// communicators at once, and may send and receive on one. Dropping the last clone closes it.
+///
+/// # Errors
+/// Any call fails if a rank dies, is silent for too long or makes a different call; the error names
+/// that rank. The communicator then stays failed, and output buffers hold unspecified values. A call
+/// with bad arguments is refused with [`ErrorKind::InvalidArgument`] and changes nothing.
+#[derive(Clone)]
+pub struct Communicator {
+    handle: Arc<Handle>,
+    pub(super) order: Order,
+}
+
+struct Handle {
+    group: Arc<Group>,
+    /// Gone once the communicator is closed.
+    lease: Mutex<Option<Arc<Lease>>>,
+}
+
+/// What carries a communicator's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Nothing: it has one rank.
+    None,
+    /// Shared memory.
+    Shm,
+    /// TCP.
+    Tcp,
+    /// Shared memory inside hosts, and TCP between them.
+    Mixed,
+}
+
+impl Communicator {
+    /// Joins the world whose ranks meet through `exchange`. Once this returns, no rank needs it any more.
+    ///
+    /// # Errors
+    /// If a rank does not join by the deadline, cannot be reached, or has another key, job id or backend.
+    #[track_caller]
+    pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
+        let deadline = options.deadline.unwrap_or_else(|| Instant::now() + JOIN_TIMEOUT);
+        let (roster, lease) = process::join(exchange, options, deadline)?;
+        let call = Call::unnumbered(Kind::Join, Location::caller());
+        Self::form(roster, lease, call, Some(deadline.saturating_duration_since(Instant::now())))
+    }
+
+    /// A world of one. It starts no thread and opens no socket.
+    pub fn alone() -> Self {
+        let (roster, lease) = process::alone(Options::default());
+        let call = Call::unnumbered(Kind::Join, Location::caller());
+        Self::form(roster, lease, call, None).expect("a world of one needs nothing that can fail")
+    }
+
+    pub(super) fn form(
+        roster: Roster,
+        lease: Arc<Lease>,
+        call: Call,
+        limit: Option<Duration>,
+    ) -> Result<Self> {
+        let handle =
+            Handle { group: Group::form(roster, call, limit)?, lease: Mutex::new(Some(lease)) };
+        Ok(Self { handle: Arc::new(handle), order: Order::Tree })
+    }
+
+    /// This process's number, from 0 to `size() - 1`.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group().roster.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.group().roster.size()
+    }
+
+    /// This rank's number among the communicator's ranks on its host.
+    pub fn local_rank(&self) -> usize {
+        self.local_ranks().take_while(|&rank| rank < self.rank()).count()
+    }
+
+    /// How many of the communicator's ranks are on this host.
+    pub fn local_size(&self) -> usize {
+        self.local_ranks().count()
+    }
+
+    pub(super) fn local_ranks(&self) -> impl Iterator<Item = usize> {
+        let Roster { members, node, .. } = &self.group().roster;
+        (0..members.len()).filter(|&rank| members[rank].host == node.me.host)
+    }
+
+    /// The name of the host of `rank`, if there is such a rank.
+    pub fn host_name(&self, rank: usize) -> Option<&str> {
+        self.group().roster.members.get(rank).map(|member| &*member.host_name)
+    }
+
+    /// What carries this communicator's data.
+    pub fn transport(&self) -> Transport {
+        let members = &self.group().roster.members;
+        let mut hosts = std::collections::HashSet::new();
+        if members.len() == 1 {
+            Transport::None
+        } else if members.iter().all(|member| member.shares_memory_with(&members[0])) {
+            Transport::Shm
+        } else if members.iter().any(|member| member.shares_memory && !hosts.insert(member.host)) {
+            Transport::Mixed
+        } else {
+            Transport::Tcp
+        }
+    }
+
+    /// The same communicator, with reductions that combine in `order`. All ranks must use the same.
+    #[must_use]
+    pub fn with_order(&self, order: Order) -> Self {
+        Self { order, ..self.clone() }
+    }
+
+    /// Whether the communicator still works, as far as this rank knows. It never blocks.
+    ///
+    /// # Errors
+    /// The first cause, if it has failed or been closed.
+    pub fn health(&self) -> Result<()> {
+        self.group().failure().map_or(Ok(()), |kind| Err(self.group().error(kind.clone(), None)))
+    }
+
+    /// Closes the communicator on this rank, for every clone, without waiting for the other ranks.
+    ///
+    /// Pending sends and collectives get up to the peer timeout to finish. When a process has closed or
+    /// dropped its last communicator, or exits, it says goodbye to its peers.
+    pub fn close(&self) {
+        self.handle.close();
+    }
+
+    /// Ends every process of the job with exit status `code`. No destructor runs.
+    pub fn abort(&self, code: i32) -> ! {
+        self.group().roster.node.abort(code)
+    }
+
+    #[inline]
+    pub(super) fn group(&self) -> &Arc<Group> {
+        &self.handle.group
+    }
+
+    pub(super) fn lease(&self) -> Result<Arc<Lease>> {
+        lock(&self.handle.lease).clone().ok_or_else(|| self.group().error(ErrorKind::Closed, None))
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn caller(&self) -> Caller<'_> {
+        Caller {
+            group: self.group(),
+            order: self.order,
+            site: Location::caller(),
+            background: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
+        progress::block_on(&self.group().roster.node, operation)
+    }
+}
+
+impl Handle {
+    fn close(&self) {
+        let lease = lock(&self.lease).take();
+        if lease.is_some() {
+            self.group.close();
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("transport", &self.transport())
+            .field("order", &self.order)
+            .finish()
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "none",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Mixed => "shm+tcp",
+        })
+    }
+}

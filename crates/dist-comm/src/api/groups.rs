@@ -1,0 +1,161 @@
+//! Making new communicators from an old one.
+
+use std::sync::Arc;
+
+use super::Communicator;
+use super::caller::Caller;
+use crate::call::{Call, Fingerprint, Kind};
+use crate::error::Result;
+use crate::process::Roster;
+
+/// The communicators along the axes of a grid of ranks, such as data x tensor.
+#[derive(Clone, Debug)]
+pub struct Mesh<C = Communicator> {
+    axes: Vec<(String, C)>,
+}
+
+impl<C> Mesh<C> {
+    /// The ranks that differ from this one only along the axis `name`. This rank's number there is its
+    /// coordinate on the axis.
+    pub fn axis(&self, name: &str) -> Option<&C> {
+        self.axes().find(|(axis, _)| *axis == name).map(|(_, communicator)| communicator)
+    }
+
+    /// Every axis with its name, in the order in which they were given.
+    pub fn axes(&self) -> impl ExactSizeIterator<Item = (&str, &C)> {
+        self.axes.iter().map(|(name, communicator)| (name.as_str(), communicator))
+    }
+
+    /// Wraps each communicator in another type.
+    pub fn map<D>(self, mut wrap: impl FnMut(C) -> D) -> Mesh<D> {
+        Mesh {
+            axes: self
+                .axes
+                .into_iter()
+                .map(|(name, communicator)| (name, wrap(communicator)))
+                .collect(),
+        }
+    }
+}
+
+/// New communicators. These calls are collective. What they make has its own calls and messages, and
+/// fails only for its own ranks.
+impl Communicator {
+    /// Groups the ranks that pass the same `colour`, ordered by `key` and then by rank. A rank that
+    /// passes `None` gets none.
+    #[track_caller]
+    pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
+        let wishes =
+            self.gather_wishes(self.caller(), Fingerprint::new(Kind::Split), colour, key)?;
+        colour.map(|_| self.form_child(wishes)).transpose()
+    }
+
+    /// The same ranks in the same order, for another thread or a library to use.
+    #[track_caller]
+    pub fn duplicate(&self) -> Result<Self> {
+        self.form_child(self.gather_wishes(
+            self.caller(),
+            Fingerprint::new(Kind::Duplicate),
+            Some(0),
+            0,
+        )?)
+    }
+
+    /// The ranks of this host, in their present order.
+    #[track_caller]
+    pub fn split_by_host(&self) -> Result<Self> {
+        self.form_child(self.gather_wishes(
+            self.caller(),
+            Fingerprint::new(Kind::SplitByHost),
+            self.local_ranks().next(),
+            0,
+        )?)
+    }
+
+    /// Lays the ranks out on a grid with these named axes, whose lengths multiply to `size()`.
+    /// Neighbouring ranks differ along the last axis, so name last the one that talks the most.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let mesh = world.mesh(&[("data", world.size()), ("tensor", 1)])?;
+    /// assert_eq!(mesh.axis("data").unwrap().rank(), world.rank());
+    /// # dist_comm::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
+        let caller = self.caller();
+        let fingerprint = Fingerprint::new(Kind::Mesh).digest(format!("{axes:?}").as_bytes());
+        let repeated = axes
+            .iter()
+            .enumerate()
+            .find(|(index, axis)| axes[..*index].iter().any(|other| other.0 == axis.0));
+        let refusal = if let Some((_, (name, _))) = repeated {
+            Some(format!("the mesh has two axes named {name:?}"))
+        } else {
+            let cells = axes.iter().try_fold(1usize, |cells, (_, len)| cells.checked_mul(*len));
+            (cells != Some(self.size())).then(|| {
+                format!(
+                    "the mesh {axes:?} does not have one cell for each of {} ranks",
+                    self.size()
+                )
+            })
+        };
+        if let Some(reason) = refusal {
+            return Err(self.group().refuse(fingerprint, caller.site, reason));
+        }
+        let mut stride = self.size();
+        let along = |&(name, len): &(&str, usize)| {
+            stride /= len;
+            let first_of_line = self.rank() - self.rank() / stride % len * stride;
+            Ok((
+                name.to_owned(),
+                self.form_child(self.gather_wishes(
+                    caller,
+                    fingerprint,
+                    Some(first_of_line),
+                    0,
+                )?)?,
+            ))
+        };
+        Ok(Mesh { axes: axes.iter().map(along).collect::<Result<_>>()? })
+    }
+
+    fn gather_wishes(
+        &self,
+        caller: Caller<'_>,
+        fingerprint: Fingerprint,
+        colour: Option<usize>,
+        key: usize,
+    ) -> Result<Wishes> {
+        let serial = self.group().roster.node.next_serial();
+        let own = [u64::from(colour.is_some()), colour.unwrap_or(0) as u64, key as u64, serial];
+        let mut all = vec![[0; 4]; self.size()];
+        self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None))?;
+        let mut ranks: Vec<_> =
+            (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
+        ranks.sort_by_key(|&rank| all[rank][2]);
+        Ok(Wishes {
+            serial: all[ranks[0]][3],
+            ranks,
+            call: Call { fingerprint, seq: 0, site: caller.site },
+        })
+    }
+
+    fn form_child(&self, Wishes { ranks, serial, call }: Wishes) -> Result<Self> {
+        let parent = &self.group().roster;
+        let members: Vec<_> = ranks.iter().map(|&rank| Arc::clone(&parent.members[rank])).collect();
+        let rank = ranks.iter().position(|&rank| rank == parent.rank).unwrap_or(0);
+        let roster =
+            Roster::new(Arc::clone(&parent.node), members[0].id.context(serial), rank, members);
+        Ok(Self::form(roster, self.lease()?, call, parent.node.options.op_timeout)?
+            .with_order(self.order))
+    }
+}
+
+/// The ranks that chose this rank's colour, in their new order.
+struct Wishes {
+    ranks: Vec<usize>,
+    /// The first of them has never used this number before, so it names the new communicator.
+    serial: u64,
+    call: Call,
+}

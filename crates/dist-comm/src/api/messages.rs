@@ -1,0 +1,155 @@
+//! Tagged messages between two ranks.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+
+use super::caller::Caller;
+use super::{Communicator, Plain};
+use crate::call::{Call, Kind};
+use crate::error::Result;
+use crate::group::Wanted;
+use crate::progress::{poll_once, until};
+
+/// Receives from whichever rank sends first.
+pub const ANY_SOURCE: Option<usize> = None;
+/// Receives a message whatever its tag.
+pub const ANY_TAG: Option<u32> = None;
+
+/// Describes a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that sent it.
+    pub source: usize,
+    /// Its tag.
+    pub tag: u32,
+    /// Its number of elements.
+    pub count: usize,
+}
+
+/// Messages. Those from one sender that match one receive arrive in the order in which they were
+/// sent. A `source` is a rank or [`ANY_SOURCE`], and a receive's `tag` is a number or [`ANY_TAG`].
+impl Communicator {
+    /// Sends `data` to rank `dest`, which may be this one. Returns when `data` may be used again.
+    ///
+    /// A message that is long, or that finds its receiver behind, waits for its receive. So two ranks
+    /// that swap data use [`send_recv`](Self::send_recv) or [`nonblocking`](Self::nonblocking) calls.
+    #[track_caller]
+    pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
+        self.block_on(self.caller().send(data, dest, tag))
+    }
+
+    /// Receives a message into `buffer`. A message of another length or type is a mismatch; use
+    /// [`recv_vec`](Self::recv_vec) when the length is not known.
+    #[track_caller]
+    pub fn recv<T: Plain>(
+        &self,
+        buffer: &mut [T],
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        self.block_on(self.caller().recv(buffer, source.into(), tag.into()))
+    }
+
+    /// Receives a message of any length.
+    #[track_caller]
+    pub fn recv_vec<T: Plain>(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<(Vec<T>, Status)> {
+        self.block_on(self.caller().recv_vec(source.into(), tag.into()))
+    }
+
+    /// Sends and receives at once, so that a ring of these calls cannot deadlock.
+    #[track_caller]
+    pub fn send_recv<S: Plain, R: Plain>(
+        &self,
+        data: &[S],
+        dest: usize,
+        send_tag: u32,
+        buffer: &mut [R],
+        source: impl Into<Option<usize>>,
+        recv_tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        let (group, call) = (self.group(), Call::unnumbered(Kind::SendRecv, self.caller().site));
+        let (source, has_send_failed) = (source.into(), AtomicBool::new(false));
+        group.check_ranks([Some(dest), source], &call)?;
+        let wanted = Wanted { source, tag: recv_tag.into(), is_cancelled: Some(&has_send_failed) };
+        let (mut receive, mut send) = (
+            pin!(group.receive(buffer, wanted, &call)),
+            pin!(group.send(data, dest, send_tag, &call)),
+        );
+        let (mut received, mut sent) = (Poll::Pending, Poll::Pending);
+        self.block_on(until(|| {
+            if sent.is_pending() {
+                sent = poll_once(send.as_mut());
+                has_send_failed.store(matches!(sent, Poll::Ready(Err(_))), Ordering::Relaxed);
+            }
+            if received.is_pending() {
+                received = poll_once(receive.as_mut());
+            }
+            let (Poll::Ready(sent), Poll::Ready(received)) = (&sent, &received) else {
+                return None;
+            };
+            Some(sent.clone().and(received.clone()))
+        }))
+    }
+
+    /// Waits for a matching message, and describes it without receiving it.
+    #[track_caller]
+    pub fn probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        let caller = self.caller();
+        let call = Call::unnumbered(Kind::Probe, caller.site);
+        self.block_on(self.group().probe(caller.wanted(source.into(), tag.into()), &call))
+    }
+
+    /// Describes a matching message if one has arrived.
+    #[track_caller]
+    pub fn try_probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Option<Status>> {
+        let caller = self.caller();
+        let (wanted, call) =
+            (caller.wanted(source.into(), tag.into()), Call::unnumbered(Kind::Probe, caller.site));
+        self.block_on(async { self.group().try_probe(wanted, &call) })
+    }
+}
+
+impl<'a> Caller<'a> {
+    pub(super) async fn send<T: Plain>(self, data: &[T], dest: usize, tag: u32) -> Result<()> {
+        self.group.send(data, dest, tag, &Call::unnumbered(Kind::Send, self.site)).await
+    }
+
+    pub(super) async fn recv<T: Plain>(
+        self,
+        buffer: &mut [T],
+        source: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<Status> {
+        self.group
+            .receive(buffer, self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
+            .await
+    }
+
+    pub(super) async fn recv_vec<T: Plain>(
+        self,
+        source: Option<usize>,
+        tag: Option<u32>,
+    ) -> Result<(Vec<T>, Status)> {
+        self.group
+            .receive_vec(self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
+            .await
+    }
+
+    fn wanted(&self, source: Option<usize>, tag: Option<u32>) -> Wanted<'a> {
+        Wanted { source, tag, is_cancelled: self.background }
+    }
+}

@@ -1,0 +1,23 @@
+//! What users call. Each operation is written once, in `caller`; the blocking and the nonblocking
+//! faces differ only in who drives it.
+
+mod caller;
+mod collectives;
+mod communicator;
+mod groups;
+mod messages;
+mod nonblocking;
+mod operator;
+mod plain;
+mod request;
+#[cfg(feature = "serde")]
+mod values;
+
+pub use communicator::{Communicator, Transport};
+pub use groups::Mesh;
+pub use messages::{ANY_SOURCE, ANY_TAG, Status};
+pub use nonblocking::Nonblocking;
+pub use operator::Operator;
+pub use plain::Plain;
+pub(crate) use plain::{Writable, bytes_of, zeroed_vec};
+pub use request::Request;

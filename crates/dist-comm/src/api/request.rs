@@ -1,0 +1,179 @@
+//! The handle of a nonblocking call.
+
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use super::Communicator;
+use crate::error::{Error, ErrorKind, Result};
+use crate::group::Group;
+use crate::lock;
+use crate::progress::{Task, Tasks, poll_once, until};
+
+/// A call that is under way. It progresses in the background, and gives its buffers back when it is over.
+///
+/// Wait for it, test it, or `.await` it under any executor. Dropping it lets a send or a collective
+/// finish by itself, and outside a [`scope`](Communicator::scope) cancels a receive. The error of a
+/// dropped request fails its communicator, so that it is not lost.
+pub struct Request<T> {
+    task: Arc<Task>,
+    slot: Arc<Slot<T>>,
+    is_cancelled: Arc<AtomicBool>,
+    communicator: Communicator,
+}
+
+/// Where a task leaves its result, or the panic of the user's operator.
+struct Slot<T> {
+    outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
+    group: Arc<Group>,
+    scoped: Option<Arc<Scoped>>,
+}
+
+/// What a scope knows of the calls that were started in it.
+#[derive(Default)]
+pub(super) struct Scoped {
+    pub tasks: Mutex<Vec<Arc<Task>>>,
+    /// The first error that nobody waited for.
+    pub unclaimed: Mutex<Option<Error>>,
+}
+
+impl<T: Send> Request<T> {
+    /// Starts `operation`. `is_owed` says that peers need it to finish.
+    ///
+    /// # Safety
+    /// Whatever `operation` borrows must live until the request's task is done.
+    pub(super) unsafe fn start(
+        communicator: &Communicator,
+        is_owed: bool,
+        scoped: Option<Arc<Scoped>>,
+        is_cancelled: Arc<AtomicBool>,
+        operation: impl Future<Output = Result<T>> + Send,
+    ) -> Self {
+        let group = communicator.group();
+        let slot = Arc::new(Slot { outcome: Mutex::new(None), group: Arc::clone(group), scoped });
+        let destination = Arc::clone(&slot);
+        let operation: Pin<Box<dyn Future<Output = ()> + Send + '_>> = Box::pin(async move {
+            let mut operation = pin!(operation);
+            let outcome = until(|| {
+                match panic::catch_unwind(AssertUnwindSafe(|| poll_once(operation.as_mut()))) {
+                    Ok(Poll::Pending) => None,
+                    Ok(Poll::Ready(result)) => Some(Ok(result)),
+                    Err(payload) => Some(Err(payload)),
+                }
+            });
+            let outcome = outcome.await;
+            *lock(&destination.outcome) = Some(outcome);
+        });
+        // SAFETY: only the lifetime changes. A task drops its operation before it is done, and the
+        // caller keeps the borrows alive until then.
+        let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
+            unsafe { std::mem::transmute(operation) };
+        let task = Task::new(group.roster.context(), is_owed, operation);
+        slot.scoped.iter().for_each(|scoped| lock(&scoped.tasks).push(Arc::clone(&task)));
+        if let Err(cause) = Tasks::start(&group.roster.node, &task) {
+            group.fail_with(ErrorKind::system("start the progress thread", cause));
+        }
+        Self { task, slot, is_cancelled, communicator: communicator.clone() }
+    }
+}
+
+impl<T> Request<T> {
+    /// Whether the call is over, so that [`wait`](Self::wait) would return at once.
+    pub fn test(&self) -> bool {
+        Tasks::nudge(&self.slot.group.roster.node, &self.task, false);
+        self.task.is_done()
+    }
+
+    /// Waits until the call is over. If its operator panicked, the panic goes on from here.
+    ///
+    /// # Errors
+    /// Those of the blocking call.
+    pub fn wait(self) -> Result<T> {
+        self.communicator.block_on(self.task.finish());
+        self.take()
+    }
+
+    /// Waits for all of `requests`, and returns their results in order.
+    ///
+    /// # Errors
+    /// The first error, once all are over.
+    pub fn wait_all(requests: impl IntoIterator<Item = Self>) -> Result<Vec<T>> {
+        let requests: Vec<_> = requests.into_iter().collect();
+        let results: Vec<_> = requests.into_iter().map(Self::wait).collect();
+        results.into_iter().collect()
+    }
+
+    /// Waits for one of `requests`, removes it, and returns the index that it had and its result.
+    /// Returns `None` if there are none.
+    pub fn wait_any(requests: &mut Vec<Self>) -> Option<(usize, Result<T>)> {
+        let first_over = until(|| {
+            requests.iter().position(|request| {
+                request.task.advance(false);
+                request.task.is_done()
+            })
+        });
+        let index = requests.first()?.communicator.block_on(first_over);
+        Some((index, requests.remove(index).wait()))
+    }
+
+    /// Takes back a receive that no message has matched, and returns `None`. Any other call is waited for.
+    ///
+    /// # Errors
+    /// Those of the blocking call.
+    pub fn cancel(self) -> Result<Option<T>> {
+        self.is_cancelled.store(true, Ordering::Relaxed);
+        match self.wait() {
+            Err(error) if matches!(error.kind(), ErrorKind::Cancelled) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    fn take(&self) -> Result<T> {
+        let outcome = lock(&self.slot.outcome).take();
+        outcome.map_or_else(
+            || Err(ErrorKind::Cancelled.into()),
+            |outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
+        )
+    }
+}
+
+impl<T> Future for Request<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.task.notify(context.waker());
+        if self.task.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
+    }
+}
+
+impl<T> Drop for Request<T> {
+    fn drop(&mut self) {
+        if !(self.slot.scoped.is_some() || self.task.is_owed || self.task.is_done()) {
+            self.is_cancelled.store(true, Ordering::Relaxed);
+            // Now rather than soon, or it could take a message that is meant for the next receive.
+            Tasks::nudge(&self.slot.group.roster.node, &self.task, true);
+        }
+    }
+}
+
+impl<T> Drop for Slot<T> {
+    fn drop(&mut self) {
+        if let Some(Ok(Err(error))) = lock(&self.outcome).take()
+            && !matches!(error.kind(), ErrorKind::Cancelled)
+        {
+            self.group.fail_with(error.kind().clone());
+            self.scoped
+                .iter()
+                .for_each(|scoped| _ = lock(&scoped.unclaimed).get_or_insert(error.clone()));
+        }
+    }
+}
+
+impl<T> fmt::Debug for Request<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("is_over", &self.task.is_done()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! Collectives on any value that serde can write, sent as CBOR.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::caller::Caller;
+use super::{Communicator, bytes_of, zeroed_vec};
+use crate::call::{Call, Fingerprint, Kind};
+use crate::error::{ErrorKind, Result};
+
+/// Collectives on serde values, with the feature `serde`.
+impl Communicator {
+    /// Replaces `value` on every rank with `root`'s.
+    #[track_caller]
+    pub fn broadcast_value<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &mut T,
+        root: usize,
+    ) -> Result<()> {
+        let (caller, kind) = (self.caller(), Kind::BroadcastValue);
+        let mut bytes = if self.rank() == root { caller.encode(kind, value)? } else { Vec::new() };
+        let mut len = [bytes.len()];
+        self.block_on(caller.broadcast(kind, &mut len, root))?;
+        if self.rank() != root {
+            bytes = caller.make_room(kind, len[0])?;
+        }
+        self.block_on(caller.broadcast(kind, &mut bytes, root))?;
+        if self.rank() != root {
+            *value = caller.decode(kind, &bytes, root)?;
+        }
+        Ok(())
+    }
+
+    /// Every rank's `value`, in rank order.
+    #[track_caller]
+    pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let (caller, kind) = (self.caller(), Kind::AllGatherValues);
+        let own = caller.encode(kind, value)?;
+        let mut lens = vec![0; self.size()];
+        self.block_on(caller.all_gather_as(Fingerprint::new(kind), &[own.len()], &mut lens, None))?;
+        let mut all = caller
+            .make_room(kind, lens.iter().fold(0, |total: usize, &len| total.saturating_add(len)))?;
+        self.block_on(caller.all_gather_as(
+            Fingerprint::new(kind).digest(bytes_of(&lens)),
+            &own,
+            &mut all,
+            Some(&lens),
+        ))?;
+        let mut rest = &all[..];
+        let decode =
+            |(rank, &len)| caller.decode(kind, rest.split_off(..len).unwrap_or_default(), rank);
+        lens.iter().enumerate().map(decode).collect()
+    }
+}
+
+impl Caller<'_> {
+    fn encode(&self, kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let refuse = |error| {
+            self.group.refuse(
+                Fingerprint::new(kind),
+                self.site,
+                format!("cannot serialize the value: {error}"),
+            )
+        };
+        ciborium::into_writer(value, &mut bytes).map_err(refuse)?;
+        Ok(bytes)
+    }
+
+    fn decode<T: DeserializeOwned>(&self, kind: Kind, bytes: &[u8], from: usize) -> Result<T> {
+        ciborium::from_reader(bytes).map_err(|error| {
+            let reason = format!("its value is no {}: {error}", std::any::type_name::<T>());
+            self.fail(kind, ErrorKind::PeerFailed { peer: self.group.roster.peer(from), reason })
+        })
+    }
+
+    fn make_room(&self, kind: Kind, len: usize) -> Result<Vec<u8>> {
+        zeroed_vec(len).map_err(|error| self.fail(kind, error))
+    }
+
+    fn fail(&self, kind: Kind, error: ErrorKind) -> crate::Error {
+        self.group.error(self.group.fail_with(error), Some(Call::unnumbered(kind, self.site)))
+    }
+}

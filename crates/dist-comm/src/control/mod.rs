@@ -1,0 +1,115 @@
+//! The control plane: one thread that opens every connection, watches a few neighbours, and floods
+//! what all must know.
+//!
+//! It carries no user data and never waits for a caller, so it keeps running while a rank computes.
+
+mod clock;
+mod connection;
+mod dial;
+mod driver;
+mod fact;
+mod handshake;
+mod inspect;
+mod overlay;
+mod survey;
+mod switchboard;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use socket2::Socket;
+
+pub(crate) use clock::{Clock, TICK};
+pub(crate) use fact::{Fact, Report};
+pub(crate) use handshake::Secret;
+pub use inspect::whereabouts;
+pub(crate) use survey::{Answers, Position};
+
+use crate::id::{ContextId, ProcessId};
+use crate::link::Wire;
+use crate::process::{Departure, Member, Node};
+
+/// Changes whenever anything that travels between ranks does.
+pub(crate) const PROTOCOL_VERSION: u8 = 1;
+
+const WAKER: mio::Token = mio::Token(0);
+
+pub(crate) enum Command {
+    /// Open the data link to this process.
+    OpenLink(ProcessId),
+    /// Give a communicator's shared memory to these processes.
+    Share {
+        context: ContextId,
+        memory: OwnedFd,
+        with: Vec<ProcessId>,
+    },
+    /// Drop this once the neighbours are connected.
+    WhenWatched(Sender<()>),
+    Announce(Fact),
+    /// This communicator has changed here: look again at what is known about it.
+    Review(ContextId),
+    /// Ask every process where it is.
+    Survey(Sender<Answers>),
+    /// Say goodbye, and end the thread.
+    Leave(Departure),
+    /// End the thread with no goodbye.
+    Vanish,
+}
+
+/// The way to the control thread. Commands sent after it has ended are dropped.
+#[derive(Clone)]
+pub(crate) struct Control {
+    commands: Sender<Command>,
+    waker: Arc<mio::Waker>,
+}
+
+impl Control {
+    pub(crate) fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            // If this fails, the next tick finds the command.
+            let _ = self.waker.wake();
+        }
+    }
+}
+
+pub(crate) struct Setup {
+    pub listeners: [Socket; 2],
+    pub secret: Secret,
+    pub members: Vec<Arc<Member>>,
+    /// The time between heartbeats.
+    pub beat: Duration,
+}
+
+/// A control thread that lacks only its node, which in turn is built around the way to the thread.
+pub(crate) struct Starter {
+    setup: Setup,
+    poll: mio::Poll,
+    commands: Receiver<Command>,
+    opened: Sender<(Arc<Member>, Wire)>,
+}
+
+/// Also returns the queue on which data links arrive as they open.
+pub(crate) fn prepare(
+    setup: Setup,
+) -> io::Result<(Control, Starter, Receiver<(Arc<Member>, Wire)>)> {
+    let poll = mio::Poll::new()?;
+    let waker = Arc::new(mio::Waker::new(poll.registry(), WAKER)?);
+    let (command_sender, commands) = crossbeam_channel::unbounded();
+    let (opened, wires) = crossbeam_channel::unbounded();
+    Ok((
+        Control { commands: command_sender, waker },
+        Starter { setup, poll, commands, opened },
+        wires,
+    ))
+}
+
+impl Starter {
+    pub(crate) fn start(self, node: &Arc<Node>) -> io::Result<JoinHandle<()>> {
+        let driver = driver::Driver::new(self, Arc::clone(node))?;
+        std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || driver.run())
+    }
+}

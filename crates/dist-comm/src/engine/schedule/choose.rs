@@ -1,0 +1,143 @@
+//! Picks the algorithm for a collective, from facts that every rank shares.
+
+use super::algorithms::striped::Striped;
+use super::algorithms::{doubling, halving, moves, ring, scan};
+use super::step::Schedule;
+use super::topology::Topology;
+use crate::engine::{Parts, Reducer};
+
+/// A chunk is folded while it is still in cache, yet is long enough to pay for its system calls.
+const CHUNK: usize = 256 << 10;
+/// A message costs about as much as this many more bytes in one.
+const MESSAGE_COST: usize = 32 << 10;
+/// About the most scratch that one block may need.
+const BLOCK_SCRATCH: usize = 4 << 20;
+
+/// What an algorithm must know of a reduction.
+#[derive(Clone, Copy)]
+pub(super) struct Reduction {
+    pub element_size: usize,
+    /// Whether partial results fit in the user's buffer.
+    pub folds_in_place: bool,
+    pub is_order_free: bool,
+}
+
+/// Lengths are in bytes. `chunk` lets the simulator make many blocks of few elements.
+pub(super) struct Chooser<'a> {
+    pub topology: &'a Topology,
+    pub chunk: usize,
+    pub message_cost: usize,
+}
+
+impl Reduction {
+    pub(super) fn of(reducer: &Reducer<'_>) -> Self {
+        let element_size = reducer.raw_size();
+        Self {
+            element_size,
+            folds_in_place: reducer.partial_size() == element_size,
+            is_order_free: reducer.is_order_free(),
+        }
+    }
+
+    fn elements(&self, bytes: usize) -> usize {
+        (bytes / self.element_size).max(1)
+    }
+}
+
+impl<'a> Chooser<'a> {
+    pub(super) fn new(topology: &'a Topology) -> Self {
+        Self { topology, chunk: CHUNK, message_cost: MESSAGE_COST }
+    }
+
+    fn size(&self) -> usize {
+        self.topology.size()
+    }
+
+    fn levels(&self) -> usize {
+        self.size().next_power_of_two().ilog2() as usize
+    }
+
+    pub(super) fn agreement(&self) -> Schedule<'a> {
+        moves::disseminate(self.size(), 0, 0)
+    }
+
+    pub(super) fn reduce(
+        &self,
+        len: usize,
+        reduction: Reduction,
+        root: Option<usize>,
+    ) -> Schedule<'a> {
+        let (size, levels, is_mixed) = (self.size(), self.levels(), self.topology.is_mixed);
+        let (count, chunk) = (len / reduction.element_size, reduction.elements(self.chunk));
+        // Doubling sends the buffer once a level. The others send 2(N-1)/N of it, in twice the rounds.
+        // Between hosts it sends a copy for each rank, where the others send one for each host.
+        let extra_bytes =
+            if is_mixed { len * 2 * levels } else { len * levels - len * 2 * (size - 1) / size };
+        if extra_bytes <= levels * self.message_cost && (root.is_none() || len <= self.chunk) {
+            doubling::reduce(size, count, chunk, root)
+        } else if is_mixed || root.is_some() || !reduction.folds_in_place {
+            self.striped(reduction).reduce(count, root)
+        } else if reduction.is_order_free && len >= 2 * size * self.message_cost {
+            ring::all_reduce(size, count, chunk)
+        } else if size.is_power_of_two() {
+            halving::all_reduce(
+                size,
+                count,
+                reduction.elements((self.chunk * size / 2).min(BLOCK_SCRATCH)),
+            )
+        } else {
+            self.striped(reduction).reduce(count, root)
+        }
+    }
+
+    pub(super) fn reduce_scatter(&self, parts: &'a Parts, reduction: Reduction) -> Schedule<'a> {
+        self.striped(reduction).reduce_scatter(parts, reduction.element_size)
+    }
+
+    fn striped(&self, reduction: Reduction) -> Striped<'a> {
+        let topology = self.topology;
+        // An agent holds its group's operands for every group's stripe, and as many partial results.
+        let stripes_held =
+            2 * topology.groups.len() * topology.groups.iter().map(Vec::len).max().unwrap_or(1);
+        let recipe = if reduction.is_order_free { &topology.free } else { &topology.tree };
+        Striped {
+            topology,
+            recipe,
+            stripe_len: reduction.elements(self.chunk.min(BLOCK_SCRATCH / stripes_held)),
+        }
+    }
+
+    pub(super) fn scan(
+        &self,
+        len: usize,
+        reduction: Reduction,
+        is_inclusive: bool,
+    ) -> Schedule<'a> {
+        // Each level holds three spans, which may be twice as wide.
+        let chunk = reduction.elements(self.chunk.min(BLOCK_SCRATCH / (6 * self.levels().max(1))));
+        scan::scan(self.size(), len / reduction.element_size, chunk, is_inclusive)
+    }
+
+    pub(super) fn broadcast(&self, len: usize, root: usize) -> Schedule<'a> {
+        let (size, levels) = (self.size(), self.levels());
+        let chunk = (len / size).clamp(self.message_cost.min(self.chunk), self.chunk);
+        // A tree's root sends the buffer once a level. A chain sends it once, but takes a while to fill.
+        if len * levels.saturating_sub(1) <= size * (chunk + self.message_cost) {
+            moves::disseminate(size, len, root)
+        } else {
+            moves::chain(self.topology, len, chunk, root)
+        }
+    }
+
+    pub(super) fn all_gather(&self, parts: &'a Parts) -> Schedule<'a> {
+        if self.topology.is_mixed && parts.longest() >= self.message_cost {
+            moves::all_gather_ring(self.topology, parts, self.chunk)
+        } else {
+            moves::all_gather_doubling(self.size(), parts)
+        }
+    }
+
+    pub(super) fn exchange(&self, sends: &'a Parts, receives: &'a Parts) -> Schedule<'a> {
+        moves::exchange(self.size(), sends, receives)
+    }
+}

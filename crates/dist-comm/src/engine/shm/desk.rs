@@ -1,0 +1,207 @@
+//! One rank's view of the shared memory during a collective: the cells that it holds this round.
+//!
+//! All access to data goes through here. Each slice borrows the desk and ending a round needs it
+//! exclusively, so no slice outlives the round in which [`Lockstep`] makes it safe.
+
+use std::slice;
+
+use super::lockstep::Lockstep;
+use super::segment::Segment;
+use crate::call::Fingerprint;
+use crate::engine::{Reducer, Stop};
+use crate::link::Broken;
+use crate::process::Roster;
+use crate::progress::{pace, until};
+use crate::reduce::{Operand, Target};
+use crate::sys;
+
+/// With one reader, a longer post goes by tray: writing lines just read saves their trip back.
+const LONG_POST: usize = 2048;
+
+pub(super) struct Desk<'a> {
+    pub segment: &'a Segment,
+    pub step: &'a mut Lockstep,
+    pub roster: &'a Roster,
+    pub call: Fingerprint,
+}
+
+/// Where the peers' operands of a fold lie.
+#[derive(Clone, Copy)]
+pub(super) enum Operands {
+    Posts,
+    Trays { offset: usize },
+}
+
+/// This rank's own operand, and what becomes of it.
+pub(super) enum Own<'a> {
+    Replace(&'a mut [u8]),
+    Keep(&'a [u8]),
+    Into(&'a [u8], &'a mut [u8]),
+}
+
+impl Desk<'_> {
+    pub(super) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        let (rank, size) = (self.step.rank, self.step.size);
+        // Each begins after itself, so that all do not read the same peer's lines at once.
+        (rank + 1..size).chain(0..rank)
+    }
+
+    fn only_peer(&self) -> Option<usize> {
+        (self.step.size == 2).then(|| 1 - self.step.rank)
+    }
+
+    /// Ends the round, and waits until every rank has, in the same call.
+    #[inline]
+    pub(super) async fn next_round(&mut self) -> Result<(), Stop> {
+        let Self { segment, step, roster, call } = self;
+        // SAFETY: the board is this rank's to write until it publishes.
+        unsafe { segment.fingerprint(step.own_board()).write(*call) };
+        step.publish(*segment);
+        let is_late = step.missing(*segment).is_some();
+        step.wake_sleepers(*segment, |sleeper| wake(roster, sleeper));
+        if is_late {
+            until(|| look_for_peers(step, segment, roster)).await?;
+        }
+        pace::progress();
+        for rank in self.peers() {
+            // SAFETY: every rank has published, so its board is complete and stays so for this round.
+            let theirs = unsafe { self.segment.fingerprint(self.step.board_of(rank)).read() };
+            if theirs != self.call {
+                return Err(Stop::Mismatch { rank, theirs });
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post_place(&self, board: usize, len: usize) -> *mut u8 {
+        match self.only_peer().filter(|_| len > LONG_POST) {
+            Some(peer) => self.segment.tray(self.step.tray(peer), 0, len),
+            None => self.segment.board(board, len),
+        }
+    }
+
+    /// Leaves `bytes` for all to read next round. Call it after reading this round's posts.
+    #[inline]
+    pub(super) fn post(&mut self, bytes: &[u8]) {
+        let place = self.post_place(self.step.own_board(), bytes.len());
+        // SAFETY: the cell is this rank's to write, and `&mut self` ends every other view of it.
+        sys::copy_shared(unsafe { slice::from_raw_parts_mut(place, bytes.len()) }, bytes);
+    }
+
+    /// The `len` bytes that `peer` posted last round.
+    #[inline]
+    pub(super) fn posted(&self, peer: usize, len: usize) -> &[u8] {
+        // SAFETY: nobody else writes the cell during this round, and writing here needs `&mut self`.
+        unsafe { slice::from_raw_parts(self.post_place(self.step.board_of(peer), len), len) }
+    }
+
+    /// Holds what `peer` left in it last round; what is left in it now goes to `peer`.
+    #[inline]
+    pub(super) fn tray(&mut self, peer: usize, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: the tray is this rank's alone for this round, and `&mut self` ends every other view.
+        unsafe {
+            slice::from_raw_parts_mut(self.segment.tray(self.step.tray(peer), offset, len), len)
+        }
+    }
+
+    /// Folds the first `ranks` ranks' operands. With `should_share`, the result also goes where
+    /// [`shared_result`](Self::shared_result) finds it next round.
+    #[inline]
+    pub(super) fn fold(
+        &mut self,
+        reducer: &Reducer<'_>,
+        ranks: usize,
+        operands: Operands,
+        own: Own<'_>,
+        should_share: bool,
+    ) {
+        let none = std::ptr::null_mut();
+        let (own, output, len) = match own {
+            Own::Replace(data) => {
+                let place = data.as_mut_ptr();
+                (place.cast_const(), place, data.len())
+            }
+            Own::Keep(data) => (data.as_ptr(), none, data.len()),
+            Own::Into(input, output) => {
+                assert_eq!(input.len(), output.len());
+                (input.as_ptr(), output.as_mut_ptr(), input.len())
+            }
+        };
+        let shared = match (operands, self.only_peer()) {
+            _ if !should_share => none,
+            (Operands::Trays { offset }, Some(peer)) => {
+                self.segment.tray(self.step.tray(peer), offset, len)
+            }
+            _ => self.segment.board(self.step.own_board(), len),
+        };
+        let (ptr, copy) = if output.is_null() { (shared, none) } else { (output, shared) };
+        assert!(!ptr.is_null());
+        let operand = |rank: usize| {
+            let ptr = match operands {
+                _ if rank == self.step.rank => own,
+                Operands::Posts => self.post_place(self.step.board_of(rank), len),
+                Operands::Trays { offset } => self.segment.tray(self.step.tray(rank), offset, len),
+            };
+            Operand { ptr, partial: false }
+        };
+        // SAFETY: every pointer was checked for `len` bytes, in the caller's slices or in cells that
+        // this rank may read; the targets are ones that it may write. A target is an operand exactly,
+        // or apart from all of them.
+        unsafe {
+            reducer.fold(
+                len / reducer.raw_size(),
+                ranks,
+                operand,
+                Target { ptr, copy, partial: false },
+            )
+        };
+    }
+
+    /// The `len` bytes that `owner` folded from the trays at `offset` last round, and shared.
+    #[inline]
+    pub(super) fn shared_result(&mut self, owner: usize, offset: usize, len: usize) -> &[u8] {
+        if self.only_peer().is_some() {
+            self.tray(owner, offset, len)
+        } else {
+            self.posted(owner, len)
+        }
+    }
+
+    /// Whether results travel back in the tray that brought their operand, which then needs two halves.
+    pub(super) fn shares_by_tray(&self) -> bool {
+        self.only_peer().is_some()
+    }
+}
+
+/// `None` while a rank is missing.
+#[inline]
+fn look_for_peers(
+    step: &mut Lockstep,
+    segment: &Segment,
+    roster: &Roster,
+) -> Option<Result<(), Stop>> {
+    let mut missing = step.missing(segment);
+    while let Some(rank) = missing {
+        // It published before it left, if it ever did, so only a look after this one is final.
+        let has_departed = roster.members[rank].has_departed();
+        if !(has_departed || pace::is_drowsy()) {
+            return None;
+        }
+        step.ask_to_be_woken(segment, rank);
+        missing = step.missing(segment);
+        if missing == Some(rank) {
+            return has_departed.then_some(Err(Stop::Gone { rank, link: Broken::Closed }));
+        }
+    }
+    Some(Ok(()))
+}
+
+#[cold]
+fn wake(roster: &Roster, sleeper: usize) {
+    if let (Some(doorbell), Ok(bell)) =
+        (&roster.node.doorbell, sys::local_address(&roster.members[sleeper].bell_name()))
+    {
+        doorbell.ring(&bell);
+    }
+}

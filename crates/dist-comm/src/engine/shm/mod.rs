@@ -1,0 +1,105 @@
+//! Collectives for a communicator whose ranks all share memory.
+//!
+//! Each is a few rounds of the protocol in `lockstep`. A small one is a single round, with no
+//! allocation and no system call. Every round compares the ranks' fingerprints.
+
+mod desk;
+mod lockstep;
+#[cfg(test)]
+mod model;
+mod moves;
+mod reductions;
+mod segment;
+
+use super::{Collective, Stop};
+use crate::call::Fingerprint;
+use crate::control::Command;
+use crate::error::ErrorKind;
+use crate::link::Broken;
+use crate::lock;
+use crate::process::Roster;
+use crate::progress::until;
+use crate::sys::Mapping;
+use desk::Desk;
+use lockstep::Lockstep;
+use segment::{Layout, Segment};
+
+pub(crate) struct Engine {
+    segment: Segment,
+    step: Lockstep,
+    /// Ranks take turns on the cores, so a round costs far more than the bytes that it moves.
+    is_crowded: bool,
+}
+
+impl Engine {
+    /// The first rank makes the memory and sends it to the rest.
+    pub(super) async fn new(roster: &Roster) -> Result<Self, Stop> {
+        let (layout, context) = (Layout::new(roster.size()), roster.context());
+        let memory = if roster.rank == 0 {
+            let (memory, fd) = Mapping::create(layout.total)
+                .map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
+            let with = roster.members[1..].iter().map(|member| member.id).collect();
+            roster.node.tell_control(Command::Share { context, memory: fd, with });
+            memory
+        } else {
+            let arrival = until(|| {
+                let gone = roster.members[0]
+                    .has_departed()
+                    .then_some(Err(Stop::Gone { rank: 0, link: Broken::Closed }));
+                lock(&roster.node.segments).remove(&context).map(Ok).or(gone)
+            });
+            let fd = arrival.await?;
+            Mapping::attach(&fd, layout.total)
+                .map_err(|cause| ErrorKind::system("map shared memory", cause))?
+        };
+        let is_crowded = roster.members.iter().any(|member| member.is_crowded);
+        Ok(Self {
+            segment: Segment { memory, layout },
+            step: Lockstep::new(roster.rank, roster.size()),
+            is_crowded,
+        })
+    }
+
+    #[inline]
+    pub(super) async fn run(
+        &mut self,
+        roster: &Roster,
+        call: Fingerprint,
+        work: &mut Collective<'_>,
+    ) -> Result<(), Stop> {
+        let is_crowded = self.is_crowded;
+        let desk = &mut Desk { segment: &self.segment, step: &mut self.step, roster, call };
+        match work {
+            Collective::Barrier => desk.next_round().await,
+            Collective::Reduce { data, reducer, root }
+                if reductions::is_small(desk, data.len(), is_crowded) =>
+            {
+                reductions::reduce_whole(desk, data, reducer, *root).await
+            }
+            Collective::Reduce { data, reducer, root } => {
+                reductions::reduce_striped(desk, data, reducer, *root).await
+            }
+            Collective::ReduceScatter { input, output, parts, reducer } => {
+                reductions::reduce_scatter(desk, input, output, parts, reducer).await
+            }
+            Collective::Scan { data, reducer, is_inclusive } => {
+                reductions::scan(desk, data, reducer, *is_inclusive).await
+            }
+            Collective::Broadcast { data, root } => {
+                moves::broadcast(desk, data, *root, is_crowded).await
+            }
+            Collective::AllGather { input, output, parts } => {
+                moves::all_gather(desk, input, output, parts).await
+            }
+            Collective::Exchange { input, sends, output, receives, longest } => {
+                moves::exchange(desk, (input, sends), (output, receives), longest.unwrap_or(0))
+                    .await
+            }
+        }
+    }
+}
+
+/// An empty call takes a round too, to compare fingerprints.
+fn rounds(len: usize, per_round: usize) -> usize {
+    len.div_ceil(per_round).max(1)
+}

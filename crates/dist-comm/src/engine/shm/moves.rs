@@ -1,0 +1,79 @@
+//! Collectives in shared memory that only move data.
+
+use super::desk::Desk;
+use super::rounds;
+use crate::engine::collective::piece;
+use crate::engine::{Parts, Stop};
+use crate::sys::copy_shared;
+
+/// The root writes one piece while the rest read the last, so even a modest buffer goes in several.
+pub(super) async fn broadcast(
+    desk: &mut Desk<'_>,
+    data: &mut [u8],
+    root: usize,
+    is_crowded: bool,
+) -> Result<(), Stop> {
+    let room = desk.segment.layout.tray;
+    let per_round = if is_crowded {
+        room
+    } else {
+        (data.len() / 8).next_multiple_of(64).max(8 << 10).min(room)
+    };
+    for round in 0..rounds(data.len(), per_round) {
+        let range = piece(0..data.len(), round, per_round);
+        let bytes = &mut data[range];
+        if desk.step.rank == root {
+            desk.post(bytes);
+        }
+        desk.next_round().await?;
+        if desk.step.rank != root {
+            copy_shared(bytes, desk.posted(root, bytes.len()));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn all_gather(
+    desk: &mut Desk<'_>,
+    input: &[u8],
+    output: &mut [u8],
+    parts: &Parts,
+) -> Result<(), Stop> {
+    let per_round = desk.segment.layout.tray;
+    for round in 0..rounds(parts.longest(), per_round) {
+        let own = &input[piece(0..input.len(), round, per_round)];
+        desk.post(own);
+        desk.next_round().await?;
+        copy_shared(&mut output[parts.piece(desk.step.rank, round, per_round)], own);
+        for peer in desk.peers() {
+            let theirs = &mut output[parts.piece(peer, round, per_round)];
+            copy_shared(theirs, desk.posted(peer, theirs.len()));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn exchange(
+    desk: &mut Desk<'_>,
+    (input, sends): (&[u8], &Parts),
+    (output, receives): (&mut [u8], &Parts),
+    longest: usize,
+) -> Result<(), Stop> {
+    let (rank, per_round) = (desk.step.rank, desk.segment.layout.tray);
+    for round in 0..rounds(longest, per_round) {
+        for peer in desk.peers() {
+            let part = &input[sends.piece(peer, round, per_round)];
+            copy_shared(desk.tray(peer, 0, part.len()), part);
+        }
+        desk.next_round().await?;
+        copy_shared(
+            &mut output[receives.piece(rank, round, per_round)],
+            &input[sends.piece(rank, round, per_round)],
+        );
+        for peer in desk.peers() {
+            let part = &mut output[receives.piece(peer, round, per_round)];
+            copy_shared(part, desk.tray(peer, 0, part.len()));
+        }
+    }
+    Ok(())
+}

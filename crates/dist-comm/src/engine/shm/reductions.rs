@@ -1,0 +1,127 @@
+//! Reductions in shared memory. Whoever folds has every rank's raw operand, so the order is the tree's.
+
+use super::desk::{Desk, Operands, Own};
+use super::rounds;
+use crate::engine::collective::{piece, share};
+use crate::engine::{Parts, Reducer, Stop};
+use crate::sys::copy_shared;
+
+const LINE: usize = 64;
+
+/// Whether reading every peer's whole buffer costs less than a second round.
+#[inline]
+pub(super) fn is_small(desk: &Desk<'_>, len: usize, is_crowded: bool) -> bool {
+    let worth_a_round = if is_crowded { 64 << 10 } else { 2 << 10 };
+    len <= LINE || (len <= desk.segment.layout.tray && len * (desk.step.size - 1) <= worth_a_round)
+}
+
+#[inline]
+pub(super) async fn reduce_whole(
+    desk: &mut Desk<'_>,
+    data: &mut [u8],
+    reducer: &Reducer<'_>,
+    root: Option<usize>,
+) -> Result<(), Stop> {
+    desk.post(data);
+    desk.next_round().await?;
+    if root.is_none_or(|root| root == desk.step.rank) {
+        desk.fold(reducer, desk.step.size, Operands::Posts, Own::Replace(data), false);
+    }
+    Ok(())
+}
+
+/// The buffer goes in chunks, each divided into a stripe for every rank. In one round a rank folds
+/// its stripe of one chunk, collects the others' results for the chunk before, and hands out its
+/// operands for the chunk after.
+pub(super) async fn reduce_striped(
+    desk: &mut Desk<'_>,
+    data: &mut [u8],
+    reducer: &Reducer<'_>,
+    root: Option<usize>,
+) -> Result<(), Stop> {
+    let (rank, size, len) = (desk.step.rank, desk.step.size, data.len());
+    let halves = if desk.shares_by_tray() { 2 } else { 1 };
+    let room = desk.segment.layout.tray / halves;
+    let grain = if LINE.is_multiple_of(reducer.raw_size()) { LINE } else { reducer.raw_size() };
+    let chunk_len = room / grain * grain * size;
+    let chunks = rounds(len, chunk_len);
+    let stripe =
+        |chunk: usize, owner: usize| share(piece(0..len, chunk, chunk_len), owner, size, grain);
+    let offset = |chunk: usize| chunk % halves * room;
+    let wants_result = root.is_none_or(|root| root == rank);
+
+    for round in 0..chunks + 2 {
+        if let Some(chunk) = round.checked_sub(1).filter(|&chunk| chunk < chunks) {
+            let own = &mut data[stripe(chunk, rank)];
+            let own = if wants_result { Own::Replace(own) } else { Own::Keep(own) };
+            desk.fold(
+                reducer,
+                size,
+                Operands::Trays { offset: offset(chunk) },
+                own,
+                root != Some(rank),
+            );
+        }
+        for peer in desk.peers() {
+            if let Some(chunk) = round.checked_sub(2).filter(|_| wants_result) {
+                let result = &mut data[stripe(chunk, peer)];
+                copy_shared(result, desk.shared_result(peer, offset(chunk), result.len()));
+            }
+            if round < chunks {
+                let operand = &data[stripe(round, peer)];
+                copy_shared(desk.tray(peer, offset(round), operand.len()), operand);
+            }
+        }
+        if round <= chunks {
+            desk.next_round().await?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn reduce_scatter(
+    desk: &mut Desk<'_>,
+    input: &[u8],
+    output: &mut [u8],
+    parts: &Parts,
+    reducer: &Reducer<'_>,
+) -> Result<(), Stop> {
+    let per_round = whole_elements(desk.segment.layout.tray, reducer);
+    for round in 0..rounds(parts.longest(), per_round) {
+        for peer in desk.peers() {
+            let operand = &input[parts.piece(peer, round, per_round)];
+            copy_shared(desk.tray(peer, 0, operand.len()), operand);
+        }
+        desk.next_round().await?;
+        let result = piece(0..output.len(), round, per_round);
+        let own =
+            Own::Into(&input[parts.piece(desk.step.rank, round, per_round)], &mut output[result]);
+        desk.fold(reducer, desk.step.size, Operands::Trays { offset: 0 }, own, false);
+    }
+    Ok(())
+}
+
+pub(super) async fn scan(
+    desk: &mut Desk<'_>,
+    data: &mut [u8],
+    reducer: &Reducer<'_>,
+    is_inclusive: bool,
+) -> Result<(), Stop> {
+    let per_round = whole_elements(desk.segment.layout.tray, reducer);
+    let prefix = desk.step.rank + usize::from(is_inclusive);
+    for round in 0..rounds(data.len(), per_round) {
+        let range = piece(0..data.len(), round, per_round);
+        if desk.step.rank + 1 < desk.step.size {
+            desk.post(&data[range.clone()]);
+        }
+        desk.next_round().await?;
+        if prefix > 0 {
+            desk.fold(reducer, prefix, Operands::Posts, Own::Replace(&mut data[range]), false);
+        }
+    }
+    Ok(())
+}
+
+fn whole_elements(room: usize, reducer: &Reducer<'_>) -> usize {
+    room - room % reducer.raw_size()
+}

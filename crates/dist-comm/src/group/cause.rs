@@ -1,0 +1,89 @@
+//! Why a communicator failed, in the form that travels to its other ranks.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::call::{Call, Fingerprint};
+use crate::control::Report;
+use crate::error::{ErrorKind, Side};
+use crate::process::{Departure, Roster};
+
+/// Ranks are those of the communicator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Cause {
+    /// A call needed this rank.
+    Departed(usize, Departure),
+    Failed(usize, String),
+    Mismatch(Box<[Claim; 2]>),
+    Timeout {
+        missing: Vec<usize>,
+        after: Duration,
+    },
+}
+
+/// What one of two disagreeing ranks did.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub rank: usize,
+    pub action: String,
+    pub location: Option<String>,
+    /// The call, where a third rank can tell by it which side it is on.
+    pub call: Option<(u64, Fingerprint)>,
+}
+
+impl Report {
+    pub(crate) fn new(rank: usize, call: &Call) -> Self {
+        Self { rank, seq: call.seq, fingerprint: call.fingerprint, location: Some(call.place()) }
+    }
+}
+
+impl Cause {
+    pub(crate) fn mismatch(reports: [Report; 2]) -> Self {
+        let are_in_step = reports[0].fingerprint.seq == reports[1].fingerprint.seq;
+        Self::Mismatch(Box::new(reports.map(|Report { rank, seq, fingerprint, location }| {
+            let number = if are_in_step { String::new() } else { format!(" as its call #{seq}") };
+            Claim {
+                rank,
+                action: format!("called {fingerprint}{number}"),
+                location,
+                call: Some((seq, fingerprint)),
+            }
+        })))
+    }
+
+    /// Words it for this rank. `own_call` finds the call that this rank made with a given number.
+    pub(super) fn explain(
+        &self,
+        roster: &Roster,
+        own_call: impl Fn(u64) -> Option<Call>,
+    ) -> ErrorKind {
+        match self {
+            Self::Departed(rank, how) => how.blame(roster.peer(*rank)),
+            Self::Failed(rank, reason) => {
+                ErrorKind::PeerFailed { peer: roster.peer(*rank), reason: reason.clone() }
+            }
+            Self::Timeout { missing, after } => ErrorKind::Timeout {
+                missing: missing.iter().map(|&rank| roster.peer(rank)).collect(),
+                after: *after,
+            },
+            Self::Mismatch(claims) => {
+                let is_like_ours = |claim: &Claim| {
+                    claim.rank == roster.rank
+                        || claim.call.is_some_and(|(seq, theirs)| {
+                            own_call(seq).is_some_and(|call| call.fingerprint == theirs)
+                        })
+                };
+                let [first, second] = &**claims;
+                let (ours, theirs) =
+                    if is_like_ours(second) { (second, first) } else { (first, second) };
+                let side = |claim: &Claim| Side {
+                    peer: roster.peer(claim.rank),
+                    action: claim.action.clone(),
+                    location: claim.location.clone(),
+                };
+                ErrorKind::Mismatch { theirs: side(theirs), ours: side(ours) }
+            }
+        }
+    }
+}

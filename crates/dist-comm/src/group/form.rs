@@ -1,0 +1,60 @@
+//! The one constructor of communicators. Joining, splitting and duplicating differ only in where
+//! the roster comes from.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use super::Group;
+use super::watch::Awaiting;
+use crate::call::Call;
+use crate::control::Command;
+use crate::engine::{Collective, Engine, Stop};
+use crate::error::Result;
+use crate::lock;
+use crate::process::Roster;
+use crate::progress::{self, until};
+
+impl Group {
+    /// Collective over the roster. When it returns, every member has formed the group too.
+    pub(crate) fn form(roster: Roster, call: Call, limit: Option<Duration>) -> Result<Arc<Self>> {
+        let ranks =
+            roster.members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
+        let group =
+            Arc::new(Self { roster, ranks, failure: OnceLock::new(), journal: Mutex::default() });
+        let node = &group.roster.node;
+        node.register(&group);
+        node.tell_control(Command::Review(group.roster.context()));
+        group.check_members();
+
+        lock(&group.journal).running = Some(call);
+        let result = {
+            let start = std::pin::pin!(group.start_engine(&call));
+            progress::block_on(node, group.watch(&call, Awaiting::Everyone, limit, start))
+        };
+        match result {
+            Ok(engine) => {
+                let mut journal = lock(&group.journal);
+                (journal.engine, journal.running) = (Some(engine), None);
+            }
+            Err(kind) => {
+                let error = group.error(group.fail_with(kind), Some(call));
+                group.close();
+                return Err(error);
+            }
+        }
+        Ok(group)
+    }
+
+    async fn start_engine(&self, call: &Call) -> Result<Box<Engine>, Stop> {
+        // Once the neighbours are connected, whatever happens to this process is seen and spread.
+        let (signal, watched) = crossbeam_channel::bounded(0);
+        self.roster.node.tell_control(Command::WhenWatched(signal));
+        let mut engine = Box::new(Engine::new(&self.roster).await?);
+        until(|| {
+            (watched.try_recv() == Err(crossbeam_channel::TryRecvError::Disconnected)).then_some(())
+        })
+        .await;
+        engine.run(&self.roster, call, &mut Collective::Barrier).await?;
+        Ok(engine)
+    }
+}

@@ -1,0 +1,85 @@
+//! A rank's record of its calls on one communicator: which is running, and which came last.
+
+use super::{Cause, Group};
+use crate::call::{Call, Fingerprint, Site};
+use crate::control::{Position, Report};
+use crate::engine::Engine;
+use crate::lock;
+use crate::process::Node;
+
+const RECENT: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Journal {
+    /// How many collectives have been called, refused ones too.
+    pub entered: u64,
+    /// Collectives run one at a time, in the order of these tickets.
+    pub tickets: u64,
+    pub serving: u64,
+    /// Away while a collective runs.
+    pub engine: Option<Box<Engine>>,
+    pub running: Option<Call>,
+    pub last_finished: Option<Call>,
+    /// Sends and receives that have waited a while.
+    pub stalled: Vec<String>,
+    recent: [Option<Call>; RECENT],
+}
+
+impl Journal {
+    /// Gives a collective its number.
+    #[inline]
+    pub(super) fn record(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
+        self.entered += 1;
+        fingerprint.seq = self.entered as u32;
+        *self.recent[self.entered as usize % RECENT].insert(Call {
+            fingerprint,
+            seq: self.entered,
+            site,
+        })
+    }
+
+    pub(super) fn find(&self, seq: u64) -> Option<Call> {
+        [self.running, self.recent[seq as usize % RECENT]]
+            .into_iter()
+            .flatten()
+            .find(|call| call.seq == seq)
+    }
+}
+
+impl Group {
+    /// The mismatch, if this rank's call of the same number is another.
+    pub(crate) fn contradict(&self, report: &Report) -> Option<Cause> {
+        let own = lock(&self.journal)
+            .find(report.seq)
+            .filter(|call| call.fingerprint != report.fingerprint)?;
+        Some(Cause::mismatch([report.clone(), Report::new(self.roster.rank, &own)]))
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        const MOST_LISTED: usize = 4;
+        let journal = lock(&self.journal);
+        let waiting =
+            journal.running.iter().map(Call::to_string).chain(journal.stalled.iter().cloned());
+        let describe =
+            |call: Call| format!("#{} ({} at {})", call.seq, call.fingerprint.name(), call.place());
+        Position {
+            context: self.roster.context(),
+            size: self.roster.size(),
+            entered: journal.entered,
+            waiting: waiting.take(MOST_LISTED).collect(),
+            last_finished: journal.last_finished.filter(|call| call.seq > 0).map(describe),
+        }
+    }
+}
+
+/// This process's last collectives on its largest communicator, oldest first.
+pub(crate) fn describe_recent_calls(node: &Node) -> String {
+    let group = node.groups().into_iter().max_by_key(|group| group.roster.size());
+    let mut calls: Vec<_> =
+        group.iter().flat_map(|group| lock(&group.journal).recent).flatten().collect();
+    calls.sort_unstable_by_key(|call| call.seq);
+    let lines = calls
+        .iter()
+        .map(|call| format!("\n  #{} {} at {}", call.seq, call.fingerprint, call.place()));
+    format!("recent calls of rank {}:{}", node.me.world_rank, lines.collect::<String>())
+}

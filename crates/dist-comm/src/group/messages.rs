@@ -1,0 +1,239 @@
+//! Tagged messages between ranks, as operations over the links.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::watch::Awaiting;
+use super::{Cause, Claim, Group};
+use crate::api::{Plain, Status, Writable, bytes_of, zeroed_vec};
+use crate::call::{Call, ElementType};
+use crate::engine::Stop;
+use crate::error::{ErrorKind, Result};
+use crate::link::{Broken, Envelope, Filter, Letter, Links, Loans, Outcome, Sink, Source, Ticket};
+use crate::progress::until;
+
+/// Which message a receive waits for; `None` is any.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub source: Option<usize>,
+    pub tag: Option<u32>,
+    /// Once set, the receive gives up unless it has found its message.
+    pub is_cancelled: Option<&'a AtomicBool>,
+}
+
+impl Group {
+    pub(crate) async fn send<T: Plain>(
+        &self,
+        data: &[T],
+        dest: usize,
+        tag: u32,
+        call: &Call,
+    ) -> Result<()> {
+        self.admit(Some(dest), call)?;
+        let (bytes, element) = (bytes_of(data), ElementType::of::<T>());
+        let operation = async {
+            let (peer, loans) = (&self.roster.members[dest], Loans::new(&self.roster));
+            // SAFETY: `data` stays borrowed while this future lives. It either collects the outcome
+            // or drops `loans`, and both end the loan.
+            let source = unsafe { Source::new(bytes.as_ptr(), bytes.len()) };
+            let ticket = self.roster.node.links().send(
+                peer,
+                self.roster.route,
+                Letter { tag, element, source },
+            );
+            let outcome = self.outcome(ticket, Some(dest), |_, _| None).await;
+            loans.are_back();
+            outcome.map(drop)
+        };
+        self.watch_message(call, Some(dest), Some(tag), operation).await
+    }
+
+    pub(crate) async fn receive<T: Plain>(
+        &self,
+        buffer: &mut [T],
+        wanted: Wanted<'_>,
+        call: &Call,
+    ) -> Result<Status> {
+        self.admit(wanted.source, call)?;
+        let count = buffer.len();
+        let operation = async {
+            let mut buffer = Writable::new(buffer);
+            let (bytes, loans) = (buffer.bytes(), Loans::new(&self.roster));
+            // SAFETY: as in `send`; `loans` drops before `buffer` does.
+            let sink = unsafe { Sink::new(bytes.as_mut_ptr(), bytes.len()) };
+            let outcome = self.post(wanted, ElementType::of::<T>(), Some(sink)).await;
+            loans.are_back();
+            match outcome? {
+                Outcome::Received(envelope) => Ok(self.status(envelope)),
+                other => Err(self.unfit(&other, &ElementType::of::<T>().describe(count), call)),
+            }
+        };
+        self.watch_message(call, wanted.source, wanted.tag, operation).await
+    }
+
+    pub(crate) async fn receive_vec<T: Plain>(
+        &self,
+        wanted: Wanted<'_>,
+        call: &Call,
+    ) -> Result<(Vec<T>, Status)> {
+        self.admit(wanted.source, call)?;
+        let element = ElementType::of::<T>();
+        let operation = async {
+            let arrival = match self.post(wanted, element, None).await? {
+                Outcome::Claimed(arrival) => arrival,
+                other => return Err(self.unfit(&other, &element.describe_any_count(), call)),
+            };
+            let status = self.status(arrival.envelope);
+            let mut buffer = zeroed_vec::<T>(status.count).map_err(|kind| self.fail_with(kind))?;
+            let mut writable = Writable::new(&mut buffer);
+            let (bytes, loans) = (writable.bytes(), Loans::new(&self.roster));
+            // SAFETY: as in `receive`.
+            let sink = unsafe { Sink::new(bytes.as_mut_ptr(), bytes.len()) };
+            let ticket =
+                self.roster.node.links().receive_claimed(self.roster.context(), arrival, sink);
+            let outcome = self.outcome(ticket, Some(status.source), |_, _| None).await;
+            loans.are_back();
+            drop(writable);
+            outcome.map(|_| (buffer, status))
+        };
+        self.watch_message(call, wanted.source, wanted.tag, operation).await
+    }
+
+    pub(crate) async fn probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Status> {
+        self.admit(wanted.source, call)?;
+        self.watch_message(call, wanted.source, wanted.tag, until(|| self.look(wanted))).await
+    }
+
+    pub(crate) fn try_probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Option<Status>> {
+        self.admit(wanted.source, call)?;
+        Ok(self.look(wanted).and_then(Result::ok))
+    }
+
+    /// `None` if no matching message has come, but one still may.
+    fn look(&self, wanted: Wanted<'_>) -> Option<Result<Status, Stop>> {
+        let mut links = self.roster.node.links();
+        let gone = self.pump(&mut links, wanted.source);
+        let found = links.peek(self.roster.context(), self.filter(wanted));
+        found.map(|envelope| Ok(self.status(envelope))).or(gone.map(Err))
+    }
+
+    fn admit(&self, peer: Option<usize>, call: &Call) -> Result<()> {
+        self.roster.node.inject_fault();
+        self.check_ranks([peer], call)
+    }
+
+    pub(crate) fn check_ranks(
+        &self,
+        peers: impl IntoIterator<Item = Option<usize>>,
+        call: &Call,
+    ) -> Result<()> {
+        let size = self.roster.size();
+        let kind = match (self.failure(), peers.into_iter().flatten().find(|&peer| peer >= size)) {
+            (Some(failure), _) => failure.clone(),
+            (None, Some(peer)) => ErrorKind::InvalidArgument(format!(
+                "there is no rank {peer} in a communicator of {size}"
+            )),
+            (None, None) => return Ok(()),
+        };
+        Err(self.error(kind, Some(*call)))
+    }
+
+    async fn watch_message<T>(
+        &self,
+        call: &Call,
+        peer: Option<usize>,
+        tag: Option<u32>,
+        operation: impl Future<Output = Result<T, Stop>>,
+    ) -> Result<T> {
+        let limit = self.roster.node.options.op_timeout;
+        let result =
+            self.watch(call, Awaiting::Message { peer, tag }, limit, pin!(operation)).await;
+        result.map_err(|kind| self.error(kind, Some(*call)))
+    }
+
+    async fn post(
+        &self,
+        wanted: Wanted<'_>,
+        element: ElementType,
+        sink: Option<Sink>,
+    ) -> Result<Outcome, Stop> {
+        let context = self.roster.context();
+        let ticket = self.roster.node.links().receive(context, self.filter(wanted), element, sink);
+        let give_up = |links: &mut Links, gone: Option<Stop>| {
+            let is_cancelled = wanted.is_cancelled.is_some_and(|flag| flag.load(Ordering::Relaxed));
+            let reason = if is_cancelled { Some(ErrorKind::Cancelled.into()) } else { gone };
+            reason.filter(|_| links.withdraw(context, ticket))
+        };
+        self.outcome(ticket, wanted.source, give_up).await
+    }
+
+    /// Waits for a transfer with `peer`, or with anyone. `give_up` is told when no message can come any more.
+    async fn outcome(
+        &self,
+        ticket: Ticket,
+        peer: Option<usize>,
+        give_up: impl Fn(&mut Links, Option<Stop>) -> Option<Stop>,
+    ) -> Result<Outcome, Stop> {
+        let outcome = until(|| {
+            let mut links = self.roster.node.links();
+            if let Some(outcome) = links.collect(ticket) {
+                return Some(Ok(outcome));
+            }
+            let gone = self.pump(&mut links, peer);
+            links.collect(ticket).map(Ok).or_else(|| give_up(&mut links, gone).map(Err))
+        });
+        match outcome.await? {
+            Outcome::Severed(process, link) => {
+                Err(Stop::Gone { rank: self.rank_of(process), link })
+            }
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// Moves traffic with `peer`, or with everyone. Returns who is gone, if nobody is left to send.
+    fn pump(&self, links: &mut Links, peer: Option<usize>) -> Option<Stop> {
+        let (members, own) = (&self.roster.members, self.roster.rank);
+        let mut pump =
+            |rank: usize| links.pump(&members[rank]).map(|link: Broken| Stop::Gone { rank, link });
+        if let Some(peer) = peer {
+            return if peer == own { None } else { pump(peer) };
+        }
+        let mut others = (0..members.len()).filter(|&rank| rank != own);
+        let gone = others
+            .try_fold(None, |_, rank| members[rank].has_departed().then(|| pump(rank))?.map(Some));
+        links.sweep(false);
+        gone.flatten()
+    }
+
+    fn filter(&self, wanted: Wanted<'_>) -> Filter {
+        Filter { from: wanted.source.map(|rank| self.roster.members[rank].id), tag: wanted.tag }
+    }
+
+    /// Only members know the context, so every message on it is from one.
+    fn rank_of(&self, process: crate::id::ProcessId) -> usize {
+        self.ranks.get(&process).copied().unwrap_or(self.roster.rank)
+    }
+
+    fn status(&self, envelope: Envelope) -> Status {
+        Status { source: self.rank_of(envelope.from), tag: envelope.tag, count: envelope.count() }
+    }
+
+    #[cold]
+    fn unfit(&self, outcome: &Outcome, expected: &str, call: &Call) -> Stop {
+        let Outcome::Unfit(envelope) = outcome else { return ErrorKind::Closed.into() };
+        let sent = format!(
+            "sent {} with tag {}",
+            envelope.element.describe(envelope.count()),
+            envelope.tag
+        );
+        Stop::Cause(Box::new(Cause::Mismatch(Box::new([
+            Claim {
+                rank: self.roster.rank,
+                action: format!("expected {expected}"),
+                location: Some(call.place()),
+                call: None,
+            },
+            Claim { rank: self.rank_of(envelope.from), action: sent, location: None, call: None },
+        ]))))
+    }
+}

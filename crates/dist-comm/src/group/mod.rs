@@ -1,0 +1,123 @@
+//! One communicator's state in one process: its members, its calls and its failure.
+//!
+//! Invariant: a group that has failed stays failed, and keeps its first cause.
+
+mod cause;
+mod form;
+mod journal;
+mod messages;
+mod turn;
+mod watch;
+
+use std::sync::{Mutex, OnceLock};
+
+pub(crate) use cause::{Cause, Claim};
+pub(crate) use journal::describe_recent_calls;
+pub(crate) use messages::Wanted;
+
+use crate::call::Call;
+use crate::control::{Command, Fact};
+use crate::error::{Error, ErrorKind};
+use crate::id::{IdMap, ProcessId};
+use crate::lock;
+use crate::process::{Departure, Roster};
+use journal::Journal;
+
+pub(crate) struct Group {
+    pub roster: Roster,
+    ranks: IdMap<ProcessId, usize>,
+    failure: OnceLock<ErrorKind>,
+    journal: Mutex<Journal>,
+}
+
+impl Group {
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<&ErrorKind> {
+        self.failure.get()
+    }
+
+    /// Makes the error that a caller gets.
+    #[cold]
+    pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
+        let Roster { node, members, rank, .. } = &self.roster;
+        if let Some((hook, culprit)) =
+            node.options.on_failure.as_ref().zip(kind.culprit().and_then(|rank| members.get(rank)))
+        {
+            hook(culprit.world_rank);
+        }
+        Error::witnessed(kind, *rank, members.len(), call)
+    }
+
+    /// Fails the communicator on every rank. Returns its first cause, which may be an earlier one.
+    #[cold]
+    pub(crate) fn fail(&self, cause: Cause) -> ErrorKind {
+        if self.failure().is_none() {
+            // Sent before the failure shows here, so that it is ahead of the goodbye that may follow.
+            self.roster.node.tell_control(Command::Announce(Fact::Failed(
+                self.roster.context(),
+                cause.clone(),
+            )));
+        }
+        self.on_failure(&cause)
+    }
+
+    /// Fails it for a reason of this rank's own, which the others hear as text.
+    #[cold]
+    pub(crate) fn fail_with(&self, kind: ErrorKind) -> ErrorKind {
+        if self.failure().is_none() {
+            let cause = Cause::Failed(self.roster.rank, kind.to_string());
+            self.roster
+                .node
+                .tell_control(Command::Announce(Fact::Failed(self.roster.context(), cause)));
+        }
+        self.fail_here(kind)
+    }
+
+    pub(crate) fn fail_by_panic(&self) {
+        self.fail(Cause::Departed(self.roster.rank, Departure::Panicked));
+    }
+
+    /// Fails it on this rank alone.
+    pub(crate) fn fail_here(&self, kind: ErrorKind) -> ErrorKind {
+        let first = self.failure.get_or_init(|| kind).clone();
+        self.roster.node.sleep.wake_all();
+        first
+    }
+
+    pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
+        self.fail_here(cause.explain(&self.roster, |seq| lock(&self.journal).find(seq)))
+    }
+
+    pub(crate) fn on_fatal_departure(&self, process: ProcessId, how: &Departure) {
+        if let Some(&rank) = self.ranks.get(&process) {
+            self.fail_here(how.blame(self.roster.peer(rank)));
+        }
+    }
+
+    /// Catches up with what happened before this group was registered.
+    pub(crate) fn check_members(&self) {
+        self.roster.node.fate.get().into_iter().for_each(|fate| drop(self.fail_here(fate.clone())));
+        for member in &self.roster.members {
+            if let Some(how) = member.departure.get().filter(|how| how.is_fatal()) {
+                self.on_fatal_departure(member.id, how);
+            }
+        }
+    }
+
+    /// Ends this rank's part: what it has begun is finished first, unless it is unwinding.
+    pub(crate) fn close(&self) {
+        let Roster { node, rank, .. } = &self.roster;
+        let context = self.roster.context();
+        if std::thread::panicking() {
+            self.fail_by_panic();
+        } else {
+            node.settle(Some(context));
+        }
+        self.fail_here(ErrorKind::Closed);
+        let entered = lock(&self.journal).entered;
+        lock(&node.closed).insert(context, (*rank, entered));
+        node.unregister(context);
+        node.links().close(context);
+        node.tell_control(Command::Review(context));
+    }
+}

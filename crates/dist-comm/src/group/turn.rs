@@ -1,0 +1,123 @@
+//! Runs a communicator's collectives one at a time, in the order in which they were called.
+
+use super::watch::Awaiting;
+use super::{Group, Journal};
+use crate::call::{Call, Fingerprint, Site};
+use crate::control::Command;
+use crate::engine::{Collective, Engine};
+use crate::error::{ErrorKind, Result};
+use crate::lock;
+use crate::progress::{self};
+
+/// A collective's place in the queue. Dropping it hands the engine to the next.
+struct Turn<'a> {
+    group: &'a Group,
+    call: Call,
+    ticket: u64,
+    engine: Option<Box<Engine>>,
+    is_finished: bool,
+}
+
+impl Group {
+    /// Numbers a collective, waits for its turn, and runs it. `work` may say why it is refused. A call
+    /// that `is_background` only takes its place on the first poll, which is made by the user's thread.
+    #[inline]
+    pub(crate) async fn perform(
+        &self,
+        fingerprint: Fingerprint,
+        site: Site,
+        mut work: Result<Collective<'_>, String>,
+        is_background: bool,
+    ) -> Result<()> {
+        self.roster.node.inject_fault();
+        let work = work
+            .as_mut()
+            .map_err(|reason| self.refuse(fingerprint, site, std::mem::take(reason)))?;
+        let mut turn = self.queue(fingerprint, site);
+        if is_background && self.roster.size() > 1 {
+            progress::step_aside().await;
+        }
+        if turn.engine.is_none() {
+            progress::until(|| turn.try_begin()).await;
+        }
+        let result = match (self.failure(), &mut turn.engine) {
+            (None, Some(engine)) => {
+                let work = std::pin::pin!(engine.run(&self.roster, &turn.call, work));
+                self.watch(
+                    &turn.call,
+                    Awaiting::Everyone,
+                    self.roster.node.options.op_timeout,
+                    work,
+                )
+                .await
+            }
+            (failure, _) => Err(failure.cloned().unwrap_or(ErrorKind::Closed)),
+        };
+        turn.is_finished = result.is_ok();
+        result.map_err(|kind| self.error(kind, Some(turn.call)))
+    }
+
+    #[inline]
+    fn queue(&self, fingerprint: Fingerprint, site: Site) -> Turn<'_> {
+        let mut journal = lock(&self.journal);
+        let call = journal.record(fingerprint, site);
+        let mut turn =
+            Turn { group: self, call, ticket: journal.tickets, engine: None, is_finished: false };
+        journal.tickets += 1;
+        turn.take_engine(&mut journal);
+        turn
+    }
+
+    /// A refused call still takes a number. So if all ranks refuse it they stay in step, and if only
+    /// some do, the rest get a mismatch rather than pairing up with a later call.
+    #[cold]
+    pub(crate) fn refuse(
+        &self,
+        fingerprint: Fingerprint,
+        site: Site,
+        reason: String,
+    ) -> crate::Error {
+        let call = lock(&self.journal).record(fingerprint.refused(), site);
+        self.roster.node.tell_control(Command::Review(self.roster.context()));
+        self.error(
+            self.failure().cloned().unwrap_or(ErrorKind::InvalidArgument(reason)),
+            Some(call),
+        )
+    }
+}
+
+impl Turn<'_> {
+    #[inline]
+    fn take_engine(&mut self, journal: &mut Journal) {
+        if journal.serving == self.ticket {
+            (self.engine, journal.running) = (journal.engine.take(), Some(self.call));
+        }
+    }
+
+    /// `None` while there is a reason to wait.
+    fn try_begin(&mut self) -> Option<()> {
+        self.take_engine(&mut lock(&self.group.journal));
+        (self.engine.is_some() || self.group.failure().is_some()).then_some(())
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // A call that returned an error has failed the group already, so this is a panicking operator.
+        if !self.is_finished && self.group.failure().is_none() {
+            self.group.fail_by_panic();
+        }
+        let Some(engine) = self.engine.take() else { return };
+        let mut journal = lock(&self.group.journal);
+        (journal.engine, journal.running) = (Some(engine), None);
+        journal.serving += 1;
+        if self.is_finished {
+            journal.last_finished = Some(self.call);
+        }
+        if journal.tickets > journal.serving {
+            drop(journal);
+            self.group.roster.node.sleep.wake_all();
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Keeps an operation from waiting for ever, and finds out whom to blame when it cannot go on.
+
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, TryRecvError};
+
+use super::{Cause, Group};
+use crate::call::{Call, Fingerprint};
+use crate::control::{Answers, Command, Fact, Report, TICK};
+use crate::engine::Stop;
+use crate::error::ErrorKind;
+use crate::link::Broken;
+use crate::lock;
+use crate::process::Departure;
+use crate::progress::{poll_once, until};
+
+/// A call that has waited this long says so.
+const STALL: Duration = Duration::from_millis(200);
+/// How long to wait for the control plane to explain what the data plane saw.
+const EXPLANATION: Duration = Duration::from_secs(1);
+
+/// Whom an operation waits for.
+#[derive(Clone, Copy)]
+pub(super) enum Awaiting {
+    Everyone,
+    Message { peer: Option<usize>, tag: Option<u32> },
+}
+
+/// The state of one wait.
+struct Vigil<'a> {
+    group: &'a Group,
+    call: &'a Call,
+    awaiting: Awaiting,
+    limit: Option<Duration>,
+    since: Option<Duration>,
+    has_reported: bool,
+    survey: Option<Receiver<Answers>>,
+}
+
+impl Group {
+    /// Runs `operation` until it ends, the communicator fails, or `limit` has passed.
+    #[inline]
+    pub(super) async fn watch<T>(
+        &self,
+        call: &Call,
+        awaiting: Awaiting,
+        limit: Option<Duration>,
+        mut operation: Pin<&mut impl Future<Output = Result<T, Stop>>>,
+    ) -> Result<T, ErrorKind> {
+        let mut vigil = Vigil {
+            group: self,
+            call,
+            awaiting,
+            limit,
+            since: None,
+            has_reported: false,
+            survey: None,
+        };
+        let outcome = until(|| match poll_once(operation.as_mut()) {
+            Poll::Ready(result) => Some(result),
+            Poll::Pending => vigil.check().map(|kind| Err(Stop::Error(Box::new(kind)))),
+        });
+        match outcome.await {
+            Ok(value) => Ok(value),
+            Err(stop) => Err(Box::pin(self.explain(stop, call, awaiting)).await),
+        }
+    }
+
+    async fn explain(&self, stop: Stop, call: &Call, awaiting: Awaiting) -> ErrorKind {
+        match stop {
+            Stop::Error(kind) => *kind,
+            Stop::Cause(cause) => self.fail(*cause),
+            Stop::Mismatch { rank, theirs } => self.explain_mismatch(rank, theirs, call).await,
+            Stop::Gone { rank, link } => {
+                let member = &self.roster.members[rank];
+                self.wait_for_explanation(|| member.has_departed() || link != Broken::Closed).await;
+                let how = member
+                    .departure
+                    .get()
+                    .cloned()
+                    .unwrap_or_else(|| Departure::Unreachable(link.to_string()));
+                match awaiting {
+                    Awaiting::Message { .. } if !how.is_fatal() && self.failure().is_none() => {
+                        how.blame(self.roster.peer(rank))
+                    }
+                    _ => self.fail(Cause::Departed(rank, how)),
+                }
+            }
+        }
+    }
+
+    /// The data says what the peer called, but only the peer knows from which line.
+    async fn explain_mismatch(
+        &self,
+        rank: usize,
+        fingerprint: Fingerprint,
+        call: &Call,
+    ) -> ErrorKind {
+        self.report(call);
+        self.wait_for_explanation(|| false).await;
+        let theirs = Report { rank, seq: fingerprint.seq.into(), fingerprint, location: None };
+        self.fail(Cause::mismatch([Report::new(self.roster.rank, call), theirs]))
+    }
+
+    async fn wait_for_explanation(&self, is_explained: impl Fn() -> bool) {
+        let clock = &self.roster.node.clock;
+        let end = clock.now() + EXPLANATION;
+        until(|| (self.failure().is_some() || is_explained() || clock.now() >= end).then_some(()))
+            .await;
+    }
+
+    fn report(&self, call: &Call) {
+        let fact = Fact::Waiting(self.roster.context(), Report::new(self.roster.rank, call));
+        self.roster.node.tell_control(Command::Announce(fact));
+    }
+}
+
+impl Vigil<'_> {
+    #[inline]
+    fn check(&mut self) -> Option<ErrorKind> {
+        if let Some(failure) = self.group.failure() {
+            return Some(failure.clone());
+        }
+        let now = self.group.roster.node.clock.now();
+        let waited = now - *self.since.get_or_insert(now);
+        if waited < STALL { None } else { self.on_stall(waited) }
+    }
+
+    #[cold]
+    fn on_stall(&mut self, waited: Duration) -> Option<ErrorKind> {
+        if !std::mem::replace(&mut self.has_reported, true) {
+            match self.describe_message() {
+                Some(description) => lock(&self.group.journal).stalled.push(description),
+                None if self.call.seq > 0 => self.group.report(self.call),
+                None => {}
+            }
+        }
+        // The first reading of the clock may have been a tick old.
+        let after = self.limit.filter(|limit| waited >= limit.saturating_add(TICK))?;
+        let missing = self.find_missing()?;
+        Some(self.group.fail(Cause::Timeout { missing, after }))
+    }
+
+    /// `None` while the others are being asked.
+    fn find_missing(&mut self) -> Option<Vec<usize>> {
+        let roster = &self.group.roster;
+        let others = (0..roster.size()).filter(|&rank| rank != roster.rank || roster.size() == 1);
+        if let Awaiting::Message { peer, .. } = self.awaiting {
+            return Some(peer.map_or_else(|| others.collect(), |peer| vec![peer]));
+        }
+        let survey = self.survey.get_or_insert_with(|| {
+            let (result, survey) = crossbeam_channel::bounded(1);
+            roster.node.tell_control(Command::Survey(result));
+            survey
+        });
+        let answers = match survey.try_recv() {
+            Err(TryRecvError::Empty) => return None,
+            answers => answers.unwrap_or_default(),
+        };
+        let has_entered = |rank: usize| {
+            let mut positions = answers.get(&roster.members[rank].id).into_iter().flatten();
+            positions.any(|position| {
+                position.context == roster.context() && position.entered >= self.call.seq
+            })
+        };
+        Some(others.filter(|&rank| !has_entered(rank)).collect())
+    }
+
+    fn describe_message(&self) -> Option<String> {
+        let Awaiting::Message { peer, tag } = self.awaiting else { return None };
+        let peer = peer.map_or("any rank".to_owned(), |peer| {
+            format!("rank {}", self.group.roster.members[peer].world_rank)
+        });
+        let tag = tag.map_or("any tag".to_owned(), |tag| format!("tag {tag}"));
+        Some(format!("{}({peer}, {tag}) at {}", self.call.fingerprint.name(), self.call.place()))
+    }
+}
+
+impl Drop for Vigil<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_reported
+            && let Some(description) = self.describe_message()
+        {
+            let stalled = &mut lock(&self.group.journal).stalled;
+            stalled
+                .iter()
+                .position(|other| *other == description)
+                .map(|index| stalled.swap_remove(index));
+        }
+    }
+}

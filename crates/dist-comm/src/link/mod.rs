@@ -1,0 +1,362 @@
+//! Ordered links between processes, one for each pair, shared by all communicators.
+//!
+//! Knows processes and contexts, never ranks. Nothing here waits: operations post transfers, and
+//! whichever thread pumps a link moves everybody's bytes.
+
+mod courier;
+mod frame;
+mod loan;
+mod mail;
+mod peer_link;
+mod reader;
+mod stream;
+mod wire;
+mod writer;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use crossbeam_channel::Receiver;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+pub(crate) use courier::Letter;
+pub(crate) use loan::{Loans, Sink, Source};
+pub(crate) use mail::{Arrival, Envelope, Filter, Outcome, Ticket};
+pub(crate) use wire::{Pipe, Tcp, Wire};
+
+use crate::call::{ElementType, Fingerprint};
+use crate::control::{Command, Control};
+use crate::id::{ContextId, IdMap, ProcessId};
+use crate::process::Member;
+use crate::progress::{Interest, pace};
+use crate::recent::Recent;
+use courier::Courier;
+use mail::{Body, Delivery, Mail, Receive};
+use peer_link::{Link, State};
+use stream::Stream;
+
+/// The most that a peer may send unasked on one communicator, for collectives and for messages each.
+const MAX_WINDOW: usize = 256 << 10;
+
+/// Why a link ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Broken {
+    #[error("its connection closed")]
+    Closed,
+    #[error("it sent {0}")]
+    Protocol(&'static str),
+}
+
+/// A communicator, as the links know it.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub context: ContextId,
+    window: usize,
+}
+
+impl Route {
+    /// The window shrinks in a large communicator, so that all its peers together cost little memory.
+    pub(crate) fn new(context: ContextId, size: usize) -> Self {
+        Self { context, window: ((8 << 20) / size).clamp(16 << 10, MAX_WINDOW) }
+    }
+}
+
+/// How far a collective's stream has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct StreamState {
+    pub sent: u64,
+    pub received: u64,
+    pub mismatch: Option<Fingerprint>,
+}
+
+#[derive(Default)]
+struct Channel {
+    stream: Stream,
+    courier: Courier,
+    is_ready: bool,
+}
+
+type Channels = IdMap<ContextId, Channel>;
+
+/// What all links share.
+struct Office {
+    mail: Mail,
+    /// Frames that were under way when their communicator closed are dropped.
+    closed: Recent<ContextId, ()>,
+    control: Option<Control>,
+}
+
+impl Office {
+    fn dial(&self, peer: &Member) {
+        self.control.iter().for_each(|control| control.send(Command::OpenLink(peer.id)));
+    }
+}
+
+pub(crate) struct Links {
+    own: ProcessId,
+    links: IdMap<ProcessId, Link>,
+    office: Office,
+    /// Wires that the control thread has opened.
+    opened: Receiver<(Arc<Member>, Wire)>,
+}
+
+/// The link to `peer`, made if need be. A macro, so that the other fields stay free to borrow.
+macro_rules! link {
+    ($links:expr, $peer:expr) => {
+        $links.links.entry($peer.id).or_insert_with(|| Link::new(Arc::clone($peer)))
+    };
+}
+
+impl Links {
+    pub(crate) fn new(
+        own: ProcessId,
+        control: Option<Control>,
+        opened: Receiver<(Arc<Member>, Wire)>,
+    ) -> Self {
+        let office = Office { mail: Mail::default(), closed: Recent::new(4096), control };
+        Self { own, links: IdMap::default(), office, opened }
+    }
+
+    /// Moves what can be moved to and from `peer`. Returns why the link has ended, if it has.
+    pub(crate) fn pump(&mut self, peer: &Arc<Member>) -> Option<Broken> {
+        let has_departed = peer.has_departed();
+        self.adopt();
+        let link = link!(self, peer);
+        link.pump(&mut self.office, has_departed);
+        if let State::Ended(broken) = link.state { Some(broken) } else { None }
+    }
+
+    /// Pumps every link that has something to do. Before a sleep, it also arranges for each to end
+    /// that sleep, and returns the sockets to watch.
+    pub(crate) fn sweep(&mut self, before_sleep: bool) -> Vec<Interest> {
+        self.adopt();
+        let mut sockets = Vec::new();
+        for link in self.links.values_mut() {
+            match &link.state {
+                State::Open(Wire::Tcp(tcp)) => {
+                    let socket = Arc::clone(&tcp.socket);
+                    if !link.writer.is_blocked() {
+                        link.flush(&mut self.office);
+                    }
+                    let can_write =
+                        matches!(&link.state, State::Open(Wire::Tcp(tcp)) if !tcp.is_write_closed);
+                    let output = if can_write && link.writer.is_blocked() {
+                        PollFlags::OUT
+                    } else {
+                        PollFlags::empty()
+                    };
+                    sockets.push((link, (socket, PollFlags::IN | output)));
+                }
+                State::Open(Wire::Pipe(pipe)) => {
+                    if before_sleep {
+                        pipe.ask_to_be_woken(link.writer.has_output(&mut link.channels));
+                    }
+                    link.pump(&mut self.office, link.peer.has_departed());
+                }
+                State::Unopened | State::Dialing | State::Ended(_) => {}
+            }
+        }
+        let mut polled: Vec<_> =
+            sockets.iter().map(|(_, (socket, events))| PollFd::new(socket, *events)).collect();
+        if !polled.is_empty() {
+            // After an interruption no socket looks ready, and the next sweep makes up for it.
+            let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+        }
+        let ready: Vec<_> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
+        let pump = |((link, interest), is_ready): ((&mut Link, _), bool)| {
+            if is_ready {
+                link.pump(&mut self.office, false);
+            }
+            interest
+        };
+        sockets.into_iter().zip(ready).map(pump).collect()
+    }
+
+    /// Forgets a communicator. Afterwards no loan made on it is held.
+    pub(crate) fn close(&mut self, context: ContextId) {
+        self.links.values_mut().for_each(|link| link.close(context));
+        self.office.mail.close(context);
+        self.office.closed.insert(context, ());
+    }
+
+    /// Returns whether a wire came.
+    fn adopt(&mut self) -> bool {
+        let has_news = !self.opened.is_empty();
+        while let Ok((peer, wire)) = self.opened.try_recv() {
+            let link = link!(self, &peer);
+            if matches!(link.state, State::Unopened | State::Dialing) {
+                link.state = State::Open(wire);
+                pace::news();
+            }
+        }
+        has_news
+    }
+}
+
+/// Collectives.
+impl Links {
+    /// Sends `source`, which is not empty. It is over when `sent` reaches the returned position.
+    pub(crate) fn stream_send(
+        &mut self,
+        peer: &Arc<Member>,
+        route: Route,
+        call: Fingerprint,
+        source: Source,
+    ) -> u64 {
+        let link = link!(self, peer);
+        let stream = &mut link.channel(route.context).stream;
+        stream.begin(call, route.window);
+        let end = stream.post_send(source);
+        link.flush(&mut self.office);
+        end
+    }
+
+    /// Fills `sink`, which is not empty. It is over when `received` reaches the returned position.
+    pub(crate) fn stream_receive(
+        &mut self,
+        peer: &Arc<Member>,
+        route: Route,
+        call: Fingerprint,
+        sink: Sink,
+    ) -> u64 {
+        let stream = &mut link!(self, peer).channel(route.context).stream;
+        stream.begin(call, route.window);
+        stream.post_receive(sink)
+    }
+
+    pub(crate) fn stream_state(&self, peer: ProcessId, context: ContextId) -> StreamState {
+        let channel = self.links.get(&peer).and_then(|link| link.channels.get(&context));
+        channel.map_or_else(StreamState::default, |Channel { stream, .. }| StreamState {
+            sent: stream.sent,
+            received: stream.received,
+            mismatch: stream.mismatch,
+        })
+    }
+}
+
+/// Tagged messages.
+impl Links {
+    pub(crate) fn send(&mut self, peer: &Arc<Member>, route: Route, letter: Letter) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        if peer.id == self.own {
+            let Letter { tag, element, source } = letter;
+            let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
+            let arrival = Arrival { envelope, body: Body::Here(source.bytes().to_vec()) };
+            let delivery = self.office.mail.arrive(route.context, arrival);
+            self.deliver(route.context, delivery);
+            self.office.mail.finish(ticket, Outcome::Sent);
+        } else if peer.has_departed() {
+            self.office.mail.sever(ticket, (peer.id, Broken::Closed));
+        } else {
+            let link = link!(self, peer);
+            if link.channel(route.context).courier.lacks_credit(letter.source.len()) {
+                link.pump(&mut self.office, false);
+            }
+            link.channel(route.context).courier.post(ticket, letter, route.window);
+            link.flush(&mut self.office);
+        }
+        pace::news();
+        ticket
+    }
+
+    /// With no `sink`, the outcome is a claim on the message.
+    pub(crate) fn receive(
+        &mut self,
+        context: ContextId,
+        filter: Filter,
+        element: ElementType,
+        sink: Option<Sink>,
+    ) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        let delivery = self.office.mail.post(context, Receive { ticket, filter, element, sink });
+        self.deliver(context, delivery);
+        ticket
+    }
+
+    /// `sink` has the length of the claimed message.
+    pub(crate) fn receive_claimed(
+        &mut self,
+        context: ContextId,
+        arrival: Arrival,
+        sink: Sink,
+    ) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        self.deliver(context, Some(Delivery { ticket, sink, arrival }));
+        ticket
+    }
+
+    /// Once this gives the outcome, the transfer holds no loan.
+    pub(crate) fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
+        self.office.mail.collect(ticket)
+    }
+
+    /// Takes back a receive and its loan. Returns false if it has found its message.
+    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: Ticket) -> bool {
+        self.office.mail.withdraw(context, ticket)
+    }
+
+    pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
+        self.office.mail.peek(context, filter)
+    }
+
+    fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
+        let Some(delivery) = delivery else { return };
+        pace::news();
+        match self.links.get_mut(&delivery.arrival.envelope.from) {
+            Some(link) => {
+                link.channel(context).courier.deliver(delivery, &mut self.office.mail);
+                link.flush(&mut self.office);
+            }
+            // From this process itself.
+            None => Courier::default().deliver(delivery, &mut self.office.mail),
+        }
+    }
+}
+
+/// Leaving.
+impl Links {
+    /// Reads what departed peers have sent, so that they need not wait for this process to compute.
+    /// Returns whether there was any such link.
+    pub(crate) fn drain_departed(&mut self) -> bool {
+        let is_leaving = |link: &&mut Link| {
+            matches!(link.state, State::Open(Wire::Tcp(_)))
+                && link.peer.departure.get().is_some_and(|how| !how.is_fatal())
+        };
+        let has_adopted = self.adopt();
+        let drained = self
+            .links
+            .values_mut()
+            .filter(is_leaving)
+            .map(|link| link.drain(&mut self.office))
+            .count();
+        has_adopted || drained > 0
+    }
+
+    /// Tells each peer on a socket that nothing more will come.
+    pub(crate) fn stop_writing(&mut self) {
+        self.adopt();
+        for link in self.links.values_mut() {
+            if let State::Open(Wire::Tcp(tcp)) = &mut link.state {
+                tcp.is_write_closed = true;
+                let _ = tcp.socket.shutdown(std::net::Shutdown::Write);
+            }
+        }
+    }
+
+    /// Whether closing now could lose bytes that a live peer has yet to get.
+    pub(crate) fn has_undelivered(&self) -> bool {
+        self.links.values().any(|link| match &link.state {
+            // The end of the stream counts as one byte, and its acknowledgement is often delayed.
+            State::Open(Wire::Tcp(tcp)) if !link.peer.has_departed() => {
+                crate::sys::unacknowledged_bytes(tcp.socket.as_fd()).is_none_or(|bytes| bytes > 1)
+            }
+            _ => false,
+        })
+    }
+
+    pub(crate) fn end_all(&mut self) {
+        self.adopt();
+        self.office.control = None;
+        self.links.values_mut().for_each(|link| link.end(Broken::Closed, &mut self.office));
+    }
+}

@@ -1,0 +1,119 @@
+//! Everything between this process and one peer: a wire, opened when first needed, and a channel on
+//! it for each communicator.
+
+use std::sync::Arc;
+
+use super::reader::{Reader, Surroundings};
+use super::wire::Wire;
+use super::writer::Writer;
+use super::{Broken, Channel, Channels, Office};
+use crate::id::ContextId;
+use crate::process::Member;
+use crate::progress::pace;
+
+pub(super) struct Link {
+    pub peer: Arc<Member>,
+    pub state: State,
+    pub channels: Channels,
+    pub writer: Writer,
+    reader: Reader,
+}
+
+pub(super) enum State {
+    Unopened,
+    Dialing,
+    Open(Wire),
+    /// Nothing more will be read or written, and no loan is held.
+    Ended(Broken),
+}
+
+impl Link {
+    pub(super) fn new(peer: Arc<Member>) -> Self {
+        let (channels, writer, reader) = Default::default();
+        Self { peer, state: State::Unopened, channels, writer, reader }
+    }
+
+    /// The channel of `context`, which is about to be given something to write.
+    pub(super) fn channel(&mut self, context: ContextId) -> &mut Channel {
+        let channel = self.channels.entry(context).or_default();
+        self.writer.mark_ready(context, channel);
+        channel
+    }
+
+    /// Writes what it can.
+    pub(super) fn flush(&mut self, office: &mut Office) {
+        match &mut self.state {
+            State::Open(wire) => self.writer.flush(wire, &mut self.channels, &mut office.mail),
+            State::Unopened if self.writer.has_output(&mut self.channels) => {
+                office.dial(&self.peer);
+                self.state = State::Dialing;
+            }
+            State::Unopened | State::Dialing => {}
+            &mut State::Ended(broken) => self.return_loans(broken, office),
+        }
+    }
+
+    /// Writes and reads what it can. `has_departed` is what was known of the peer *before* wires
+    /// were last adopted, so that all that it ever sent is within reach now.
+    pub(super) fn pump(&mut self, office: &mut Office, has_departed: bool) {
+        self.flush(office);
+        let ending = match &mut self.state {
+            State::Open(wire) => {
+                // A socket reports its own end, after the last byte.
+                let ends_with_peer = matches!(wire, Wire::Pipe(_));
+                let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);
+                match self.reader.read(&mut Surroundings { peer, wire, channels, writer, office }) {
+                    Ok(is_empty) => {
+                        (is_empty && has_departed && ends_with_peer).then_some(Broken::Closed)
+                    }
+                    Err(broken) => Some(broken),
+                }
+            }
+            State::Unopened | State::Dialing => has_departed.then_some(Broken::Closed),
+            State::Ended(_) => return,
+        };
+        if let Some(broken) = ending {
+            self.end(broken, office);
+        } else if !self.writer.is_blocked() {
+            self.flush(office);
+        }
+    }
+
+    /// Reads all that has come, rather than up to the first transfer that ends.
+    pub(super) fn drain(&mut self, office: &mut Office) {
+        // A departed peer had no more than its credit under way, which is far fewer frames than this.
+        for _ in 0..1 << 16 {
+            pace::take();
+            self.pump(office, false);
+            if pace::take().is_none() {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn end(&mut self, broken: Broken, office: &mut Office) {
+        if let State::Open(Wire::Tcp(tcp)) = &self.state {
+            // A sleeper may hold the descriptor a little longer, and the peer may be waiting for this.
+            let _ = tcp.socket.shutdown(std::net::Shutdown::Both);
+        }
+        self.state = State::Ended(broken);
+        self.return_loans(broken, office);
+        pace::news();
+    }
+
+    pub(super) fn close(&mut self, context: ContextId) {
+        self.channels.remove(&context);
+        self.writer.close(context);
+        self.reader.close(context);
+    }
+
+    fn return_loans(&mut self, broken: Broken, office: &mut Office) {
+        let ending = (self.peer.id, broken);
+        self.writer.sever(ending, &mut office.mail);
+        self.reader.sever(ending, office);
+        for channel in self.channels.values_mut() {
+            channel.stream.return_loans();
+            channel.courier.sever(ending, &mut office.mail);
+        }
+    }
+}

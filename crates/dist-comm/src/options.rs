@@ -1,0 +1,131 @@
+//! The settings of a world, passed as values: this crate reads no variable.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dist_env::{Backend, Key};
+
+/// The order in which a reduction combines the ranks' values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// The pairwise tree on rank index, such as `((r0+r1)+(r2+r3))+r4`. The result's bits depend on
+    /// the inputs alone, not on transport, host layout or message size.
+    #[default]
+    Tree,
+    /// Whatever order is fastest. All ranks still get the same bits as each other.
+    Any,
+}
+
+/// What a hook set by [`Options::on_call`] does to its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The call goes ahead.
+    None,
+    /// The rank drops its connections without a goodbye, as a killed process would, and the call fails.
+    Die,
+}
+
+type Hook<In, Out> = Arc<dyn Fn(In) -> Out + Send + Sync>;
+
+/// How to [`join`](crate::Communicator::join) a world.
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) backend: Backend,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) op_timeout: Option<Duration>,
+    pub(crate) key: Option<Key>,
+    pub(crate) interface: Option<String>,
+    pub(crate) job_id: String,
+    pub(crate) pretend_host: u64,
+    pub(crate) on_call: Option<Hook<u64, Fault>>,
+    pub(crate) on_failure: Option<Hook<usize, ()>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Any,
+            deadline: None,
+            peer_timeout: Duration::from_secs(30),
+            op_timeout: None,
+            key: None,
+            interface: None,
+            job_id: String::new(),
+            pretend_host: 0,
+            on_call: None,
+            on_failure: None,
+        }
+    }
+}
+
+impl Options {
+    /// Forces a transport. By default ranks of one host share memory, and the rest use TCP.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// When joining must be over. The default is 120 s after it starts.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// How long a peer may be silent before it counts as lost. The default is 30 s; values under
+    /// half a second count as half a second. A peer that computes is never silent.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: timeout.max(Duration::from_millis(500)), ..self }
+    }
+
+    /// How long one call may wait. By default there is no limit.
+    pub fn op_timeout(self, timeout: Duration) -> Self {
+        Self { op_timeout: Some(timeout), ..self }
+    }
+
+    /// The secret that every connection must prove. Without one, rank 0 draws a secret and
+    /// publishes it through the store.
+    pub fn key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// The network interface by which other hosts reach this one.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        Self { interface: Some(name.into()), ..self }
+    }
+
+    /// The job's name. Ranks that give different names refuse each other.
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: id.into(), ..self }
+    }
+
+    /// For tests: ranks that give different numbers act as if on different hosts, and use TCP.
+    pub fn pretend_host(self, host: usize) -> Self {
+        Self { pretend_host: host as u64, ..self }
+    }
+
+    /// For tests: runs at the start of each call that this rank makes, with the number made before.
+    pub fn on_call(self, hook: impl Fn(u64) -> Fault + Send + Sync + 'static) -> Self {
+        Self { on_call: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Runs, on any thread, before a call returns an error that blames a rank. It is given that
+    /// process's rank in the joined world, and must not block.
+    pub fn on_failure(self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
+        Self { on_failure: Some(Arc::new(hook)), ..self }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("backend", &self.backend)
+            .field("peer_timeout", &self.peer_timeout)
+            .field("op_timeout", &self.op_timeout)
+            .field("interface", &self.interface)
+            .field("job_id", &self.job_id)
+            .finish_non_exhaustive()
+    }
+}

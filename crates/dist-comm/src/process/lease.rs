@@ -1,0 +1,50 @@
+//! Keeps a process in its job: it says goodbye when its last communicator goes, or when it exits.
+
+use std::sync::{Arc, Mutex, Once, Weak};
+
+use super::{Departure, Node};
+use crate::{lock, sys};
+
+/// `process::exit` runs no destructor, so the exit hook needs a way to every node.
+static NODES: Mutex<Vec<Weak<Node>>> = Mutex::new(Vec::new());
+
+/// Held by user-facing handles only, so that it never drops on one of our own threads.
+pub(crate) struct Lease(Arc<Node>);
+
+impl Lease {
+    pub(super) fn new(node: &Arc<Node>) -> Arc<Self> {
+        static HOOK: Once = Once::new();
+        HOOK.call_once(|| {
+            if !sys::at_exit(leave_at_exit) {
+                tracing::warn!(
+                    "no exit hook could be set, so peers will take process::exit for a crash"
+                );
+            }
+        });
+        let mut nodes = lock(&NODES);
+        nodes.retain(|node| node.strong_count() > 0);
+        nodes.push(Arc::downgrade(node));
+        Arc::new(Self(Arc::clone(node)))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        leave(
+            &self.0,
+            if std::thread::panicking() { Departure::Panicked } else { Departure::Left },
+        );
+    }
+}
+
+extern "C" fn leave_at_exit() {
+    let nodes: Vec<_> = lock(&NODES).iter().filter_map(Weak::upgrade).collect();
+    nodes.iter().for_each(|node| leave(node, Departure::Left));
+}
+
+fn leave(node: &Node, how: Departure) {
+    // A forked child has our memory and sockets, but it is not us.
+    if node.me.pid == std::process::id() {
+        node.leave(how);
+    }
+}

@@ -1,0 +1,132 @@
+//! The processes of a job, and ordered lists of them.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Node;
+use crate::error::{ErrorKind, Peer};
+use crate::id::{ContextId, ProcessId};
+use crate::link::Route;
+
+/// What the names of our local sockets begin with. A process's pid and id follow.
+pub(crate) const SOCKET_PREFIX: &str = "distworld";
+
+/// A process of the job, this one included.
+pub(crate) struct Member {
+    pub id: ProcessId,
+    pub pid: u32,
+    /// Its rank in the world that it joined.
+    pub world_rank: usize,
+    pub host_name: Arc<str>,
+    /// Equal for the processes of one host.
+    pub host: u64,
+    /// Whether it shares memory with the other processes of its host.
+    pub shares_memory: bool,
+    /// Whether it competes for its cores with more ranks than there are cores.
+    pub is_crowded: bool,
+    /// Where it listens, the likeliest first.
+    pub addresses: Vec<SocketAddr>,
+    pub departure: OnceLock<Departure>,
+}
+
+/// How a process stopped being part of the job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Departure {
+    Left,
+    /// Nothing listens at its address, and nobody saw it go. It may well have left in good order.
+    Vanished(String),
+    Died,
+    Panicked,
+    Silent(Duration),
+    Unreachable(String),
+}
+
+impl Member {
+    pub(crate) fn has_departed(&self) -> bool {
+        self.departure.get().is_some()
+    }
+
+    pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
+        self.shares_memory && self.host == other.host
+    }
+
+    pub(crate) fn door_name(&self) -> String {
+        door_name(self.pid, self.id)
+    }
+
+    pub(crate) fn bell_name(&self) -> String {
+        bell_name(self.pid, self.id)
+    }
+}
+
+/// The local socket on which a process takes connections.
+pub(super) fn door_name(pid: u32, id: ProcessId) -> String {
+    format!("{SOCKET_PREFIX}.{pid}.{:016x}.door", id.0)
+}
+
+pub(super) fn bell_name(pid: u32, id: ProcessId) -> String {
+    format!("{SOCKET_PREFIX}.{pid}.{:016x}.bell", id.0)
+}
+
+impl Departure {
+    /// Whether it fails every communicator of the process, rather than the calls that need it.
+    pub(crate) fn is_fatal(&self) -> bool {
+        !matches!(self, Self::Left | Self::Vanished(_))
+    }
+
+    /// Whether the process may yet be running.
+    pub(crate) fn is_unconfirmed(&self) -> bool {
+        matches!(self, Self::Silent(_) | Self::Unreachable(_))
+    }
+
+    pub(crate) fn blame(&self, peer: Peer) -> ErrorKind {
+        match self.clone() {
+            Self::Left => ErrorKind::PeerLeft { peer },
+            Self::Died => ErrorKind::PeerDied { peer },
+            Self::Panicked => ErrorKind::PeerPanicked { peer },
+            Self::Silent(silence) => ErrorKind::PeerSilent { peer, silence },
+            Self::Vanished(reason) | Self::Unreachable(reason) => {
+                ErrorKind::PeerUnreachable { peer, reason }
+            }
+        }
+    }
+}
+
+/// Processes in rank order, as one of them sees them. Every communicator is formed from one.
+pub(crate) struct Roster {
+    pub node: Arc<Node>,
+    pub route: Route,
+    pub rank: usize,
+    pub members: Vec<Arc<Member>>,
+}
+
+impl Roster {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        context: ContextId,
+        rank: usize,
+        members: Vec<Arc<Member>>,
+    ) -> Self {
+        Self { node, route: Route::new(context, members.len()), rank, members }
+    }
+
+    pub(crate) fn context(&self) -> ContextId {
+        self.route.context
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// `rank` may come from a peer, and so be out of range.
+    pub(crate) fn peer(&self, rank: usize) -> Peer {
+        let host = self
+            .members
+            .get(rank)
+            .map_or_else(|| "an unknown host".into(), |member| member.host_name.clone());
+        Peer { rank, host }
+    }
+}

@@ -1,0 +1,12 @@
+//! This process as a member of a job: how it joins, whom it knows, and how it leaves.
+
+mod addresses;
+mod join;
+mod lease;
+mod member;
+mod node;
+
+pub(crate) use join::{alone, join};
+pub(crate) use lease::Lease;
+pub(crate) use member::{Departure, Member, Roster, SOCKET_PREFIX};
+pub(crate) use node::Node;

@@ -1,0 +1,184 @@
+//! What all the communicators of one joined process share.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use super::{Departure, Member};
+use crate::control::{Clock, Command, Control, Fact};
+use crate::error::ErrorKind;
+use crate::group::Group;
+use crate::id::{ContextId, IdMap};
+use crate::link::Links;
+use crate::options::{Fault, Options};
+use crate::progress::{self, Doorbell, Sleep, Tasks};
+use crate::recent::Recent;
+use crate::{lock, sys};
+
+pub(crate) struct Node {
+    pub me: Arc<Member>,
+    pub options: Options,
+    pub clock: Clock,
+    pub sleep: Sleep,
+    pub tasks: Tasks,
+    /// Shared memory that a communicator's first rank has sent, until it is mapped.
+    pub segments: Mutex<IdMap<ContextId, Arc<OwnedFd>>>,
+    /// This process's rank in each communicator that it has closed, and how many collectives it made there.
+    pub closed: Mutex<Recent<ContextId, (usize, u64)>>,
+    /// Why no communicator works here any more, present or future.
+    pub fate: OnceLock<ErrorKind>,
+    pub doorbell: Option<Arc<Doorbell>>,
+    pub(super) control_thread: Mutex<Option<JoinHandle<()>>>,
+    control: Option<Control>,
+    links: Mutex<Links>,
+    groups: Mutex<IdMap<ContextId, Weak<Group>>>,
+    calls: AtomicU64,
+    serials: AtomicU64,
+    leaving: Once,
+}
+
+impl Node {
+    /// A world of one has no `network`.
+    pub(super) fn new(
+        me: Arc<Member>,
+        options: Options,
+        network: Option<(Control, Arc<Doorbell>)>,
+        links: Links,
+    ) -> Self {
+        let (control, doorbell) = network.unzip();
+        Self {
+            me,
+            options,
+            clock: Clock::new(control.is_some()),
+            sleep: Sleep::new(doorbell.clone()),
+            tasks: Tasks::default(),
+            segments: Mutex::default(),
+            closed: Mutex::new(Recent::new(4096)),
+            fate: OnceLock::new(),
+            doorbell,
+            control_thread: Mutex::default(),
+            control,
+            links: Mutex::new(links),
+            groups: Mutex::default(),
+            calls: AtomicU64::new(0),
+            serials: AtomicU64::new(1),
+            leaving: Once::new(),
+        }
+    }
+
+    pub(crate) fn links(&self) -> MutexGuard<'_, Links> {
+        lock(&self.links)
+    }
+
+    /// For the control thread, which must never wait for a transfer.
+    pub(crate) fn links_if_free(&self) -> Option<MutexGuard<'_, Links>> {
+        self.links.try_lock().ok()
+    }
+
+    pub(crate) fn tell_control(&self, command: Command) {
+        if let Some(control) = &self.control {
+            control.send(command);
+        }
+    }
+
+    /// A number for a new communicator. The joined world has 0.
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn register(&self, group: &Arc<Group>) {
+        lock(&self.groups).insert(group.roster.context(), Arc::downgrade(group));
+    }
+
+    pub(crate) fn unregister(&self, context: ContextId) {
+        lock(&self.groups).remove(&context);
+        lock(&self.segments).remove(&context);
+    }
+
+    pub(crate) fn group(&self, context: ContextId) -> Option<Arc<Group>> {
+        lock(&self.groups).get(&context)?.upgrade()
+    }
+
+    pub(crate) fn groups(&self) -> Vec<Arc<Group>> {
+        lock(&self.groups).values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Fails every communicator here, and tells nobody.
+    pub(crate) fn condemn(&self, fate: ErrorKind) {
+        let fate = self.fate.get_or_init(|| fate);
+        self.groups().iter().for_each(|group| drop(group.fail_here(fate.clone())));
+    }
+
+    /// Runs the tests' hook at the start of a call.
+    #[inline]
+    pub(crate) fn inject_fault(&self) {
+        if let Some(hook) = &self.options.on_call
+            && hook(self.calls.fetch_add(1, Ordering::Relaxed)) == Fault::Die
+        {
+            let me =
+                crate::error::Peer { rank: self.me.world_rank, host: self.me.host_name.clone() };
+            self.condemn(ErrorKind::PeerDied { peer: me });
+            self.leave(Departure::Died);
+        }
+    }
+
+    /// Waits for the pending operations that peers need, on one communicator or on all.
+    pub(crate) fn settle(&self, context: Option<ContextId>) {
+        let mut owed = self.tasks.pending();
+        owed.retain(|task| task.is_owed && context.is_none_or(|context| task.context == context));
+        self.wait_briefly(|| {
+            self.tasks.help();
+            owed.iter().all(|task| task.is_done())
+        });
+    }
+
+    /// Delivers what was sent, says goodbye, and ends this process's threads and sockets.
+    /// `Died` skips the courtesies.
+    pub(crate) fn leave(&self, how: Departure) {
+        self.leaving.call_once(|| {
+            if how == Departure::Left {
+                self.settle(None);
+            }
+            self.condemn(ErrorKind::Closed);
+            if how == Departure::Died {
+                self.tell_control(Command::Vanish);
+            } else {
+                self.links().stop_writing();
+                self.tell_control(Command::Leave(how));
+                self.wait_briefly(|| !self.links().has_undelivered());
+            }
+            if let Some(thread) = lock(&self.control_thread).take() {
+                let _ = thread.join();
+                sys::remove_local_name(&self.me.door_name());
+                sys::remove_local_name(&self.me.bell_name());
+            }
+            self.links().end_all();
+            self.tasks.stop();
+        });
+    }
+
+    /// Ends every process of the job with `code`.
+    pub(crate) fn abort(&self, code: i32) -> ! {
+        let _ = std::io::Write::flush(&mut std::io::stdout());
+        eprintln!(
+            "distworld: rank {} on {} aborts the job with code {code}",
+            self.me.world_rank, self.me.host_name
+        );
+        self.tell_control(Command::Announce(Fact::Aborted(code)));
+        // The thread ends the process once it has spread the word, unless it has ended already.
+        lock(&self.control_thread).take().map(JoinHandle::join);
+        sys::exit_at_once(code)
+    }
+
+    /// Waits for `is_over`, for at most the peer timeout. The control thread's clock may have stopped.
+    fn wait_briefly(&self, mut is_over: impl FnMut() -> bool) {
+        let start = Instant::now();
+        let limit = self.options.peer_timeout;
+        progress::block_on(
+            self,
+            progress::until(|| (is_over() || start.elapsed() >= limit).then_some(())),
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! Nonblocking operations, and the background thread that drives them while any is pending.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::{Poll, Waker};
+
+use super::{BACKGROUND_YIELD_FOR, Backoff, drive, pace, poll_once, until};
+use crate::id::ContextId;
+use crate::lock;
+use crate::process::Node;
+
+type Operation = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// One pending operation. Any thread may advance it.
+pub(crate) struct Task {
+    pub context: ContextId,
+    /// Whether peers need it to finish. They do not need a receive.
+    pub is_owed: bool,
+    operation: Mutex<Option<Operation>>,
+    is_done: AtomicBool,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl Task {
+    /// `operation` must not unwind.
+    pub(crate) fn new(context: ContextId, is_owed: bool, operation: Operation) -> Arc<Self> {
+        let operation = Mutex::new(Some(operation));
+        Arc::new(Self { context, is_owed, operation, is_done: false.into(), waker: None.into() })
+    }
+
+    /// Once this is true the operation has been dropped, and with it all that it borrowed.
+    pub(crate) fn is_done(&self) -> bool {
+        self.is_done.load(Ordering::Acquire)
+    }
+
+    /// Has `waker` woken when the task is done. Check `is_done` afterwards.
+    pub(crate) fn notify(&self, waker: &Waker) {
+        *lock(&self.waker) = Some(waker.clone());
+    }
+
+    /// Drives the task until it is done.
+    pub(crate) fn finish(&self) -> impl Future<Output = ()> {
+        until(|| {
+            self.advance(false);
+            self.is_done().then_some(())
+        })
+    }
+
+    /// Polls the operation. If another thread is doing so, that is enough unless `must_poll`.
+    pub(crate) fn advance(&self, must_poll: bool) {
+        // A poll before sleeping arranges the wake-up, so that one must not be skipped.
+        let must_poll = must_poll || pace::is_drowsy();
+        let operation =
+            if must_poll { Some(lock(&self.operation)) } else { self.operation.try_lock().ok() };
+        let Some(mut operation) = operation else { return };
+        pace::on_behalf(|| {
+            if operation.as_mut().is_some_and(|operation| poll_once(operation.as_mut()).is_ready())
+            {
+                *operation = None;
+                self.is_done.store(true, Ordering::Release);
+                pace::news();
+            }
+        });
+        drop(operation);
+        let waker = if self.is_done() { lock(&self.waker).take() } else { None };
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    state: Mutex<State>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    pending: Vec<Arc<Task>>,
+    has_thread: bool,
+    is_stopped: bool,
+}
+
+impl Tasks {
+    /// Begins a task on this thread, so that tasks begin in the order of their calls. If the background
+    /// thread cannot be started, the task is still pending, and waits advance it.
+    pub(crate) fn start(node: &Arc<Node>, task: &Arc<Task>) -> io::Result<()> {
+        Self::nudge(node, task, true);
+        if task.is_done() {
+            return Ok(());
+        }
+        let mut state = lock(&node.tasks.state);
+        state.pending.push(Arc::clone(task));
+        if !state.has_thread {
+            let node = Arc::clone(node);
+            std::thread::Builder::new()
+                .name("dist-progress".to_owned())
+                .spawn(move || work(&node))?;
+            state.has_thread = true;
+        }
+        drop(state);
+        node.tasks.has_work.notify_one();
+        node.sleep.wake_all();
+        Ok(())
+    }
+
+    /// Advances a task from outside any wait.
+    pub(crate) fn nudge(node: &Node, task: &Task, must_poll: bool) {
+        task.advance(must_poll);
+        if pace::take().is_news() {
+            node.sleep.wake_all();
+        }
+    }
+
+    /// Advances every pending task once. Returns whether any is left.
+    pub(crate) fn help(&self) -> bool {
+        let pending = self.pending();
+        pending.iter().for_each(|task| task.advance(false));
+        pending.iter().any(|task| !task.is_done())
+    }
+
+    pub(crate) fn pending(&self) -> Vec<Arc<Task>> {
+        let mut state = lock(&self.state);
+        state.pending.retain(|task| !task.is_done());
+        state.pending.clone()
+    }
+
+    /// Lets the thread end once nothing is pending.
+    pub(crate) fn stop(&self) {
+        lock(&self.state).is_stopped = true;
+        self.has_work.notify_one();
+    }
+}
+
+fn work(node: &Node) {
+    let tasks = &node.tasks;
+    loop {
+        let is_idle = |state: &mut State| {
+            state.pending.retain(|task| !task.is_done());
+            state.pending.is_empty() && !state.is_stopped
+        };
+        let mut state = tasks
+            .has_work
+            .wait_while(lock(&tasks.state), is_idle)
+            .unwrap_or_else(PoisonError::into_inner);
+        if state.pending.is_empty() {
+            state.has_thread = false;
+            return;
+        }
+        drop(state);
+        drive(node, Backoff::new(0, BACKGROUND_YIELD_FOR), || {
+            if tasks.help() { Poll::Pending } else { Poll::Ready(()) }
+        });
+    }
+}

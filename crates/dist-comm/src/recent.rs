@@ -1,0 +1,44 @@
+//! A map that forgets its oldest entries, for what peers can make this process remember.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+
+pub(crate) struct Recent<K, V> {
+    capacity: usize,
+    order: VecDeque<K>,
+    entries: HashMap<K, V>,
+}
+
+impl<K: Copy + Eq + Hash, V> Recent<K, V> {
+    pub(crate) fn new(capacity: usize) -> Self {
+        Self { capacity, order: VecDeque::new(), entries: HashMap::new() }
+    }
+
+    /// Returns false, and keeps the old value, if `key` is known.
+    pub(crate) fn insert(&mut self, key: K, value: V) -> bool {
+        if self.contains(&key) {
+            return false;
+        }
+        if self.order.len() == self.capacity
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.entries.remove(&oldest);
+        }
+        self.order.push_back(key);
+        self.entries.insert(key, value);
+        true
+    }
+
+    pub(crate) fn contains(&self, key: &K) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<&V> {
+        self.entries.get(key)
+    }
+
+    /// From the oldest to the newest.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
+        self.order.iter().map(|key| &self.entries[key])
+    }
+}

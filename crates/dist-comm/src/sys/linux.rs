@@ -1,0 +1,73 @@
+//! Linux: anonymous memory and abstract sockets, neither of which can leave a file behind.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::thread::CpuSet;
+use socket2::SockAddr;
+
+/// Zeroed memory that no mount's size limits. It is sealed, so no peer can shrink it into a SIGBUS.
+pub(super) fn shared_memory(len: usize) -> io::Result<OwnedFd> {
+    let fd =
+        rustix::fs::memfd_create("distworld", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&fd, len as u64)?;
+    rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
+pub(crate) fn local_address(name: &str) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0{name}"))
+}
+
+/// An abstract name goes away with its socket.
+pub(crate) fn remove_local_name(_name: &str) {}
+
+/// The names that local sockets are bound to now.
+pub(crate) fn local_names() -> io::Result<Vec<String>> {
+    let table = std::fs::read("/proc/net/unix")?;
+    let table = String::from_utf8_lossy(&table);
+    Ok(table.lines().filter_map(|line| Some(line.split_once(" @")?.1.to_owned())).collect())
+}
+
+/// Whether the other end of a local socket belongs to this user or to root.
+pub(crate) fn is_same_user(socket: BorrowedFd<'_>) -> bool {
+    rustix::net::sockopt::socket_peercred(socket)
+        .is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
+}
+
+/// Equal for processes that compete for the same cores.
+pub(crate) fn kernel_identity() -> Vec<u8> {
+    std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// Tells the network namespaces of one kernel apart.
+pub(crate) fn network_identity() -> u64 {
+    std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// The cores that this thread may run on, as a bit map; empty if unknown.
+pub(crate) fn allowed_cpus() -> Vec<u64> {
+    let Ok(set) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
+    let mut words = Vec::new();
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)) {
+        words.resize(cpu / 64 + 1, 0);
+        words[cpu / 64] |= 1 << (cpu % 64);
+    }
+    words
+}
+
+/// Bytes written to a TCP socket that the peer's kernel has not confirmed.
+pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: on a socket TIOCOUTQ is SIOCOUTQ, which writes one int through the pointer.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    (status == 0).then_some(bytes as usize)
+}
+
+/// Keeps a write to a closed socket from raising SIGPIPE.
+pub(crate) const NO_SIGPIPE: libc::c_int = libc::MSG_NOSIGNAL;
+
+/// Keeps a descriptor that arrives over a socket from leaking into a child.
+pub(crate) const RECEIVE_FLAGS: rustix::net::RecvFlags = rustix::net::RecvFlags::CMSG_CLOEXEC;

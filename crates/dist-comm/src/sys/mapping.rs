@@ -1,0 +1,63 @@
+//! A region of memory that several processes map.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// Hands out pointers and atomics only: who may touch which bytes is its user's protocol.
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: shared access yields only raw pointers and atomics.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Makes `len` zeroed bytes, and the descriptor by which peers attach to them.
+    pub(crate) fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
+        let fd = super::os::shared_memory(len)?;
+        Ok((Self::attach(&fd, len)?, fd))
+    }
+
+    /// Maps the first `len` bytes of a region that a peer made.
+    pub(crate) fn attach(fd: &OwnedFd, len: usize) -> io::Result<Self> {
+        if (rustix::fs::fstat(fd)?.st_size as u64) < len as u64 {
+            return Err(io::Error::other("the shared region is smaller than agreed"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks a free address, so no existing memory is replaced.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
+        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    /// The address of `len` bytes at `offset`. Panics if they are not all mapped.
+    #[inline]
+    pub(crate) fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset);
+        self.base.as_ptr().wrapping_add(offset)
+    }
+
+    /// The word at `offset`.
+    ///
+    /// # Safety
+    /// No process may access these eight bytes other than atomically.
+    #[inline]
+    pub(crate) unsafe fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: `at` checked the range, the base is page-aligned, and the borrow keeps it mapped.
+        unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `attach` mapped, and no borrow of it outlives `self`.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

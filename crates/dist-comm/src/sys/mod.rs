@@ -1,0 +1,41 @@
+//! The operating system, behind one portable face.
+//!
+//! Linux-only calls stay in `linux`; `portable` does the same jobs with what every Unix has.
+
+mod copy;
+mod mapping;
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
+mod os;
+
+pub(crate) use copy::copy_shared;
+pub(crate) use mapping::Mapping;
+pub(crate) use os::{
+    NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, is_same_user, kernel_identity, local_address,
+    local_names, network_identity, remove_local_name, unacknowledged_bytes,
+};
+
+/// Runs `hook` when the process exits normally. Returns whether the C library took it.
+pub(crate) fn at_exit(hook: extern "C" fn()) -> bool {
+    // SAFETY: `hook` is a plain function with the signature that `atexit` expects.
+    unsafe { libc::atexit(hook) == 0 }
+}
+
+/// Ends the process without running exit hooks, which could wait for the calling thread.
+pub(crate) fn exit_at_once(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// A random number that names something; not a secret.
+pub(crate) fn random_id() -> std::io::Result<u64> {
+    getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn random_secret() -> std::io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}

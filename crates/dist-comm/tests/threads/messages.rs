@@ -1,0 +1,111 @@
+//! Tagged messages.
+
+use std::time::Duration;
+
+use dist_comm::{ANY_SOURCE, ANY_TAG, ErrorKind};
+
+use crate::world::everywhere;
+
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index * 31 + index / 251 + seed) as u8).collect()
+}
+
+#[test]
+fn any_length_goes_round_a_ring() {
+    everywhere(&[1, 2, 3], |world| {
+        let (rank, size) = (world.rank(), world.size());
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        for len in [0, 1, 8, 9, 4000, 4096, 65_536, 65_537, 3_000_001] {
+            let mut buffer = vec![0; len];
+            let status =
+                world.send_recv(&pattern(rank, len), next, 7, &mut buffer, previous, 7).unwrap();
+            assert_eq!((status.source, status.tag, status.count), (previous, 7, len));
+            assert!(buffer == pattern(previous, len));
+        }
+    });
+}
+
+#[test]
+fn messages_keep_their_order_for_each_sender_and_tag() {
+    // Long ones wait at the sender and short ones do not; neither may overtake.
+    let len = |index: usize| [1, 300, 100_000][index % 3] + index;
+    everywhere(&[3], move |world| {
+        if world.rank() > 0 {
+            (0..200).for_each(|index| world.send(&pattern(index, len(index)), 0, 5).unwrap());
+            return;
+        }
+        let mut next = [0; 3];
+        for _ in 0..400 {
+            let (bytes, status) = world.recv_vec::<u8>(ANY_SOURCE, ANY_TAG).unwrap();
+            assert!(bytes == pattern(next[status.source], len(next[status.source])));
+            next[status.source] += 1;
+        }
+    });
+}
+
+#[test]
+fn a_tag_picks_out_a_later_message_and_a_probe_takes_nothing() {
+    everywhere(&[2], |world| {
+        if world.rank() == 0 {
+            world.barrier().unwrap();
+            world.send(&[1.5f32; 3], 1, 10).unwrap();
+            world.send(&[2u16], 1, u32::MAX).unwrap();
+            return;
+        }
+        assert_eq!(world.try_probe(ANY_SOURCE, ANY_TAG).unwrap(), None);
+        world.barrier().unwrap();
+        assert_eq!(world.recv_vec::<u16>(0, u32::MAX).unwrap().0, [2]);
+        let status = world.probe(0, ANY_TAG).unwrap();
+        assert_eq!((status.source, status.tag, status.count), (0, 10, 3));
+        assert_eq!(world.try_probe(ANY_SOURCE, 10).unwrap(), Some(status));
+        assert_eq!(world.recv_vec::<f32>(0, 10).unwrap().0, [1.5; 3]);
+    });
+}
+
+#[test]
+fn what_was_sent_arrives_after_its_sender_has_left() {
+    everywhere(&[2, 3], |world| match world.rank() {
+        0 => (0..3).for_each(|index| world.send(&pattern(index, 50_000), 1, 0).unwrap()),
+        1 => {
+            std::thread::sleep(Duration::from_millis(100));
+            (0..3).for_each(|index| {
+                assert!(world.recv_vec::<u8>(0, 0).unwrap().0 == pattern(index, 50_000))
+            });
+            for source in [Some(0), ANY_SOURCE] {
+                let error = world.recv(&mut [0u8], source, 0).unwrap_err();
+                assert!(
+                    matches!(
+                        error.kind(),
+                        ErrorKind::PeerLeft { .. } | ErrorKind::PeerUnreachable { .. }
+                    ),
+                    "{error}"
+                );
+            }
+            assert_eq!(world.send(&[0u8], 0, 0).unwrap_err().culprit(), Some(0));
+            world.health().unwrap();
+        }
+        _ => {}
+    });
+}
+
+#[test]
+fn a_message_of_another_length_or_type_is_a_mismatch() {
+    for (len, expected) in [(4, "3 x u32"), (100_000, "3 x u32"), (3, "3 x f32")] {
+        everywhere(&[2], move |world| {
+            let error = match (world.rank(), expected) {
+                (0, _) => {
+                    world.send(&vec![0u32; len], 1, 9).and_then(|()| world.barrier()).unwrap_err()
+                }
+                (_, "3 x u32") => world.recv(&mut [0u32; 3], 0, 9).unwrap_err(),
+                _ => world.recv(&mut [0f32; 3], 0, 9).unwrap_err(),
+            };
+            let text = error.to_string();
+            assert!(
+                text.contains(&format!("sent {len} x u32 with tag 9"))
+                    && text.contains(&format!("expected {expected}")),
+                "{text}"
+            );
+            assert_eq!(error.culprit(), Some(1 - world.rank()));
+        });
+    }
+}
