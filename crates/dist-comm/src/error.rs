@@ -87,9 +87,9 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Mismatch {
         /// The side that differs from this rank.
-        theirs: Side,
+        theirs: Box<Side>,
         /// This rank, or another that differs from `theirs`.
-        ours: Side,
+        ours: Box<Side>,
     },
     /// An operation outlasted `DIST_OP_TIMEOUT`, or joining outlasted `DIST_INIT_TIMEOUT`.
     #[error("timed out after {after:.1?}: {}", describe_missing(missing))]
@@ -171,8 +171,8 @@ impl ErrorKind {
             | Self::PeerSilent { peer, .. }
             | Self::PeerUnreachable { peer, .. }
             | Self::PeerLeft { peer }
-            | Self::PeerFailed { peer, .. }
-            | Self::Mismatch { theirs: Side { peer, .. }, .. } => Some(peer.rank),
+            | Self::PeerFailed { peer, .. } => Some(peer.rank),
+            Self::Mismatch { theirs, .. } => Some(theirs.peer.rank),
             Self::Timeout { missing, .. } => missing.first().map(|peer| peer.rank),
             _ => None,
         }

@@ -18,7 +18,7 @@ use super::{Command, Fact, Position, Starter, TICK, inspect};
 use crate::error::ErrorKind;
 use crate::group::Cause;
 use crate::id::ProcessId;
-use crate::link::{Pipe, Tcp, Wire};
+use crate::link::{Opened, Pipe, Tcp, Wire};
 use crate::process::{Departure, Member, Node};
 use crate::recent::Recent;
 use crate::{lock, sys};
@@ -30,7 +30,7 @@ pub(super) struct Driver {
     node: Arc<Node>,
     poll: mio::Poll,
     commands: Receiver<Command>,
-    opened: Sender<(Arc<Member>, Wire)>,
+    opened: Sender<Opened>,
     switchboard: Switchboard,
     overlay: Overlay,
     facts: Recent<Topic, Fact>,

@@ -30,7 +30,7 @@ pub use inspect::whereabouts;
 pub(crate) use survey::{Answers, Position};
 
 use crate::id::{ContextId, ProcessId};
-use crate::link::Wire;
+use crate::link::Opened;
 use crate::process::{Departure, Member, Node};
 
 /// Changes whenever anything that travels between ranks does.
@@ -89,13 +89,11 @@ pub(crate) struct Starter {
     setup: Setup,
     poll: mio::Poll,
     commands: Receiver<Command>,
-    opened: Sender<(Arc<Member>, Wire)>,
+    opened: Sender<Opened>,
 }
 
 /// Also returns the queue on which data links arrive as they open.
-pub(crate) fn prepare(
-    setup: Setup,
-) -> io::Result<(Control, Starter, Receiver<(Arc<Member>, Wire)>)> {
+pub(crate) fn prepare(setup: Setup) -> io::Result<(Control, Starter, Receiver<Opened>)> {
     let poll = mio::Poll::new()?;
     let waker = Arc::new(mio::Waker::new(poll.registry(), WAKER)?);
     let (command_sender, commands) = crossbeam_channel::unbounded();

@@ -82,7 +82,7 @@ impl Cause {
                     action: claim.action.clone(),
                     location: claim.location.clone(),
                 };
-                ErrorKind::Mismatch { theirs: side(theirs), ours: side(ours) }
+                ErrorKind::Mismatch { theirs: side(theirs).into(), ours: side(ours).into() }
             }
         }
     }

@@ -38,6 +38,9 @@ use stream::Stream;
 /// The most that a peer may send unasked on one communicator, for collectives and for messages each.
 const MAX_WINDOW: usize = 256 << 10;
 
+/// A wire that the control thread has opened, and to whom.
+pub(crate) type Opened = (Arc<Member>, Wire);
+
 /// Why a link ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Broken {
@@ -96,8 +99,7 @@ pub(crate) struct Links {
     own: ProcessId,
     links: IdMap<ProcessId, Link>,
     office: Office,
-    /// Wires that the control thread has opened.
-    opened: Receiver<(Arc<Member>, Wire)>,
+    opened: Receiver<Opened>,
 }
 
 /// The link to `peer`, made if need be. A macro, so that the other fields stay free to borrow.
@@ -108,11 +110,7 @@ macro_rules! link {
 }
 
 impl Links {
-    pub(crate) fn new(
-        own: ProcessId,
-        control: Option<Control>,
-        opened: Receiver<(Arc<Member>, Wire)>,
-    ) -> Self {
+    pub(crate) fn new(own: ProcessId, control: Option<Control>, opened: Receiver<Opened>) -> Self {
         let office = Office { mail: Mail::default(), closed: Recent::new(4096), control };
         Self { own, links: IdMap::default(), office, opened }
     }

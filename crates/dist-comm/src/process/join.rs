@@ -229,7 +229,9 @@ fn check_agreement(
         location: None,
     };
     match (0..everyone.len()).find(|&other| describe(other) != mine) {
-        Some(other) => Err(ErrorKind::Mismatch { theirs: side(other), ours: side(rank) }.into()),
+        Some(other) => {
+            Err(ErrorKind::Mismatch { theirs: side(other).into(), ours: side(rank).into() }.into())
+        }
         None => Ok(()),
     }
 }

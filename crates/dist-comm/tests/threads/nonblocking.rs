@@ -123,7 +123,12 @@ fn a_dropped_send_is_delivered_and_a_dropped_receive_takes_nothing() {
 #[test]
 fn the_error_of_a_dropped_request_is_not_lost() {
     let world = dist_comm::Communicator::alone();
-    let error = world.scope(|scope| Ok(drop(scope.send([0u8], 5, 0)))).unwrap_err();
+    let error = world
+        .scope(|scope| {
+            scope.send([0u8], 5, 0);
+            Ok(())
+        })
+        .unwrap_err();
     assert!(error.to_string().contains("no rank 5"), "{error}");
     assert!(world.health().unwrap_err().to_string().contains("no rank 5"));
 }

@@ -59,8 +59,11 @@ pub(super) struct Schedule<'a> {
     pub under_way: usize,
     /// Whether no rank can finish before all have begun. If not, an agreement runs first.
     pub hears_everyone: bool,
-    pub write: Box<dyn Fn(usize, &mut Block) + Send + Sync + 'a>,
+    pub write: Box<WriteBlock<'a>>,
 }
+
+/// Writes the steps of the block with this index.
+type WriteBlock<'a> = dyn Fn(usize, &mut Block) + Send + Sync + 'a;
 
 /// One rank's steps for one block.
 #[derive(Default)]
