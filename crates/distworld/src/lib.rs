@@ -1,1 +1,34 @@
 //! Turns one Rust program into a world of cooperating processes.
+//!
+//! ```
+//! use distworld::{Comm, Op};
+//!
+//! fn main() -> distworld::Result<()> {
+//!     let world: Comm = distworld::init()?;
+//!     let mut grads = vec![world.rank() as f32; 1024];
+//!     world.all_reduce(&mut grads, Op::Sum)?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! | Call | Under a launcher | With none |
+//! |---|---|---|
+//! | [`init`] | joins its world | a world of one |
+//! | [`attach`] | joins its world | an error |
+//! | [`bootstrap`], [`launch`] | joins its world | starts the configured ranks, and supervises them |
+//!
+//! The launchers are `distworld run`, torchrun, Open MPI's and MPICH's `mpiexec`, `srun` and
+//! `mlx.launch`. The collectives are the methods of [`Communicator`], which a [`Comm`]
+//! dereferences to. [`testing`] runs a world inside an ordinary `#[test]`.
+
+#![forbid(unsafe_code)]
+
+mod comm;
+mod start;
+pub mod testing;
+
+pub use comm::Comm;
+pub use dist_comm::*;
+pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
+pub use dist_spawn::{Bind, Config, Devices, RankExit, Report};
+pub use start::{Role, attach, bootstrap, init, launch};

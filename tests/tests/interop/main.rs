@@ -7,5 +7,7 @@ mod mlx;
 mod mpi;
 mod peers;
 mod slurm;
+mod supervisor;
+mod supervisor_hosts;
 mod tcp_store;
 mod torchrun;

@@ -1,3 +1,7 @@
 //! Tests that start real processes and need nothing but Rust: one module per topic.
 
+mod becoming;
+mod doctor;
 mod harness;
+mod supervisor;
+mod testing;

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 mod basic;
 mod joining;
+mod spawn;
 
 /// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -18,6 +19,7 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 const TOPICS: &[&[Scenario]] = &[
     basic::SCENARIOS,
     joining::SCENARIOS,
+    spawn::SCENARIOS,
 ];
 
 fn main() -> ExitCode {

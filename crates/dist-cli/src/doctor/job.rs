@@ -1,0 +1,189 @@
+//! Checks a launched job: that it joins, that each host is sound, and each pair of hosts.
+//!
+//! The first rank of each host speaks for it, and rank 0 reports for all. A rank that
+//! cannot reach rank 0 reports for itself.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use dist_env::{Contract, Settings, Vars};
+use distworld::{Comm, Config, Op};
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, Level, machine};
+
+/// Far above any packet's size, so that a path that drops full packets shows.
+const BULK: usize = 4 << 20;
+const PINGS: u32 = 20;
+const PATIENCE: Duration = Duration::from_secs(30);
+/// With more pairs than this, only the slowest are listed.
+const LISTED_PAIRS: usize = 28;
+const MAX_REPORT: usize = 1 << 20;
+const TAG: u32 = 0;
+
+#[derive(Serialize, Deserialize)]
+struct Host {
+    name: String,
+    findings: Vec<Finding>,
+    /// To the hosts after this one.
+    paths: Vec<Path>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Path {
+    to: usize,
+    round_trip: Duration,
+    bytes_per_second: f64,
+}
+
+pub fn check(contract: &Contract, settings: &Settings, vars: &Vars) -> Vec<Finding> {
+    let Contract { launcher, rank, meeting, .. } = contract;
+    let intro = Finding::ok("launcher", format!("{launcher}; this is rank {rank}; {meeting}"));
+    let checked = match distworld::attach(Config::new().op_timeout(PATIENCE)) {
+        Ok(world) => check_world(&world, settings, vars).map_err(|error| {
+            let fix = "let the hosts open TCP connections to each other on any port, give them one \
+                       MTU, and set DIST_IFACE if they have several networks";
+            Finding::problem("hosts", format!("{error:#}"), fix)
+        }),
+        Err(error) => {
+            let fix = "start every rank, and let each reach the place where they meet";
+            Err(Finding::problem("join", error, fix))
+        }
+    };
+    match checked {
+        Ok(findings) if *rank == 0 => [vec![intro], findings].concat(),
+        Ok(_) => Vec::new(),
+        Err(problem) if *rank == 0 => {
+            [vec![intro, problem], machine::check(settings, vars)].concat()
+        }
+        Err(problem) => vec![problem],
+    }
+}
+
+fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result<Vec<Finding>> {
+    // By what the ranks share, whatever the launcher calls a node.
+    let speaks = (**world).local_rank() == 0;
+    let mut flags = vec![0u8; world.size()];
+    world.all_gather(&[u8::from(speaks)], &mut flags)?;
+    let speakers: Vec<usize> = (0..world.size()).filter(|&rank| flags[rank] != 0).collect();
+
+    let mut report = Vec::new();
+    if let Ok(me) = speakers.binary_search(&world.rank()) {
+        let mut paths = Vec::new();
+        // A round-robin tournament: in each round every host has at most one partner.
+        for round in 0..speakers.len() {
+            let to = (round + speakers.len() - me) % speakers.len();
+            if to != me {
+                let (round_trip, bytes_per_second) =
+                    probe(world, speakers[to]).with_context(|| {
+                        let (name, rank) = (machine::host_name(), world.rank());
+                        format!(
+                            "between {name} (rank {rank}) and the host of rank {}",
+                            speakers[to]
+                        )
+                    })?;
+                paths.extend((me < to).then_some(Path { to, round_trip, bytes_per_second }));
+            }
+        }
+        let findings = machine::check(settings, vars);
+        report = serde_json::to_vec(&Host { name: machine::host_name(), findings, paths })?;
+    }
+    let mut sum = [world.rank() as u64];
+    world.all_reduce(&mut sum, Op::Sum)?;
+    ensure!(sum[0] == (0..world.size() as u64).sum::<u64>(), "the ranks got a wrong sum");
+
+    let mut hosts = Vec::new();
+    if world.rank() == 0 {
+        hosts.push(serde_json::from_slice(&report)?);
+        for &speaker in &speakers[1..] {
+            let mut length = [0u64];
+            world.recv(&mut length, speaker, TAG)?;
+            report.resize((length[0] as usize).min(MAX_REPORT), 0);
+            world.recv(&mut report, speaker, TAG)?;
+            hosts.push(serde_json::from_slice(&report)?);
+        }
+    } else if speaks {
+        world.send(&[report.len() as u64], 0, TAG)?;
+        world.send(&report, 0, TAG)?;
+    }
+    world.barrier()?;
+    let (size, transport) = (world.size(), world.transport());
+    let summary = format!(
+        "{size} rank(s) on {} host(s) summed correctly; transport {transport}",
+        speakers.len()
+    );
+    Ok([vec![Finding::ok("job", summary)], describe(&hosts, &speakers)].concat())
+}
+
+/// Bounces small messages and then a large one off `peer`, which calls this too.
+fn probe(world: &Comm, peer: usize) -> anyhow::Result<(Duration, f64)> {
+    let bounce = |sent: &[u8]| {
+        let mut echo = vec![0; sent.len()];
+        let started = Instant::now();
+        if world.rank() < peer {
+            world.send(sent, peer, TAG)?;
+            world.recv(&mut echo, peer, TAG)?;
+        } else {
+            world.recv(&mut echo, peer, TAG)?;
+            world.send(&echo, peer, TAG)?;
+        }
+        let took = started.elapsed();
+        ensure!(echo == sent, "data arrived damaged");
+        Ok(took)
+    };
+    let mut round_trip = Duration::MAX;
+    for ping in 0..PINGS {
+        round_trip = round_trip.min(bounce(&ping.to_le_bytes()).context("a small message failed")?);
+    }
+    let bulk: Vec<u8> = (0..BULK).map(|index| (index % 251) as u8).collect();
+    let took = bounce(&bulk).context("small messages pass, but a large one failed")?;
+    Ok((round_trip, 2.0 * BULK as f64 / took.as_secs_f64()))
+}
+
+/// All of the first host's findings, the other hosts' where they are worse, and the paths.
+fn describe(hosts: &[Host], speakers: &[usize]) -> Vec<Finding> {
+    let Some((first, others)) = hosts.split_first() else { return Vec::new() };
+    let name = |host: usize| format!("{} (rank {})", hosts[host].name, speakers[host]);
+    let mut findings = first.findings.clone();
+    for (index, host) in others.iter().enumerate() {
+        let news = host.findings.iter().filter(|finding| match finding.level {
+            Level::Ok => false,
+            Level::Note => !first.findings.contains(finding),
+            Level::Problem => true,
+        });
+        findings.extend(news.map(|finding| Finding {
+            text: format!("on {}: {}", name(index + 1), finding.text),
+            ..finding.clone()
+        }));
+    }
+    let from_each = hosts.iter().enumerate();
+    let mut paths: Vec<_> = from_each
+        .flat_map(|(from, host)| host.paths.iter().map(move |path| (from, path)))
+        .collect();
+    paths.retain(|(_, path)| path.to < hosts.len());
+    paths.sort_by(|(_, a), (_, b)| a.bytes_per_second.total_cmp(&b.bytes_per_second));
+    let Some(median) = paths.get(paths.len() / 2).map(|(_, path)| path.bytes_per_second) else {
+        return findings;
+    };
+    let text = format!("all {} pair(s) exchange data intact; slowest first:", paths.len());
+    findings.push(Finding::ok("hosts", text));
+    for (from, path) in paths.into_iter().take(LISTED_PAIRS) {
+        let text = format!(
+            "{} to {}: round trip {:.0?}, {:.0} MB/s",
+            name(from),
+            name(path.to),
+            path.round_trip,
+            path.bytes_per_second / 1e6
+        );
+        findings.push(if path.bytes_per_second < median / 10.0 {
+            Finding::note(
+                "pair",
+                text,
+                "far slower than most; check the link's speed and DIST_IFACE",
+            )
+        } else {
+            Finding::ok("pair", text)
+        });
+    }
+    findings
+}

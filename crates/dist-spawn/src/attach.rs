@@ -1,0 +1,159 @@
+//! A rank's side of becoming a world: from variables to a joined communicator.
+
+use std::time::Instant;
+
+use dist_comm::{Communicator, Options};
+use dist_env::{Contract, JobId, Launcher, Settings, Vars, device_for, var};
+
+use crate::blame::{Note, Outbox};
+use crate::output::say;
+use crate::{Config, Devices, Error};
+
+/// A process's place in its world.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Member {
+    /// The communicator of the whole world.
+    pub communicator: Communicator,
+    /// What started this process, if anything did.
+    pub launcher: Option<Launcher>,
+    /// The job's name, if it has one.
+    pub job_id: Option<JobId>,
+    /// The job's seed; 0 if none was given.
+    pub seed: u64,
+    /// This rank's index among the visible devices.
+    pub device: Option<usize>,
+    /// This rank's index on its node.
+    pub local_rank: usize,
+    /// The number of ranks on this node.
+    pub local_size: usize,
+}
+
+impl Member {
+    /// A world of one, which starts no process, thread or socket.
+    pub fn alone(config: &Config, vars: &Vars) -> Result<Self, Error> {
+        let settings = config.settings(vars)?;
+        let device = match config.devices {
+            Some(_) => config.local_devices(vars)?[0],
+            None => device_for(Some(0), vars)?,
+        };
+        Ok(Self {
+            communicator: Communicator::alone(),
+            launcher: None,
+            job_id: settings.job_id,
+            seed: settings.seed.unwrap_or(0),
+            device,
+            local_rank: 0,
+            local_size: 1,
+        })
+    }
+
+    /// Fails if `config` asks for another number of ranks than the launcher started.
+    pub fn check_size(&self, config: &Config) -> Result<(), Error> {
+        let launcher = self.launcher.ok_or(Error::NoLauncher)?;
+        check_size(config, launcher, self.communicator.size(), Some(self.local_size))
+    }
+}
+
+/// Joins the world that `vars` describe, or returns `None` if they describe no rank.
+///
+/// Warnings, such as that launchers are nested, are printed on stderr.
+pub fn attach(config: &Config, vars: &Vars) -> dist_comm::Result<Option<Member>> {
+    attach_with(config, vars, |options| options)
+}
+
+/// [`attach`], with a last say on the communicator's options.
+pub fn attach_with(
+    config: &Config,
+    vars: &Vars,
+    adjust: impl FnOnce(Options) -> Options,
+) -> dist_comm::Result<Option<Member>> {
+    let settings = config.settings(vars)?;
+    let Some(contract) = Contract::detect_with(vars, &settings)? else { return Ok(None) };
+    contract.warnings.iter().for_each(warn);
+    // Before joining where possible, so that a wrong size waits for nobody.
+    if let Some(world) = contract.world {
+        check_size(config, contract.launcher, world, contract.local_world)?;
+    }
+    let communicator = if contract.world == Some(1) {
+        Communicator::alone()
+    } else {
+        let deadline = join_deadline(&settings);
+        let blame = blame_hook(&contract, vars);
+        let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
+        let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
+            .map_err(dist_comm::Error::from)
+            .inspect_err(tell)?;
+        check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
+        let options = options(&contract, &settings, deadline).on_failure(blame);
+        Communicator::join(&mut *exchange, adjust(options)).inspect_err(tell)?
+    };
+    let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());
+    let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
+    Ok(Some(Member {
+        launcher: Some(contract.launcher),
+        job_id: contract.job_id,
+        seed: contract.seed.unwrap_or(0),
+        device: named.or(device_for(Some(local_rank), vars)?),
+        local_rank,
+        local_size: contract.local_world.unwrap_or(communicator.local_size().max(local_rank + 1)),
+        communicator,
+    }))
+}
+
+pub(crate) fn warn(warning: impl std::fmt::Display) {
+    say(format_args!("warning: {warning}"));
+}
+
+pub(crate) fn join_deadline(settings: &Settings) -> Instant {
+    Instant::now() + settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT)
+}
+
+pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {
+    let mut options = Options::default()
+        .deadline(deadline)
+        .backend(settings.backend.unwrap_or_default())
+        .peer_timeout(settings.peer_timeout.unwrap_or(Settings::DEFAULT_PEER_TIMEOUT));
+    if let Some(timeout) = settings.op_timeout {
+        options = options.op_timeout(timeout);
+    }
+    if let Some(key) = &settings.key {
+        options = options.key(key.clone());
+    }
+    if let Some(name) = &settings.iface {
+        options = options.interface(name.as_str());
+    }
+    if let Some(id) = &contract.job_id {
+        options = options.job_id(id.as_str());
+    }
+    options
+}
+
+/// Tells our supervisor, if we have one, which peer made this rank fail.
+fn blame_hook(contract: &Contract, vars: &Vars) -> impl Fn(usize) + Copy + Send + Sync + use<> {
+    let address = vars.get(var::SUPERVISOR_FD).filter(|_| contract.launcher == Launcher::Distworld);
+    let outbox = address.and_then(|address| Outbox::parse(address.to_str()?));
+    let witness = contract.rank;
+    move |culprit| outbox.iter().for_each(|outbox| outbox.send(&Note { witness, culprit }))
+}
+
+fn check_size(
+    config: &Config,
+    launcher: Launcher,
+    world: usize,
+    local_world: Option<usize>,
+) -> Result<(), Error> {
+    let several_nodes = config.nodes.is_some_and(|(count, _)| count > 1);
+    let here = local_world.unwrap_or(world);
+    let started = if several_nodes { here } else { world };
+    // Devices describe one node, whatever the number of nodes.
+    let devices = config.devices.as_ref().and_then(Devices::count);
+    let wrong = match (config.ranks, devices) {
+        (Some(ranks), _) if ranks != started => Some((ranks, started)),
+        (_, Some(count)) if count != here && count != world => Some((count, here)),
+        _ => None,
+    };
+    wrong.map_or(Ok(()), |(configured, started)| {
+        Err(Error::WrongSize { configured, started, launcher })
+    })
+}

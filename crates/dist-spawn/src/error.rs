@@ -1,0 +1,108 @@
+//! Why a world could not be started or joined. A rank's own failure is a [`Report`](crate::Report).
+
+use std::io;
+use std::path::PathBuf;
+
+use dist_env::Launcher;
+
+/// A failure to start, supervise or join a world.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is malformed, out of range, or at odds with another.
+    #[error("{0}")]
+    Config(String),
+    /// All GPUs were asked for, and there is none.
+    #[error("all devices were asked for, but there is no GPU: {0}; give a number of ranks instead")]
+    NoGpu(String),
+    /// The program expected a launcher, and none started it.
+    #[error(
+        "no launcher started this process; run it with `distworld run -n N -- PROGRAM`, torchrun, \
+         mpirun, srun or mlx.launch"
+    )]
+    NoLauncher,
+    /// The program is configured for one number of ranks, and the launcher started another.
+    #[error(
+        "the program is configured for {configured} rank(s), but {launcher} started {started}; \
+         make them agree, or leave the number to the launcher"
+    )]
+    #[non_exhaustive]
+    WrongSize {
+        /// What the config asks for.
+        configured: usize,
+        /// What the launcher started.
+        started: usize,
+        /// The launcher.
+        launcher: Launcher,
+    },
+    /// A rank's program could not be started. The ranks before it have been ended.
+    #[error("cannot start {} as rank {rank}: {cause}{}", .program.display(), advice(.cause))]
+    #[non_exhaustive]
+    Spawn {
+        /// The rank.
+        rank: usize,
+        /// The program.
+        program: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// The supervisors of several nodes failed to meet, or one was lost.
+    #[error("{}: {cause}", nodes_summary(.cause.culprit()))]
+    #[non_exhaustive]
+    Nodes {
+        /// The error of the supervisors' own communicator, whose ranks are the nodes.
+        cause: dist_comm::Error,
+    },
+    /// The operating system refused.
+    #[error("cannot {doing}: {cause}{}", advice(.cause))]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        doing: String,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// The launcher's variables, or ours, are faulty.
+    #[error(transparent)]
+    Env(#[from] dist_env::Error),
+    /// The store could not be served or reached.
+    #[error(transparent)]
+    Store(#[from] dist_rdzv::Error),
+}
+
+impl Error {
+    /// For `map_err`: says what could not be done.
+    pub(crate) fn io(doing: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Io { doing: doing.into(), cause }
+    }
+
+    pub(crate) fn nodes(cause: impl Into<dist_comm::Error>) -> Self {
+        Self::Nodes { cause: cause.into() }
+    }
+}
+
+impl From<Error> for dist_comm::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Env(error) => error.into(),
+            Error::Store(error) => error.into(),
+            other => Self::launch(other),
+        }
+    }
+}
+
+fn advice(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::EAGAIN) => "; raise `ulimit -u`",
+        _ => "",
+    }
+}
+
+fn nodes_summary(culprit: Option<usize>) -> String {
+    let summary = match culprit {
+        Some(node) => format!("the supervisor of node {node} is missing"),
+        None => "the nodes' supervisors cannot work together".into(),
+    };
+    summary + " (in what follows, a rank is a node)"
+}

@@ -1,0 +1,178 @@
+//! The thread that copies the ranks' pipes to our own output and to the log files.
+//!
+//! It sleeps in `poll` while the ranks are quiet, and holds at most one line per pipe.
+
+use std::fs::OpenOptions;
+use std::io::{self, PipeReader, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::lines::{Labeller, Pending, Tail};
+use super::{Settings, say};
+use crate::wait;
+
+const CHUNK: usize = 64 << 10;
+/// More than any pipe holds. It bounds the last copy when a daemon keeps writing.
+const MAX_LAST_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// One stream of one rank.
+pub(super) struct Source {
+    rank: usize,
+    stream: Stream,
+    /// Gone once the stream has ended.
+    reader: Option<OwnedFd>,
+    log: Option<PathBuf>,
+    pending: Pending,
+    patience: Option<Duration>,
+    flush_at: Option<Instant>,
+    tail: Tail,
+}
+
+impl Source {
+    pub fn new(
+        rank: usize,
+        stream: Stream,
+        reader: OwnedFd,
+        patience: Option<Duration>,
+        log: Option<PathBuf>,
+    ) -> Self {
+        let (reader, pending, tail) = (Some(reader), Pending::default(), Tail::default());
+        Self { rank, stream, reader, log, pending, patience, flush_at: None, tail }
+    }
+
+    /// Opened for each write: keeping it open would cost a fourth descriptor per rank.
+    fn append_to_log(&mut self, bytes: &[u8]) {
+        let Some(path) = &self.log else { return };
+        let file = OpenOptions::new().create(true).append(true).open(path);
+        if let Err(error) = file.and_then(|mut file| file.write_all(bytes)) {
+            say(format_args!("warning: {} will be incomplete: {error}", path.display()));
+            self.log = None;
+        }
+    }
+}
+
+pub(super) struct Relay {
+    /// By stream, if lines are labelled.
+    labellers: Option<[Labeller; 2]>,
+    for_tests: bool,
+    chunk: Vec<u8>,
+}
+
+impl Relay {
+    pub fn new(settings: &Settings) -> Self {
+        let labellers = settings.prefix.then(Default::default);
+        Self { labellers, for_tests: settings.for_tests, chunk: vec![0; CHUNK] }
+    }
+
+    /// Copies until `doorbell` closes, and returns the tails of the stderr streams.
+    pub fn run(mut self, doorbell: &PipeReader, arrivals: &Receiver<Source>) -> Vec<Vec<String>> {
+        let mut sources: Vec<Source> = Vec::new();
+        let mut open = true;
+        while open {
+            let readers = sources.iter().filter_map(|source| Some(source.reader.as_ref()?.as_fd()));
+            let deadline = sources.iter().filter_map(|source| source.flush_at).min();
+            let mut ready = wait::readable(readers.chain([doorbell.as_fd()]), deadline).into_iter();
+            let now = Instant::now();
+            for source in sources.iter_mut().filter(|source| source.reader.is_some()) {
+                if ready.next() == Some(true) {
+                    self.copy(source);
+                }
+                if source.flush_at.is_some_and(|due| due <= now) {
+                    self.flush(source);
+                }
+            }
+            if ready.next() == Some(true) {
+                open = rustix::io::read(doorbell, &mut self.chunk[..]) != Ok(0);
+                sources.extend(arrivals.try_iter());
+            }
+        }
+        for source in &mut sources {
+            let mut copied = 0;
+            while let count @ 1.. = self.copy(source)
+                && copied < MAX_LAST_BYTES
+            {
+                copied += count;
+            }
+            self.flush(source);
+        }
+        let stderr = sources.into_iter().filter(|source| source.stream == Stream::Stderr);
+        stderr.map(|source| source.tail.lines()).collect()
+    }
+
+    /// Reads once, shows the finished lines, and returns the count of bytes read.
+    fn copy(&mut self, source: &mut Source) -> usize {
+        let Some(reader) = &source.reader else { return 0 };
+        let count =
+            match rustix::io::retry_on_intr(|| rustix::io::read(reader, &mut self.chunk[..])) {
+                Ok(count @ 1..) => count,
+                Err(Errno::AGAIN) => return 0,
+                // A pseudo-terminal ends with an error.
+                Ok(0) | Err(_) => {
+                    self.flush(source);
+                    source.reader = None;
+                    return 0;
+                }
+            };
+        if source.stream == Stream::Stderr {
+            source.tail.push(&self.chunk[..count]);
+        }
+        let lines = source.pending.push(&self.chunk[..count]);
+        let waiting_since = source.flush_at.filter(|_| lines.is_empty());
+        let due = waiting_since.or_else(|| Some(Instant::now() + source.patience?));
+        source.flush_at = due.filter(|_| !source.pending.is_empty());
+        self.show(source, lines);
+        count
+    }
+
+    fn flush(&mut self, source: &mut Source) {
+        source.flush_at = None;
+        let rest = source.pending.take();
+        self.show(source, rest);
+    }
+
+    fn show(&mut self, source: &mut Source, mut bytes: Vec<u8>) {
+        if bytes.is_empty() {
+            return;
+        }
+        source.append_to_log(&bytes);
+        if let Some(labellers) = &mut self.labellers {
+            bytes = labellers[source.stream as usize].label(source.rank, &bytes);
+        }
+        match (source.stream, self.for_tests) {
+            (Stream::Stdout, true) => print!("{}", String::from_utf8_lossy(&bytes)),
+            (Stream::Stderr, true) => eprint!("{}", String::from_utf8_lossy(&bytes)),
+            (Stream::Stderr, false) => _ = write_all(io::stderr().as_fd(), &bytes),
+            (Stream::Stdout, false) => {
+                if write_all(io::stdout().as_fd(), &bytes).is_err() {
+                    // The rank gets the broken pipe that it would have got without us.
+                    (source.reader, source.flush_at) = (None, None);
+                }
+            }
+        }
+    }
+}
+
+/// Unlike std's, this waits when a program that shares the descriptor has made it nonblocking.
+fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::write(fd, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(Errno::AGAIN | Errno::INTR) => {
+                let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None);
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! How a job ended: each rank's fate, the root cause, and the text that tells of it.
+
+mod cause;
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+
+use serde::{Deserialize, Serialize};
+
+use cause::Cause;
+
+/// How one rank ended.
+#[derive(Debug, Clone)]
+pub struct RankExit(Record);
+
+/// What a supervisor knows of one of its ranks. Supervisors of several nodes exchange these.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub rank: usize,
+    pub pid: u32,
+    /// Set only in a job of several nodes.
+    pub host: Option<String>,
+    pub wait_status: i32,
+    /// Microseconds since the epoch, since it is compared between hosts.
+    pub ended_at: u64,
+    pub ended_by_supervisor: bool,
+    pub was_stopped: bool,
+    /// Killed on purpose by a test.
+    pub excused: bool,
+    pub blame: Option<Blame>,
+    pub stderr_tail: Vec<String>,
+}
+
+/// A rank's word that a peer made it fail.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Blame {
+    pub culprit: usize,
+    pub at: u64,
+}
+
+impl Record {
+    fn status(&self) -> ExitStatus {
+        ExitStatus::from_raw(self.wait_status)
+    }
+
+    /// Whether it ended badly before the supervisor asked it to end.
+    pub fn failed(&self) -> bool {
+        !self.status().success() && !self.ended_by_supervisor && !self.excused
+    }
+
+    /// As in "exited with code 3" or "was killed by SIGSEGV".
+    pub fn fate(&self) -> String {
+        let status = self.status();
+        let core = if status.core_dumped() { " (core dumped)" } else { "" };
+        match (status.code(), status.signal()) {
+            (Some(code), _) => format!("exited with code {code}"),
+            (_, signal) => format!("was killed by {}{core}", signal_name(signal.unwrap_or(0))),
+        }
+    }
+
+    fn write_tail(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.stderr_tail.is_empty() {
+            f.write_str("; its last lines on stderr:")?;
+        }
+        self.stderr_tail.iter().try_for_each(|line| write!(f, "\n  | {line}"))
+    }
+
+    fn exit_code(&self) -> u8 {
+        let status = self.status();
+        status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+    }
+}
+
+fn signal_name(signal: i32) -> String {
+    signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), str::to_owned)
+}
+
+impl RankExit {
+    /// Its rank in the world.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// Its process id, on its own host.
+    pub fn pid(&self) -> u32 {
+        self.0.pid
+    }
+
+    /// Its exit code, or the signal that ended it.
+    pub fn status(&self) -> ExitStatus {
+        self.0.status()
+    }
+
+    /// Whether it was still running when the supervisor ended the job.
+    pub fn ended_by_supervisor(&self) -> bool {
+        self.0.ended_by_supervisor
+    }
+
+    /// Its last lines on stderr. Of other nodes' ranks, only those that the report quotes.
+    pub fn stderr_tail(&self) -> &[String] {
+        &self.0.stderr_tail
+    }
+}
+
+/// How a supervised job ended. `Display` gives the root cause in a few lines.
+#[derive(Debug, Clone)]
+#[must_use = "a job that failed is still `Ok`; check the report"]
+pub struct Report {
+    ranks: Vec<RankExit>,
+    cause: Option<Cause>,
+    interrupted_by: Option<i32>,
+    restarts: usize,
+}
+
+impl Report {
+    /// `records` are in rank order, and `interrupted_by` is a signal that a supervisor got.
+    pub(crate) fn new(records: Vec<Record>, interrupted_by: Option<i32>, restarts: usize) -> Self {
+        let cause = cause::find(&records);
+        Self { ranks: records.into_iter().map(RankExit).collect(), cause, interrupted_by, restarts }
+    }
+
+    /// The ranks whose last lines `Display` shows.
+    pub(crate) fn quoted(&self) -> Vec<usize> {
+        self.cause.iter().flat_map(|cause| [cause.culprit, cause.failed]).collect()
+    }
+
+    pub(crate) fn set_tail(&mut self, rank: usize, lines: Vec<String>) {
+        self.ranks[rank].0.stderr_tail = lines;
+    }
+
+    /// Whether a restart could help: a rank failed, and nobody asked the job to stop.
+    pub(crate) fn is_retriable(&self) -> bool {
+        self.cause.is_some() && self.interrupted_by.is_none()
+    }
+
+    /// Whether every rank exited with code 0.
+    pub fn success(&self) -> bool {
+        self.ranks.iter().all(|exit| exit.status().success() || exit.0.excused)
+    }
+
+    /// Every rank of the last generation, on all nodes, in rank order.
+    pub fn ranks(&self) -> &[RankExit] {
+        &self.ranks
+    }
+
+    /// The rank at the root of the failure, rather than one that failed because of it. `None`
+    /// if the job succeeded, or was ended by a signal to the supervisor.
+    pub fn culprit(&self) -> Option<&RankExit> {
+        self.cause.map(|cause| &self.ranks[cause.culprit])
+    }
+
+    /// How many times the ranks were started again.
+    pub fn restarts(&self) -> usize {
+        self.restarts
+    }
+
+    /// The code that a supervising program should exit with: 0, the root cause's code, or 128
+    /// plus the number of the signal that was the cause.
+    pub fn exit_code(&self) -> u8 {
+        match (self.cause, self.interrupted_by) {
+            _ if self.success() => 0,
+            (Some(cause), _) => self.ranks[cause.failed].0.exit_code(),
+            (None, Some(signal)) => (128 + signal) as u8,
+            (None, None) => 1,
+        }
+    }
+
+    /// Prints the root cause on stderr if the job failed, and returns the
+    /// [`exit_code`](Self::exit_code) for `main`.
+    pub fn conclude(&self) -> ExitCode {
+        if !self.success() {
+            crate::output::say(self);
+        }
+        self.exit_code().into()
+    }
+
+    fn write_cause(&self, f: &mut fmt::Formatter<'_>, cause: Cause) -> fmt::Result {
+        let culprit = &self.ranks[cause.culprit].0;
+        write!(f, "rank {} (pid {}", culprit.rank, culprit.pid)?;
+        culprit.host.iter().try_for_each(|host| write!(f, " on {host}"))?;
+        if culprit.was_stopped {
+            write!(f, ") was stopped by a signal")?;
+        } else if culprit.ended_by_supervisor {
+            write!(f, ") made its peers fail, and was ended by the supervisor")?;
+        } else if culprit.status().success() {
+            write!(f, ") exited with code 0 while its peers still needed it")?;
+        } else {
+            write!(f, ") {}", culprit.fate())?;
+        }
+        culprit.write_tail(f)?;
+        if cause.failed != cause.culprit {
+            let witness = &self.ranks[cause.failed].0;
+            write!(f, "\n  because of it, rank {} {}", witness.rank, witness.fate())?;
+            witness.write_tail(f)?;
+        }
+        let others = || self.ranks.iter().map(|exit| &exit.0).filter(|r| r.rank != culprit.rank);
+        let failed = others().filter(|record| record.failed()).count();
+        let ended = others().filter(|record| record.ended_by_supervisor).count();
+        if failed + ended > 0 {
+            write!(
+                f,
+                "\n  of the other ranks, {failed} failed too and the supervisor ended {ended}"
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.cause, self.interrupted_by) {
+            _ if self.success() => write!(f, "all {} rank(s) exited with code 0", self.ranks.len()),
+            (Some(cause), _) => self.write_cause(f, cause),
+            (None, Some(signal)) => write!(f, "the job was ended by {}", signal_name(signal)),
+            (None, None) => write!(f, "the job was ended by the supervisor"),
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Joins the supervisors of several nodes, so that their ranks form one world and end together.
+//!
+//! The supervisors are a small world of their own, with a rank per node. That gives them every
+//! launcher's way to meet, an authenticated link, and word of a node that dies or goes silent.
+//! With one node nothing here opens a socket.
+
+use std::io::{self, PipeReader, Write};
+use std::net::IpAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use dist_comm::{Communicator, Op};
+use dist_env::{Backend, Contract, Launcher, MAX_WORLD, Rendezvous, Settings, Vars, var};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::generation::Outcome;
+use super::random_text;
+use crate::attach::{join_deadline, options, warn};
+use crate::{Config, Error, Report};
+
+/// How often the supervisors compare their states while ranks run.
+const ROUND: Duration = Duration::from_millis(250);
+/// The most that all supervisors together may tell each other at once.
+const MAX_GATHERED: usize = 1 << 30;
+
+pub(super) struct Nodes {
+    pub count: usize,
+    pub index: usize,
+    pub first_rank: usize,
+    pub world: usize,
+    pub job_id: String,
+    /// Where other hosts might reach this one, best first. Empty if all nodes are on this host.
+    pub own_hosts: Vec<String>,
+    supervisors: Communicator,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    ranks: usize,
+    max_restarts: usize,
+    job_id: String,
+    seed: Option<u64>,
+}
+
+impl Nodes {
+    /// Meets the other supervisors, if there are any. Takes out of `settings` a rendezvous
+    /// that is theirs and not the ranks'.
+    pub fn meet(
+        config: &Config,
+        vars: &Vars,
+        settings: &mut Settings,
+        ranks: usize,
+    ) -> Result<Self, Error> {
+        let contract = find_contract(config, vars, settings)?;
+        let (supervisors, own_hosts) = match &contract {
+            Some(contract) => join(contract, settings)?,
+            None => (Communicator::alone(), Vec::new()),
+        };
+        let named = settings.job_id.as_ref().or(contract.as_ref().and_then(|c| c.job_id.as_ref()));
+        let job_id = named.map_or_else(random_text::<6>, |id| Ok(id.to_string()))?;
+        if contract.is_some() {
+            settings.rendezvous = None;
+        }
+        let (count, index) = (supervisors.size(), supervisors.rank());
+        let mut nodes =
+            Self { count, index, first_rank: 0, world: 0, job_id, own_hosts, supervisors };
+        let all = nodes.gather(&Introduction {
+            ranks,
+            max_restarts: config.max_restarts,
+            job_id: nodes.job_id.clone(),
+            seed: settings.seed,
+        })?;
+        let shared = |node: &Introduction| (node.max_restarts, node.seed);
+        if let Some(node) = all.iter().position(|node| shared(node) != shared(&all[0])) {
+            let what = if all[node].seed == all[0].seed { "number of restarts" } else { "seed" };
+            return Err(Error::Config(format!(
+                "node {node} was given a different {what} than node 0; give all nodes the same"
+            )));
+        }
+        let total = |nodes: &[Introduction]| {
+            nodes.iter().fold(0, |sum: usize, node| sum.saturating_add(node.ranks))
+        };
+        (nodes.first_rank, nodes.world) = (total(&all[..index]), total(&all));
+        nodes.job_id.clone_from(&all[0].job_id);
+        if nodes.world > MAX_WORLD {
+            return Err(Error::Config(format!("a world has at most {MAX_WORLD} ranks")));
+        }
+        Ok(nodes)
+    }
+
+    /// Every node's `value`, in order of node.
+    fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, Error> {
+        let garbled = |error| Error::io("understand another supervisor")(io::Error::other(error));
+        let mut mine = postcard::to_stdvec(value).map_err(garbled)?;
+        let mut longest = [mine.len().max(1) as u64];
+        self.supervisors.all_reduce(&mut longest, Op::Max).map_err(Error::nodes)?;
+        let longest = (longest[0] as usize).min(MAX_GATHERED / self.count);
+        mine.resize(longest, 0);
+        let mut all = vec![0u8; longest * self.count];
+        self.supervisors.all_gather(&mine, &mut all).map_err(Error::nodes)?;
+        all.chunks(longest).map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
+    }
+
+    /// The `value` that node `from` passed.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        &self,
+        from: usize,
+        value: T,
+    ) -> Result<T, Error> {
+        Ok(self.gather(&value)?.swap_remove(from))
+    }
+
+    /// Whether every node passed true.
+    pub fn all(&self, holds: bool) -> Result<bool, Error> {
+        Ok(self.gather(&holds)?.into_iter().all(|holds| holds))
+    }
+
+    /// Puts the nodes' outcomes together. Every node gets the same root cause.
+    pub fn report(&self, mut outcome: Outcome, restarts: usize) -> Result<Report, Error> {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let mut tails = Vec::new();
+        for record in &mut outcome.records {
+            record.host = (self.count > 1).then(|| format!("{host}, node {}", self.index));
+            tails.push(std::mem::take(&mut record.stderr_tail));
+        }
+        let all = self.gather(&outcome)?;
+        let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
+        let mut records: Vec<_> = all.into_iter().flat_map(|node| node.records).collect();
+        records.resize_with(self.world, Default::default);
+        records.iter_mut().enumerate().for_each(|(rank, record)| record.rank = rank);
+        let mut report = Report::new(records, interrupted_by, restarts);
+        for rank in report.quoted() {
+            let mine = rank.checked_sub(self.first_rank).and_then(|local| tails.get(local));
+            let tail = self.gather(&mine.cloned())?.into_iter().flatten().next();
+            report.set_tail(rank, tail.unwrap_or_default());
+        }
+        for (local, tail) in tails.into_iter().enumerate() {
+            report.set_tail(self.first_rank + local, tail);
+        }
+        Ok(report)
+    }
+
+    /// Starts comparing states with the other nodes, if there are any.
+    pub fn watch(&self) -> io::Result<Option<Watch>> {
+        if self.count == 1 {
+            return Ok(None);
+        }
+        let (alarm, mut ring) = io::pipe()?;
+        let (failures, failed) = mpsc::channel();
+        let supervisors = self.supervisors.clone();
+        let compare = move || {
+            let (mut ending, mut running, mut rung) = (false, true, false);
+            loop {
+                match failed.recv_timeout(ROUND) {
+                    Ok(()) => ending = true,
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => running = false,
+                }
+                let mut anywhere = [u8::from(ending), u8::from(running)];
+                // An error drops `ring`, which raises the alarm as well.
+                supervisors.all_reduce(&mut anywhere, Op::Max)?;
+                match anywhere {
+                    [_, 0] => return Ok(()),
+                    [1, _] if !rung => rung = ring.write_all(&[0]).is_ok(),
+                    _ => {}
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("dist-nodes".into()).spawn(compare)?;
+        Ok(Some(Watch { alarm, failures, thread }))
+    }
+}
+
+/// The comparing of states during one generation.
+pub(super) struct Watch {
+    /// Becomes readable, for good, when some node is ending the job or is lost.
+    pub alarm: PipeReader,
+    failures: mpsc::Sender<()>,
+    thread: JoinHandle<dist_comm::Result<()>>,
+}
+
+impl Watch {
+    pub fn tell_of_ending(&self) {
+        let _ = self.failures.send(());
+    }
+
+    /// Says that this node's ranks have ended, and waits until all nodes' have.
+    pub fn finish(self) -> Result<(), Error> {
+        drop(self.failures);
+        self.thread
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            .map_err(Error::nodes)
+    }
+}
+
+/// This supervisor's place among several, from the config or else from an outer launcher.
+fn find_contract(
+    config: &Config,
+    vars: &Vars,
+    settings: &mut Settings,
+) -> Result<Option<Contract>, Error> {
+    let outer = match config.nodes {
+        None => Contract::detect_with(vars, settings)?,
+        Some(_) => None,
+    };
+    outer.iter().flat_map(|contract| &contract.warnings).for_each(warn);
+    if let Some(contract) = outer.filter(|contract| contract.world != Some(1)) {
+        return Ok(Some(contract));
+    }
+    if vars.get(var::SUPERVISOR_FD).is_some() {
+        // We are a rank of another of our supervisors, whose store and secret are for its own job.
+        let mut vars = vars.clone();
+        *settings = config.settings(vars.remove(var::RENDEZVOUS).remove(var::KEY))?;
+    }
+    let Some((count, index)) = config.nodes.filter(|&(count, _)| count > 1) else {
+        return Ok(None);
+    };
+    if settings.rendezvous.is_none() {
+        return Err(Error::Config(format!(
+            "{count} nodes need a place to meet: give each the same --store HOST:PORT, on node 0"
+        )));
+    }
+    let vars = Vars::from_iter([
+        (var::LAUNCHER, Launcher::Distworld.to_string()),
+        (var::RANK, index.to_string()),
+        (var::WORLD, count.to_string()),
+    ]);
+    Ok(Contract::detect_with(&vars, settings)?)
+}
+
+fn join(contract: &Contract, settings: &Settings) -> Result<(Communicator, Vec<String>), Error> {
+    let deadline = join_deadline(settings);
+    let mut exchange =
+        dist_rdzv::join(contract, settings.key.as_ref(), deadline, warn).map_err(Error::nodes)?;
+    // A node may wait in one call for as long as another's ranks take to end.
+    let mut patient = settings.clone();
+    patient.op_timeout = None;
+    let options = options(contract, &patient, deadline).backend(Backend::Tcp);
+    let supervisors = Communicator::join(&mut *exchange, options).map_err(Error::nodes)?;
+    if supervisors.local_size() == supervisors.size() {
+        return Ok((supervisors, Vec::new()));
+    }
+    let mut interfaces = if_addrs::get_if_addrs().map_err(Error::io("list the interfaces"))?;
+    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
+    interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
+    let chosen = interfaces.iter().filter(|i| Some(&i.name) == settings.iface.as_ref());
+    let reached = exchange.local_ip().filter(|ip| !ip.is_loopback());
+    let named = match &settings.rendezvous {
+        Some(Rendezvous::Tcp(place)) if !place.is_loopback() => Some(place.host.clone()),
+        _ => None,
+    };
+    let addresses = chosen.map(|i| i.ip()).chain(reached).chain(interfaces.iter().map(|i| i.ip()));
+    let mut hosts: Vec<String> = Vec::new();
+    for host in addresses.map(|ip: IpAddr| ip.to_string()).chain(named) {
+        if !hosts.contains(&host) {
+            hosts.push(host);
+        }
+    }
+    Ok((supervisors, hosts))
+}

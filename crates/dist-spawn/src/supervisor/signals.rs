@@ -1,0 +1,109 @@
+//! Turns the signals that a supervisor cares about into something that it can poll.
+//!
+//! Invariant: while no supervisor listens, each signal does what it did before the first one.
+
+use std::ffi::c_int;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::process::Signal;
+use signal_hook::consts::*;
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+
+const FORWARDED: [c_int; 8] =
+    [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH];
+
+/// A handler cannot be removed, so one that takes the default action stays installed.
+struct Defaults {
+    forwarded: Vec<c_int>,
+    listeners: usize,
+    apply: Arc<AtomicBool>,
+}
+
+static DEFAULTS: Mutex<Option<Defaults>> = Mutex::new(None);
+
+pub(super) struct Signals(SignalDelivery<UnixStream, SignalOnly>);
+
+impl Signals {
+    /// Listens for the exit of children, and for the signals that ranks should get too.
+    pub fn listen() -> io::Result<Self> {
+        unblock(SIGCHLD);
+        let mut guard = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let defaults = match &mut *guard {
+            Some(defaults) => defaults,
+            None => guard.insert(Defaults::install()?),
+        };
+        let (read, write) = UnixStream::pair()?;
+        let wanted = defaults.forwarded.iter().chain(&[SIGCHLD]);
+        let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, wanted)?;
+        defaults.listeners += 1;
+        defaults.apply.store(false, Ordering::SeqCst);
+        Ok(Self(delivery))
+    }
+
+    /// The signals since the last call, each at most once.
+    pub fn pending(&mut self) -> Vec<Signal> {
+        self.0.pending().filter_map(Signal::from_named_raw).collect()
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.get_read().as_fd()
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        let mut guard = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(defaults) = guard.as_mut() {
+            defaults.listeners -= 1;
+            defaults.apply.store(defaults.listeners == 0, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Defaults {
+    fn install() -> io::Result<Self> {
+        let apply = Arc::new(AtomicBool::new(true));
+        let mut forwarded = Vec::new();
+        for signal in FORWARDED {
+            match disposition(signal) {
+                // `nohup` asks for this, and the ranks inherit it. A script's `&` ignores
+                // SIGINT too, but whoever then sends one means it.
+                libc::SIG_IGN if signal != SIGINT => continue,
+                libc::SIG_DFL => {
+                    signal_hook::flag::register_conditional_default(signal, Arc::clone(&apply))?;
+                }
+                _ => {}
+            }
+            forwarded.push(signal);
+        }
+        Ok(Self { forwarded, listeners: 0, apply })
+    }
+}
+
+fn disposition(signal: c_int) -> libc::sighandler_t {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action this only fills in `action`, for which zeroes are valid too.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction
+    }
+}
+
+/// A signal mask survives exec, so whatever started us may have left one behind.
+fn unblock(signal: c_int) {
+    let mut set = MaybeUninit::<libc::sigset_t>::uninit();
+    // SAFETY: `sigemptyset` initialises the set before the other two calls read it.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, set.as_ptr(), std::ptr::null_mut());
+    }
+}

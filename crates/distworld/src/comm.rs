@@ -1,0 +1,123 @@
+//! The handle that programs hold: a communicator, and what the launcher said of this process.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+
+use dist_comm::{Communicator, Mesh, Order, Result};
+use dist_env::Launcher;
+use dist_spawn::Member;
+
+/// A group of ranks. Its collectives and messages are the methods of [`Communicator`].
+///
+/// Clones are cheap and mean the same group. Dropping the last handle says goodbye to the other
+/// ranks, so there is no call to finalize.
+#[derive(Clone)]
+pub struct Comm {
+    /// The group, unless it is the whole world.
+    part: Option<Communicator>,
+    /// Every group keeps the world, so that a later `init` finds it and does not join again.
+    member: Arc<Member>,
+    /// Whether the group has the world's ranks, in the world's order.
+    is_whole: bool,
+}
+
+impl Comm {
+    pub(crate) fn world(member: Arc<Member>) -> Self {
+        Self { part: None, member, is_whole: true }
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<Member> {
+        Arc::downgrade(&self.member)
+    }
+
+    fn subgroup(&self, part: Communicator) -> Self {
+        Self { part: Some(part), member: Arc::clone(&self.member), is_whole: false }
+    }
+
+    fn same_ranks(&self, part: Communicator) -> Self {
+        Self { is_whole: self.is_whole, ..self.subgroup(part) }
+    }
+
+    /// This process's device, as an index among those that it can see. It follows the config,
+    /// or else the local rank and `CUDA_VISIBLE_DEVICES`; `None` if that variable hides them all.
+    pub fn device(&self) -> Option<usize> {
+        self.member.device
+    }
+
+    /// The job's seed, from `DIST_SEED` or the config; 0 if neither gives one.
+    pub fn seed(&self) -> u64 {
+        self.member.seed
+    }
+
+    /// The job's name, from `DIST_JOB_ID`, the config or the launcher.
+    pub fn job_id(&self) -> Option<&str> {
+        self.member.job_id.as_ref().map(|id| id.as_str())
+    }
+
+    /// What started this process. Self-spawned ranks have [`Launcher::Distworld`].
+    pub fn launcher(&self) -> Option<Launcher> {
+        self.member.launcher
+    }
+
+    /// This rank's index among the group's ranks on its node. In the world, that is the
+    /// launcher's local rank.
+    pub fn local_rank(&self) -> usize {
+        if self.is_whole { self.member.local_rank } else { (**self).local_rank() }
+    }
+
+    /// The number of the group's ranks on this node.
+    pub fn local_size(&self) -> usize {
+        if self.is_whole { self.member.local_size } else { (**self).local_size() }
+    }
+
+    /// See [`Communicator::split`].
+    #[track_caller]
+    pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
+        Ok((**self).split(colour, key)?.map(|part| self.subgroup(part)))
+    }
+
+    /// See [`Communicator::split_by_host`].
+    #[track_caller]
+    pub fn split_by_host(&self) -> Result<Self> {
+        Ok(self.subgroup((**self).split_by_host()?))
+    }
+
+    /// See [`Communicator::duplicate`].
+    #[track_caller]
+    pub fn duplicate(&self) -> Result<Self> {
+        Ok(self.same_ranks((**self).duplicate()?))
+    }
+
+    /// See [`Communicator::with_order`].
+    #[must_use]
+    pub fn with_order(&self, order: Order) -> Self {
+        self.same_ranks((**self).with_order(order))
+    }
+
+    /// See [`Communicator::mesh`].
+    #[track_caller]
+    pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh<Self>> {
+        Ok((**self).mesh(axes)?.map(|part| self.subgroup(part)))
+    }
+}
+
+impl Deref for Comm {
+    type Target = Communicator;
+
+    #[inline]
+    fn deref(&self) -> &Communicator {
+        self.part.as_ref().unwrap_or(&self.member.communicator)
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("launcher", &self.launcher())
+            .field("device", &self.device())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! Scenarios for the supervisor and for the ways of becoming a world.
+
+use std::io::{BufRead, IsTerminal};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use distworld::{Comm, Config, Op, Role};
+use signal_hook::consts::*;
+
+use crate::{Outcome, Scenario};
+
+pub const SCENARIOS: &[Scenario] = &[
+    ("spawn-init", |_| describe(&distworld::init()?)),
+    ("spawn-attach", |args| describe(&distworld::attach(config(args)?)?)),
+    ("spawn-bootstrap", bootstrap),
+    ("spawn-launch", launch),
+    ("spawn-alone", alone),
+    ("spawn-twice", twice),
+    ("spawn-fault", fault),
+    ("spawn-signals", signals),
+    ("spawn-terminal", terminal),
+    ("spawn-stuck", stuck),
+];
+
+/// A config from arguments such as `ranks=3 seed=7`. Others are left to the scenario.
+fn config(args: &[String]) -> Result<Config, Box<dyn std::error::Error>> {
+    let mut config = Config::new();
+    for setting in args.iter().filter_map(|arg| arg.split_once('=')) {
+        config = match setting {
+            ("ranks", count) => config.ranks(count.parse()?),
+            ("default", count) => config.default_ranks(count.parse()?),
+            ("devices", devices) => config.devices(devices.parse()?),
+            ("seed", seed) => config.seed(seed.parse()?),
+            ("job", id) => config.job_id(id),
+            ("rendezvous", place) => config.rendezvous(place.parse()?),
+            _ => config,
+        };
+    }
+    Ok(config)
+}
+
+/// Sums the ranks, and prints what this one knows.
+fn describe(world: &Comm) -> Outcome {
+    let mut sum = [world.rank() as u64 + 1];
+    world.all_reduce(&mut sum, Op::Sum)?;
+    let (rank, size, local) = (world.rank(), world.size(), world.local_rank());
+    let (device, seed, job) = (world.device(), world.seed(), world.job_id());
+    println!(
+        "{rank}/{size} sum {} local {local} device {device:?} seed {seed} job {job:?}",
+        sum[0]
+    );
+    Ok(())
+}
+
+/// Ranks print their raw arguments, and exit with `exit=CODE` if they are rank 1.
+fn bootstrap(args: &[String]) -> Outcome {
+    match distworld::bootstrap(config(args)?)? {
+        Role::Rank(world) => {
+            describe(&world)?;
+            println!("args {:?}", std::env::args_os().skip(1).collect::<Vec<_>>());
+            let code = args.iter().find_map(|arg| arg.strip_prefix("exit="));
+            if let Some(code) = code.filter(|_| world.rank() == 1) {
+                std::process::exit(code.parse()?);
+            }
+        }
+        Role::Supervisor(report) => {
+            let codes: Vec<_> = report.ranks().iter().map(|exit| exit.status().code()).collect();
+            println!(
+                "supervisor: {codes:?} culprit {:?}",
+                report.culprit().map(|exit| exit.rank())
+            );
+            if args.iter().any(|arg| arg == "linger") {
+                std::thread::sleep(Duration::MAX);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// With `fail`, rank 1 returns an error while the others wait for it.
+fn launch(args: &[String]) -> Outcome {
+    let code = distworld::launch(config(args)?, |world| {
+        if world.rank() == 1 && args.iter().any(|arg| arg == "fail") {
+            return Err("the data set is missing".into());
+        }
+        describe(&world)
+    });
+    std::process::exit((0..=255).find(|&number| ExitCode::from(number) == code).unwrap_or(2).into())
+}
+
+/// Prints how many threads and descriptors a world of one adds. Linux only.
+fn alone(_: &[String]) -> Outcome {
+    let count = |path: &str| std::fs::read_dir(path).map(Iterator::count);
+    let before = (count("/proc/self/task")?, count("/proc/self/fd")?);
+    let Role::Rank(world) = distworld::bootstrap(Config::new().ranks(1))? else {
+        return Err("a world of one became a supervisor".into());
+    };
+    describe(&world)?;
+    let after = (count("/proc/self/task")?, count("/proc/self/fd")?);
+    println!("added {} threads and {} descriptors", after.0 - before.0, after.1 - before.1);
+    Ok(())
+}
+
+/// A second `init` finds the first one's world, even when only a subgroup keeps it.
+fn twice(_: &[String]) -> Outcome {
+    let half = {
+        let world = distworld::init()?;
+        world.split(Some(world.rank() % 2), 0)?.ok_or("no group")?
+    };
+    describe(&distworld::init()?)?;
+    Ok(half.barrier()?)
+}
+
+/// `spawn-fault HOW`: rank 2 goes wrong in that way, and the others fail in a barrier.
+fn fault(args: &[String]) -> Outcome {
+    /// Makes the culprit the last to exit.
+    struct SlowExit;
+    impl Drop for SlowExit {
+        fn drop(&mut self) {
+            std::thread::sleep(Duration::from_millis(700));
+        }
+    }
+
+    let is_culprit = std::env::var("DIST_RANK")? == "2";
+    let _slow = is_culprit.then(|| SlowExit);
+    if is_culprit && args[0] == "absent" {
+        std::process::exit(0);
+    }
+    let world = distworld::init()?;
+    world.barrier()?;
+    match args[0].as_str() {
+        _ if !is_culprit => Ok(world.barrier()?),
+        "panic" => panic!("the loss is NaN"),
+        "error" => Err("the disk is full".into()),
+        "leave" => std::process::exit(0),
+        "kill" => Ok(signal_hook::low_level::raise(SIGKILL)?),
+        "stop" => Ok(signal_hook::low_level::raise(SIGSTOP)?),
+        other => Err(format!("no fault is named {other}").into()),
+    }
+}
+
+/// Prints `ready PID`, then each signal. Exits with 0 at the one named by the argument.
+fn signals(args: &[String]) -> Outcome {
+    let rank = std::env::var("DIST_RANK")?;
+    let mut signals =
+        signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2])?;
+    println!("ready {}", std::process::id());
+    for signal in &mut signals {
+        let name = signal_hook::low_level::signal_name(signal).unwrap_or("?");
+        println!("rank {rank} got {name}");
+        if args.first().is_some_and(|last| last == name) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Says which streams are terminals, and echoes one line of input.
+fn terminal(_: &[String]) -> Outcome {
+    let rank = std::env::var("DIST_RANK")?;
+    let (input, errors) = (std::io::stdin().is_terminal(), std::io::stderr().is_terminal());
+    println!("rank {rank}: terminal input {input}, errors {errors}");
+    let line = std::io::stdin().lock().lines().next().transpose()?;
+    println!("rank {rank} read {line:?}");
+    Ok(())
+}
+
+/// Prints `ready PID`. Then rank 1 sleeps, and the others wait for it in a barrier.
+fn stuck(_: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    println!("ready {}", std::process::id());
+    if world.rank() == 1 {
+        std::thread::sleep(Duration::MAX);
+    }
+    Ok(world.barrier()?)
+}

@@ -1,0 +1,74 @@
+//! The report and the exit code follow the rank at fault, not those that it brought down.
+
+use dist_tests::{Finished, Process, Signal, run, send_signal};
+
+use super::{ready, report, scenario, script};
+
+#[track_caller]
+fn check(fault: &str, code: i32, fate: &str) -> Finished {
+    let mut command = scenario("-n 4", &format!("spawn-fault {fault}"));
+    if fault == "stop" {
+        command.env("DIST_PEER_TIMEOUT", "5");
+    }
+    // Past the harness's deadline, so that only the supervisor's word can fail a join.
+    let job = run(command.env("DIST_INIT_TIMEOUT", "600").env("RUST_BACKTRACE", "0"));
+    let first_line = report(job.assert_code(code)).lines().next().unwrap();
+    assert!(first_line.starts_with("rank 2 (pid ") && first_line.contains(fate), "{job}");
+    job
+}
+
+#[test]
+fn a_panic_is_the_cause_although_its_rank_exits_last() {
+    let job = check("panic", 101, "exited with code 101");
+    assert!(report(&job).contains("| the loss is NaN"), "{job}");
+}
+
+#[test]
+fn an_error_is_the_cause_although_its_rank_exits_last() {
+    let job = check("error", 1, "exited with code 1");
+    assert!(report(&job).contains("| error: the disk is full"), "{job}");
+}
+
+#[test]
+fn a_killed_rank_is_the_cause() {
+    check("kill", 137, "was killed by SIGKILL");
+}
+
+#[test]
+fn a_rank_that_left_early_is_the_cause_and_the_job_fails() {
+    check("leave", 1, "exited with code 0 while its peers still needed it");
+}
+
+#[test]
+fn a_stopped_rank_is_the_cause() {
+    check("stop", 1, "was stopped");
+}
+
+#[test]
+fn a_rank_that_exits_before_joining_fails_the_join_at_once() {
+    check("absent", 1, "exited with code 0").assert_stderr("rank 2 exited before joining");
+}
+
+#[test]
+fn any_program_gets_its_rank_pid_signal_and_last_lines_reported() {
+    let body = r#"[ $DIST_RANK = 1 ] || exec sleep 1000
+        i=0; while [ $i -lt 50 ]; do i=$((i + 1)); echo line $i >&2; done; exec "$0" idle"#;
+    let job = Process::spawn(&mut script("-n 3", body));
+    let pid = ready(&job, 1)[0];
+    send_signal(pid, Signal::USR2);
+    let job = job.finish();
+    let report = report(job.assert_code(128 + Signal::USR2.as_raw()));
+    assert!(report.starts_with(&format!("rank 1 (pid {pid}) was killed by SIGUSR2")), "{job}");
+    assert!(report.contains("| line 50\n") && report.lines().count() <= 12, "{job}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn where_finds_the_ranks_below_a_supervisor() {
+    let job = Process::spawn(&mut scenario("-n 3", "spawn-stuck"));
+    ready(&job, 3);
+    dist_tests::eventually("the ranks wait in their barrier", || {
+        let answer = run(dist_tests::distworld().args(["where", &job.pid().to_string()]));
+        answer.assert_success().stdout.contains("barrier") && answer.stdout.contains("spawn.rs")
+    });
+}
