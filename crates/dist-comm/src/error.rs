@@ -174,6 +174,7 @@ impl ErrorKind {
             | Self::PeerFailed { peer, .. } => Some(peer.rank),
             Self::Mismatch { theirs, .. } => Some(theirs.peer.rank),
             Self::Timeout { missing, .. } => missing.first().map(|peer| peer.rank),
+            Self::Rendezvous(error) => error.culprit(),
             _ => None,
         }
     }
