@@ -14,6 +14,7 @@
 //!
 //! Everything here panics on failure, with the output that was captured so far.
 
+pub mod hosts;
 pub mod joining;
 mod process;
 mod programs;

@@ -1,0 +1,203 @@
+//! Several hosts on one machine: network namespaces joined by a bridge. Needs root, `ip` and `nft`.
+//!
+//! ```no_run
+//! use dist_tests::hosts::Network;
+//!
+//! let Some(network) = Network::new(2) else { return };
+//! // Ranks 0 and 1 on the first host, 2 and 3 on the second.
+//! let ranks = network.start(&[0, 0, 1, 1], |rank| _ = rank.arg("join-and-idle"));
+//! ranks.iter().for_each(|rank| _ = rank.wait_for_line("ready"));
+//! network.host(1).cut_off();
+//! ```
+//!
+//! The bridge has a namespace of its own, so nothing here touches or reaches the machine's network.
+//! No namespace has a name that could collide or be left behind: each is held by a process that ends
+//! with the test, however the test ends.
+
+use std::ffi::OsStr;
+use std::io::{Read, Write};
+use std::net::Ipv4Addr;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use crate::{Process, command, rank_path, run, skip};
+
+/// Hosts named `host0`, `host1`, ..., each with `lo` and an `eth0` on one bridge.
+pub struct Network {
+    hosts: Vec<Host>,
+    next_port: AtomicU16,
+}
+
+/// A machine with its own interfaces, name and mounts. It shares our files and process ids.
+pub struct Host {
+    namespace: Namespace,
+    address: Ipv4Addr,
+    switch: Arc<Namespace>,
+    /// Its link's name on the switch.
+    port: String,
+}
+
+impl Network {
+    /// Makes `count` hosts, or says why the calling test is skipped.
+    #[track_caller]
+    pub fn new(count: u8) -> Option<Self> {
+        let can = |program, args: &[&str]| {
+            command(program).args(args).output().is_ok_and(|output| output.status.success())
+        };
+        if !can("unshare", &["--net", "--uts", "--mount", "ip", "link"]) || !can("nft", &["-v"]) {
+            skip("several hosts need root, iproute2 and nftables");
+            return None;
+        }
+        let switch = Arc::new(Namespace::new());
+        switch.run(&["ip", "link", "add", "name", "bridge", "up", "type", "bridge"]);
+        let hosts = (0..count).map(|index| Host::new(&switch, index)).collect();
+        Some(Self { hosts, next_port: AtomicU16::new(29_500) })
+    }
+
+    /// One of the hosts.
+    pub fn host(&self, index: usize) -> &Host {
+        &self.hosts[index]
+    }
+
+    /// The bytes that have crossed the bridge, headers included.
+    pub fn bytes_crossed(&self) -> u64 {
+        self.hosts.iter().map(Host::bytes_sent).sum()
+    }
+
+    /// One command of the rank program for each rank of a new job, with no launcher. Rank `r` is on
+    /// host `layout[r]`, and rank 0 serves the store. The caller adds a scenario.
+    pub fn ranks(&self, layout: &[usize]) -> Vec<Command> {
+        let port = self.next_port.fetch_add(1, Ordering::Relaxed);
+        let store = format!("tcp://{}:{port}", self.host(layout[0]).address);
+        let rank = |(rank, &host): (usize, &usize)| {
+            let mut command = self.host(host).command(rank_path());
+            command.env("DIST_RANK", rank.to_string()).env("DIST_WORLD", layout.len().to_string());
+            command.envs([("DIST_RENDEZVOUS", &*store), ("DIST_KEY", "the key of a test job")]);
+            // Ranks give up before the harness does, so that a failure shows their reasons.
+            command.env("DIST_INIT_TIMEOUT", "45");
+            command
+        };
+        layout.iter().enumerate().map(rank).collect()
+    }
+
+    /// Starts the commands of [`ranks`](Self::ranks), once `prepare` has added to each.
+    #[track_caller]
+    pub fn start(&self, layout: &[usize], mut prepare: impl FnMut(&mut Command)) -> Vec<Process> {
+        let mut ranks = self.ranks(layout);
+        ranks.iter_mut().for_each(&mut prepare);
+        ranks.iter_mut().map(Process::spawn).collect()
+    }
+}
+
+impl Host {
+    fn new(switch: &Arc<Namespace>, index: u8) -> Self {
+        let (host, address) = (Namespace::new(), Ipv4Addr::new(10, 77, 0, index + 1));
+        let (port, pid) = (format!("port{index}"), host.holder.id().to_string());
+        let pair = ["type", "veth", "peer", "name", "eth0", "netns", &pid];
+        switch.run(&[&["ip", "link", "add", "name", &port], &pair[..]].concat());
+        switch.run(&["ip", "link", "set", "dev", &port, "master", "bridge", "up"]);
+        host.run(&["ip", "address", "add", &format!("{address}/24"), "dev", "eth0"]);
+        host.run(&["ip", "link", "set", "dev", "eth0", "up"]);
+        host.run(&["ip", "link", "set", "dev", "lo", "up"]);
+        host.run(&["hostname", &format!("host{index}")]);
+        Self { namespace: host, address, switch: Arc::clone(switch), port }
+    }
+
+    /// Its address on the bridge.
+    pub fn address(&self) -> Ipv4Addr {
+        self.address
+    }
+
+    /// A [`command`] that runs on this host. The started process is `program` itself.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.namespace.command(program)
+    }
+
+    /// Runs a program with arguments on this host, such as `ip` or `mount`, and panics if it fails.
+    #[track_caller]
+    pub fn run(&self, words: &[&str]) {
+        self.namespace.run(words);
+    }
+
+    /// The bytes that it has sent to the bridge, headers included.
+    pub fn bytes_sent(&self) -> u64 {
+        self.counter(8)
+    }
+
+    /// The bytes that it has received from the bridge, headers included.
+    pub fn bytes_received(&self) -> u64 {
+        self.counter(0)
+    }
+
+    fn counter(&self, column: usize) -> u64 {
+        let table =
+            std::fs::read_to_string(format!("/proc/{}/net/dev", self.namespace.holder.id()));
+        let table = table.expect("the host's holder is alive");
+        let row = table.lines().find_map(|line| line.trim_start().strip_prefix("eth0:"));
+        row.and_then(|row| row.split_whitespace().nth(column)?.parse().ok())
+            .expect("eth0 is listed")
+    }
+
+    /// Has the bridge silently drop all traffic to and from this host. Its own ranks still reach each
+    /// other.
+    #[track_caller]
+    pub fn cut_off(&self) {
+        let port = &self.port;
+        let rules = format!(
+            "table bridge {port} {{
+                chain cut {{ type filter hook forward priority 0; iif {port} drop; oif {port} drop; }}
+            }}"
+        );
+        self.switch.run(&["nft", &rules]);
+    }
+
+    /// Lowers the MTU of its port on the bridge, unknown to the host itself.
+    #[track_caller]
+    pub fn drop_packets_above(&self, mtu: u32) {
+        self.switch.run(&["ip", "link", "set", "dev", &self.port, "mtu", &mtu.to_string()]);
+    }
+
+    /// Undoes [`cut_off`](Self::cut_off).
+    #[track_caller]
+    pub fn reconnect(&self) {
+        self.switch.run(&["nft", "delete", "table", "bridge", &self.port]);
+    }
+}
+
+/// New network, name and mount namespaces, held by a `cat` that ends when its input closes.
+struct Namespace {
+    holder: Child,
+}
+
+impl Namespace {
+    fn new() -> Self {
+        let mut cat = command("unshare");
+        cat.args(["--net", "--uts", "--mount", "--propagation=private", "cat"]);
+        let holder = cat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut this = Self { holder: holder.expect("unshare starts") };
+        // Until `cat` echoes, entering the process's namespaces would enter the machine's own.
+        this.holder.stdin.as_mut().expect("piped").write_all(b"\n").expect("unshare runs");
+        this.holder.stdout.as_mut().expect("piped").read_exact(&mut [0]).expect("unshare runs");
+        this
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = command("nsenter");
+        command.args(["--net", "--uts", "--mount", "--wd", "--target"]);
+        command.arg(self.holder.id().to_string()).arg("--").arg(program);
+        command
+    }
+
+    #[track_caller]
+    fn run(&self, words: &[&str]) {
+        run(self.command(words[0]).args(&words[1..])).assert_success();
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        let _ = self.holder.kill();
+        let _ = self.holder.wait();
+    }
+}

@@ -1,0 +1,3 @@
+//! Worlds that span several hosts, which are network namespaces on one bridge.
+
+mod network;
