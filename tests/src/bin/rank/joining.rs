@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use dist_env::{Contract, Settings, Vars};
+use distworld::Op;
 
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
     ("join-sum", sum),
+    ("join-and-idle", idle),
     ("join-twice", twice),
     ("join-after-crash", after_crash),
     ("join-without", without),
@@ -15,12 +17,22 @@ pub const SCENARIOS: &[Scenario] = &[
     ("join-and-hold", hold),
 ];
 
+/// The program that has to work, unchanged, under every launcher.
 fn sum(_: &[String]) -> Outcome {
-    let mut x = exchange()?;
-    let d = Instant::now() + Settings::from_vars(&Vars::from_process())?.init_timeout.unwrap();
-    let sum: u8 = x.all_gather(&[x.rank() as u8 + 1], d)?.iter().map(|v| v[0]).sum();
-    println!("joined as rank {} of {}, sum {sum}", x.rank(), x.size());
+    let world = distworld::init()?;
+    let mut sum = [world.rank() as f32 + 1.0];
+    world.all_reduce(&mut sum, Op::Sum)?;
+    println!("joined as rank {} of {}, sum {}", world.rank(), world.size(), sum[0]);
     Ok(())
+}
+
+/// Prints `ready` once it has joined, and stays until it is killed.
+fn idle(_: &[String]) -> Outcome {
+    let _world = distworld::init()?;
+    println!("ready");
+    loop {
+        std::thread::park();
+    }
 }
 
 /// Joins, closes the world, and joins again.
@@ -33,7 +45,9 @@ fn after_crash(args: &[String]) -> Outcome {
     if std::fs::exists(&args[0])? {
         return sum(&[]);
     }
-    let world = exchange()?;
+    let world = distworld::init()?;
+    // The others may already hear of the crash here, and must not use up a restart of their own.
+    let _ = world.barrier();
     if world.rank() + 1 == world.size() {
         std::fs::write(&args[0], "")?;
         std::process::exit(1);
