@@ -170,6 +170,9 @@ impl Generation {
                 return Ok(verdict);
             }
             self.number = self.number.saturating_add(1);
+            if Instant::now() >= deadline {
+                return Err(self.give_up(store, deadline));
+            }
         }
     }
 

@@ -166,6 +166,23 @@ fn a_loopback_address_binds_only_loopback() {
 }
 
 #[test]
+fn rank_0_serves_under_an_alias_that_it_does_not_know_and_warns_without_a_key() {
+    for key in [None, Some(Key::new("secret"))] {
+        let port = free_address().port();
+        let warnings = on_ranks(0..2, |rank| {
+            // The alias is no valid DNS name, so a lookup would fail without asking any server.
+            let at = format!("tcp://{}:{port}", ["front..door", "127.0.0.1"][rank]);
+            let contract = Contract::detect(&rank_vars(rank, 2, &at)).unwrap().unwrap();
+            let mut warnings = 0;
+            let exchange = dist_rdzv::join(&contract, key.as_ref(), later(), |_| warnings += 1);
+            assert_one_world(&mut *exchange.unwrap(), "alias");
+            warnings
+        });
+        assert_eq!(warnings, [usize::from(key.is_none()), 0]);
+    }
+}
+
+#[test]
 fn ranks_are_all_clients_of_torchruns_store() {
     let agent = loopback_server(Access::open());
     on_ranks(0..3, |rank| {
