@@ -5,3 +5,4 @@ mod doctor;
 mod harness;
 mod supervisor;
 mod testing;
+mod train;
