@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+mod bench;
 mod doctor;
 mod env;
 mod run;
@@ -16,6 +17,7 @@ mod whereabouts;
 enum Cli {
     Run(run::Args),
     Env(env::Args),
+    Bench(bench::Args),
     Doctor(doctor::Args),
     Where(whereabouts::Args),
 }
@@ -24,6 +26,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse() {
         Cli::Run(args) => run::main(args),
         Cli::Env(args) => env::main(args),
+        Cli::Bench(args) => bench::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Where(args) => whereabouts::main(args),
     };

@@ -1,0 +1,47 @@
+//! The timing method.
+//!
+//! The peers' programs in `xtask/peers` follow the same one: change them together.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use distworld::{Comm, Op};
+
+use super::work::{Collective, Number, Work};
+use super::{Args, memory};
+
+/// A batch moves about this much, in 2 to 500 calls.
+const BATCH_BYTES: usize = 32 << 20;
+
+pub struct Measured {
+    /// For one call: the median batch, where a batch takes as long as its slowest rank.
+    pub seconds: f64,
+    /// The most that any rank's process has held beyond its buffers.
+    pub extra_bytes: usize,
+}
+
+pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Measured> {
+    let collective = args.collective;
+    let mut work = Work::<T>::new(world, collective, bytes)?;
+    work.fill();
+    work.call(1)?;
+    work.check()?;
+
+    let calls =
+        args.calls.map_or((BATCH_BYTES / bytes.max(1)).clamp(2, 500), |calls| calls as usize);
+    let trips = if collective == Collective::PingPong { 2 * calls } else { calls };
+    let mut times = vec![0.0; args.batches.into()];
+    for time in &mut times {
+        work.fill();
+        world.barrier()?;
+        let start = Instant::now();
+        work.call(calls)?;
+        *time = start.elapsed().as_secs_f64() / trips as f64;
+    }
+    world.all_reduce(&mut times, Op::Max)?;
+    times.sort_by(f64::total_cmp);
+
+    let mut extra_bytes = [memory::peak_resident()?.saturating_sub(work.buffer_bytes())];
+    world.all_reduce(&mut extra_bytes, Op::Max)?;
+    Ok(Measured { seconds: times[times.len() / 2], extra_bytes: extra_bytes[0] })
+}
