@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+mod bench;
 mod command;
 mod fuzz;
 mod interop;
@@ -19,6 +20,7 @@ enum Chore {
     MultiprocTest(test::MultiprocArgs),
     Interop(interop::Args),
     Fuzz(fuzz::Args),
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
         Chore::MultiprocTest(args) => test::multiproc(args),
         Chore::Interop(args) => interop::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
+        Chore::Bench(args) => bench::main(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
