@@ -22,6 +22,7 @@
 //! ```
 
 mod api;
+mod backend;
 mod call;
 mod control;
 mod engine;
@@ -40,6 +41,7 @@ pub use api::{
     ANY_SOURCE, ANY_TAG, Communicator, Mesh, Nonblocking, Operator, Plain, Request, Status,
     Transport,
 };
+pub use backend::{check_backend, is_available};
 pub use control::whereabouts;
 pub use error::{Error, ErrorKind, Peer, Result, Side};
 pub use half::{bf16, f16};

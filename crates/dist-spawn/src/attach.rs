@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use dist_comm::{Communicator, Options};
-use dist_env::{Contract, JobId, Launcher, Settings, Vars, device_for, var};
+use dist_env::{Backend, Contract, JobId, Launcher, Settings, Vars, device_for, var};
 
 use crate::blame::{Note, Outbox};
 use crate::output::say;
@@ -17,6 +17,8 @@ pub struct Member {
     pub communicator: Communicator,
     /// What started this process, if anything did.
     pub launcher: Option<Launcher>,
+    /// The backend that was asked for.
+    pub backend: Backend,
     /// The job's name, if it has one.
     pub job_id: Option<JobId>,
     /// The job's seed; 0 if none was given.
@@ -40,6 +42,7 @@ impl Member {
         Ok(Self {
             communicator: Communicator::alone(),
             launcher: None,
+            backend: settings.backend.unwrap_or_default(),
             job_id: settings.job_id,
             seed: settings.seed.unwrap_or(0),
             device,
@@ -70,6 +73,16 @@ pub fn attach_with(
 ) -> dist_comm::Result<Option<Member>> {
     let settings = config.settings(vars)?;
     let Some(contract) = Contract::detect_with(vars, &settings)? else { return Ok(None) };
+    join(contract, config, &settings, vars, adjust).map(Some)
+}
+
+fn join(
+    contract: Contract,
+    config: &Config,
+    settings: &Settings,
+    vars: &Vars,
+    adjust: impl FnOnce(Options) -> Options,
+) -> dist_comm::Result<Member> {
     contract.warnings.iter().for_each(warn);
     // Before joining where possible, so that a wrong size waits for nobody.
     if let Some(world) = contract.world {
@@ -78,27 +91,28 @@ pub fn attach_with(
     let communicator = if contract.world == Some(1) {
         Communicator::alone()
     } else {
-        let deadline = join_deadline(&settings);
+        let deadline = join_deadline(settings);
         let blame = blame_hook(&contract, vars);
         let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
             .map_err(dist_comm::Error::from)
             .inspect_err(tell)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
-        let options = options(&contract, &settings, deadline).on_failure(blame);
+        let options = options(&contract, settings, deadline).on_failure(blame);
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(tell)?
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());
     let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
-    Ok(Some(Member {
+    Ok(Member {
         launcher: Some(contract.launcher),
+        backend: settings.backend.unwrap_or_default(),
         job_id: contract.job_id,
         seed: contract.seed.unwrap_or(0),
         device: named.or(device_for(Some(local_rank), vars)?),
         local_rank,
         local_size: contract.local_world.unwrap_or(communicator.local_size().max(local_rank + 1)),
         communicator,
-    }))
+    })
 }
 
 pub(crate) fn warn(warning: impl std::fmt::Display) {

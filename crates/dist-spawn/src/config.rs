@@ -179,8 +179,8 @@ impl Config {
         self.grace.unwrap_or(Self::DEFAULT_GRACE).min(Duration::from_secs(u32::MAX.into()))
     }
 
-    /// Checks the config, and merges it with the variables.
-    pub(crate) fn settings(&self, vars: &Vars) -> Result<Settings, Error> {
+    /// Checks the config, and merges it with the variables, which win.
+    pub fn settings(&self, vars: &Vars) -> Result<Settings, Error> {
         let refuse = |why: String| Err(Error::Config(why));
         let mut own = self.settings.clone();
         if let Some(id) = &self.job_id {

@@ -14,6 +14,7 @@
 //! | Call | Under a launcher | With none |
 //! |---|---|---|
 //! | [`init`] | joins its world | a world of one |
+//! | [`init_backend`] | joins its world, over a chosen [`Backend`] | an error if strict, or else a world of one |
 //! | [`attach`] | joins its world | an error |
 //! | [`bootstrap`], [`launch`] | joins its world | starts the configured ranks, and supervises them |
 //!
@@ -24,6 +25,7 @@
 #![forbid(unsafe_code)]
 
 mod comm;
+mod groups;
 mod start;
 pub mod testing;
 
@@ -31,4 +33,4 @@ pub use comm::Comm;
 pub use dist_comm::*;
 pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
 pub use dist_spawn::{Bind, Config, Devices, RankExit, Report};
-pub use start::{Role, attach, bootstrap, init, launch};
+pub use start::{Role, attach, bootstrap, default_group, init, init_backend, launch};

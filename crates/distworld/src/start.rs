@@ -1,25 +1,24 @@
-//! The ways in which a process becomes a rank, and the one process-wide cache of its world.
-//!
-//! The cache holds no handle of its own, so the program's last drop still says goodbye.
+//! The ways in which a process becomes a rank.
 
-use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 
-use dist_comm::Result;
-use dist_env::Vars;
+use dist_comm::{Error, Result, check_backend};
+use dist_env::{Backend, Vars, var};
 use dist_spawn::{Config, Member, Report};
 
 use crate::Comm;
+use crate::groups::{self, Wanted};
 
-static WORLD: Mutex<Weak<Member>> = Mutex::new(Weak::new());
-
-thread_local! {
-    /// The world of a test whose ranks are threads.
-    static THREADS_WORLD: RefCell<Weak<Member>> = const { RefCell::new(Weak::new()) };
-}
+/// Why a strict init fails with no launcher.
+const NEEDS: &str = "no launcher's variables are set, so there is no group to join. Each backend needs:
+  any, shm, tcp (ring): `distworld run`, torchrun, mpirun, srun or mlx.launch; or by hand, MLX_RANK and \
+MLX_HOSTFILE, or RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or DIST_RANK, DIST_WORLD and DIST_RENDEZVOUS
+  mlx-ring: MLX_RANK and MLX_HOSTFILE
+  rdma (jaccl): an RDMA device, and a launcher or MLX_RANK, MLX_IBV_DEVICES and MLX_JACCL_COORDINATOR
+  nccl: a GPU, and a launcher or MLX_RANK, MLX_WORLD_SIZE, NCCL_HOST_IP and NCCL_PORT";
 
 /// What [`bootstrap`] made of this process.
 #[derive(Debug)]
@@ -33,17 +32,59 @@ pub enum Role {
 
 /// Joins the world that a launcher started. With no launcher, this process is a world of one.
 ///
-/// While any handle on the world lives, another call returns the same world.
+/// This is [`init_backend`]`(false, Backend::Any)`: while any handle on the world lives, and it has
+/// not failed or been closed, another call returns the same world.
+///
+/// # Errors
+/// If the launcher's variables are faulty or half set, or the ranks cannot join.
 pub fn init() -> Result<Comm> {
-    let (config, vars) = (Config::new(), Vars::from_process());
-    let world = cached_or(
-        |_| true,
-        || match dist_spawn::attach(&config, &vars)? {
-            Some(member) => Ok(Some(member)),
-            None => Ok(Some(Member::alone(&config, &vars)?)),
-        },
-    )?;
-    Ok(Comm::world(world.expect("either way there is a member")))
+    init_backend(false, Backend::Any)
+}
+
+/// Joins the launcher's world over `backend`. With no launcher, that is an error if `strict`, and
+/// otherwise a world of one.
+///
+/// A process has one group for each backend, which later calls return while any handle on it
+/// lives. [`Backend::Any`] returns the [`default_group`], or else forms the one that `DIST_BACKEND`
+/// names. A group that has failed or been closed is forgotten, so the next call forms a new one.
+/// Forming is collective: every rank must ask for the same backends in the same order.
+///
+/// ```
+/// use distworld::Backend;
+///
+/// let backend: Backend = "ring".parse()?;
+/// assert!(distworld::is_available(backend));
+/// // No launcher started this example.
+/// assert!(distworld::init_backend(true, backend).is_err());
+/// assert_eq!(distworld::init_backend(false, backend)?.size(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// Those of [`init`], and if the backend is not available or the ranks ask for different ones.
+pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
+    let member = groups::find_or(Wanted { backend, may_be_alone: !strict }, || {
+        let (config, mut vars) = (Config::new(), Vars::from_process());
+        if backend != Backend::Any {
+            vars.set(var::BACKEND, backend.name());
+        }
+        match dist_spawn::attach(&config, &vars)? {
+            None if !strict => Ok(Some(Member::alone(&config, &vars)?)),
+            member => Ok(member),
+        }
+    })?;
+    let member = member.ok_or_else(|| Error::launch(NEEDS))?;
+    // A launcher's world of one formed without trying the backend.
+    if strict && member.communicator.size() == 1 {
+        check_backend(backend)?;
+    }
+    Ok(Comm::world(member))
+}
+
+/// The first group that this process formed and that still works, which is the one that [`init`]
+/// returns. It never joins and never blocks, so a library can use it on one rank alone.
+pub fn default_group() -> Option<Comm> {
+    groups::find(Wanted { backend: Backend::Any, may_be_alone: true }).map(Comm::world)
 }
 
 /// Joins the world that a launcher started. It is an error if there is no launcher, or if it
@@ -82,7 +123,7 @@ pub fn bootstrap(config: Config) -> Result<Role> {
         return Ok(Role::Supervisor(report));
     }
     let world = Comm::world(Arc::new(Member::alone(&config, &vars)?));
-    install_for_process(&world);
+    groups::install_for_process(&world);
     Ok(Role::Rank(world))
 }
 
@@ -118,34 +159,11 @@ fn fail(error: impl Display) -> ExitCode {
 }
 
 fn try_attach(config: &Config, vars: &Vars) -> Result<Option<Comm>> {
-    let has_launcher = |member: &Member| member.launcher.is_some();
-    let Some(member) = cached_or(has_launcher, || dist_spawn::attach(config, vars))? else {
+    let backend = config.settings(vars)?.backend.unwrap_or_default();
+    let wanted = Wanted { backend, may_be_alone: false };
+    let Some(member) = groups::find_or(wanted, || dist_spawn::attach(config, vars))? else {
         return Ok(None);
     };
     member.check_size(config)?;
     Ok(Some(Comm::world(member)))
-}
-
-/// The cached world if it `suits`, or else the one that `join` gives.
-fn cached_or(
-    suits: impl Fn(&Member) -> bool,
-    join: impl FnOnce() -> Result<Option<Member>>,
-) -> Result<Option<Arc<Member>>> {
-    if let Some(member) = THREADS_WORLD.with_borrow(Weak::upgrade) {
-        return Ok(Some(member));
-    }
-    // Held while joining, so that two threads cannot both join as this rank.
-    let mut cache = WORLD.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(member) = cache.upgrade().filter(|member| suits(member)) {
-        return Ok(Some(member));
-    }
-    Ok(join()?.map(Arc::new).inspect(|member| *cache = Arc::downgrade(member)))
-}
-
-pub(crate) fn install_for_process(world: &Comm) {
-    *WORLD.lock().unwrap_or_else(PoisonError::into_inner) = world.downgrade();
-}
-
-pub(crate) fn install_for_thread(world: &Comm) {
-    THREADS_WORLD.set(world.downgrade());
 }

@@ -100,13 +100,6 @@ pub(crate) fn join(
     deadline: Instant,
 ) -> Result<(Roster, Arc<Lease>)> {
     let (rank, size) = (exchange.rank(), exchange.size());
-    if !matches!(options.backend, Backend::Any | Backend::Shm | Backend::Tcp) {
-        return Err(ErrorKind::Unsupported(format!(
-            "the {} backend; choose any, shm or tcp",
-            options.backend
-        ))
-        .into());
-    }
     if rank >= size || size > MAX_RANKS {
         let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_RANKS} ranks");
         return Err(ErrorKind::InvalidArgument(reason).into());
@@ -129,6 +122,7 @@ pub(crate) fn join(
     let agree = |describe: &dyn Fn(usize) -> String| check_agreement(&everyone, rank, describe);
     agree(&|rank| format!("belongs to job {:?}", everyone[rank].job_id))?;
     agree(&|rank| format!("asked for backend {}", everyone[rank].backend))?;
+    crate::backend::admit(options.backend)?;
 
     let is_local = everyone.iter().all(|other| other.network == me.network)
         || everyone.iter().all(|other| other.store_is_loopback);

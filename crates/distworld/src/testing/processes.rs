@@ -127,6 +127,6 @@ fn join(plan: &World, rank: usize, vars: &Vars) -> crate::Result<Comm> {
         false => options.on_call(plan.faults.hook(rank, plan.ranks, die)),
     })?;
     let world = Comm::world(Arc::new(member.ok_or(dist_spawn::Error::NoLauncher)?));
-    crate::start::install_for_process(&world);
+    crate::groups::install_for_process(&world);
     Ok(world)
 }

@@ -64,7 +64,7 @@ impl Run<'_> {
             fail(error.culprit().is_some(), format!("rank {rank} could not join: {error}"));
         });
         let world = world.ok()?;
-        crate::start::install_for_thread(&world);
+        crate::groups::install_for_thread(&world);
         let outcome = catch_unwind(AssertUnwindSafe(|| body(world.clone())));
         if seen.killed.load(Ordering::SeqCst) {
             return None;
