@@ -58,24 +58,25 @@ fn swap_with_sibling(
             .for_each(|left_index| block.send(base + left_index, value));
         Some((left, value))
     } else {
-        let from = if index < served {
-            middle + index % right_len
-        } else {
-            block.rank - (served << (index / served).ilog2())
-        };
-        let right = block.receive_fold(from, right_len, value.len);
+        let right = block.scratch(right_len, value.len);
+        if index < served {
+            block.receive(middle + index % right_len, right);
+        }
         if index < right_len {
             block.send(middle + index, value);
         }
         Some((value, right))
     };
 
-    // The relay is the one place where the two ends of a transfer are in different stages. It has a
-    // stage to itself only in a world that needs one, and is a tree, so it cannot deadlock.
+    // The relay is the one place where a step depends on a transfer of its own stage. It is a tree,
+    // so it cannot deadlock. It has a stage to itself only in a world that needs one.
     if !size.is_power_of_two() {
         block.next_stage();
     }
     if let Some((_, right)) = operands.filter(|_| block.rank < middle) {
+        if index >= served {
+            block.receive(block.rank - (served << (index / served).ilog2()), right);
+        }
         let reaches = std::iter::successors(Some(served), |reach| Some(reach * 2));
         let reaches =
             reaches.take_while(|reach| index + reach < distance).filter(|&reach| index < reach);
