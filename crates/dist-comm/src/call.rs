@@ -15,6 +15,7 @@ pub(crate) type Site = &'static Location<'static>;
 macro_rules! call_kinds {
     ($($kind:ident $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[cfg_attr(not(feature = "serde"), allow(dead_code))]
         pub(crate) enum Kind { $($kind,)* }
         const KIND_NAMES: &[&str] = &[$($name,)*];
     };
