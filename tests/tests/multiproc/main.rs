@@ -4,6 +4,7 @@ mod becoming;
 mod bench;
 mod doctor;
 mod harness;
+mod joining;
 mod supervisor;
 mod testing;
 mod train;
