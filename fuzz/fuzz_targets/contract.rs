@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         }
     }
     // These name files to open; their contents have a target of their own.
-    vars.remove("MLX_HOSTFILE").remove("MLX_IBV_DEVICES");
+    vars.remove("MLX_HOSTFILE").remove("MLX_IBV_DEVICES").remove("JACCL_IBV_DEVICES");
     if let Ok(Some(found)) = Contract::detect(&vars) {
         assert!(found.rank < found.world.unwrap_or(MAX_WORLD));
         assert_eq!(found.meeting == Meeting::Alone, found.world == Some(1));

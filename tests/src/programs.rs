@@ -20,6 +20,7 @@ const LAUNCHER_PREFIXES: &[&str] = &[
     "MPI_",
     "HYDRA_",
     "MLX_",
+    "JACCL_",
 ];
 const LAUNCHER_NAMES: &[&str] = &["RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"];
 

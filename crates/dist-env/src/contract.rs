@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Detection, Endpoint, JobId, Meeting, ParseError, Result, Settings, Vars, Warning};
+use crate::{
+    Cabling, Detection, Endpoint, JobId, Meeting, ParseError, Result, Settings, Vars, Warning,
+};
 
 /// The largest world, which also bounds every list that is expanded from a variable.
 pub const MAX_WORLD: usize = 1 << 20;
@@ -90,6 +92,8 @@ pub struct Contract {
     pub size_source: Option<Endpoint>,
     /// Each rank's addresses from MLX's host file. Empty without one.
     pub ring: Vec<Vec<Endpoint>>,
+    /// This rank's row of JACCL's device matrix, if there is one.
+    pub cabling: Option<Cabling>,
     /// What the user should be told before joining.
     pub warnings: Vec<Warning>,
 }
@@ -122,6 +126,7 @@ impl Contract {
             meeting: Meeting::Alone,
             size_source: None,
             ring: Vec::new(),
+            cabling: None,
             warnings: Vec::new(),
         }
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{ParseError, Rendezvous, Result, Vars, var};
+use crate::{ParseError, RdmaPort, Rendezvous, Result, Vars, var};
 
 /// What the user chose. `None` leaves a setting to the next source, or to its default.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub struct Settings {
     pub key: Option<Key>,
     /// `DIST_IFACE`.
     pub iface: Option<String>,
+    /// `DIST_RDMA_DEVICES`.
+    pub rdma_devices: Option<Vec<RdmaPort>>,
     /// `DIST_JOB_ID`.
     pub job_id: Option<JobId>,
     /// `DIST_SEED`.
@@ -58,6 +60,8 @@ impl Settings {
             op_timeout: op_timeout.flatten(),
             key: vars.get(var::KEY).map(|key| Key::new(key.as_encoded_bytes().trim_ascii())),
             iface: vars.text(var::IFACE)?.map(str::to_owned),
+            rdma_devices: vars
+                .parse_with(var::RDMA_DEVICES, |text| text.split(',').map(str::parse).collect())?,
             job_id: vars.parse(var::JOB_ID)?,
             seed: vars.number(var::SEED)?,
             rendezvous: vars.parse(var::RENDEZVOUS)?,
@@ -75,6 +79,7 @@ impl Settings {
             op_timeout: self.op_timeout.or(fallback.op_timeout),
             key: self.key.or(fallback.key),
             iface: self.iface.or(fallback.iface),
+            rdma_devices: self.rdma_devices.or(fallback.rdma_devices),
             job_id: self.job_id.or(fallback.job_id),
             seed: self.seed.or(fallback.seed),
             rendezvous: self.rendezvous.or(fallback.rendezvous),

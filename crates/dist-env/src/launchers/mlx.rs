@@ -5,38 +5,53 @@ use std::io::Read;
 
 use serde_json::Value;
 
-use super::{Reading, read_endpoint, read_identity, read_size};
-use crate::{Contract, Endpoint, Launcher, MAX_WORLD, Meeting, Rendezvous, Result, Vars};
+use super::{Reading, jaccl, read_endpoint, read_identity, read_size};
+use crate::{Backend, Contract, Endpoint, Launcher, MAX_WORLD, Meeting, Rendezvous, Result, Vars};
 
 const RANK: &str = "MLX_RANK";
 const WORLD: &str = "MLX_WORLD_SIZE";
 const HOST_FILE: &str = "MLX_HOSTFILE";
-const DEVICE_FILE: &str = "MLX_IBV_DEVICES";
-const COORDINATOR: &str = "MLX_JACCL_COORDINATOR";
 
-pub(super) const VARIABLES: &[&str] = &[RANK, WORLD, HOST_FILE, DEVICE_FILE, COORDINATOR];
+pub(super) const VARIABLES: &[&str] = &[
+    RANK,
+    WORLD,
+    HOST_FILE,
+    jaccl::RANK[0],
+    jaccl::DEVICE_FILE[0],
+    jaccl::DEVICE_FILE[1],
+    jaccl::COORDINATOR[0],
+    jaccl::COORDINATOR[1],
+];
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-pub(super) fn read(vars: &Vars) -> Result<Reading> {
+pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
     let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
-    let rank = vars.number(RANK)?.ok_or_else(|| vars.missing(RANK, because))?;
-    let (mut contract, endpoint) = match vars.first_set(&[HOST_FILE, DEVICE_FILE, WORLD]) {
-        Some(HOST_FILE) => return ring(vars, rank),
-        Some(DEVICE_FILE) => {
-            let contract = listed_in(vars, DEVICE_FILE, rank, read_rows(vars, DEVICE_FILE)?.len())?;
-            let coordinator = vars.parse::<Endpoint>(COORDINATOR)?;
-            (contract, coordinator.ok_or_else(|| vars.missing(COORDINATOR, DEVICE_FILE)))
+    // As in MLX, a host file comes before a device matrix, unless RDMA is asked for by name.
+    let matrix = vars.first_set(&jaccl::DEVICE_FILE);
+    let matrix = matrix.filter(|_| !vars.has(HOST_FILE) || backend == Some(Backend::Rdma));
+    let (mut contract, endpoint) = if let Some(file) = matrix {
+        jaccl::read(vars, file)?
+    } else if let Some(name) = vars.first_set(&[jaccl::RANK[0]]).filter(|_| !vars.has(RANK)) {
+        return Err(vars.missing(jaccl::DEVICE_FILE[0], name));
+    } else {
+        let rank = vars.number(RANK)?.ok_or_else(|| vars.missing(RANK, because))?;
+        match vars.first_set(&[HOST_FILE, WORLD]) {
+            Some(HOST_FILE) => return ring(vars, rank),
+            Some(_) => (
+                read_identity(Launcher::Mlx, vars, [RANK, WORLD], RANK)?,
+                read_endpoint(vars, ["NCCL_HOST_IP", "NCCL_PORT"], WORLD),
+            ),
+            None => {
+                let coordinator = vars.first_set(&jaccl::COORDINATOR);
+                let name = coordinator.map_or(HOST_FILE, |_| jaccl::DEVICE_FILE[1]);
+                return Err(vars.missing(name, coordinator.unwrap_or(RANK)));
+            }
         }
-        Some(_) => (
-            read_identity(Launcher::Mlx, vars, [RANK, WORLD], RANK)?,
-            read_endpoint(vars, ["NCCL_HOST_IP", "NCCL_PORT"], WORLD),
-        ),
-        None => return Err(vars.missing(HOST_FILE, RANK)),
     };
     // Ranks that meet on loopback share a host.
     if endpoint.as_ref().is_ok_and(Endpoint::is_loopback) {
-        (contract.local_rank, contract.local_world) = (Some(rank), contract.world);
+        (contract.local_rank, contract.local_world) = (Some(contract.rank), contract.world);
         contract.node = Some(0);
     }
     Ok(Reading::rank(contract, endpoint.map(|at| Meeting::At(Rendezvous::Tcp(at)))))
@@ -44,7 +59,7 @@ pub(super) fn read(vars: &Vars) -> Result<Reading> {
 
 fn ring(vars: &Vars, rank: usize) -> Result<Reading> {
     let rows = read_rows(vars, HOST_FILE)?;
-    let mut contract = listed_in(vars, HOST_FILE, rank, rows.len())?;
+    let mut contract = listed_in(vars, HOST_FILE, (RANK, rank), rows.len())?;
     if rows.is_empty() {
         return Ok(Reading::rank(contract, Ok(Meeting::Alone)));
     }
@@ -75,11 +90,16 @@ fn addresses(row: &Value) -> Result<Vec<Endpoint>, String> {
 }
 
 /// The contract of a world that has one rank for each row of a file.
-fn listed_in(vars: &Vars, file: &'static str, rank: usize, rows: usize) -> Result<Contract> {
+pub(super) fn listed_in(
+    vars: &Vars,
+    file: &'static str,
+    (rank_name, rank): (&'static str, usize),
+    rows: usize,
+) -> Result<Contract> {
     let world = rows.max(1);
     if rank >= world {
         let reason = format!("{file}={:?} lists {rows} ranks", vars.shown(file));
-        return Err(vars.invalid(RANK, reason));
+        return Err(vars.invalid(rank_name, reason));
     }
     if read_size(vars, WORLD)?.is_some_and(|stated| stated != world) {
         return Err(vars.invalid(WORLD, format!("{file} lists {rows} ranks")));
@@ -88,7 +108,7 @@ fn listed_in(vars: &Vars, file: &'static str, rank: usize, rows: usize) -> Resul
 }
 
 /// The rows of the JSON list in the file that `name` points to. For one rank the file is blank.
-fn read_rows(vars: &Vars, name: &'static str) -> Result<Vec<Value>> {
+pub(super) fn read_rows(vars: &Vars, name: &'static str) -> Result<Vec<Value>> {
     let path = vars.text(name)?.unwrap_or_default();
     let mut text = String::new();
     let length = File::open(path)

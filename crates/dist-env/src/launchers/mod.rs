@@ -4,6 +4,7 @@
 //! launchers use the same names.
 
 mod hydra;
+mod jaccl;
 mod mlx;
 mod open_mpi;
 mod own;
@@ -49,7 +50,7 @@ pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Resu
     match launcher {
         Launcher::Distworld => own::read(vars),
         Launcher::Torchrun => torchrun::read(vars),
-        Launcher::Mlx => mlx::read(vars),
+        Launcher::Mlx => mlx::read(vars, settings.backend),
         Launcher::OpenMpi => open_mpi::read(vars, use_pmi),
         Launcher::Hydra => hydra::read(vars, use_pmi),
         Launcher::Slurm => slurm::read(vars, use_pmi),

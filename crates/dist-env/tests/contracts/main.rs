@@ -2,4 +2,5 @@
 
 mod captures;
 mod lists;
+mod rdma;
 mod typed;

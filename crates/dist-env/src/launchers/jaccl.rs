@@ -1,0 +1,69 @@
+//! The variables of JACCL, MLX's RDMA backend, and its matrix of devices.
+//!
+//! Cell `[i][j]` names the devices of rank `i` that are cabled to rank `j`.
+
+use serde_json::Value;
+
+use super::mlx::{listed_in, read_rows};
+use crate::{Cabling, Contract, Endpoint, RdmaPort, Result, Vars};
+
+// Each has two names, and JACCL's own wins.
+pub(super) const RANK: [&str; 2] = ["JACCL_RANK", "MLX_RANK"];
+pub(super) const DEVICE_FILE: [&str; 2] = ["JACCL_IBV_DEVICES", "MLX_IBV_DEVICES"];
+pub(super) const COORDINATOR: [&str; 2] = ["JACCL_COORDINATOR", "MLX_JACCL_COORDINATOR"];
+const RING: [&str; 2] = ["JACCL_RING", "MLX_JACCL_RING"];
+
+/// `file` is the variable that names the matrix. Also returns where the ranks meet.
+pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<Endpoint>)> {
+    let rank_name = vars.first_set(&RANK).unwrap_or(RANK[1]);
+    let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, file))?;
+    let rows = read_rows(vars, file)?;
+    let mut contract = listed_in(vars, file, (rank_name, rank), rows.len())?;
+    let matrix = parse_matrix(&rows).map_err(|why| vars.invalid(file, why))?;
+    let prefers_ring = vars.first_set(&RING).is_some();
+    contract.cabling =
+        matrix.into_iter().nth(rank).map(|towards| Cabling { towards, prefers_ring });
+
+    let coordinator = vars.first_set(&COORDINATOR).unwrap_or(COORDINATOR[1]);
+    let endpoint = vars.parse(coordinator)?.ok_or_else(|| vars.missing(coordinator, file));
+    Ok((contract, endpoint))
+}
+
+fn parse_matrix(rows: &[Value]) -> Result<Vec<Vec<Vec<RdmaPort>>>, String> {
+    let size = rows.len();
+    let parse_row = |(from, row): (usize, &Value)| {
+        let cells = row.as_array().filter(|cells| cells.len() == size).ok_or_else(|| {
+            format!("the row of rank {from}: expected a list of {size} entries, one for each rank")
+        })?;
+        let parse = |(to, cell)| {
+            parse_cell(cell).map_err(|why| format!("the entry of rank {from} for rank {to}: {why}"))
+        };
+        cells.iter().enumerate().map(parse).collect::<Result<Vec<_>, _>>()
+    };
+    let matrix = rows.iter().enumerate().map(parse_row).collect::<Result<Vec<_>, _>>()?;
+    for (from, row) in matrix.iter().enumerate() {
+        for to in (0..size).filter(|&to| !row[to].is_empty()) {
+            if to == from {
+                return Err(format!("the entry of rank {from} for itself must be null"));
+            }
+            if matrix[to][from].is_empty() {
+                return Err(format!(
+                    "rank {from} has a device for rank {to}, but rank {to} has none for rank {from}"
+                ));
+            }
+        }
+    }
+    Ok(matrix)
+}
+
+fn parse_cell(cell: &Value) -> Result<Vec<RdmaPort>, String> {
+    let parse = |name: &Value| {
+        let name = name.as_str().ok_or("expected null, a device's name or a list of names")?;
+        name.parse().map_err(|why| format!("\"{name:.80}\": {why}"))
+    };
+    match cell {
+        Value::Null => Ok(Vec::new()),
+        Value::Array(names) => names.iter().map(parse).collect(),
+        name => Ok(vec![parse(name)?]),
+    }
+}
