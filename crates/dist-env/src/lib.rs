@@ -24,6 +24,7 @@ mod contract;
 mod detect;
 mod device;
 mod error;
+mod hosts;
 mod launchers;
 mod meeting;
 mod node_list;

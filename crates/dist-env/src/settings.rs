@@ -138,6 +138,10 @@ pub enum Backend {
 }
 
 impl Backend {
+    /// Every backend.
+    pub const ALL: &[Self] =
+        &[Self::Any, Self::Shm, Self::Tcp, Self::MlxRing, Self::Rdma, Self::Nccl];
+
     /// The name that `DIST_BACKEND` takes.
     pub fn name(self) -> &'static str {
         match self {

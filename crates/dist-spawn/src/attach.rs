@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use dist_comm::{Communicator, Options};
-use dist_env::{Backend, Contract, JobId, Launcher, Settings, Vars, device_for, var};
+use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for, var};
 
 use crate::blame::{Note, Outbox};
 use crate::output::say;
@@ -49,6 +49,20 @@ impl Member {
             local_rank: 0,
             local_size: 1,
         })
+    }
+
+    /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
+    pub fn among(
+        hosts: Vec<Vec<Endpoint>>,
+        rank: usize,
+        config: &Config,
+    ) -> dist_comm::Result<Self> {
+        let vars = Vars::new();
+        let settings = config.settings(&vars)?;
+        let contract = Contract::from_hosts(hosts, rank, &settings)
+            .map_err(|why| dist_comm::ErrorKind::InvalidArgument(why.to_string()))?;
+        let member = join(contract, config, &settings, &vars, |options| options)?;
+        Ok(Self { launcher: None, ..member })
     }
 
     /// Fails if `config` asks for another number of ranks than the launcher started.

@@ -15,6 +15,7 @@
 //! |---|---|---|
 //! | [`init`] | joins its world | a world of one |
 //! | [`init_backend`] | joins its world, over a chosen [`Backend`] | an error if strict, or else a world of one |
+//! | [`init_with`] | ignores it | joins the listed hosts |
 //! | [`attach`] | joins its world | an error |
 //! | [`bootstrap`], [`launch`] | joins its world | starts the configured ranks, and supervises them |
 //!
@@ -33,4 +34,4 @@ pub use comm::Comm;
 pub use dist_comm::*;
 pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
 pub use dist_spawn::{Bind, Config, Devices, RankExit, Report};
-pub use start::{Role, attach, bootstrap, default_group, init, init_backend, launch};
+pub use start::{Role, attach, bootstrap, default_group, init, init_backend, init_with, launch};

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use dist_comm::{Error, Result, check_backend};
+use dist_comm::{Error, ErrorKind, Result, check_backend};
 use dist_env::{Backend, Vars, var};
 use dist_spawn::{Config, Member, Report};
 
@@ -85,6 +85,40 @@ pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
 /// returns. It never joins and never blocks, so a library can use it on one rank alone.
 pub fn default_group() -> Option<Comm> {
     groups::find(Wanted { backend: Backend::Any, may_be_alone: true }).map(Comm::world)
+}
+
+/// Forms a group of one rank for each of `hosts`, with no launcher. It reads no variable, and the
+/// group is not cached: a process may have any number of them.
+///
+/// A host is `HOST:PORT`, or several of those with commas between, as in a row of MLX's host file.
+/// The ranks meet at the first address of rank 0; under [`Backend::MlxRing`] each listens on all of
+/// its own. `config` gives the timeouts, the key and the backend.
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use distworld::{Config, Key};
+///
+/// let config = Config::new().init_timeout(Duration::from_secs(10)).key(Key::new("secret"));
+/// let world = distworld::init_with(["10.0.0.1:5000", "10.0.0.2:5000"], 1, config)?;
+/// # Ok::<(), distworld::Error>(())
+/// ```
+///
+/// # Errors
+/// If an address is malformed, `rank` is not among the hosts, or the ranks cannot join.
+pub fn init_with(
+    hosts: impl IntoIterator<Item = impl Display>,
+    rank: usize,
+    config: Config,
+) -> Result<Comm> {
+    let row = |(index, host): (usize, String)| {
+        let row: Result<Vec<_>, _> = host.split(',').map(str::parse).collect();
+        row.map_err(|why| {
+            format!("the address of rank {index}, {:?}: {why}", format!("{host:.80}"))
+        })
+    };
+    let hosts = hosts.into_iter().map(|host| host.to_string()).enumerate().map(row);
+    let hosts = hosts.collect::<Result<_, _>>().map_err(ErrorKind::InvalidArgument)?;
+    Ok(Comm::world(Arc::new(Member::among(hosts, rank, &config)?)))
 }
 
 /// Joins the world that a launcher started. It is an error if there is no launcher, or if it

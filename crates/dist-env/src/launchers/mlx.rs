@@ -6,7 +6,9 @@ use std::io::Read;
 use serde_json::Value;
 
 use super::{Reading, jaccl, read_endpoint, read_identity, read_size};
-use crate::{Backend, Contract, Endpoint, Launcher, MAX_WORLD, Meeting, Rendezvous, Result, Vars};
+use crate::{
+    Backend, Contract, Endpoint, Launcher, MAX_WORLD, Meeting, Rendezvous, Result, Vars, hosts,
+};
 
 const RANK: &str = "MLX_RANK";
 const WORLD: &str = "MLX_WORLD_SIZE";
@@ -58,35 +60,11 @@ pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
 }
 
 fn ring(vars: &Vars, rank: usize) -> Result<Reading> {
-    let rows = read_rows(vars, HOST_FILE)?;
-    let mut contract = listed_in(vars, HOST_FILE, (RANK, rank), rows.len())?;
-    if rows.is_empty() {
-        return Ok(Reading::rank(contract, Ok(Meeting::Alone)));
-    }
-    for (rank, row) in rows.iter().enumerate() {
-        let fault = |why| vars.invalid(HOST_FILE, format!("the entry for rank {rank}: {why}"));
-        contract.ring.push(addresses(row).map_err(fault)?);
-    }
-
-    let mut hosts: Vec<_> =
-        contract.ring.iter().map(|row| row[0].host.to_ascii_lowercase()).collect();
-    let here = hosts[rank].clone();
-    contract.local_rank = Some(hosts[..rank].iter().filter(|&host| *host == here).count());
-    contract.local_world = Some(hosts.iter().filter(|&host| *host == here).count());
-    hosts.truncate(hosts.iter().position(|host| *host == here).unwrap_or(0));
-    hosts.sort_unstable();
-    hosts.dedup();
-    contract.node = Some(hosts.len());
-
-    let meeting = Meeting::At(Rendezvous::Tcp(contract.ring[0][0].clone()));
+    let hosts = hosts::parse(&read_text(vars, HOST_FILE)?);
+    let hosts = hosts.map_err(|why| vars.invalid(HOST_FILE, why))?;
+    let mut contract = listed_in(vars, HOST_FILE, (RANK, rank), hosts.len())?;
+    let meeting = contract.place_among(hosts);
     Ok(Reading::rank(contract, Ok(meeting)))
-}
-
-fn addresses(row: &Value) -> Result<Vec<Endpoint>, String> {
-    let expected = || "expected a list of \"IP:PORT\" strings".to_owned();
-    let row = row.as_array().filter(|row| !row.is_empty()).ok_or_else(expected)?;
-    let parse = |text: &str| text.parse().map_err(|why| format!("{text:.80}: {why}"));
-    row.iter().map(|address| parse(address.as_str().ok_or_else(expected)?)).collect()
 }
 
 /// The contract of a world that has one rank for each row of a file.
@@ -107,21 +85,30 @@ pub(super) fn listed_in(
     Ok(Contract::new(Launcher::Mlx, rank, Some(world)))
 }
 
-/// The rows of the JSON list in the file that `name` points to. For one rank the file is blank.
-pub(super) fn read_rows(vars: &Vars, name: &'static str) -> Result<Vec<Value>> {
+/// The text of the file that `name` points to.
+fn read_text(vars: &Vars, name: &'static str) -> Result<String> {
     let path = vars.text(name)?.unwrap_or_default();
-    let mut text = String::new();
+    let mut bytes = Vec::new();
     let length = File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| vars.invalid(name, format!("cannot read this file: {error}")))?;
     if length as u64 > MAX_FILE_BYTES {
         return Err(vars.invalid(name, format!("the file is over {} MiB", MAX_FILE_BYTES >> 20)));
     }
-    let text = text.trim_start_matches('\u{feff}');
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        vars.invalid(name, format!("line {line} is not UTF-8 text; save the file as UTF-8"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The rows of the JSON list in the file that `name` points to. For one rank the file is blank.
+pub(super) fn read_rows(vars: &Vars, name: &'static str) -> Result<Vec<Value>> {
+    let text = read_text(vars, name)?;
     if text.trim().is_empty() {
         return Ok(Vec::new());
     }
-    match serde_json::from_str(text) {
+    match serde_json::from_str(&text) {
         Ok(Value::Array(rows)) if (1..=MAX_WORLD).contains(&rows.len()) => Ok(rows),
         Ok(_) => Err(vars.invalid(name, "expected a JSON list with one entry for each rank")),
         Err(error) => Err(vars.invalid(name, format!("the file is not JSON: {error}"))),

@@ -82,11 +82,17 @@ fn a_faulty_host_file_is_explained() {
     let cases = [
         ("\n", "lists 0 ranks"),
         (r#"[["a:1"]]"#, "lists 1 ranks"),
-        (r#"[["a:1"], []]"#, "the entry for rank 1"),
-        (r#"[["a:1"], ["b"]]"#, "expected HOST:PORT"),
-        (r#"[{"ssh": "a"}, {"ssh": "b"}]"#, r#"a list of "IP:PORT" strings"#),
-        (r#"{"hosts": []}"#, "one entry for each rank"),
-        (r#"[["a:1"], ["b:2"],]"#, "not JSON"),
+        ("[]", "one entry for each rank"),
+        ("[[\"a:1\"],\n[]]", "no address at line 2"),
+        (
+            "[[\"a:1\"],\n\n[\"b\"\n]]",
+            r#""b": expected HOST:PORT, with an IPv6 address in brackets at line 3"#,
+        ),
+        ("[[\"a:1\"],\r\n[5000]]", r#"expected an "IP:PORT" string at line 2"#),
+        ("[\n\"a:1\",\n\"b:2\"]", r#"a list of "IP:PORT" strings at line 2"#),
+        (r#"[{"ssh": "a"}, {"ssh": "b"}]"#, "for `mlx.launch --hostfile`"),
+        (r#"{"hosts": []}"#, "for `mlx.launch --hostfile`"),
+        ("[[\"a:1\"],\n[\"b:2\"],]", "not JSON: trailing comma at line 2"),
     ];
     for (text, message) in cases {
         let error = with_file("MLX_HOSTFILE", text, 1).unwrap_err().to_string();

@@ -1,0 +1,144 @@
+//! A world that is given as each rank's addresses: MLX's host file, or a program's own list.
+
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+
+use crate::{Contract, Endpoint, Launcher, MAX_WORLD, Meeting, ParseError, Rendezvous, Settings};
+
+impl Contract {
+    /// The contract that a host file with these rows gives `rank`.
+    ///
+    /// # Errors
+    /// If there is no such rank, or a rank has no address.
+    pub fn from_hosts(
+        hosts: Vec<Vec<Endpoint>>,
+        rank: usize,
+        settings: &Settings,
+    ) -> Result<Self, ParseError> {
+        let world = hosts.len();
+        if rank >= world || world > MAX_WORLD {
+            return Err(ParseError::new(format!(
+                "there is no rank {rank} among {world} host(s): ranks count from 0, and a world \
+                 has 1 to {MAX_WORLD}"
+            )));
+        }
+        if let Some(rank) = hosts.iter().position(Vec::is_empty) {
+            return Err(ParseError::new(format!("rank {rank} has no address")));
+        }
+        let mut contract = Self::new(Launcher::Mlx, rank, Some(world));
+        let meeting = contract.place_among(hosts);
+        contract.meeting = settings.rendezvous.clone().map_or(meeting, Meeting::At);
+        (contract.job_id, contract.seed) = (settings.job_id.clone(), settings.seed);
+        Ok(contract)
+    }
+
+    /// Fills in the layout, and says where to meet. No row is empty, and this rank has one unless
+    /// there are none.
+    pub(crate) fn place_among(&mut self, hosts: Vec<Vec<Endpoint>>) -> Meeting {
+        let Some(first) = hosts.first() else { return Meeting::Alone };
+        let meeting = Meeting::At(Rendezvous::Tcp(first[0].clone()));
+        let mut names: Vec<_> = hosts.iter().map(|row| row[0].host.to_ascii_lowercase()).collect();
+        let here = names[self.rank].clone();
+        self.local_rank = Some(names[..self.rank].iter().filter(|&name| *name == here).count());
+        self.local_world = Some(names.iter().filter(|&name| *name == here).count());
+        names.truncate(names.iter().position(|name| *name == here).unwrap_or(0));
+        names.sort_unstable();
+        names.dedup();
+        self.node = Some(names.len());
+        self.ring = hosts;
+        meeting
+    }
+}
+
+/// The rows of a host file, which is blank for one rank. An error names the line.
+pub(crate) fn parse(text: &str) -> Result<Vec<Vec<Endpoint>>, String> {
+    if text.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    match serde_json::from_str::<List<List<Address>>>(text) {
+        Ok(List(rows)) => {
+            Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
+        }
+        Err(error) if error.is_data() => Err(error.to_string()),
+        Err(error) => Err(format!("the file is not JSON: {error}")),
+    }
+}
+
+// The checks run inside visitors, because only there does serde_json know the line.
+
+struct Address(Endpoint);
+struct List<T>(Vec<T>);
+
+/// How errors speak of a list of these.
+trait Item {
+    const LIST: &str;
+    const EMPTY: &str;
+}
+
+impl Item for Address {
+    const LIST: &str = "one rank's addresses, as a list of \"IP:PORT\" strings";
+    const EMPTY: &str = "a rank has no address";
+}
+
+impl Item for List<Address> {
+    const LIST: &str = "a JSON list with one entry for each rank";
+    const EMPTY: &str = "expected one entry for each rank, but the list is empty";
+}
+
+impl<'de, T: Item + Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for List<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(T::LIST)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element()? {
+            if self.0.len() == MAX_WORLD {
+                return Err(de::Error::custom(format!("a list has over {MAX_WORLD} entries")));
+            }
+            self.0.push(item);
+        }
+        if self.0.is_empty() { Err(de::Error::custom(T::EMPTY)) } else { Ok(self) }
+    }
+
+    /// Spelled out, since the default would repeat a string of any length.
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
+        Err(E::invalid_type(de::Unexpected::Str(&format!("{text:.80}")), &self))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, _: A) -> Result<Self, A::Error> {
+        Err(de::Error::custom(format!(
+            "expected {}, but found an object, as in a file for `mlx.launch --hostfile`,",
+            T::LIST
+        )))
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_str(AddressText)
+    }
+}
+
+struct AddressText;
+
+impl Visitor<'_> for AddressText {
+    type Value = Address;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an \"IP:PORT\" string")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Address, E> {
+        let fault = |why| E::custom(format!("{:?}: {why}", format!("{text:.80}")));
+        text.parse().map(Address).map_err(fault)
+    }
+}
