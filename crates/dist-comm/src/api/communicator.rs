@@ -185,9 +185,17 @@ impl Communicator {
 
 impl Handle {
     fn close(&self) {
-        let lease = lock(&self.lease).take();
-        if lease.is_some() {
-            self.group.close();
+        let Some(lease) = lock(&self.lease).take() else { return };
+        let group = Arc::clone(&self.group);
+        let close = move || {
+            group.close();
+            drop(lease);
+        };
+        if progress::Task::is_current() {
+            // An operator or a buffer owned the last handle, and closing waits for its task.
+            let _ = std::thread::Builder::new().name("dist-close".to_owned()).spawn(close);
+        } else {
+            close();
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::caller::Caller;
 use super::request::Scoped;
@@ -49,7 +49,8 @@ impl Communicator {
     }
 
     /// Starts calls on borrowed buffers, and returns when all of them are over. A panic in `work` fails
-    /// the communicator, so that unwinding waits for no peer.
+    /// the communicator, so that unwinding waits for no peer. An error from `work` cancels the receives
+    /// that no message has matched, since their senders may be waiting for what it left undone.
     ///
     /// ```
     /// # let world = dist_comm::Communicator::alone();
@@ -76,7 +77,10 @@ impl Communicator {
         };
         let result = {
             let _wait = WaitForAll(self, &scoped);
-            work(&scope)
+            work(&scope).inspect_err(|_| {
+                let tasks = lock(&scoped.tasks);
+                tasks.iter().for_each(|(_, cancel)| cancel.store(true, Ordering::Relaxed));
+            })
         };
         let unclaimed = lock(&scoped.unclaimed).take();
         result.and_then(|value| unclaimed.map_or(Ok(value), Err))
@@ -89,11 +93,11 @@ struct WaitForAll<'a>(&'a Communicator, &'a Scoped);
 impl Drop for WaitForAll<'_> {
     fn drop(&mut self) {
         let mut tasks = std::mem::take(&mut *lock(&self.1.tasks));
-        tasks.retain(|task| !task.is_done());
+        tasks.retain(|(task, _)| !task.is_done());
         if std::thread::panicking() && !tasks.is_empty() {
             self.0.group().fail_by_panic();
         }
-        tasks.iter().for_each(|task| self.0.block_on(task.finish()));
+        tasks.iter().for_each(|(task, _)| self.0.block_on(task.finish()));
     }
 }
 

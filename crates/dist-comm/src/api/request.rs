@@ -35,9 +35,21 @@ struct Slot<T> {
 /// What a scope knows of the calls that were started in it.
 #[derive(Default)]
 pub(super) struct Scoped {
-    pub tasks: Mutex<Vec<Arc<Task>>>,
+    /// Each with the flag that cancels it, if it is a receive.
+    pub tasks: Mutex<Vec<(Arc<Task>, Arc<AtomicBool>)>>,
     /// The first error that nobody waited for.
     pub unclaimed: Mutex<Option<Error>>,
+}
+
+impl Scoped {
+    fn add(&self, task: &Arc<Task>, is_cancelled: &Arc<AtomicBool>) {
+        let mut tasks = lock(&self.tasks);
+        // A scope may span a whole run.
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|(task, _)| !task.is_done());
+        }
+        tasks.push((Arc::clone(task), Arc::clone(is_cancelled)));
+    }
 }
 
 impl<T: Send> Request<T> {
@@ -72,7 +84,7 @@ impl<T: Send> Request<T> {
         let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
             unsafe { std::mem::transmute(operation) };
         let task = Task::new(group.roster.context(), is_owed, operation);
-        slot.scoped.iter().for_each(|scoped| lock(&scoped.tasks).push(Arc::clone(&task)));
+        slot.scoped.iter().for_each(|scoped| scoped.add(&task, &is_cancelled));
         if let Err(cause) = Tasks::start(&group.roster.node, &task) {
             group.fail_with(ErrorKind::system("start the progress thread", cause));
         }

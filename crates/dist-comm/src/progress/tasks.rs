@@ -1,6 +1,8 @@
 //! Nonblocking operations, and the background thread that drives them while any is pending.
 
+use std::cell::Cell;
 use std::io;
+use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -13,6 +15,10 @@ use crate::process::Node;
 
 type Operation = Pin<Box<dyn Future<Output = ()> + Send>>;
 
+thread_local! {
+    static IS_IN_TASK: Cell<bool> = const { Cell::new(false) };
+}
+
 /// One pending operation. Any thread may advance it.
 pub(crate) struct Task {
     pub context: ContextId,
@@ -24,10 +30,15 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// `operation` must not unwind.
     pub(crate) fn new(context: ContextId, is_owed: bool, operation: Operation) -> Arc<Self> {
         let operation = Mutex::new(Some(operation));
         Arc::new(Self { context, is_owed, operation, is_done: false.into(), waker: None.into() })
+    }
+
+    /// Whether this thread is inside a task. An operator or a buffer's destructor can call back into
+    /// this crate from there, and must not wait for the task that runs it.
+    pub(crate) fn is_current() -> bool {
+        IS_IN_TASK.get()
     }
 
     /// Once this is true the operation has been dropped, and with it all that it borrowed.
@@ -49,15 +60,19 @@ impl Task {
     }
 
     /// Polls the operation. If another thread is doing so, that is enough unless `must_poll`.
+    /// It never unwinds, since a scope that stopped waiting halfway would free borrowed buffers.
     pub(crate) fn advance(&self, must_poll: bool) {
         // A poll before sleeping arranges the wake-up, so that one must not be skipped.
-        let must_poll = must_poll || pace::is_drowsy();
+        let must_poll = (must_poll || pace::is_drowsy()) && !Self::is_current();
         let operation =
             if must_poll { Some(lock(&self.operation)) } else { self.operation.try_lock().ok() };
         let Some(mut operation) = operation else { return };
         pace::on_behalf(|| {
-            if operation.as_mut().is_some_and(|operation| poll_once(operation.as_mut()).is_ready())
-            {
+            let Some(future) = operation.as_mut() else { return };
+            let was_in_task = IS_IN_TASK.replace(true);
+            let poll = contain(|| poll_once(future.as_mut()));
+            IS_IN_TASK.set(was_in_task);
+            if poll != Some(Poll::Pending) {
                 *operation = None;
                 self.is_done.store(true, Ordering::Release);
                 pace::news();
@@ -65,8 +80,14 @@ impl Task {
         });
         drop(operation);
         let waker = if self.is_done() { lock(&self.waker).take() } else { None };
-        waker.into_iter().for_each(Waker::wake);
+        waker.and_then(|waker| contain(|| waker.wake()));
     }
+}
+
+/// Runs the user's destructor or waker on a thread that is not the user's. The panic hook has
+/// reported a panic already, and dropping its payload could raise another.
+fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
 }
 
 #[derive(Default)]

@@ -168,3 +168,65 @@ fn an_operators_panic_reaches_its_waiter_and_fails_the_rest() {
         }
     });
 }
+
+#[test]
+fn an_error_in_a_scope_cancels_the_receives_that_it_left_waiting() {
+    everywhere(&[2], |world| {
+        let mut never = [0u8];
+        let error = world.scope(|scope| {
+            scope.recv(&mut never, 1 - world.rank(), 0);
+            world.send(&[0u8], 5, 0)
+        });
+        assert!(error.unwrap_err().to_string().contains("no rank 5"));
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_buffer_whose_destructor_panics_does_not_cut_a_scope_short() {
+    struct Spiteful([u8; 1]);
+    impl AsMut<[u8]> for Spiteful {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    impl Drop for Spiteful {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new("on purpose"));
+        }
+    }
+    everywhere(&[2], |world| {
+        if world.rank() == 1 {
+            world.recv(&mut [0u8; 0], 0, 0).unwrap();
+            return (1..=2).for_each(|tag| world.send(&[tag as u8], 0, tag).unwrap());
+        }
+        let mut borrowed = [0u8];
+        let outcome = world.scope(|scope| {
+            scope.recv(Spiteful([0]), 1, 1);
+            scope.recv(&mut borrowed, 1, 2);
+            world.send(&[0u8; 0], 1, 0)
+        });
+        assert_eq!((outcome.unwrap(), borrowed), ((), [2]));
+    });
+}
+
+#[test]
+fn an_operator_may_own_the_last_handle() {
+    for layout in LAYOUTS {
+        let dropped = Arc::new(Barrier::new(2));
+        run(layout, 2, move |world| {
+            if world.rank() == 0 {
+                let owned = world.clone();
+                let add = move |left: usize, right: usize| (left + right) % (owned.size() + 1);
+                drop((world.nonblocking().all_reduce([1], add), world));
+                return drop(dropped.wait());
+            }
+            dropped.wait();
+            let mut sum = [1];
+            world.all_reduce(&mut sum, |left: usize, right: usize| left + right).unwrap();
+            assert_eq!(sum, [2]);
+            let error = world.barrier().unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::PeerLeft { .. }), "{error}");
+        });
+    }
+}
