@@ -366,7 +366,12 @@ impl Driver {
                 };
                 cause.into_iter().for_each(|cause| self.learn(Fact::Failed(context, cause), None));
             }
-            Fact::Aborted(code) => {
+            Fact::Aborted(process, code) => {
+                let culprit = self.switchboard.members.get(&process);
+                // All ranks exit alike, so only this tells a supervisor which one was the cause.
+                if let Some((hook, culprit)) = self.node.options.on_failure.as_ref().zip(culprit) {
+                    hook(culprit.world_rank);
+                }
                 self.exit_code = Some(code);
                 self.overlay
                     .flood(&Signal::Fact(Fact::Departed(self.node.me.id, Departure::Left)), None);

@@ -13,7 +13,8 @@ pub(crate) enum Fact {
     Failed(ContextId, Cause),
     /// Ranks that disagree may exchange no data at all, so one that has waited says what it waits in.
     Waiting(ContextId, Report),
-    Aborted(i32),
+    /// Who ends the job, and with which exit status.
+    Aborted(ProcessId, i32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ impl Fact {
             Self::Departed(process, how) => Topic::Departed(*process, std::mem::discriminant(how)),
             Self::Failed(context, _) => Topic::Failed(*context),
             Self::Waiting(context, report) => Topic::Waiting(*context, report.fingerprint),
-            Self::Aborted(_) => Topic::Aborted,
+            Self::Aborted(..) => Topic::Aborted,
         }
     }
 

@@ -16,6 +16,7 @@ mod switchboard;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -29,6 +30,7 @@ pub(crate) use handshake::Secret;
 pub use inspect::whereabouts;
 pub(crate) use survey::{Answers, Position};
 
+use crate::error::ErrorKind;
 use crate::id::{ContextId, ProcessId};
 use crate::link::Opened;
 use crate::process::{Departure, Member, Node};
@@ -108,6 +110,13 @@ pub(crate) fn prepare(setup: Setup) -> io::Result<(Control, Starter, Receiver<Op
 impl Starter {
     pub(crate) fn start(self, node: &Arc<Node>) -> io::Result<JoinHandle<()>> {
         let driver = driver::Driver::new(self, Arc::clone(node))?;
-        std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || driver.run())
+        let node = Arc::clone(node);
+        std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
+            // With this thread goes the clock, so no wait would ever end by itself.
+            if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
+                let cause = io::Error::other("the control thread panicked");
+                node.condemn(ErrorKind::system("watch the other ranks", cause));
+            }
+        })
     }
 }

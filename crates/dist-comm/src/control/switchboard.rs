@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Resource, getrlimit};
 use socket2::{SockAddr, Socket, Type};
 
 use super::connection::Connection;
@@ -22,6 +24,7 @@ use crate::sys;
 
 const LISTENERS: [Token; 2] = [Token(1), Token(2)];
 /// Callers that have yet to prove themselves. One more pushes out the oldest; a real peer redials.
+/// They also get no more than a quarter of the descriptors, which the program needs too.
 const MAX_STRANGERS: usize = 256;
 
 type Line = (ProcessId, Purpose);
@@ -57,6 +60,7 @@ pub(super) struct Switchboard {
     secret: Secret,
     timeout: Duration,
     listeners: Vec<Socket>,
+    max_strangers: usize,
     /// Tokens only grow, so this is in order of age.
     pending: BTreeMap<Token, Pending>,
     last_token: Token,
@@ -83,6 +87,9 @@ impl Switchboard {
             secret: setup.secret,
             timeout,
             listeners: setup.listeners.into(),
+            max_strangers: getrlimit(Resource::Nofile)
+                .current
+                .map_or(MAX_STRANGERS, |limit| MAX_STRANGERS.min(limit as usize / 4)),
             pending: BTreeMap::new(),
             last_token: LISTENERS[1],
             dials: HashMap::new(),
@@ -170,33 +177,41 @@ impl Switchboard {
         // The rest wait for the next tick, so that a stream of callers cannot hold up the heartbeats.
         for _ in 0..4 * MAX_STRANGERS {
             let Some(accepted) = self.listeners.get(listener).map(Socket::accept) else { return };
-            let strangers = self
-                .pending
-                .iter()
-                .filter(|(_, pending)| pending.line.is_none())
-                .map(|(token, _)| *token);
-            let (oldest, count) = (strangers.clone().next(), strangers.count());
-            let is_exhausted = accepted.as_ref().is_err_and(is_exhaustion);
-            if let Some(oldest) =
-                oldest.filter(|_| is_exhausted || (accepted.is_ok() && count >= MAX_STRANGERS))
-            {
-                self.pending.remove(&oldest);
-            }
             match accepted {
                 Ok((socket, address)) => {
+                    if self.strangers().count() >= self.max_strangers {
+                        self.evict_stranger();
+                    }
                     let handshake =
                         sys::random_secret().map(|nonce| Handshake::answer(self.own, nonce));
                     let added = configure(&socket, &address)
                         .and_then(|()| self.add(socket, handshake?, None));
                     added.into_iter().for_each(|token| self.converse(token));
                 }
-                Err(error) if is_exhausted && oldest.is_none() => {
-                    return self.events.push(Event::Broken("accept a connection", error));
+                Err(error) if is_exhaustion(&error) => {
+                    // A full table of descriptors gives this error even when nobody calls.
+                    if !has_caller(&self.listeners[listener]) {
+                        return;
+                    }
+                    if !self.evict_stranger() {
+                        return self.events.push(Event::Broken("accept a connection", error));
+                    }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => {}
             }
         }
+    }
+
+    /// The oldest first.
+    fn strangers(&self) -> impl Iterator<Item = Token> {
+        self.pending.iter().filter(|(_, pending)| pending.line.is_none()).map(|(token, _)| *token)
+    }
+
+    /// Returns whether there was one.
+    fn evict_stranger(&mut self) -> bool {
+        let oldest = self.strangers().next();
+        oldest.and_then(|token| self.pending.remove(&token)).is_some()
     }
 
     fn add(
@@ -233,6 +248,7 @@ impl Switchboard {
                 self.pending.entry(token).and_modify(|pending| pending.connection.queue(&hello));
                 self.converse(token);
             }
+            Err(error) if is_exhaustion(&error) && self.evict_stranger() => self.attempt(line),
             Err(error) if is_exhaustion(&error) => {
                 self.cancel(line);
                 self.events.push(Event::Broken("open a connection", error));
@@ -343,6 +359,11 @@ impl Switchboard {
 fn configure(socket: &Socket, address: &SockAddr) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if address.as_socket().is_some() { socket.set_tcp_nodelay(true) } else { Ok(()) }
+}
+
+fn has_caller(listener: &Socket) -> bool {
+    let mut listener = [PollFd::new(listener, PollFlags::IN)];
+    rustix::event::poll(&mut listener, Some(&Timespec::default())) == Ok(1)
 }
 
 fn is_exhaustion(error: &io::Error) -> bool {

@@ -36,6 +36,8 @@ struct Vigil<'a> {
     limit: Option<Duration>,
     since: Option<Duration>,
     has_reported: bool,
+    /// Set once it is known that a rank which has left may have finished this call.
+    may_have_finished: bool,
     survey: Option<Receiver<Answers>>,
 }
 
@@ -56,6 +58,7 @@ impl Group {
             limit,
             since: None,
             has_reported: false,
+            may_have_finished: false,
             survey: None,
         };
         let outcome = until(|| match poll_once(operation.as_mut()) {
@@ -137,10 +140,47 @@ impl Vigil<'_> {
                 None => {}
             }
         }
+        if let Some(cause) = self.find_early_leaver() {
+            return Some(self.group.fail(cause));
+        }
         // The first reading of the clock may have been a tick old.
         let after = self.limit.filter(|limit| waited >= limit.saturating_add(TICK))?;
         let missing = self.find_missing()?;
         Some(self.group.fail(Cause::Timeout { missing, after }))
+    }
+
+    /// The engine notices a departure only when it waits for that very rank, and it may be waiting for
+    /// one that computes. No rank finishes a collective before all have entered it, so while somebody
+    /// has not, a rank that is gone left too early.
+    fn find_early_leaver(&mut self) -> Option<Cause> {
+        if self.call.seq == 0 || self.may_have_finished {
+            return None;
+        }
+        let roster = &self.group.roster;
+        let mut members = roster.members.iter().enumerate();
+        let (rank, how) =
+            members.find_map(|(rank, member)| Some((rank, member.departure.get()?)))?;
+        let answers = self.ask()?;
+        let mut positions = answers.values().flatten();
+        self.may_have_finished = !positions.any(|position| {
+            position.context == roster.context() && position.entered < self.call.seq
+        });
+        (!self.may_have_finished).then(|| Cause::Departed(rank, how.clone()))
+    }
+
+    /// Where every process is; `None` while they are being asked.
+    fn ask(&mut self) -> Option<Answers> {
+        let survey = self.survey.get_or_insert_with(|| {
+            let (result, survey) = crossbeam_channel::bounded(1);
+            self.group.roster.node.tell_control(Command::Survey(result));
+            survey
+        });
+        let answers = match survey.try_recv() {
+            Err(TryRecvError::Empty) => return None,
+            answers => answers.unwrap_or_default(),
+        };
+        self.survey = None;
+        Some(answers)
     }
 
     /// `None` while the others are being asked.
@@ -150,15 +190,7 @@ impl Vigil<'_> {
         if let Awaiting::Message { peer, .. } = self.awaiting {
             return Some(peer.map_or_else(|| others.collect(), |peer| vec![peer]));
         }
-        let survey = self.survey.get_or_insert_with(|| {
-            let (result, survey) = crossbeam_channel::bounded(1);
-            roster.node.tell_control(Command::Survey(result));
-            survey
-        });
-        let answers = match survey.try_recv() {
-            Err(TryRecvError::Empty) => return None,
-            answers => answers.unwrap_or_default(),
-        };
+        let answers = self.ask()?;
         let has_entered = |rank: usize| {
             let mut positions = answers.get(&roster.members[rank].id).into_iter().flatten();
             positions.any(|position| {

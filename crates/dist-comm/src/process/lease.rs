@@ -30,21 +30,19 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        leave(
-            &self.0,
-            if std::thread::panicking() { Departure::Panicked } else { Departure::Left },
-        );
+        leave(&self.0);
     }
 }
 
 extern "C" fn leave_at_exit() {
     let nodes: Vec<_> = lock(&NODES).iter().filter_map(Weak::upgrade).collect();
-    nodes.iter().for_each(|node| leave(node, Departure::Left));
+    nodes.iter().for_each(|node| leave(node));
 }
 
-fn leave(node: &Node, how: Departure) {
+/// At exit, a thread is still panicking if its panic hook called `process::exit`.
+fn leave(node: &Node) {
     // A forked child has our memory and sockets, but it is not us.
     if node.me.pid == std::process::id() {
-        node.leave(how);
+        node.leave(if std::thread::panicking() { Departure::Panicked } else { Departure::Left });
     }
 }

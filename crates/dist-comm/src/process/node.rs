@@ -1,5 +1,6 @@
 //! What all the communicators of one joined process share.
 
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
@@ -161,12 +162,13 @@ impl Node {
 
     /// Ends every process of the job with `code`.
     pub(crate) fn abort(&self, code: i32) -> ! {
-        let _ = std::io::Write::flush(&mut std::io::stdout());
-        eprintln!(
-            "distworld: rank {} on {} aborts the job with code {code}",
-            self.me.world_rank, self.me.host_name
+        let Member { id, world_rank, host_name, .. } = &*self.me;
+        let notice = format!(
+            "distworld: rank {world_rank} on {host_name} aborts the job with code {code}\n"
         );
-        self.tell_control(Command::Announce(Fact::Aborted(code)));
+        // Not `eprintln!`, which would unwind if the stream is closed.
+        let _ = (io::stdout().flush(), io::stderr().write_all(notice.as_bytes()));
+        self.tell_control(Command::Announce(Fact::Aborted(*id, code)));
         // The thread ends the process once it has spread the word, unless it has ended already.
         lock(&self.control_thread).take().map(JoinHandle::join);
         sys::exit_at_once(code)

@@ -33,8 +33,14 @@ pub(crate) fn local_names() -> io::Result<Vec<String>> {
 
 /// Whether the other end of a local socket belongs to this user or to root.
 pub(crate) fn is_same_user(socket: BorrowedFd<'_>) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
+    // Not rustix's wrapper, whose type cannot hold the pid 0 of a TCP peer or of another container.
+    let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, place) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: the call writes at most `len` bytes to `peer`, for which any bytes are valid.
+    let status =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut len) };
+    status == 0 && (peer.uid == 0 || peer.uid == rustix::process::geteuid().as_raw())
 }
 
 /// Equal for processes that compete for the same cores.
