@@ -19,6 +19,7 @@ pub mod joining;
 mod process;
 mod programs;
 mod tree;
+pub mod unsupervised;
 
 pub use process::{Finished, Process, eventually, run};
 pub use programs::{

@@ -9,6 +9,7 @@ mod command;
 mod fuzz;
 mod interop;
 mod peers;
+mod soak;
 mod test;
 
 /// The project's chores.
@@ -20,6 +21,7 @@ enum Chore {
     MultiprocTest(test::MultiprocArgs),
     Interop(interop::Args),
     Fuzz(fuzz::Args),
+    Soak(soak::Args),
     Bench(bench::Args),
 }
 
@@ -29,6 +31,7 @@ fn main() -> ExitCode {
         Chore::MultiprocTest(args) => test::multiproc(args),
         Chore::Interop(args) => interop::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
+        Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
     };
     match result {

@@ -5,4 +5,5 @@ mod faults;
 mod groups;
 mod messages;
 mod nonblocking;
+mod strangers;
 mod world;

@@ -219,7 +219,8 @@ fn an_operator_may_own_the_last_handle() {
                 let owned = world.clone();
                 let add = move |left: usize, right: usize| (left + right) % (owned.size() + 1);
                 drop((world.nonblocking().all_reduce([1], add), world));
-                return drop(dropped.wait());
+                dropped.wait();
+                return;
             }
             dropped.wait();
             let mut sum = [1];

@@ -6,7 +6,9 @@
 use std::process::ExitCode;
 
 mod basic;
+mod faults;
 mod joining;
+mod soak;
 mod spawn;
 
 /// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
@@ -18,7 +20,9 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 #[rustfmt::skip]
 const TOPICS: &[&[Scenario]] = &[
     basic::SCENARIOS,
+    faults::SCENARIOS,
     joining::SCENARIOS,
+    soak::SCENARIOS,
     spawn::SCENARIOS,
 ];
 

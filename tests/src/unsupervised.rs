@@ -1,0 +1,157 @@
+//! Jobs of the `faults` scenario that no launcher watches, so only the ranks can notice a fault.
+//!
+//! Each rank follows a script of steps, which `src/bin/rank/faults.rs` lists.
+
+use std::io::Write;
+use std::process::{ChildStdin, Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use crate::joining::free_port;
+use crate::{Finished, Process, rank};
+
+/// What carries a job's data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Wiring {
+    /// Shared memory.
+    Shm,
+    /// TCP over loopback.
+    Tcp,
+    /// Ranks are dealt to two pretended hosts.
+    Mixed,
+}
+
+impl Wiring {
+    /// Every wiring.
+    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Mixed];
+
+    /// The variable that chooses it for the scenarios `faults` and `soak`.
+    pub fn variable(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Shm => ("DIST_BACKEND", "shm"),
+            Self::Tcp => ("DIST_BACKEND", "tcp"),
+            Self::Mixed => ("PRETEND_TWO_HOSTS", "1"),
+        }
+    }
+
+    /// Runs `test` on every wiring at once, since tests of timeouts mostly sleep.
+    pub fn each(test: impl Fn(Self) + Sync) {
+        std::thread::scope(|threads| {
+            for wiring in Self::ALL {
+                let (thread, test) =
+                    (std::thread::Builder::new().name(format!("{wiring:?}")), &test);
+                thread.spawn_scoped(threads, move || test(wiring)).expect("a thread starts");
+            }
+        });
+    }
+}
+
+/// One command of the rank program for each rank, with rank 0 serving a store on loopback. The peer
+/// timeout is past every test's deadline, so that by default no timeout can explain an error.
+pub fn commands(scenario: &str, wiring: Wiring, size: usize) -> Vec<Command> {
+    let store = format!("tcp://127.0.0.1:{}", free_port());
+    let command = |index: usize| {
+        let mut command = rank(scenario);
+        command.env("DIST_RANK", index.to_string()).env("DIST_WORLD", size.to_string());
+        command.envs([
+            wiring.variable(),
+            ("DIST_RENDEZVOUS", &store),
+            ("DIST_PEER_TIMEOUT", "600"),
+        ]);
+        command
+    };
+    (0..size).map(command).collect()
+}
+
+/// Running ranks. One that has failed stays alive until [`finish`](Self::finish), so that no rank
+/// can learn of a failure from another's exit.
+pub struct Job {
+    /// In rank order.
+    pub ranks: Vec<Process>,
+    cues: Vec<ChildStdin>,
+}
+
+impl Job {
+    /// Starts a rank for each script, and waits until all have joined.
+    #[track_caller]
+    pub fn start(wiring: Wiring, variables: &[(&str, &str)], scripts: &[&str]) -> Self {
+        Self::of(commands("faults", wiring, scripts.len()), variables, scripts)
+    }
+
+    /// The same with the caller's commands, which already name the scenario.
+    #[track_caller]
+    pub fn of(commands: Vec<Command>, variables: &[(&str, &str)], scripts: &[&str]) -> Self {
+        let spawn = |(mut command, script): (Command, &&str)| {
+            command.args(script.split_whitespace()).envs(variables.iter().copied());
+            Process::spawn(command.stdin(Stdio::piped()))
+        };
+        let mut ranks: Vec<_> = commands.into_iter().zip(scripts).map(spawn).collect();
+        for rank in &ranks {
+            rank.wait_for_line("joined");
+        }
+        Self { cues: ranks.iter_mut().map(Process::stdin).collect(), ranks }
+    }
+
+    /// Lets these ranks past their next `cue` step. Returns when that was.
+    #[track_caller]
+    pub fn cue(&self, ranks: impl IntoIterator<Item = usize>) -> SystemTime {
+        let now = SystemTime::now();
+        for rank in ranks {
+            let written = (&self.cues[rank]).write_all(b"\n");
+            written.unwrap_or_else(|_| panic!("rank {rank} has exited: {}", self.ranks[rank]));
+        }
+        now
+    }
+
+    /// Waits for a rank's first error.
+    #[track_caller]
+    pub fn failure(&self, rank: usize) -> Failure {
+        let line = self.ranks[rank].wait_for_line("failed|");
+        let [_, micros, culprit, text] = line.splitn(4, '|').collect::<Vec<_>>()[..] else {
+            panic!("a garbled line: {line}")
+        };
+        let at = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().expect("a time"));
+        Failure { at, culprit: culprit.parse().ok(), text: text.to_owned() }
+    }
+
+    /// Panics unless each of `witnesses` gets an error that blames `culprit` by field and by name,
+    /// says `what`, and comes again at its next call. Returns how long after `since` the last got it.
+    #[track_caller]
+    pub fn assert_blamed(
+        &self,
+        witnesses: impl IntoIterator<Item = usize>,
+        (culprit, what): (usize, &str),
+        since: SystemTime,
+    ) -> Duration {
+        let mut slowest = Duration::ZERO;
+        for rank in witnesses {
+            let (failure, process) = (self.failure(rank), &self.ranks[rank]);
+            let is_named = failure.text.contains(&format!("rank {culprit} on "));
+            assert!(
+                failure.culprit == Some(culprit) && is_named && failure.text.contains(what),
+                "rank {rank} should blame rank {culprit} with {what:?}: {process}"
+            );
+            let again = process.wait_for_line("afterwards");
+            assert_eq!(again, format!("afterwards {:?}", Err::<(), _>(Some(culprit))), "{process}");
+            slowest = slowest.max(failure.at.duration_since(since).unwrap_or_default());
+        }
+        slowest
+    }
+
+    /// Lets every rank run to its end.
+    #[track_caller]
+    pub fn finish(self) -> Vec<Finished> {
+        drop(self.cues);
+        self.ranks.into_iter().map(Process::finish).collect()
+    }
+}
+
+/// The error that a rank got.
+#[derive(Debug)]
+pub struct Failure {
+    /// When its call returned.
+    pub at: SystemTime,
+    /// The rank that its fields blame.
+    pub culprit: Option<usize>,
+    /// Its text.
+    pub text: String,
+}

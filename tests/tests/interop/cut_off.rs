@@ -1,0 +1,42 @@
+//! A host is cut off: its packets vanish, and no socket says so.
+
+use std::time::{Duration, SystemTime};
+
+use dist_tests::hosts::Network;
+use dist_tests::unsupervised::Job;
+
+use crate::peers::need;
+
+fn start(network: &Network, layout: &[usize], timeout: &str, script: &str) -> Job {
+    let mut commands = network.ranks(layout);
+    commands.iter_mut().for_each(|command| _ = command.arg("faults"));
+    Job::of(commands, &[("DIST_PEER_TIMEOUT", timeout)], &vec![script; layout.len()])
+}
+
+#[test]
+fn a_host_that_is_cut_off_is_named_after_the_peer_timeout() {
+    let network = need!(Network::new(3));
+    let job = start(&network, &[0, 0, 1, 2, 2], "3", "sum cue sum:500000");
+    let cut = SystemTime::now();
+    job.ranks.iter().for_each(|rank| drop(rank.wait_for_line("joined over shm+tcp")));
+    network.host(1).cut_off();
+    job.cue(0..5);
+    let delay = job.assert_blamed([0, 1, 3, 4], (2, "rank 2 on host1 "), cut);
+    println!("a cut-off host was noticed in {delay:.1?}");
+    assert!(delay > Duration::from_secs(1), "it was given up after only {delay:?}");
+    // From its side, it is the others that are gone.
+    assert!(job.failure(2).culprit.is_some_and(|rank| rank != 2));
+    job.finish().iter().for_each(|rank| _ = rank.assert_code(1));
+}
+
+#[test]
+fn a_host_that_is_back_in_time_gets_right_sums() {
+    let network = need!(Network::new(2));
+    let job = start(&network, &[0, 0, 1, 1], "30", "cue sum:500000 sum");
+    network.host(1).cut_off();
+    job.cue(0..4);
+    std::thread::sleep(Duration::from_secs(1));
+    assert!(job.ranks.iter().all(|rank| !rank.stdout().contains("done")));
+    network.host(1).reconnect();
+    job.finish().iter().for_each(|rank| _ = rank.assert_success());
+}

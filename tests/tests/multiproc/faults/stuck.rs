@@ -1,0 +1,51 @@
+//! A live rank never makes the call.
+
+use std::time::Duration;
+
+use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::{Signal, distworld, eventually, run};
+
+#[test]
+fn an_operation_timeout_lists_who_is_missing() {
+    Wiring::each(|wiring| {
+        let scripts = ["cue sum", "cue cue", "cue sum", "cue sum", "cue cue"];
+        let job = Job::start(wiring, &[("DIST_OP_TIMEOUT", "3")], &scripts);
+        let delay = job.assert_blamed([0, 2, 3], (1, "timed out after 3.0s"), job.cue(0..5));
+        assert!(delay >= Duration::from_secs(3), "it timed out after only {delay:?}");
+        let text = job.failure(0).text;
+        let (list, _) = text.split_once(" did not make").expect("a list of ranks");
+        assert!(list.contains("rank 4 on ") && list.matches("rank ").count() == 2, "{text}");
+    });
+}
+
+#[test]
+fn an_operation_timeout_names_the_sender_that_a_receive_waits_for() {
+    Wiring::each(|wiring| {
+        let job = Job::start(wiring, &[("DIST_OP_TIMEOUT", "0.5")], &["cue recv:2", "cue", "cue"]);
+        job.assert_blamed([0], (2, "timed out"), job.cue([0]));
+    });
+}
+
+#[test]
+fn where_shows_every_rank_and_disturbs_none() {
+    Wiring::each(|wiring| {
+        let scripts = ["sum sum", "sum sum", "sum cue send:4 sum", "sum sum", "sum recv:2 sum"];
+        let job = Job::start(wiring, &[], &scripts);
+        let shows = |lines: &[&str]| {
+            eventually(&format!("the report has {lines:?}"), || {
+                let report = run(distworld().args(["where", &job.ranks[1].pid().to_string()]));
+                lines.iter().all(|line| report.assert_success().stdout.contains(line))
+            });
+        };
+        shows(&[
+            "ranks 0, 1, 3 wait in all_reduce #2 at tests/src/bin/rank/faults.rs:",
+            "rank 2 last finished #1",
+            "rank 4 waits in recv(rank 2, tag 0) at",
+            "#1 all_reduce(1000 x f32, sum) at",
+        ]);
+        job.ranks[3].signal(Signal::STOP);
+        shows(&["rank 3 did not answer", "ranks 0, 1 wait in"]);
+        job.ranks[3].signal(Signal::CONT);
+        job.finish().iter().for_each(|rank| _ = rank.assert_success());
+    });
+}
