@@ -158,6 +158,14 @@ impl Host {
         self.switch.run(&["ip", "link", "set", "dev", &self.port, "mtu", &mtu.to_string()]);
     }
 
+    /// Limits its link in each direction, to a rate as `tc` writes it, such as `1gbit`.
+    #[track_caller]
+    pub fn limit_rate(&self, rate: &str) {
+        let bucket = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "50ms"];
+        self.run(&[&["tc", "qdisc", "add", "dev", "eth0"], &bucket[..]].concat());
+        self.switch.run(&[&["tc", "qdisc", "add", "dev", &self.port], &bucket[..]].concat());
+    }
+
     /// Undoes [`cut_off`](Self::cut_off).
     #[track_caller]
     pub fn reconnect(&self) {

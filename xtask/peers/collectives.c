@@ -1,16 +1,17 @@
 /* Times one MPI collective on f32, by the method of `distworld bench`.
-   Arguments: the collective, then sizes in bytes. Prints "bytes,microseconds". */
+   Arguments: the collective, the number of batches, then sizes in bytes.
+   Prints "bytes,microseconds". */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { BATCHES = 9, PERIOD = 7 };
+enum { PERIOD = 7 };
 enum { ALL_REDUCE, BARRIER, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, PING_PONG, KINDS };
 static const char *const NAMES[KINDS] = {"all_reduce",     "barrier",    "broadcast", "all_gather",
                                          "reduce_scatter", "all_to_all", "ping_pong"};
 
-static int kind, rank, ranks, count, data_blocks, output_blocks;
+static int batches, kind, rank, ranks, count, data_blocks, output_blocks;
 static float *data, *output;
 
 static void fail(const char *why) {
@@ -21,9 +22,15 @@ static void fail(const char *why) {
 static int base(int source, int block) { return (source + 11 * block) % 241; }
 
 static void fill(void) {
-  for (int block = 0; block < data_blocks; block++)
-    for (long i = 0, first = base(rank, block); i < count; i++)
-      data[(long)block * count + i] = first + i % PERIOD;
+  for (int block = 0; block < data_blocks; block++) {
+    float *elements = data + (long)block * count;
+    long filled = 0;
+    for (; filled < PERIOD && filled < count; filled++) elements[filled] = base(rank, block) + filled;
+    for (long more; filled < count; filled += more) {
+      more = filled < count - filled ? filled : count - filled;
+      memcpy(elements + filled, elements, more * sizeof *elements);
+    }
+  }
 }
 
 static void call(long calls) {
@@ -68,6 +75,17 @@ static int ascending(const void *a, const void *b) {
   return (x > y) - (x < y);
 }
 
+/* The seconds that the slowest rank takes. */
+static double batch(long calls) {
+  fill();
+  MPI_Barrier(MPI_COMM_WORLD);
+  double start = MPI_Wtime();
+  call(calls);
+  double seconds = MPI_Wtime() - start;
+  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return seconds;
+}
+
 static double measure(long bytes) {
   count = bytes / sizeof(float);
   data = malloc(bytes * data_blocks + 1);
@@ -77,21 +95,15 @@ static double measure(long bytes) {
   call(1);
   check();
 
-  long calls = (32L << 20) / (bytes ? bytes : 1);
-  calls = calls > 500 ? 500 : calls < 2 ? 2 : calls;
-  double times[BATCHES];
-  for (int batch = 0; batch < BATCHES; batch++) {
-    fill();
-    MPI_Barrier(MPI_COMM_WORLD);
-    double start = MPI_Wtime();
-    call(calls);
-    times[batch] = (MPI_Wtime() - start) / (kind == PING_PONG ? 2 * calls : calls);
-  }
-  MPI_Allreduce(MPI_IN_PLACE, times, BATCHES, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-  qsort(times, BATCHES, sizeof *times, ascending);
+  long most = (32L << 20) / (bytes ? bytes : 1), calls = 2;
+  if (most > 500) most = 500;
+  while (calls < most && batch(calls) < 0.01) calls = 4 * calls < most ? 4 * calls : most;
+  double times[batches];
+  for (int i = 0; i < batches; i++) times[i] = batch(calls) / (kind == PING_PONG ? 2 * calls : calls);
+  qsort(times, batches, sizeof *times, ascending);
   free(data);
   free(output);
-  return times[BATCHES / 2];
+  return times[batches / 2];
 }
 
 int main(int argc, char **argv) {
@@ -100,9 +112,11 @@ int main(int argc, char **argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   while (argc > 1 && kind < KINDS && strcmp(argv[1], NAMES[kind])) kind++;
   if (argc < 2 || kind == KINDS) fail("the first argument names no collective");
+  if (argc < 3 || (batches = atoi(argv[2])) < 1) fail("the second argument is no number of batches");
+  MPI_Barrier(MPI_COMM_WORLD);
   data_blocks = kind == REDUCE_SCATTER || kind == ALL_TO_ALL ? ranks : 1;
   output_blocks = kind == ALL_GATHER || kind == ALL_TO_ALL ? ranks : kind == REDUCE_SCATTER;
-  for (int arg = 2; arg < argc; arg++) {
+  for (int arg = 3; arg < argc; arg++) {
     long bytes = atol(argv[arg]);
     double seconds = measure(bytes);
     if (rank == 0) printf("%ld,%.3f\n", bytes, seconds * 1e6);

@@ -1,7 +1,7 @@
 """Times one collective of Gloo or the MLX ring on f32, by the method of `distworld bench`.
 
-Arguments: gloo|mlx, the collective, then sizes in bytes. Prints "bytes,microseconds".
-A batch has at most 50 calls rather than 500, since these calls are slower.
+Arguments: gloo|mlx, the collective, the number of batches, then sizes in bytes.
+Prints "bytes,microseconds".
 """
 
 import sys
@@ -9,7 +9,6 @@ import time
 
 import numpy as np
 
-BATCHES = 9
 PERIOD = 7
 
 
@@ -102,9 +101,9 @@ class Mlx:
         pass
 
 
-def measure(peer, name, size):
+def measure(peer, name, batches, size):
     rank, everyone = peer.rank, range(peer.ranks)
-    pattern = (np.arange(size // 4) % PERIOD).astype(np.float32)
+    pattern = np.tile(np.arange(PERIOD, dtype=np.float32), size // 4 // PERIOD + 1)[: size // 4]
 
     def block(source, index=0):
         return pattern + (source + 11 * index) % 241
@@ -122,22 +121,28 @@ def measure(peer, name, size):
     if not np.array_equal(np.asarray(call(peer.array(inputs.copy()), output, 0)), expected):
         sys.exit(f"rank {rank}: wrong result")
 
-    calls = min(max((32 << 20) // max(size, 1), 2), 50)
-    times = np.zeros(BATCHES, np.float32)
-    for batch in range(BATCHES):
+    def slowest(seconds):
+        return float(np.asarray(peer.max(peer.array(np.array([seconds], np.float32))))[0])
+
+    def batch(calls):
         data = peer.array(inputs.copy())
-        peer.max(peer.array(np.zeros(1, np.float32)))  # a barrier that both have
+        slowest(0)  # a barrier that both have
         start = time.perf_counter()
         for index in range(calls):
             call(data, output, index)
-        times[batch] = (time.perf_counter() - start) / (2 * calls if name == "ping_pong" else calls)
-    return np.median(np.asarray(peer.max(peer.array(times))))
+        return slowest(time.perf_counter() - start)
+
+    most, calls = min((32 << 20) // max(size, 1), 500), 2
+    while calls < most and batch(calls) < 0.01:
+        calls = min(4 * calls, most)
+    seconds = sorted(batch(calls) for _ in range(batches))[batches // 2]
+    return seconds / (2 * calls if name == "ping_pong" else calls)
 
 
 def main():
     peer = {"gloo": Gloo, "mlx": Mlx}[sys.argv[1]]()
-    for size in map(int, sys.argv[3:]):
-        seconds = measure(peer, sys.argv[2], size)
+    for size in map(int, sys.argv[4:]):
+        seconds = measure(peer, sys.argv[2], int(sys.argv[3]), size)
         if peer.rank == 0:
             print(f"{size},{seconds * 1e6:.3f}", flush=True)
     peer.close()

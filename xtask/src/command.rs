@@ -1,6 +1,6 @@
 //! Runs other programs for the chores. No shell is involved.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -8,6 +8,13 @@ use anyhow::{Context, Result, ensure};
 /// The workspace's folder.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// Cargo's target folder, wherever it was told to put that.
+pub fn target() -> Result<PathBuf> {
+    // This program is TARGET/PROFILE/xtask.
+    let xtask = std::env::current_exe()?;
+    Ok(xtask.ancestors().nth(2).context("xtask is not in a target folder")?.to_owned())
 }
 
 /// The cargo that runs this program, in the workspace's folder.

@@ -5,9 +5,8 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use super::{Args, name};
-
-const SIZES: [u64; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20];
+use super::name;
+use super::row::Row;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Transport {
@@ -34,53 +33,39 @@ pub enum Dtype {
     Bf16,
 }
 
+#[derive(Clone)]
 pub struct Case {
+    pub row: Row,
     pub collective: Collective,
     pub dtype: Dtype,
     pub transport: Transport,
     pub ranks: u16,
     /// In rising order.
     pub sizes: Vec<u64>,
+    pub batches: u16,
     /// Each rank has a core, and is bound to it.
     pub pinned: bool,
 }
 
 impl Case {
-    pub fn selected(args: &Args) -> Result<Vec<Case>> {
-        let cores = std::thread::available_parallelism()?.get();
-        let mut cases = Vec::new();
-        for &collective in or_all(&args.collective) {
-            for &dtype in &args.dtype {
-                let usual: &[u16] = match (collective, dtype) {
-                    (Collective::AllReduce, Dtype::F32) => &[2, 4, 8],
-                    (Collective::AllReduce, _) | (_, Dtype::F32) => &[2],
-                    _ if args.collective.is_empty() => continue,
-                    _ => &[2],
-                };
-                for &ranks in if args.ranks.is_empty() { usual } else { &args.ranks } {
-                    let pinned = usize::from(ranks) <= cores;
-                    let mut sizes = match (collective, &args.sizes[..]) {
-                        (Collective::Barrier, _) => vec![0],
-                        (_, []) => SIZES[..if pinned { 6 } else { 5 }].to_vec(),
-                        (_, chosen) => chosen.to_vec(),
-                    };
-                    sizes.sort_unstable();
-                    sizes.dedup();
-                    for &transport in or_all(&args.transport) {
-                        let sizes = sizes.clone();
-                        cases.push(Case { collective, dtype, transport, ranks, sizes, pinned });
-                    }
-                }
-            }
+    /// What this case has in common with the others that are drawn beside it.
+    pub fn work(&self) -> String {
+        match self.row {
+            Row::Start => "start to exit".to_owned(),
+            Row::Links => "all_reduce on shaped links".to_owned(),
+            _ => name(self.collective),
         }
-        Ok(cases)
+    }
+
+    /// What sets it apart from them.
+    pub fn setting(&self) -> String {
+        format!("{}, {} ranks, {}", name(self.dtype), self.ranks, name(self.transport))
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (collective, dtype) = (name(self.collective), name(self.dtype));
-        write!(f, "{collective}, {dtype}, {} ranks, {}", self.ranks, name(self.transport))
+        write!(f, "{}, {}", self.work(), self.setting())
     }
 }
 

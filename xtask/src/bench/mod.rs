@@ -6,45 +6,57 @@
 mod case;
 mod contestant;
 mod plot;
+mod programs;
+mod row;
 mod score;
+mod survey;
+mod table;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use self::case::{Case, Collective, Dtype, Transport};
-use self::contestant::{Contestant, Peer, Programs};
+use self::case::{Case, Collective, Dtype, Transport, or_all};
+use self::contestant::{Contestant, Peer};
+use self::programs::Programs;
+use self::row::Row;
 use self::score::Score;
 
 /// A peer this many times slower than another, at every size, sits out later rounds.
-const HOPELESS: f64 = 5.0;
+const HOPELESS: f64 = 3.0;
 
 /// Times distworld and its peers in turn, and prints how many times faster distworld is.
 ///
-/// Each option takes a list, as in `--ranks 2,4`. The peers are installed on first use.
+/// Most options take a list, as in `--ranks 2,4`. The peers are installed on first use.
 #[derive(clap::Args)]
 pub struct Args {
-    /// [default: 2; for an f32 all_reduce, also 4 and 8]
-    #[arg(short = 'n', long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(2..))]
-    ranks: Vec<u16>,
-    /// [default: both]
+    /// The rows of the table to measure [default: all]
+    #[arg(ignore_case = true)]
+    rows: Vec<Row>,
+    /// Keep to these transports
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     transport: Vec<Transport>,
-    /// [default: all]
+    /// Keep to these collectives
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     collective: Vec<Collective>,
-    /// The peers lack half types, so those are compared with distworld's own f32
-    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "f32")]
+    /// Keep to these element types
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
     dtype: Vec<Dtype>,
-    /// [default: 8,1KiB,64KiB,1MiB,16MiB; and 128MiB if each rank has a core]
-    #[arg(long, value_delimiter = ',', value_parser = case::parse_size)]
-    sizes: Vec<u64>,
-    /// [default: all]
+    /// Keep to these peers
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     peers: Vec<Peer>,
+    /// Replace each row's numbers of ranks
+    #[arg(short = 'n', long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(2..))]
+    ranks: Vec<u16>,
+    /// Replace each row's sizes
+    #[arg(long, value_delimiter = ',', value_parser = case::parse_size)]
+    sizes: Vec<u64>,
+    /// Replace each row's number of batches in a turn
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    batches: Option<u16>,
     /// How many turns each contestant gets
-    #[arg(long, default_value = "5")]
+    #[arg(long, default_value = "3")]
     rounds: NonZeroUsize,
     /// Where the plot goes [default: bench.svg in the target folder]
     #[arg(long, value_name = "FILE.svg")]
@@ -52,26 +64,47 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let cases = Case::selected(&args)?;
-    let mut programs = Programs::build()?;
-    let mut scores = Vec::new();
-    for case in cases {
-        let rivals = Contestant::rivals(&case, &args.peers);
-        if rivals.is_empty() {
-            eprintln!("skipped {case}: none of the chosen peers has it");
+    let rows = or_all(&args.rows);
+    let mut programs = Programs::build(rows)?;
+    let (mut scores, mut tried, mut failed) = (Vec::new(), 0, 0);
+    // One case that fails costs none of the others.
+    let mut show = |result: Result<String>| {
+        tried += 1;
+        match result {
+            Ok(table) => println!("{table}"),
+            Err(error) => {
+                eprintln!("xtask: {error:#}");
+                failed += 1;
+            }
+        }
+    };
+    for &row in rows {
+        let cases = row.cases(&args)?;
+        if matches!(row, Row::Scale | Row::Memory) {
+            for cases in cases.chunk_by(|a, b| a.transport == b.transport) {
+                show(survey::survey(&programs, cases));
+            }
             continue;
         }
-        let score = contest(&mut programs, case, rivals, args.rounds.get())?;
-        println!("{score}");
-        scores.push(score);
+        for case in cases {
+            let rivals = Contestant::rivals(&case, &args.peers);
+            if rivals.is_empty() {
+                eprintln!("skipped {case}: none of the chosen peers has it");
+                continue;
+            }
+            let score = contest(&mut programs, case, rivals, args.rounds.get());
+            show(score.map(|score| scores.push_mut(score).to_string()));
+        }
     }
-    ensure!(!scores.is_empty(), "nothing was measured");
-    println!("{}", score::summary(&scores));
-
-    let path = args.plot.unwrap_or_else(|| programs.folder().join("bench.svg"));
-    let written = std::fs::write(&path, plot::svg(&scores)?);
-    written.with_context(|| format!("cannot write the plot to {}", path.display()))?;
-    eprintln!("the plot is in {}", path.display());
+    if !scores.is_empty() {
+        println!("{}", score::summary(&scores));
+        let path = args.plot.unwrap_or(crate::command::target()?.join("bench.svg"));
+        let written = std::fs::write(&path, plot::svg(&scores)?);
+        written.with_context(|| format!("cannot write the plot to {}", path.display()))?;
+        eprintln!("the plot is in {}", path.display());
+    }
+    ensure!(tried > 0, "the options leave nothing to measure");
+    ensure!(failed == 0, "{failed} of {tried} measurements failed");
     Ok(())
 }
 
@@ -86,11 +119,11 @@ fn contest(
     for round in 0..rounds {
         for &contestant in &playing {
             eprintln!("{}, round {} of {rounds}: {contestant}", score.case, round + 1);
-            let times = programs.time(contestant, &score.case)?;
+            let times = programs.time(contestant, &score.case);
+            let times = times.with_context(|| format!("{}: {contestant}", score.case))?;
             score.record(contestant, times);
         }
-        // Two rounds, so that one unlucky turn puts nobody out.
-        playing.retain(|&contestant| round == 0 || score.least_lag(contestant) < HOPELESS);
+        playing.retain(|&contestant| score.least_lag(contestant) < HOPELESS);
         playing.rotate_left(1);
     }
     Ok(score)

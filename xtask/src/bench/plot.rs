@@ -1,11 +1,10 @@
-//! Draws the ratios as an SVG picture: a panel for each collective, a line for each case.
+//! Draws the ratios as an SVG picture: a panel for each kind of work, a line for each case.
 
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::case::show_size;
-use super::name;
 use super::score::Score;
 
 const PANEL: (u32, u32) = (640, 380);
@@ -21,7 +20,8 @@ const COLOURS: [RGBColor; 6] = [
 ];
 
 pub fn svg(scores: &[Score]) -> Result<String> {
-    let panels: Vec<_> = scores.chunk_by(|a, b| a.case.collective == b.case.collective).collect();
+    let panel_of = |score: &Score| (score.case.row, score.case.collective);
+    let panels: Vec<_> = scores.chunk_by(|a, b| panel_of(a) == panel_of(b)).collect();
     let columns = panels.len().min(2);
     let rows = panels.len().div_ceil(columns);
     let mut svg = String::new();
@@ -49,7 +49,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, scores: &[Score]) -> Result<()> 
 
     let (area, legend) = area.split_horizontally(PANEL.0 - 190);
     let mut chart = ChartBuilder::on(&area)
-        .caption(name(scores[0].case.collective), (FONT, 20))
+        .caption(scores[0].case.work(), (FONT, 20))
         .margin(12)
         .x_label_area_size(24)
         .y_label_area_size(56)
@@ -79,9 +79,7 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, scores: &[Score]) -> Result<()> 
         chart
             .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;
 
-        let (dtype, transport) = (name(case.dtype), name(case.transport));
-        let label =
-            format!("{dtype}, {} ranks, {transport}: {:.2}x", case.ranks, score.geometric_mean());
+        let label = format!("{}: {:.2}x", case.setting(), score.geometric_mean());
         let y = 50 + 20 * index as i32;
         legend.draw(&Circle::new((6, y + 5), 4, colour.filled()))?;
         legend.draw(&Text::new(label, (16, y), (FONT, 14)))?;

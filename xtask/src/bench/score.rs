@@ -1,10 +1,11 @@
-//! Turns the times of several rounds into ratios, and into Markdown tables.
+//! Turns the times of several rounds into ratios.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use super::case::{Case, show_size};
 use super::contestant::Contestant;
+use super::table::{figure, row, table};
 
 pub struct Score {
     pub case: Case,
@@ -61,11 +62,11 @@ impl Score {
 impl fmt::Display for Score {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rounds = self.times[&Contestant::Distworld].len();
-        let mut rows =
-            vec![row("Microseconds per call", self.case.sizes.iter().copied().map(show_size))];
+        let mut rows = vec![row("Microseconds", self.case.sizes.iter().copied().map(show_size))];
         for (contestant, times) in &self.times {
             let played = times.len();
-            let note = if played < rounds { format!(" ({played} rounds)") } else { String::new() };
+            let note =
+                if played < rounds { format!(" ({played} of {rounds})") } else { String::new() };
             let medians = self.sizes().map(|size| median(times.iter().map(|round| round[size])));
             rows.push(row(format!("{contestant}{note}"), medians.map(figure)));
         }
@@ -91,40 +92,18 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-/// With at least three significant digits.
-fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
-    format!("{value:.decimals$}")
-}
-
-fn row(label: impl ToString, cells: impl IntoIterator<Item: ToString>) -> Vec<String> {
-    std::iter::once(label.to_string()).chain(cells.into_iter().map(|c| c.to_string())).collect()
-}
-
-/// The first row is the heading.
-fn table(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(3, usize::max);
-    let line = |row: &[String]| {
-        let cells = row.iter().enumerate().map(|(column, cell)| match column {
-            0 => format!("| {cell:<0$} ", width(column)),
-            _ => format!("| {cell:>0$} ", width(column)),
-        });
-        cells.collect::<String>() + "|\n"
-    };
-    let rule = (1..rows[0].len()).map(|column| "-".repeat(width(column) - 1) + ":");
-    let heading = line(&rows[0]) + &line(&row("-".repeat(width(0)), rule));
-    rows[1..].iter().fold(heading, |table, row| table + &line(row))
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::case::{Collective, Dtype, Transport};
     use super::super::contestant::Peer;
+    use super::super::row::Row;
     use super::*;
 
     #[test]
     fn ratios_pair_each_round_with_its_own_fastest_peer() {
         let mut score = Score::new(Case {
+            row: Row::Pair,
+            batches: 9,
             collective: Collective::AllReduce,
             dtype: Dtype::F32,
             transport: Transport::Tcp,
@@ -144,7 +123,7 @@ mod tests {
         assert!((score.geometric_mean() - 4.0).abs() < 1e-9);
         assert_eq!([gloo, mlx].map(|peer| score.least_lag(peer)), [1.0, 6.0]);
         assert!(
-            score.to_string().contains("| MLX (1 rounds)            |  100 |   480 |"),
+            score.to_string().contains("| MLX (1 of 3)              |  100 |   480 |"),
             "{score}"
         );
     }

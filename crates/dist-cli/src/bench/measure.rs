@@ -12,6 +12,8 @@ use super::{Args, memory};
 
 /// A batch moves about this much, in 2 to 500 calls.
 const BATCH_BYTES: usize = 32 << 20;
+/// Where calls are slow, a batch stops growing once it takes this many seconds.
+const LONG_ENOUGH: f64 = 0.01;
 
 pub struct Measured {
     /// For one call: the median batch, where a batch takes as long as its slowest rank.
@@ -27,18 +29,25 @@ pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Mea
     work.call(1)?;
     work.check()?;
 
-    let calls =
-        args.calls.map_or((BATCH_BYTES / bytes.max(1)).clamp(2, 500), |calls| calls as usize);
-    let trips = if collective == Collective::PingPong { 2 * calls } else { calls };
-    let mut times = vec![0.0; args.batches.into()];
-    for time in &mut times {
+    let mut batch = |calls: usize| -> Result<f64> {
         work.fill();
         world.barrier()?;
         let start = Instant::now();
         work.call(calls)?;
-        *time = start.elapsed().as_secs_f64() / trips as f64;
+        let mut seconds = [start.elapsed().as_secs_f64()];
+        world.all_reduce(&mut seconds, Op::Max)?;
+        Ok(seconds[0])
+    };
+    let (mut calls, most) = match args.calls {
+        Some(calls) => (calls as usize, calls as usize),
+        None => (2, (BATCH_BYTES / bytes.max(1)).min(500)),
+    };
+    while calls < most && batch(calls)? < LONG_ENOUGH {
+        calls = most.min(4 * calls);
     }
-    world.all_reduce(&mut times, Op::Max)?;
+    let trips = if collective == Collective::PingPong { 2 * calls } else { calls };
+    let times = (0..args.batches).map(|_| Ok(batch(calls)? / trips as f64));
+    let mut times = times.collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
 
     let mut extra_bytes = [memory::peak_resident()?.saturating_sub(work.buffer_bytes())];

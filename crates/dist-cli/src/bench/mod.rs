@@ -43,7 +43,7 @@ pub struct Args {
     /// How many batches to time at each size
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     batches: u16,
-    /// The calls in one batch [default: enough to move 32 MiB, from 2 to 500]
+    /// The calls in one batch [default: 2 to 500, enough to move 32 MiB or to take 10 ms]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     calls: Option<u32>,
     /// Print CSV in place of a table

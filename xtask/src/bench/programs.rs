@@ -1,0 +1,204 @@
+//! Builds and starts each contestant, and reads its times. No traffic leaves this machine.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use super::case::{Case, Collective, Dtype, Transport};
+use super::contestant::{Contestant, Peer};
+use super::name;
+use super::row::Row;
+use crate::command::{cargo, output, root, run, target};
+use crate::peers;
+
+/// The hosts of [`Row::Links`].
+const HOSTS: u16 = 4;
+
+/// What `distworld bench` says of one size.
+pub struct Measured {
+    pub microseconds: f64,
+    pub extra_bytes: f64,
+}
+
+/// The contestants' programs. A peer is made ready when it first plays.
+pub struct Programs {
+    target: PathBuf,
+    /// Where each peer that is ready is installed.
+    prefixes: HashMap<Peer, PathBuf>,
+}
+
+impl Programs {
+    pub fn build(rows: &[Row]) -> Result<Programs> {
+        let mut build = cargo(&["build", "--release", "-p", "dist-cli", "--bin", "distworld"]);
+        if rows.contains(&Row::Links) {
+            build.args(["-p", "dist-tests", "--bin", "shaped-links"]);
+        }
+        run(&mut build)?;
+        Ok(Programs { target: target()?, prefixes: HashMap::new() })
+    }
+
+    /// Microseconds per call, for each of the case's sizes; or for the whole job, in [`Row::Start`].
+    pub fn time(&mut self, contestant: Contestant, case: &Case) -> Result<Vec<f64>> {
+        let times = |sizes: Vec<Measured>| sizes.iter().map(|size| size.microseconds).collect();
+        match contestant {
+            Contestant::Distworld => self.measure(case).map(times),
+            Contestant::DistworldF32 => {
+                self.measure(&Case { dtype: Dtype::F32, ..case.clone() }).map(times)
+            }
+            Contestant::Stream => case.sizes.iter().map(|&size| self.stream(case, size)).collect(),
+            Contestant::Peer(peer) => {
+                let lines = play(&mut self.peer(peer, case)?, case, 0)?;
+                Ok(lines.iter().map(|fields| fields[0]).collect())
+            }
+        }
+    }
+
+    /// Runs distworld.
+    pub fn measure(&self, case: &Case) -> Result<Vec<Measured>> {
+        let mut command;
+        if case.row == Row::Links {
+            ensure!(case.ranks.is_multiple_of(HOSTS), "the ranks must divide among {HOSTS} hosts");
+            command = self.shaped_links();
+            command.args(["world", &HOSTS.to_string(), &(case.ranks / HOSTS).to_string()]);
+        } else {
+            // The usual limit, made a hard one.
+            command = Command::new("sh");
+            command.args(["-c", r#"ulimit -n 1024 && exec "$@""#, "sh"]);
+            command.env("DIST_BACKEND", name(case.transport));
+        }
+        command.arg(self.target.join("release/distworld"));
+        command.args(["bench", "--csv", "-n", &case.ranks.to_string()]);
+        command.args(["--collective", &name(case.collective), "--dtype", &name(case.dtype)]);
+        command.args(["--batches", &case.batches.to_string()]);
+        if matches!(case.row, Row::Start | Row::Memory) {
+            command.args(["--calls", "1"]);
+        }
+        if case.pinned {
+            command.args(["--bind", "core"]);
+        }
+        if case.collective != Collective::Barrier {
+            command.arg("--sizes").args(case.sizes.iter().map(u64::to_string));
+        }
+        let lines = play(&mut command, case, 5)?.into_iter();
+        let last = |fields: &[f64]| fields[fields.len() - 1];
+        Ok(lines.map(|line| Measured { microseconds: line[0], extra_bytes: last(&line) }).collect())
+    }
+
+    /// The ratio of this time to an all_reduce's is that of their bus bandwidths.
+    fn stream(&self, case: &Case, size: u64) -> Result<f64> {
+        let bytes = 2 * size * u64::from(case.ranks - 1) / u64::from(case.ranks);
+        Ok(output(self.shaped_links().args(["stream", &bytes.to_string()]))?.trim().parse()?)
+    }
+
+    fn shaped_links(&self) -> Command {
+        Command::new(self.target.join("release/shaped-links"))
+    }
+
+    fn peer(&mut self, peer: Peer, case: &Case) -> Result<Command> {
+        let bin = self.prepare(peer)?.join("bin");
+        let (ranks, script) = (case.ranks.to_string(), root().join("xtask/peers/collectives.py"));
+        let mut command;
+        match peer {
+            // It binds ranks by itself, unless they outnumber the cores.
+            Peer::OpenMpi => {
+                command = Command::new(bin.join("mpirun"));
+                command.args(["--allow-run-as-root", "--oversubscribe", "-n", &ranks]);
+                command.args(["--mca", "pml", "ob1", "--mca", "btl"]);
+                match case.transport {
+                    Transport::Shm => command.arg("self,sm"),
+                    Transport::Tcp => {
+                        command.args(["self,tcp", "--mca", "btl_tcp_if_include", "lo"])
+                    }
+                };
+                command.arg(self.mpi_program(peer));
+            }
+            Peer::Mpich => {
+                command = Command::new(bin.join("mpiexec"));
+                command.args(["-hosts", "127.0.0.1", "-n", &ranks]);
+                if case.pinned {
+                    command.args(["-bind-to", "core"]);
+                }
+                command.arg(self.mpi_program(peer));
+            }
+            Peer::Gloo => {
+                command = Command::new(bin.join("torchrun"));
+                command.env("GLOO_SOCKET_IFNAME", "lo").env("OMP_NUM_THREADS", "1");
+                command.args(["--master-addr", "127.0.0.1", "--master-port", &free_ports(1)?]);
+                command.args(["--nproc-per-node", &ranks]).arg(script).arg("gloo");
+            }
+            Peer::Mlx => {
+                command = Command::new(bin.join("mlx.launch"));
+                command.args(["--backend", "ring", "--hosts", "127.0.0.1", "-n", &ranks]);
+                command.args(["--starting-port", &free_ports(case.ranks)?, "--"]);
+                command.arg(bin.join("python")).arg(script).arg("mlx");
+            }
+        }
+        // Given no size, the program joins, passes one barrier and exits.
+        command.args([name(case.collective), case.batches.to_string()]);
+        let sizes = if case.row == Row::Start { &[][..] } else { &case.sizes };
+        command.args(sizes.iter().map(u64::to_string));
+        Ok(command)
+    }
+
+    /// Installs a peer, compiles its program if it needs one, and returns its prefix.
+    fn prepare(&mut self, peer: Peer) -> Result<PathBuf> {
+        if let Some(prefix) = self.prefixes.get(&peer) {
+            return Ok(prefix.clone());
+        }
+        let package = match peer {
+            Peer::OpenMpi => peers::Peer::OpenMpi,
+            Peer::Mpich => peers::Peer::Mpich,
+            Peer::Gloo => peers::Peer::Torch,
+            Peer::Mlx => peers::Peer::Mlx,
+        };
+        let prefix = package.install()?;
+        if matches!(peer, Peer::OpenMpi | Peer::Mpich) {
+            let mut mpicc = Command::new(prefix.join("bin/mpicc"));
+            mpicc.args(["-O2", "-o"]).arg(self.mpi_program(peer));
+            mpicc.arg(root().join("xtask/peers/collectives.c"));
+            run(mpicc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(prefix.join("lib")))?;
+        }
+        self.prefixes.insert(peer, prefix.clone());
+        Ok(prefix)
+    }
+
+    fn mpi_program(&self, peer: Peer) -> PathBuf {
+        self.target.join(format!("collectives-{}", name(peer)))
+    }
+}
+
+/// Runs a program that prints CSV with a size in `column`, and returns the numbers after each of the
+/// case's sizes. The first is a time.
+fn play(command: &mut Command, case: &Case, column: usize) -> Result<Vec<Vec<f64>>> {
+    let started = Instant::now();
+    let printed = output(command.stdin(Stdio::null()))?;
+    if case.row == Row::Start {
+        return Ok(vec![vec![started.elapsed().as_secs_f64() * 1e6]]);
+    }
+    let parse = |line: &str| {
+        let mut fields = line.trim().split(',').skip(column);
+        let size = fields.next()?.parse().ok()?;
+        let numbers: Vec<f64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
+        (!numbers.is_empty()).then_some((size, numbers))
+    };
+    let mut lines: HashMap<u64, _> = printed.lines().filter_map(parse).collect();
+    let lines: Option<_> = case.sizes.iter().map(|size| lines.remove(size)).collect();
+    lines.with_context(|| format!("{command:?} left out a size:\n{printed}"))
+}
+
+/// The first of `count` free ports in a row, below those that the system hands out.
+fn free_ports(count: u16) -> Result<String> {
+    // Each call moves on, since the last turn's connections may linger on its ports.
+    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(0);
+    let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    let first = (0..100).find_map(|_| {
+        let used = NEXT.fetch_add(count, std::sync::atomic::Ordering::Relaxed);
+        let first = 20_000 + ((std::process::id() * 64 + u32::from(used)) % 9_000) as u16;
+        (first..first.checked_add(count)?).all(is_free).then_some(first)
+    });
+    Ok(first.context("no free ports on loopback")?.to_string())
+}

@@ -1,0 +1,95 @@
+//! The rows of the performance table, and the cases that each one measures.
+
+use anyhow::Result;
+
+use super::Args;
+use super::case::{Case, Collective, Dtype, Transport, or_all};
+
+const MIB: u64 = 1 << 20;
+const SIZES: [u64; 6] = [8, 1 << 10, 64 << 10, MIB, 16 * MIB, 128 * MIB];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Row {
+    /// An f32 sum on 2 pinned ranks
+    Pair,
+    /// The same on 3, 4 and 8 ranks, up to 16 MiB
+    Crowd,
+    /// The other collectives and ping-pong, on 2 ranks
+    Collectives,
+    /// bf16 and f16 sums, against distworld's own f32 of as many bytes
+    Halves,
+    /// 64 MiB on 4 hosts with 1 Gbit/s links, against one plain TCP stream. Needs root
+    Links,
+    /// Start, join, barrier and exit on 4 and 32 ranks, against mpiexec
+    Start,
+    /// Time and memory from 25 to 256 ranks, with 1,024 descriptors a process
+    Scale,
+    /// Memory beyond a buffer of 128 MiB and of 1.25 GiB
+    Memory,
+}
+
+impl Row {
+    /// This row's cases, as the options narrow or change them.
+    pub fn cases(self, args: &Args) -> Result<Vec<Case>> {
+        use Collective::*;
+        let (ranks, sizes): (&[u16], &[u64]) = match self {
+            Row::Pair | Row::Collectives | Row::Halves => (&[2], &SIZES),
+            Row::Crowd => (&[3, 4, 8], &SIZES[..5]),
+            Row::Links => (&[4, 8], &[64 * MIB]),
+            Row::Start => (&[4, 32], &[]),
+            Row::Scale => (&[25, 64, 128, 256], &[8, MIB]),
+            Row::Memory => (&[2], &[128 * MIB, 1280 * MIB]),
+        };
+        let collectives: &[_] = match self {
+            Row::Collectives => &[Barrier, Broadcast, AllGather, ReduceScatter, AllToAll, PingPong],
+            Row::Start => &[Barrier],
+            _ => &[AllReduce],
+        };
+        let dtypes: &[_] =
+            if self == Row::Halves { &[Dtype::Bf16, Dtype::F16] } else { &[Dtype::F32] };
+        let transports: &[_] = match self {
+            Row::Links => &[Transport::Tcp],
+            Row::Start => &[Transport::Shm],
+            _ => &[Transport::Shm, Transport::Tcp],
+        };
+        // Fewer batches away from the main figures keep the whole table to about ten minutes.
+        let batches = args.batches.unwrap_or(match self {
+            Row::Pair | Row::Halves => 9,
+            Row::Crowd | Row::Collectives => 5,
+            Row::Scale => 3,
+            Row::Links | Row::Start | Row::Memory => 1,
+        });
+        let mut sizes = if args.sizes.is_empty() { sizes } else { &args.sizes }.to_vec();
+        sizes.sort_unstable();
+        sizes.dedup();
+
+        let cores = std::thread::available_parallelism()?.get();
+        let mut cases = Vec::new();
+        for collective in chosen(collectives, &args.collective) {
+            for dtype in chosen(dtypes, &args.dtype) {
+                for transport in chosen(transports, &args.transport) {
+                    for &ranks in if args.ranks.is_empty() { ranks } else { &args.ranks } {
+                        let sizes = if collective == Barrier { vec![0] } else { sizes.clone() };
+                        let pinned = usize::from(ranks) <= cores && self != Row::Links;
+                        let row = self;
+                        cases.push(Case {
+                            row,
+                            collective,
+                            dtype,
+                            transport,
+                            ranks,
+                            sizes,
+                            batches,
+                            pinned,
+                        });
+                    }
+                }
+            }
+        }
+        Ok(cases)
+    }
+}
+
+fn chosen<T: clap::ValueEnum + PartialEq + Copy>(usual: &[T], filter: &[T]) -> Vec<T> {
+    usual.iter().copied().filter(|value| or_all(filter).contains(value)).collect()
+}
