@@ -69,7 +69,7 @@ pub fn distworld_path() -> PathBuf {
     build("--bin", "distworld")
 }
 
-/// An example of the `distworld` crate, brought up to date on first use.
+/// An example of any crate, brought up to date on first use.
 pub fn example_path(name: &str) -> PathBuf {
     build("--example", name)
 }
@@ -83,15 +83,9 @@ fn build(kind: &str, name: &str) -> PathBuf {
 fn cargo_build(kind: &str, name: &str) -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
-    // Naming this package too keeps the dependencies' features as they were built for the tests.
-    cargo.args([
-        "build",
-        "--quiet",
-        "--message-format=json-render-diagnostics",
-        "-p",
-        "dist-tests",
-    ]);
-    cargo.args(["-p", if kind == "--example" { "distworld" } else { "dist-cli" }, kind, name]);
+    // The whole workspace and one small example keep every feature as it was built for the tests.
+    cargo.args(["build", "--quiet", "--message-format=json-render-diagnostics", "--workspace"]);
+    cargo.args(["--example", "my_share", kind, name]);
     if !cfg!(debug_assertions) {
         cargo.arg("--release");
     }

@@ -3,6 +3,7 @@
 mod becoming;
 mod bench;
 mod doctor;
+mod examples;
 mod faults;
 mod harness;
 mod joining;
