@@ -149,6 +149,15 @@ impl Fingerprint {
         Self { flags: self.flags | REFUSED, ..self }
     }
 
+    pub(crate) fn is(&self, kind: Kind) -> bool {
+        self.kind == kind as u8
+    }
+
+    /// The element type and the operator, if both are built in.
+    pub(crate) fn reduction(&self) -> Option<(Dtype, Op)> {
+        Dtype::from_code(self.element_code).zip(Op::from_code(self.op))
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown call")
     }

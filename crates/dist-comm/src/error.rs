@@ -19,6 +19,8 @@ struct Details {
     /// The rank that noticed, and its communicator's size.
     witness: Option<(usize, usize)>,
     call: Option<Call>,
+    /// Why the cause may not be the whole truth.
+    caveat: Option<&'static str>,
 }
 
 /// The cause of an [`Error`]. Ranks are those of the communicator whose call failed.
@@ -182,7 +184,12 @@ impl ErrorKind {
 
 impl Error {
     pub(crate) fn witnessed(kind: ErrorKind, rank: usize, size: usize, call: Option<Call>) -> Self {
-        Self(Box::new(Details { kind, witness: Some((rank, size)), call }))
+        Self(Box::new(Details { kind, witness: Some((rank, size)), call, caveat: None }))
+    }
+
+    pub(crate) fn with_caveat(mut self, caveat: Option<&'static str>) -> Self {
+        self.0.caveat = caveat;
+        self
     }
 
     /// Wraps an error of a layer that starts processes.
@@ -210,6 +217,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The cause leads, so that the first rank that the text names is the one at fault.
         write!(f, "{}", self.0.kind)?;
+        self.0.caveat.iter().try_for_each(|caveat| write!(f, " ({caveat})"))?;
         match (self.0.witness, self.0.call) {
             (Some((rank, size)), Some(call)) => write!(f, " [{call}, on rank {rank} of {size}]"),
             (Some((rank, size)), None) => write!(f, " [on rank {rank} of {size}]"),
@@ -229,7 +237,7 @@ impl std::error::Error for Error {}
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self(Box::new(Details { kind, witness: None, call: None }))
+        Self(Box::new(Details { kind, witness: None, call: None, caveat: None }))
     }
 }
 

@@ -30,6 +30,7 @@ mod error;
 mod group;
 mod id;
 mod link;
+mod mlx_ring;
 mod options;
 mod process;
 mod progress;

@@ -17,9 +17,11 @@ pub(crate) fn time_left(deadline: Instant) -> Duration {
 }
 
 /// Pauses that start short, for a peer that is nearly there, and grow, for one that is not.
-pub(crate) struct Backoff(Duration);
+pub struct Backoff(Duration);
 
 impl Backoff {
+    /// Starts with the shortest pause.
+    #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
         Self(Duration::from_micros(200))
     }

@@ -50,6 +50,13 @@ pub use reserved::declare_exited;
 pub use store::{MAX_KEY_LEN, MAX_VALUE_LEN, Store};
 pub use tcp::{Access, TcpServer, TcpStore};
 
+/// For dist-comm's MLX ring, which dials the same addresses. No part of the stable API.
+#[doc(hidden)]
+pub mod dial {
+    pub use crate::deadline::Backoff;
+    pub use crate::tcp::dial::{greeting, open, resolve};
+}
+
 fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| {

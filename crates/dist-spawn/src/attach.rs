@@ -104,11 +104,15 @@ fn join(
     }
     let communicator = if contract.world == Some(1) {
         Communicator::alone()
+    } else if settings.backend == Some(Backend::MlxRing) && !contract.ring.is_empty() {
+        let options = adjust(options(&contract, settings, join_deadline(settings)));
+        Communicator::join_mlx_ring(&contract.ring, contract.rank, options)?
     } else {
         let deadline = join_deadline(settings);
         let blame = blame_hook(&contract, vars);
         let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
+            .inspect_err(|error| suggest_mlx_ring(&contract, error))
             .map_err(dist_comm::Error::from)
             .inspect_err(tell)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
@@ -127,6 +131,15 @@ fn join(
         local_size: contract.local_world.unwrap_or(communicator.local_size().max(local_rank + 1)),
         communicator,
     })
+}
+
+/// A rank on MLX's wire never comes to the store, and so looks like one that was not started.
+fn suggest_mlx_ring(contract: &Contract, error: &dist_rdzv::Error) {
+    if !contract.ring.is_empty() && error.culprit().is_some() {
+        warn(
+            "if any rank runs MLX or asks for the backend mlx-ring, this one needs DIST_BACKEND=mlx-ring",
+        );
+    }
 }
 
 pub(crate) fn warn(warning: impl std::fmt::Display) {

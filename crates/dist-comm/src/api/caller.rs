@@ -8,6 +8,7 @@ use crate::call::{ElementType, Fingerprint, Kind, Site};
 use crate::engine::{Collective, Parts};
 use crate::error::Result;
 use crate::group::Group;
+use crate::mlx_ring::stand_in;
 use crate::options::Order;
 
 /// One call by the user.
@@ -89,6 +90,9 @@ impl Caller<'_> {
         let fingerprint = root
             .iter()
             .fold(fingerprint.op(op, self.order), |fingerprint, &root| fingerprint.root(root));
+        let reducer = reducer.or_else(|why| {
+            self.group.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
+        });
         let reducer = root.map_or(Ok(()), |root| self.check_root(root)).and(reducer);
         self.perform(fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
     }

@@ -5,6 +5,7 @@ use std::panic::Location;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use dist_env::Endpoint;
 use dist_rdzv::Exchange;
 
 use super::caller::Caller;
@@ -48,6 +49,8 @@ pub enum Transport {
     Shm,
     /// TCP.
     Tcp,
+    /// The wire of MLX's ring.
+    MlxRing,
     /// Shared memory inside hosts, and TCP between them.
     Mixed,
 }
@@ -63,6 +66,23 @@ impl Communicator {
         let (roster, lease) = process::join(exchange, options, deadline)?;
         let call = Call::unnumbered(Kind::Join, Location::caller());
         Self::form(roster, lease, call, Some(deadline.saturating_duration_since(Instant::now())))
+    }
+
+    /// Joins a ring whose other ranks may run MLX, as `rank`. `hosts` has each rank's addresses, as
+    /// MLX's host file does.
+    ///
+    /// The ring has `all_reduce` (sum, max and min), `all_gather`, and messages between neighbours
+    /// with tag 0. Any other call returns [`ErrorKind::Unsupported`]. It cannot notice ranks that make
+    /// different calls, its float sums follow MLX's order, and a rank that keeps a call waiting for
+    /// the peer timeout counts as lost.
+    ///
+    /// # Errors
+    /// If a neighbour does not connect by the deadline, or `options` has a key.
+    #[track_caller]
+    pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
+        let deadline = options.deadline.unwrap_or_else(|| Instant::now() + JOIN_TIMEOUT);
+        let (roster, lease) = process::join_mlx_ring(hosts, rank, options, deadline)?;
+        Self::form(roster, lease, Call::unnumbered(Kind::Join, Location::caller()), None)
     }
 
     /// A world of one. It starts no thread and opens no socket.
@@ -121,6 +141,8 @@ impl Communicator {
         let mut hosts = std::collections::HashSet::new();
         if members.len() == 1 {
             Transport::None
+        } else if self.group().mlx_ring().is_some() {
+            Transport::MlxRing
         } else if members.iter().all(|member| member.shares_memory_with(&members[0])) {
             Transport::Shm
         } else if members.iter().any(|member| member.shares_memory && !hosts.insert(member.host)) {
@@ -223,6 +245,7 @@ impl fmt::Display for Transport {
             Self::None => "none",
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::MlxRing => "mlx-ring",
             Self::Mixed => "shm+tcp",
         })
     }

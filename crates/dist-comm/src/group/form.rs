@@ -54,7 +54,10 @@ impl Group {
             (watched.try_recv() == Err(crossbeam_channel::TryRecvError::Disconnected)).then_some(())
         })
         .await;
-        engine.run(&self.roster, call, &mut Collective::Barrier).await?;
+        // MLX's ranks make no such call.
+        if self.mlx_ring().is_none() {
+            engine.run(&self.roster, call, &mut Collective::Barrier).await?;
+        }
         Ok(engine)
     }
 }

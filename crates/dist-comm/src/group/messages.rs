@@ -31,6 +31,9 @@ impl Group {
     ) -> Result<()> {
         self.admit(Some(dest), call)?;
         let (bytes, element) = (bytes_of(data), ElementType::of::<T>());
+        if let Some(ring) = self.mlx_ring() {
+            return Box::pin(ring.call(self, *call).send(bytes, dest, tag)).await;
+        }
         let operation = async {
             let (peer, loans) = (&self.roster.members[dest], Loans::new(&self.roster));
             // SAFETY: `data` stays borrowed while this future lives. It either collects the outcome
@@ -56,6 +59,10 @@ impl Group {
     ) -> Result<Status> {
         self.admit(wanted.source, call)?;
         let count = buffer.len();
+        if let Some(ring) = self.mlx_ring() {
+            let mut buffer = Writable::new(buffer);
+            return Box::pin(ring.call(self, *call).receive(buffer.bytes(), count, wanted)).await;
+        }
         let operation = async {
             let mut buffer = Writable::new(buffer);
             let (bytes, loans) = (buffer.bytes(), Loans::new(&self.roster));
@@ -76,7 +83,7 @@ impl Group {
         wanted: Wanted<'_>,
         call: &Call,
     ) -> Result<(Vec<T>, Status)> {
-        self.admit(wanted.source, call)?;
+        self.admit_envelope(wanted.source, call)?;
         let element = ElementType::of::<T>();
         let operation = async {
             let arrival = match self.post(wanted, element, None).await? {
@@ -100,12 +107,12 @@ impl Group {
     }
 
     pub(crate) async fn probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Status> {
-        self.admit(wanted.source, call)?;
+        self.admit_envelope(wanted.source, call)?;
         self.watch_message(call, wanted.source, wanted.tag, until(|| self.look(wanted))).await
     }
 
     pub(crate) fn try_probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Option<Status>> {
-        self.admit(wanted.source, call)?;
+        self.admit_envelope(wanted.source, call)?;
         Ok(self.look(wanted).and_then(Result::ok))
     }
 
@@ -120,6 +127,15 @@ impl Group {
     fn admit(&self, peer: Option<usize>, call: &Call) -> Result<()> {
         self.roster.node.inject_fault();
         self.check_ranks([peer], call)
+    }
+
+    /// Admits a call that needs a message's length, which MLX's wire does not carry.
+    fn admit_envelope(&self, peer: Option<usize>, call: &Call) -> Result<()> {
+        self.admit(peer, call)?;
+        let refuse = |ring: &crate::mlx_ring::Ring| {
+            Err(ring.call(self, *call).unsupported("a message of unknown length"))
+        };
+        self.mlx_ring().map_or(Ok(()), refuse)
     }
 
     pub(crate) fn check_ranks(

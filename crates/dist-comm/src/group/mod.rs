@@ -20,6 +20,7 @@ use crate::control::{Command, Fact};
 use crate::error::{Error, ErrorKind};
 use crate::id::{IdMap, ProcessId};
 use crate::lock;
+use crate::mlx_ring::{self, Ring};
 use crate::process::{Departure, Roster};
 use journal::Journal;
 
@@ -36,6 +37,11 @@ impl Group {
         self.failure.get()
     }
 
+    #[inline]
+    pub(crate) fn mlx_ring(&self) -> Option<&Ring> {
+        self.roster.node.mlx_ring.as_deref()
+    }
+
     /// Makes the error that a caller gets.
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
@@ -45,7 +51,8 @@ impl Group {
         {
             hook(culprit.world_rank);
         }
-        Error::witnessed(kind, *rank, members.len(), call)
+        let caveat = self.mlx_ring().and(kind.culprit()).map(|_| mlx_ring::CAVEAT);
+        Error::witnessed(kind, *rank, members.len(), call).with_caveat(caveat)
     }
 
     /// Fails the communicator on every rank. Returns its first cause, which may be an earlier one.
@@ -80,6 +87,7 @@ impl Group {
     /// Fails it on this rank alone.
     pub(crate) fn fail_here(&self, kind: ErrorKind) -> ErrorKind {
         let first = self.failure.get_or_init(|| kind).clone();
+        self.mlx_ring().inspect(|ring| ring.close());
         self.roster.node.sleep.wake_all();
         first
     }

@@ -33,6 +33,10 @@ impl Group {
         let work = work
             .as_mut()
             .map_err(|reason| self.refuse(fingerprint, site, std::mem::take(reason)))?;
+        if let Some(ring) = self.mlx_ring() {
+            let call = lock(&self.journal).record(fingerprint, site);
+            return Box::pin(ring.call(self, call).collective(work, is_background)).await;
+        }
         let mut turn = self.queue(fingerprint, site);
         if is_background && self.roster.size() > 1 {
             progress::step_aside().await;

@@ -4,9 +4,11 @@ mod addresses;
 mod join;
 mod lease;
 mod member;
+mod mlx_ring;
 mod node;
 
 pub(crate) use join::{alone, join};
 pub(crate) use lease::Lease;
 pub(crate) use member::{Departure, Member, Roster, SOCKET_PREFIX};
+pub(crate) use mlx_ring::join_mlx_ring;
 pub(crate) use node::Node;

@@ -13,6 +13,7 @@ use crate::error::ErrorKind;
 use crate::group::Group;
 use crate::id::{ContextId, IdMap};
 use crate::link::Links;
+use crate::mlx_ring::Ring;
 use crate::options::{Fault, Options};
 use crate::progress::{self, Doorbell, Sleep, Tasks};
 use crate::recent::Recent;
@@ -24,6 +25,8 @@ pub(crate) struct Node {
     pub clock: Clock,
     pub sleep: Sleep,
     pub tasks: Tasks,
+    /// Set if the process speaks MLX's wire, which then carries every call in place of the links.
+    pub mlx_ring: Option<Box<Ring>>,
     /// Shared memory that a communicator's first rank has sent, until it is mapped.
     pub segments: Mutex<IdMap<ContextId, Arc<OwnedFd>>>,
     /// This process's rank in each communicator that it has closed, and how many collectives it made there.
@@ -55,6 +58,7 @@ impl Node {
             clock: Clock::new(control.is_some()),
             sleep: Sleep::new(doorbell.clone()),
             tasks: Tasks::default(),
+            mlx_ring: None,
             segments: Mutex::default(),
             closed: Mutex::new(Recent::new(4096)),
             fate: OnceLock::new(),
@@ -153,8 +157,8 @@ impl Node {
             if let Some(thread) = lock(&self.control_thread).take() {
                 let _ = thread.join();
                 sys::remove_local_name(&self.me.door_name());
-                sys::remove_local_name(&self.me.bell_name());
             }
+            sys::remove_local_name(&self.me.bell_name());
             self.links().end_all();
             self.tasks.stop();
         });

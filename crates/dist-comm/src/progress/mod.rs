@@ -62,6 +62,7 @@ fn drive<T>(node: &Node, mut backoff: Backoff, mut poll: impl FnMut() -> Poll<T>
         if result.is_pending() && (nap.is_some() || backoff.is_sweep_due()) {
             node.tasks.help();
             interests = node.links().sweep(nap.is_some());
+            interests.extend(node.mlx_ring.iter().flat_map(|ring| ring.interests()));
         }
         let activity = pace::take();
         if result.is_pending() && activity.is_none() {

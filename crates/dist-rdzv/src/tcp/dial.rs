@@ -125,7 +125,7 @@ impl Dial<'_> {
 }
 
 /// The addresses of `host`, with port 0.
-pub(crate) fn resolve(host: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
+pub fn resolve(host: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {
         return Ok(vec![(ip, 0).into()]);
     }
@@ -137,7 +137,7 @@ pub(crate) fn resolve(host: &str, deadline: Instant) -> io::Result<Vec<SocketAdd
 }
 
 /// A connected socket and its local address.
-pub(crate) fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, SocketAddr)> {
+pub fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     // Redialling a closed local port can be given that very port and reach itself. This option and
     // the check below keep that from taking the port away from the server.
@@ -168,6 +168,14 @@ impl Write for Duplex<'_> {
     }
 }
 
+/// The first bytes that a rank sends to its job's store.
+pub fn greeting() -> Vec<u8> {
+    let mut opening = Vec::new();
+    Request::Validate(wire::MAGIC).encode(&mut opening);
+    Request::Get(reserved::CHALLENGE.as_bytes()).encode(&mut opening);
+    opening
+}
+
 pub(crate) fn greet(
     link: &mut (impl Read + Write),
     access: &Access,
@@ -178,9 +186,9 @@ pub(crate) fn greet(
         _ => Miss::Io(error),
     };
     let nonce = crate::random().map_err(io::Error::other)?;
-    let mut opening = Vec::new();
-    Request::Validate(wire::MAGIC).encode(&mut opening);
     let Some(guard) = access.guard() else {
+        let mut opening = Vec::new();
+        Request::Validate(wire::MAGIC).encode(&mut opening);
         // A server says nothing to a wrong opening, so only an echo shows that it is a store.
         let token = [nonce[0], nonce[1], nonce[2], nonce[3]];
         Request::Ping(u32::from_le_bytes(token)).encode(&mut opening);
@@ -188,8 +196,7 @@ pub(crate) fn greet(
         return if read_array(link)? == token { Ok(()) } else { Err(foreign(wire::garbled())) };
     };
 
-    Request::Get(reserved::CHALLENGE.as_bytes()).encode(&mut opening);
-    link.write_all(&opening)?;
+    link.write_all(&greeting())?;
     let challenge = read_string(link, 256).map_err(foreign)?;
     let server_has_key = match Guard::server_has_key(&challenge) {
         Some(has_key) => has_key,
