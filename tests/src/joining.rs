@@ -1,5 +1,6 @@
 //! What the tests of joining share: a port to meet at, and the check that a world formed.
 
+use std::ffi::OsString;
 use std::net::{TcpListener, TcpStream};
 
 /// A loopback port that nothing listens on, and that no other socket will be given for a minute.
@@ -10,6 +11,34 @@ pub fn free_port() -> u16 {
     let _client = TcpStream::connect(address).expect("the listener accepts");
     drop(listener.accept());
     address.port()
+}
+
+/// MLX's host file for a ring on free loopback ports.
+pub struct HostFile {
+    /// Each rank's addresses.
+    pub rows: Vec<Vec<String>>,
+    file: tempfile::NamedTempFile,
+}
+
+impl HostFile {
+    /// Writes one for `ranks` that have `connections` to each neighbour.
+    pub fn new(ranks: usize, connections: usize) -> Self {
+        let row = |_| (0..connections).map(|_| format!("127.0.0.1:{}", free_port())).collect();
+        let rows: Vec<_> = (0..ranks).map(row).collect();
+        let file = tempfile::NamedTempFile::new().expect("a temporary file can be made");
+        serde_json::to_writer(&file, &rows).expect("the file can be written");
+        Self { rows, file }
+    }
+
+    /// The variables that make a process this rank.
+    pub fn vars(&self, rank: usize) -> [(&'static str, OsString); 2] {
+        [("MLX_RANK", rank.to_string().into()), ("MLX_HOSTFILE", self.file.path().into())]
+    }
+
+    /// The hosts as `init_with` takes them.
+    pub fn hosts(&self) -> Vec<String> {
+        self.rows.iter().map(|row| row.join(",")).collect()
+    }
 }
 
 /// Panics unless `output` has the line that scenario `join-sum` prints, exactly `times` for each

@@ -6,6 +6,7 @@
 mod cut_off;
 mod hosts;
 mod mlx;
+mod mlx_ring;
 mod mpi;
 mod peers;
 mod slurm;

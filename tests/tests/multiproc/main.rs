@@ -1,5 +1,6 @@
 //! Tests that start real processes and need nothing but Rust: one module per topic.
 
+mod backends;
 mod becoming;
 mod bench;
 mod doctor;
@@ -7,6 +8,7 @@ mod examples;
 mod faults;
 mod harness;
 mod joining;
+mod mlx_ring;
 mod supervisor;
 mod testing;
 mod train;

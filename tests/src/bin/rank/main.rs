@@ -5,6 +5,7 @@
 
 use std::process::ExitCode;
 
+mod backends;
 mod basic;
 mod faults;
 mod joining;
@@ -19,6 +20,7 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 
 #[rustfmt::skip]
 const TOPICS: &[&[Scenario]] = &[
+    backends::SCENARIOS,
     basic::SCENARIOS,
     faults::SCENARIOS,
     joining::SCENARIOS,

@@ -1,0 +1,186 @@
+//! Choosing a backend, the cache of groups, and groups from a list of hosts.
+
+use std::time::Duration;
+
+use dist_tests::joining::HostFile;
+use dist_tests::{Finished, Process, distworld, distworld_run, rank, run};
+use distworld::{Backend, Config, Key, init_with};
+
+/// Starts one rank by hand for each of `backends`, under a host file.
+fn under_host_file(backends: &[&str], init_timeout: &str) -> Vec<Finished> {
+    let hosts = HostFile::new(backends.len(), 1);
+    let start = |(index, backend): (usize, &&str)| {
+        let mut command = rank("backend-init");
+        command.args(["true", backend]).envs(hosts.vars(index));
+        Process::spawn(command.env("DIST_INIT_TIMEOUT", init_timeout))
+    };
+    let ranks: Vec<_> = backends.iter().enumerate().map(start).collect();
+    ranks.into_iter().map(Process::finish).collect()
+}
+
+#[test]
+fn with_no_launcher_strict_says_what_each_backend_needs() {
+    for backend in Backend::ALL.iter().map(|backend| backend.name()) {
+        let strict = run(rank("backend-init").args(["true", backend]));
+        for need in [backend, "MLX_HOSTFILE", "WORLD_SIZE", "MLX_IBV_DEVICES", "NCCL_PORT"] {
+            strict.assert_code(1).assert_stderr(need);
+        }
+        let lenient = run(rank("backend-init").args(["false", backend]));
+        lenient.assert_success().assert_stdout("0/1 over none: sum 1");
+    }
+    // The world of one that is already there is no launcher's.
+    let both = run(rank("backend-init").args(["false", "any", "true", "any"]));
+    both.assert_code(1).assert_stdout("0/1").assert_stderr("no launcher");
+}
+
+#[test]
+fn a_half_set_environment_is_an_error_even_when_not_strict() {
+    for strict in ["true", "false"] {
+        let job = run(rank("backend-init").args([strict, "ring"]).env("MLX_RANK", "0"));
+        job.assert_code(1).assert_stderr("MLX_HOSTFILE is not set");
+    }
+}
+
+#[test]
+fn a_named_backend_beats_the_variable_and_any_follows_it() {
+    for (backend, transport) in [("shm", "over shm"), ("any", "over tcp")] {
+        let job = run(distworld_run(2)
+            .args(["backend-init", "true", backend])
+            .env("DIST_BACKEND", "ring"));
+        assert_eq!(job.assert_success().stdout.matches(transport).count(), 2, "{job}");
+    }
+}
+
+#[test]
+fn groups_are_cached_by_backend_until_they_fail_or_close() {
+    let job = run(distworld_run(3).arg("backend-cache"));
+    let count = |line| job.assert_success().stdout.matches(line).count();
+    assert_eq!((count("over tcp: sum 6"), count("over shm: sum 6")), (3, 6), "{job}");
+}
+
+#[test]
+fn threads_that_init_at_once_get_one_group() {
+    let job = run(distworld_run(2).arg("backend-threads"));
+    assert_eq!(job.assert_success().stdout.matches("sum 3").count(), 2, "{job}");
+}
+
+#[test]
+fn threads_that_init_at_once_share_one_deadline() {
+    let hosts = HostFile::new(2, 1);
+    // Eight timeouts in a row would outlast the harness's deadline.
+    let mut command = rank("backend-threads");
+    let job = Process::spawn(command.envs(hosts.vars(0)).env("DIST_INIT_TIMEOUT", "3"));
+    let job = job.deadline(Duration::from_secs(22)).finish();
+    assert_eq!(job.assert_code(1).stdout.matches("rank 1 of 2 never joined").count(), 8, "{job}");
+}
+
+#[test]
+fn under_a_host_file_only_mlx_ring_speaks_mlxs_wire() {
+    for (backend, transport) in [("any", "shm"), ("ring", "tcp"), ("mlx-ring", "mlx-ring")] {
+        for job in under_host_file(&[backend; 3], "45") {
+            job.assert_success().assert_stdout(&format!("/3 over {transport}: sum 6"));
+        }
+    }
+}
+
+#[test]
+fn ranks_that_ask_for_different_backends_all_say_so() {
+    for other in ["shm", "rdma", "nccl"] {
+        for job in under_host_file(&["tcp", other], "45") {
+            job.assert_code(1).assert_stderr("asked for backend tcp");
+            job.assert_stderr(&format!("asked for backend {other}"));
+        }
+    }
+}
+
+#[test]
+fn a_ring_that_mixes_the_two_wires_never_gives_a_sum() {
+    std::thread::scope(|scope| {
+        for backends in
+            [&["ring", "mlx-ring"][..], &["mlx-ring", "ring"], &["mlx-ring", "mlx-ring", "any"]]
+        {
+            scope.spawn(move || {
+                for job in under_host_file(backends, "3") {
+                    job.assert_code(1).assert_stderr("mlx-ring");
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn mlx_ring_under_another_launcher_asks_for_a_host_file() {
+    let job = run(distworld_run(2).arg("join-sum").env("DIST_BACKEND", "mlx-ring"));
+    job.assert_code(1).assert_stderr("set MLX_RANK and MLX_HOSTFILE");
+}
+
+#[test]
+fn doctor_agrees_with_is_available() {
+    for &backend in &Backend::ALL[1..] {
+        let report = run(distworld().arg("doctor").env("DIST_BACKEND", backend.name()));
+        match distworld::check_backend(backend) {
+            Ok(()) => report.assert_success(),
+            Err(why) => report
+                .assert_code(1)
+                .assert_stdout(why.to_string().rsplit("backend: ").next().unwrap()),
+        };
+    }
+    assert!(
+        [Backend::Any, Backend::Shm, Backend::Tcp, Backend::MlxRing]
+            .into_iter()
+            .all(distworld::is_available)
+    );
+}
+
+#[test]
+fn doctor_checks_a_ring_with_the_calls_that_it_has() {
+    let hosts = HostFile::new(3, 1);
+    let start = |index| {
+        Process::spawn(
+            distworld().arg("doctor").envs(hosts.vars(index)).env("DIST_BACKEND", "mlx-ring"),
+        )
+    };
+    let reports = [0, 1, 2].map(start).map(Process::finish);
+    reports.iter().for_each(|report| _ = report.assert_success());
+    reports[0].assert_stdout("3 rank(s) summed correctly; transport mlx-ring");
+}
+
+#[test]
+fn a_list_of_hosts_forms_a_group_whatever_the_variables_say() {
+    let hosts = HostFile::new(2, 1).hosts();
+    let start = |index| {
+        let vars = [("RANK", "7"), ("DIST_BACKEND", "nonsense"), ("DIST_KEY", index)];
+        Process::spawn(rank("backend-hosts").arg(index).args(&hosts).envs(vars))
+    };
+    for job in ["0", "1"].map(start) {
+        job.finish().assert_success().assert_stdout("/2 over shm: sum 3");
+    }
+}
+
+#[test]
+fn a_list_of_hosts_takes_a_timeout_and_a_key() {
+    let hosts = HostFile::new(2, 1).hosts();
+    let join = |rank, key| {
+        let config = Config::new().key(Key::new(key)).init_timeout(Duration::from_secs(3));
+        init_with(&hosts, rank, config).unwrap_err()
+    };
+    std::thread::scope(|scope| {
+        let stranger = scope.spawn(|| join(1, "wrong"));
+        assert_eq!(join(0, "right").culprit(), Some(1));
+        let refusal = stranger.join().unwrap().to_string();
+        assert!(refusal.contains("different keys"), "{refusal}");
+    });
+}
+
+#[test]
+fn a_faulty_list_of_hosts_is_explained() {
+    for (hosts, rank, why) in [
+        (&[][..], 0, "no rank 0 among 0"),
+        (&["127.0.0.1:1"], 1, "no rank 1 among 1"),
+        (&["127.0.0.1:1", "127.0.0.1"], 0, r#"rank 1, "127.0.0.1": expected HOST:PORT"#),
+    ] {
+        let error = init_with(hosts, rank, Config::new()).unwrap_err().to_string();
+        assert!(error.contains(why), "{error}");
+    }
+    assert_eq!(init_with([" localhost:1 "], 0, Config::new()).unwrap().size(), 1);
+}
