@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use dist_env::{Contract, Settings, Vars};
-use distworld::{Comm, Config, Op};
+use distworld::{Comm, Config, Op, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::{Finding, Level, machine};
@@ -61,6 +61,12 @@ pub fn check(contract: &Contract, settings: &Settings, vars: &Vars) -> Vec<Findi
 }
 
 fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result<Vec<Finding>> {
+    if world.transport() == Transport::MlxRing {
+        // Only neighbours can talk there, so pairs of hosts cannot be probed.
+        check_sum(world)?;
+        let summary = format!("{} rank(s) summed correctly; transport mlx-ring", world.size());
+        return Ok([vec![Finding::ok("job", summary)], machine::check(settings, vars)].concat());
+    }
     // By what the ranks share, whatever the launcher calls a node.
     let speaks = (**world).local_rank() == 0;
     let mut flags = vec![0u8; world.size()];
@@ -88,9 +94,7 @@ fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result
         let findings = machine::check(settings, vars);
         report = serde_json::to_vec(&Host { name: machine::host_name(), findings, paths })?;
     }
-    let mut sum = [world.rank() as u64];
-    world.all_reduce(&mut sum, Op::Sum)?;
-    ensure!(sum[0] == (0..world.size() as u64).sum::<u64>(), "the ranks got a wrong sum");
+    check_sum(world)?;
 
     let mut hosts = Vec::new();
     if world.rank() == 0 {
@@ -113,6 +117,13 @@ fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result
         speakers.len()
     );
     Ok([vec![Finding::ok("job", summary)], describe(&hosts, &speakers)].concat())
+}
+
+fn check_sum(world: &Comm) -> anyhow::Result<()> {
+    let mut sum = [world.rank() as u64];
+    world.all_reduce(&mut sum, Op::Sum)?;
+    ensure!(sum[0] == (0..world.size() as u64).sum::<u64>(), "the ranks got a wrong sum");
+    Ok(())
 }
 
 /// Bounces small messages and then a large one off `peer`, which calls this too.

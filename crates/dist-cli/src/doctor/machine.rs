@@ -7,7 +7,7 @@ use dist_rdzv::{MemoryStore, StoreExchange};
 use distworld::{Backend, Communicator, Devices, Op, Options};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Finding, libraries};
+use super::{Finding, optional};
 
 pub fn check(settings: &Settings, vars: &Vars) -> Vec<Finding> {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
@@ -30,7 +30,7 @@ pub fn check(settings: &Settings, vars: &Vars) -> Vec<Finding> {
             Err(error) => Finding::problem("gpus", error, "correct CUDA_VISIBLE_DEVICES"),
         },
     ];
-    findings.extend(libraries::check(settings));
+    findings.extend(optional::check(settings));
     findings.extend(unknown_variables(vars));
     findings
 }

@@ -1,8 +1,8 @@
 //! `distworld doctor`: checks this machine and, under a launcher, the paths between its hosts.
 
 mod job;
-mod libraries;
 mod machine;
+mod optional;
 
 use std::fmt;
 use std::io::Write;
