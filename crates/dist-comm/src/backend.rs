@@ -29,7 +29,7 @@ pub fn check_backend(backend: Backend) -> Result<()> {
         Backend::Tcp | Backend::MlxRing => {
             can_open(Domain::IPV4).or_else(|_| can_open(Domain::IPV6))
         }
-        Backend::Rdma => Err("this build lacks the feature `rdma`".to_owned()),
+        Backend::Rdma => crate::rdma::probe(),
 
         Backend::Nccl => Err("this build lacks NCCL".to_owned()),
         _ => Err("this build does not know it".to_owned()),
@@ -41,7 +41,7 @@ pub fn check_backend(backend: Backend) -> Result<()> {
 pub(crate) fn admit(backend: Backend) -> Result<()> {
     match backend {
         // Joining tries these, and can name the rank that lacks one.
-        Backend::Any | Backend::Shm | Backend::Tcp => Ok(()),
+        Backend::Any | Backend::Shm | Backend::Tcp | Backend::Rdma => Ok(()),
         Backend::MlxRing => Err(ErrorKind::Unsupported(
             "the mlx-ring backend without a list of addresses; start the ranks with `mlx.launch \
              --backend ring`, or set MLX_RANK and MLX_HOSTFILE"

@@ -34,6 +34,7 @@ mod mlx_ring;
 mod options;
 mod process;
 mod progress;
+mod rdma;
 mod recent;
 mod reduce;
 mod sys;

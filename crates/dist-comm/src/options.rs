@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_env::{Backend, Key};
+use dist_env::{Backend, Cabling, Key, RdmaPort};
 
 /// The order in which a reduction combines the ranks' values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,6 +40,8 @@ pub struct Options {
     pub(crate) op_timeout: Option<Duration>,
     pub(crate) key: Option<Key>,
     pub(crate) interface: Option<String>,
+    pub(crate) rdma_devices: Vec<RdmaPort>,
+    pub(crate) cabling: Option<Cabling>,
     pub(crate) job_id: String,
     pub(crate) pretend_host: u64,
     pub(crate) on_call: Option<Hook<u64, Fault>>,
@@ -55,6 +57,8 @@ impl Default for Options {
             op_timeout: None,
             key: None,
             interface: None,
+            rdma_devices: Vec::new(),
+            cabling: None,
             job_id: String::new(),
             pretend_host: 0,
             on_call: None,
@@ -94,6 +98,16 @@ impl Options {
     /// The network interface by which other hosts reach this one.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
+    }
+
+    /// The ports that [`Backend::Rdma`] uses on a switched fabric. By default it picks an active one.
+    pub fn rdma_devices(self, ports: impl IntoIterator<Item = RdmaPort>) -> Self {
+        Self { rdma_devices: ports.into_iter().collect(), ..self }
+    }
+
+    /// Which RDMA ports are cabled to which ranks. With this, [`Backend::Any`] uses RDMA too.
+    pub fn cabling(self, cabling: Cabling) -> Self {
+        Self { cabling: Some(cabling), ..self }
     }
 
     /// The job's name. Ranks that give different names refuse each other.

@@ -164,6 +164,12 @@ pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instan
     if let Some(name) = &settings.iface {
         options = options.interface(name.as_str());
     }
+    if let Some(ports) = &settings.rdma_devices {
+        options = options.rdma_devices(ports.clone());
+    }
+    if let Some(cabling) = &contract.cabling {
+        options = options.cabling(cabling.clone());
+    }
     if let Some(id) = &contract.job_id {
         options = options.job_id(id.as_str());
     }

@@ -53,6 +53,8 @@ pub enum Transport {
     MlxRing,
     /// Shared memory inside hosts, and TCP between them.
     Mixed,
+    /// RDMA, between some or all of the ranks that share no memory.
+    Rdma,
 }
 
 impl Communicator {
@@ -145,6 +147,8 @@ impl Communicator {
             Transport::MlxRing
         } else if members.iter().all(|member| member.shares_memory_with(&members[0])) {
             Transport::Shm
+        } else if crate::rdma::links_any(members) {
+            Transport::Rdma
         } else if members.iter().any(|member| member.shares_memory && !hosts.insert(member.host)) {
             Transport::Mixed
         } else {
@@ -247,6 +251,7 @@ impl fmt::Display for Transport {
             Self::Tcp => "tcp",
             Self::MlxRing => "mlx-ring",
             Self::Mixed => "shm+tcp",
+            Self::Rdma => "rdma",
         })
     }
 }

@@ -21,7 +21,7 @@ use crate::id::ProcessId;
 use crate::link::{Opened, Pipe, Tcp, Wire};
 use crate::process::{Departure, Member, Node};
 use crate::recent::Recent;
-use crate::{lock, sys};
+use crate::{lock, rdma, sys};
 
 /// How long a process that leaves waits for its neighbours to show that they have heard.
 const LINGER: Duration = Duration::from_secs(1);
@@ -278,6 +278,10 @@ impl Driver {
                     lock(&self.node.segments).insert(context, memory?);
                 }
                 return Ok(());
+            }
+            Purpose::Socket if rdma::uses_rdma(&self.node.me, &peer) => {
+                let socket = connection.release(&self.switchboard.registry)?.into();
+                return rdma::pair(Arc::clone(&self.node), peer, socket, self.opened.clone());
             }
             Purpose::Socket => {
                 Wire::Tcp(Tcp::new(connection.release(&self.switchboard.registry)?.into()))

@@ -22,7 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 pub(crate) use courier::Letter;
 pub(crate) use loan::{Loans, Sink, Source};
 pub(crate) use mail::{Arrival, Envelope, Filter, Outcome, Ticket};
-pub(crate) use wire::{Pipe, Tcp, Wire};
+pub(crate) use wire::{Pipe, Rdma, Tcp, Wire};
 
 use crate::call::{ElementType, Fingerprint};
 use crate::control::{Command, Control};
@@ -48,6 +48,8 @@ pub(crate) enum Broken {
     Closed,
     #[error("it sent {0}")]
     Protocol(&'static str),
+    #[error("RDMA to it failed ({0}); see the cables, and DIST_RDMA_DEVICES")]
+    Rdma(&'static str),
 }
 
 /// A communicator, as the links know it.
@@ -128,9 +130,9 @@ impl Links {
     /// that sleep, and returns the sockets to watch.
     pub(crate) fn sweep(&mut self, before_sleep: bool) -> Vec<Interest> {
         self.adopt();
-        let mut sockets = Vec::new();
+        let (mut sockets, mut interests) = (Vec::new(), Vec::new());
         for link in self.links.values_mut() {
-            match &link.state {
+            match &mut link.state {
                 State::Open(Wire::Tcp(tcp)) => {
                     let socket = Arc::clone(&tcp.socket);
                     if !link.writer.is_blocked() {
@@ -151,6 +153,10 @@ impl Links {
                     }
                     link.pump(&mut self.office, link.peer.has_departed());
                 }
+                State::Open(Wire::Rdma(rdma)) => {
+                    rdma.look_around(before_sleep.then_some(&mut interests));
+                    link.pump(&mut self.office, false);
+                }
                 State::Unopened | State::Dialing | State::Ended(_) => {}
             }
         }
@@ -161,13 +167,13 @@ impl Links {
             let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
         }
         let ready: Vec<_> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
-        let pump = |((link, interest), is_ready): ((&mut Link, _), bool)| {
+        for ((link, (socket, events)), is_ready) in sockets.into_iter().zip(ready) {
             if is_ready {
                 link.pump(&mut self.office, false);
             }
-            interest
-        };
-        sockets.into_iter().zip(ready).map(pump).collect()
+            interests.push((socket, events));
+        }
+        interests
     }
 
     /// Forgets a communicator. Afterwards no loan made on it is held.
@@ -330,13 +336,17 @@ impl Links {
         has_adopted || drained > 0
     }
 
-    /// Tells each peer on a socket that nothing more will come.
+    /// Tells each peer on a network that nothing more will come.
     pub(crate) fn stop_writing(&mut self) {
         self.adopt();
         for link in self.links.values_mut() {
-            if let State::Open(Wire::Tcp(tcp)) = &mut link.state {
-                tcp.is_write_closed = true;
-                let _ = tcp.socket.shutdown(std::net::Shutdown::Write);
+            match &mut link.state {
+                State::Open(Wire::Tcp(tcp)) => {
+                    tcp.is_write_closed = true;
+                    let _ = tcp.socket.shutdown(std::net::Shutdown::Write);
+                }
+                State::Open(Wire::Rdma(rdma)) => rdma.stop_writing(),
+                _ => {}
             }
         }
     }
@@ -348,6 +358,7 @@ impl Links {
             State::Open(Wire::Tcp(tcp)) if !link.peer.has_departed() => {
                 crate::sys::unacknowledged_bytes(tcp.socket.as_fd()).is_none_or(|bytes| bytes > 1)
             }
+            State::Open(Wire::Rdma(rdma)) => !link.peer.has_departed() && rdma.has_undelivered(),
             _ => false,
         })
     }

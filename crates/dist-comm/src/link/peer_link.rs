@@ -59,6 +59,9 @@ impl Link {
         self.flush(office);
         let ending = match &mut self.state {
             State::Open(wire) => {
+                if has_departed && let Wire::Rdma(rdma) = wire {
+                    rdma.look_around(None);
+                }
                 // A socket reports its own end, after the last byte.
                 let ends_with_peer = matches!(wire, Wire::Pipe(_));
                 let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);

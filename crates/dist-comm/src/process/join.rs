@@ -23,6 +23,7 @@ use crate::id::{ProcessId, digest};
 use crate::link::Links;
 use crate::options::Options;
 use crate::progress::Doorbell;
+use crate::rdma::{self, Fabric, Reach};
 use crate::{lock, sys};
 
 /// Begins every record. Data travels in the host's layout, so word size and byte order must agree too.
@@ -62,6 +63,8 @@ struct Card {
     /// Why it cannot share memory with the first rank of its host.
     obstacle: Option<String>,
     is_crowded: bool,
+    /// To whom it has an RDMA port, or why it has none.
+    reach: Result<Reach, String>,
     key_check: u64,
 }
 
@@ -85,6 +88,7 @@ pub(crate) fn alone(options: Options) -> (Roster, Arc<Lease>) {
         host: 0,
         shares_memory: false,
         is_crowded: false,
+        reach: Reach::Nobody,
         addresses: Vec::new(),
         departure: OnceLock::new(),
     });
@@ -124,6 +128,8 @@ pub(crate) fn join(
     agree(&|rank| format!("asked for backend {}", everyone[rank].backend))?;
     crate::backend::admit(options.backend)?;
 
+    let ids: Vec<_> = everyone.iter().map(|other| other.id).collect();
+    let fabric = Fabric::open(&options, &ids, &offer);
     let is_local = everyone.iter().all(|other| other.network == me.network)
         || everyone.iter().all(|other| other.store_is_loopback);
     let offer = if is_local { vec![Ipv4Addr::LOCALHOST.into()] } else { offer };
@@ -135,6 +141,7 @@ pub(crate) fn join(
         addresses,
         obstacle: try_sharing(first_of_host).err().map(|error| error.to_string()),
         is_crowded: is_crowded(&me, &everyone),
+        reach: fabric.as_ref().map(|fabric| fabric.reach.clone()).map_err(String::clone),
         key_check: secret.check(),
     };
     let cards = all_gather(exchange, &card, deadline)?;
@@ -152,6 +159,7 @@ pub(crate) fn join(
     let links = Links::new(me.id, Some(control.clone()), opened);
     let node =
         Arc::new(Node::new(Arc::clone(&members[rank]), options, Some((control, doorbell)), links));
+    node.fabric.get_or_init(|| fabric.unwrap_or_default());
     *lock(&node.control_thread) =
         Some(starter.start(&node).map_err(system("start the control thread"))?);
     let lease = Lease::new(&node);
@@ -256,6 +264,13 @@ fn enrol(
     rank: usize,
     backend: Backend,
 ) -> Result<Vec<Arc<Member>>> {
+    let findings = cards
+        .iter()
+        .enumerate()
+        .map(|(rank, card)| (everyone[rank].peer(rank), card.reach.clone()));
+    let reaches = rdma::settle(findings, backend, rank)?;
+    let is_one_host = everyone.iter().all(|other| other.host() == everyone[0].host());
+    let may_share = backend != Backend::Tcp && !rdma::replaces_shared_memory(&reaches, is_one_host);
     let mut hosts_on_tcp = Vec::new();
     for (other, (introduction, card)) in everyone.iter().zip(&cards).enumerate() {
         let peer = introduction.peer(other);
@@ -274,7 +289,7 @@ fn enrol(
             ))
             .into());
         }
-        if let Some(obstacle) = card.obstacle.as_ref().filter(|_| backend != Backend::Tcp) {
+        if let Some(obstacle) = card.obstacle.as_ref().filter(|_| may_share) {
             if rank == 0 && hosts_on_tcp.is_empty() {
                 eprintln!(
                     "distworld: {peer} cannot share memory ({obstacle}), so the ranks of its host use TCP"
@@ -297,8 +312,9 @@ fn enrol(
                 world_rank,
                 host_name: who.host_name.as_str().into(),
                 host,
-                shares_memory: backend != Backend::Tcp && !hosts_on_tcp.contains(&host),
+                shares_memory: may_share && !hosts_on_tcp.contains(&host),
                 is_crowded: card.is_crowded,
+                reach: reaches[world_rank].clone(),
                 addresses,
                 departure: OnceLock::new(),
             })

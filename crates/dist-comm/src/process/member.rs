@@ -10,6 +10,7 @@ use super::Node;
 use crate::error::{ErrorKind, Peer};
 use crate::id::{ContextId, ProcessId};
 use crate::link::Route;
+use crate::rdma::Reach;
 
 /// What the names of our local sockets begin with. A process's pid and id follow.
 pub(crate) const SOCKET_PREFIX: &str = "distworld";
@@ -27,6 +28,8 @@ pub(crate) struct Member {
     pub shares_memory: bool,
     /// Whether it competes for its cores with more ranks than there are cores.
     pub is_crowded: bool,
+    /// To whom it has an RDMA port.
+    pub reach: Reach,
     /// Where it listens, the likeliest first.
     pub addresses: Vec<SocketAddr>,
     pub departure: OnceLock<Departure>,

@@ -49,6 +49,7 @@ pub(crate) fn join_mlx_ring(
             shares_memory: false,
             // Every poll is a system call, so spinning gains nothing.
             is_crowded: true,
+            reach: crate::rdma::Reach::Nobody,
             addresses: Vec::new(),
             departure: OnceLock::new(),
         })

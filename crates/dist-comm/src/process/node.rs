@@ -16,6 +16,7 @@ use crate::link::Links;
 use crate::mlx_ring::Ring;
 use crate::options::{Fault, Options};
 use crate::progress::{self, Doorbell, Sleep, Tasks};
+use crate::rdma::Fabric;
 use crate::recent::Recent;
 use crate::{lock, sys};
 
@@ -34,6 +35,8 @@ pub(crate) struct Node {
     /// Why no communicator works here any more, present or future.
     pub fate: OnceLock<ErrorKind>,
     pub doorbell: Option<Arc<Doorbell>>,
+    /// Set on joining.
+    pub fabric: OnceLock<Fabric>,
     pub(super) control_thread: Mutex<Option<JoinHandle<()>>>,
     control: Option<Control>,
     links: Mutex<Links>,
@@ -63,6 +66,7 @@ impl Node {
             closed: Mutex::new(Recent::new(4096)),
             fate: OnceLock::new(),
             doorbell,
+            fabric: OnceLock::new(),
             control_thread: Mutex::default(),
             control,
             links: Mutex::new(links),

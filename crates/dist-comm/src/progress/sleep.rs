@@ -3,7 +3,7 @@
 //! A thread first declares that it is about to sleep, then looks once more, then sleeps. One
 //! sleeper watches the sockets; the others follow it on a condition variable.
 
-use std::net::TcpStream;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
@@ -16,8 +16,8 @@ use crate::lock;
 /// Sleepers look around this often, which is how they notice deadlines.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
-/// A socket, and the events on it that should end a sleep.
-pub(crate) type Interest = (Arc<TcpStream>, PollFlags);
+/// A descriptor, and the events on it that should end a sleep.
+pub(crate) type Interest = (Arc<dyn AsFd + Send + Sync>, PollFlags);
 
 pub(crate) struct Sleep {
     /// A world of one has none, and no peer to ring it.

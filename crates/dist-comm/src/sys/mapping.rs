@@ -1,4 +1,4 @@
-//! A region of memory that several processes map.
+//! A region of memory that several processes map, or a process and a device.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,6 +23,14 @@ impl Mapping {
     pub(crate) fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
         let fd = super::os::shared_memory(len)?;
         Ok((Self::attach(&fd, len)?, fd))
+    }
+
+    /// Makes `len` zeroed bytes, in pages of their own, for this process alone.
+    pub(crate) fn private(len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks a free address, so no existing memory is replaced.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
+        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }
 
     /// Maps the first `len` bytes of a region that a peer made.
@@ -57,7 +65,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `attach` mapped, and no borrow of it outlives `self`.
+        // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }

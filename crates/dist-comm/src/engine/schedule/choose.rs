@@ -1,5 +1,6 @@
 //! Picks the algorithm for a collective, from facts that every rank shares.
 
+use super::algorithms::relay::Relay;
 use super::algorithms::striped::Striped;
 use super::algorithms::{doubling, halving, moves, ring, scan};
 use super::step::Schedule;
@@ -73,7 +74,15 @@ impl<'a> Chooser<'a> {
         // Between hosts it sends a copy for each rank, where the others send one for each host.
         let extra_bytes =
             if is_mixed { len * 2 * levels } else { len * levels - len * 2 * (size - 1) / size };
-        if extra_bytes <= levels * self.message_cost && (root.is_none() || len <= self.chunk) {
+        if let Some(relay) = self.relay(len, reduction) {
+            match root {
+                None if reduction.is_order_free && reduction.folds_in_place => {
+                    ring::all_reduce(size, count, chunk)
+                }
+                _ => relay.reduce(count, root),
+            }
+        } else if extra_bytes <= levels * self.message_cost && (root.is_none() || len <= self.chunk)
+        {
             doubling::reduce(size, count, chunk, root)
         } else if is_mixed || root.is_some() || !reduction.folds_in_place {
             self.striped(reduction).reduce(count, root)
@@ -91,7 +100,21 @@ impl<'a> Chooser<'a> {
     }
 
     pub(super) fn reduce_scatter(&self, parts: &'a Parts, reduction: Reduction) -> Schedule<'a> {
-        self.striped(reduction).reduce_scatter(parts, reduction.element_size)
+        match self.relay(parts.longest(), reduction) {
+            Some(relay) => relay.reduce_scatter(parts, reduction.element_size),
+            None => self.striped(reduction).reduce_scatter(parts, reduction.element_size),
+        }
+    }
+
+    /// Whether a message of `len` bytes had better go from cable to cable than straight over TCP.
+    fn keeps_to_cables(&self, len: usize) -> bool {
+        self.topology.is_cabled_ring && len >= self.message_cost
+    }
+
+    fn relay(&self, len: usize, reduction: Reduction) -> Option<Relay> {
+        // Many blocks are under way, so they are short.
+        let (chunk, is_order_free) = (reduction.elements(self.chunk / 4), reduction.is_order_free);
+        self.keeps_to_cables(len).then_some(Relay { size: self.size(), chunk, is_order_free })
     }
 
     fn striped(&self, reduction: Reduction) -> Striped<'a> {
@@ -113,6 +136,9 @@ impl<'a> Chooser<'a> {
         reduction: Reduction,
         is_inclusive: bool,
     ) -> Schedule<'a> {
+        if let Some(relay) = self.relay(len, reduction) {
+            return relay.scan(len / reduction.element_size, is_inclusive);
+        }
         // Each level holds three spans, which may be twice as wide.
         let chunk = reduction.elements(self.chunk.min(BLOCK_SCRATCH / (6 * self.levels().max(1))));
         scan::scan(self.size(), len / reduction.element_size, chunk, is_inclusive)
@@ -122,7 +148,9 @@ impl<'a> Chooser<'a> {
         let (size, levels) = (self.size(), self.levels());
         let chunk = (len / size).clamp(self.message_cost.min(self.chunk), self.chunk);
         // A tree's root sends the buffer once a level. A chain sends it once, but takes a while to fill.
-        if len * levels.saturating_sub(1) <= size * (chunk + self.message_cost) {
+        if len * levels.saturating_sub(1) <= size * (chunk + self.message_cost)
+            && !self.keeps_to_cables(len)
+        {
             moves::disseminate(size, len, root)
         } else {
             moves::chain(self.topology, len, chunk, root)
@@ -130,7 +158,9 @@ impl<'a> Chooser<'a> {
     }
 
     pub(super) fn all_gather(&self, parts: &'a Parts) -> Schedule<'a> {
-        if self.topology.is_mixed && parts.longest() >= self.message_cost {
+        if (self.topology.is_mixed || self.topology.is_cabled_ring)
+            && parts.longest() >= self.message_cost
+        {
             moves::all_gather_ring(self.topology, parts, self.chunk)
         } else {
             moves::all_gather_doubling(self.size(), parts)

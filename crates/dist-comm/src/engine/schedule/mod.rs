@@ -26,7 +26,11 @@ pub(crate) struct Engine {
 impl Engine {
     pub(super) fn new(roster: &Roster) -> Self {
         let hosts: Vec<_> = roster.members.iter().map(|member| member.host).collect();
-        Self { topology: Topology::new(&hosts), workspace: Workspace::default() }
+        let topology = match crate::rdma::is_cabled_ring(&roster.members) {
+            true => Topology::cabled_ring(hosts.len()),
+            false => Topology::new(&hosts),
+        };
+        Self { topology, workspace: Workspace::default() }
     }
 
     pub(super) async fn run(

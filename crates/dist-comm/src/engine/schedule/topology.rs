@@ -10,6 +10,8 @@ const MOST_DIRECT_PEERS: usize = 32;
 pub(super) struct Topology {
     /// Whether some hosts have several ranks, and there are several hosts.
     pub is_mixed: bool,
+    /// Whether only neighbours in rank order have fast links.
+    pub is_cabled_ring: bool,
     /// Ranks that fold together before anything goes further: hosts, or else runs of ranks.
     pub groups: Vec<Vec<usize>>,
     /// Each rank's group, and its index there.
@@ -77,7 +79,12 @@ impl Topology {
             free.push(group, ranks.clone());
             free.program.extend((group > 0).then_some(Instruction::Combine));
         }
-        Self { is_mixed, groups, places, ring, ring_positions, tree, free }
+        Self { is_mixed, is_cabled_ring: false, groups, places, ring, ring_positions, tree, free }
+    }
+
+    /// Two ranks or more.
+    pub(super) fn cabled_ring(size: usize) -> Self {
+        Self { is_cabled_ring: true, ..Self::new(&vec![0; size]) }
     }
 
     pub(super) fn size(&self) -> usize {

@@ -1,9 +1,11 @@
 //! An ordered, nonblocking stream of bytes to one peer. A new transport is a new variant here.
 
 mod pipe;
+mod rdma;
 mod tcp;
 
 pub(crate) use pipe::Pipe;
+pub(crate) use rdma::Rdma;
 pub(crate) use tcp::Tcp;
 
 use super::Broken;
@@ -11,6 +13,7 @@ use super::Broken;
 pub(crate) enum Wire {
     Tcp(Tcp),
     Pipe(Pipe),
+    Rdma(Box<Rdma>),
 }
 
 impl Wire {
@@ -19,6 +22,7 @@ impl Wire {
         match self {
             Self::Tcp(tcp) => tcp.write(head, body),
             Self::Pipe(pipe) => pipe.write(head, body),
+            Self::Rdma(rdma) => rdma.write(head, body),
         }
     }
 
@@ -27,6 +31,7 @@ impl Wire {
         match self {
             Self::Tcp(tcp) => tcp.read(into),
             Self::Pipe(pipe) => pipe.read(into),
+            Self::Rdma(rdma) => rdma.read(into),
         }
     }
 
@@ -35,6 +40,7 @@ impl Wire {
         match self {
             Self::Tcp(tcp) => tcp.has_leftovers(),
             Self::Pipe(pipe) => pipe.has_leftovers(),
+            Self::Rdma(rdma) => rdma.has_leftovers(),
         }
     }
 }

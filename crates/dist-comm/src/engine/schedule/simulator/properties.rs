@@ -17,6 +17,7 @@ const WORD: usize = size_of::<u64>();
 #[derive(Debug)]
 struct Case {
     hosts: Vec<u64>,
+    is_cabled_ring: bool,
     count: usize,
     /// Scaled down, so that a few elements reach every algorithm and make many blocks.
     chunk: usize,
@@ -33,6 +34,7 @@ fn cases() -> impl Strategy<Value = Case> {
     let count = prop_oneof![0..3usize, 0..40usize, 0..600usize];
     (hosts, count, 2..64usize, prop_oneof![Just(1usize), 1..500usize], any::<u64>()).prop_map(
         |(hosts, count, chunk, message_cost, seed)| Case {
+            is_cabled_ring: (4..=16).contains(&Vec::len(&hosts)) && seed % 5 < 2,
             hosts,
             count,
             chunk: chunk * WORD,
@@ -102,7 +104,10 @@ impl Case {
         outputs: Vec<T>,
         work: impl for<'a> Fn(usize, &'a mut T) -> Collective<'a>,
     ) -> Vec<T> {
-        let topology = Topology::new(&self.hosts);
+        let topology = match self.is_cabled_ring {
+            true => Topology::cabled_ring(self.size()),
+            false => Topology::new(&self.hosts),
+        };
         let choose =
             Chooser { topology: &topology, chunk: self.chunk, message_cost: self.message_cost };
         let attempt = |absent| {
@@ -203,12 +208,13 @@ proptest! {
 
     /// These take the ring, and fold whole hosts.
     #[test]
-    fn integer_sums_count_every_rank_once(case in cases()) {
+    fn integer_sums_count_every_rank_once(case in cases(), is_rooted: bool) {
+        let root = is_rooted.then(|| case.some_rank(1));
         let reducer = Reducer::BuiltIn(Kernel::new(Dtype::U64, Op::Sum, case.size()).unwrap(), Order::Tree);
         let inputs = case.inputs(case.count);
         let sums: Vec<_> = (0..case.count).map(|index| inputs.iter().fold(0u64, |sum, input| sum.wrapping_add(input[index]))).collect();
-        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root: None });
-        prop_assert!(outputs.iter().all(|output| *output == sums));
+        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root });
+        prop_assert!(outputs[root.map_or(0..case.size(), |root| root..root + 1)].iter().all(|output| *output == sums));
     }
 
     /// Partial results are wider than the operands, and only the last fold may scale and round.
@@ -290,7 +296,8 @@ fn very_large_worlds_reduce_and_broadcast() {
     let shapes = [(1000, 1, 1), (1000, 1, 100), (1000, 8, 30), (4096, 1, 1), (4096, 1, 100)];
     for (size, per_host, count) in shapes {
         let hosts = (0..size).map(|rank| rank / per_host).collect();
-        let case = Case { hosts, count, chunk: 4096, message_cost: 64, seed: size };
+        let case =
+            Case { hosts, is_cabled_ring: false, count, chunk: 4096, message_cost: 64, seed: size };
         case.check_reduce(None);
         case.check_broadcast();
     }
@@ -298,8 +305,14 @@ fn very_large_worlds_reduce_and_broadcast() {
 
 #[test]
 fn a_very_large_world_scans_and_gathers() {
-    let case =
-        Case { hosts: (0..1000).collect(), count: 2, chunk: 4096, message_cost: 64, seed: 1 };
+    let case = Case {
+        hosts: (0..1000).collect(),
+        is_cabled_ring: false,
+        count: 2,
+        chunk: 4096,
+        message_cost: 64,
+        seed: 1,
+    };
     case.check_scan(true);
     case.check_all_gather();
 }

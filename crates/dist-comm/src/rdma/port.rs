@@ -1,0 +1,223 @@
+//! Finds an active port of an RDMA device, and the address by which peers reach it.
+
+use std::ffi::{CStr, c_uint};
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use dist_env::RdmaPort;
+use serde::{Deserialize, Serialize};
+
+use super::abi::*;
+use super::library::{Library, Owned, check};
+
+/// An open device.
+pub(super) struct Device {
+    pub library: &'static Library,
+    name: String,
+    pub domain: Owned<ibv_pd>,
+    pub context: Owned<ibv_context>,
+}
+
+#[derive(Clone)]
+pub(super) struct Port {
+    pub device: Arc<Device>,
+    pub number: u8,
+    pub gid_index: u8,
+    pub place: Place,
+}
+
+/// Where a port is on its fabric.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub kind: Kind,
+    pub lid: u16,
+    pub gid: [u8; 16],
+    /// An `IBV_MTU_*`.
+    pub mtu: c_uint,
+}
+
+/// In rising order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Kind {
+    RoceV1,
+    RoceV2,
+    InfiniBand,
+}
+
+/// This host's devices, by name.
+pub(super) struct Devices {
+    library: &'static Library,
+    list: *mut *mut ibv_device,
+    found: Vec<(String, *mut ibv_device)>,
+}
+
+impl Devices {
+    pub(super) fn list() -> Result<Self, String> {
+        const NONE: &str = "this host has no RDMA device; see `rdma link`, and in a container pass \
+                            /dev/infiniband in";
+        let (library, mut count) = (Library::get()?, 0);
+        // SAFETY: `count` is a valid place for the length.
+        let list = unsafe { (library.ibv_get_device_list)(&mut count) };
+        if list.is_null() {
+            let error = std::io::Error::last_os_error();
+            let has_no_support = error.raw_os_error() == Some(libc::ENOSYS);
+            return Err(if has_no_support { NONE.to_owned() } else { format!("{NONE} ({error})") });
+        }
+        let named = |index| {
+            // SAFETY: the list has `count` devices, each with a name that ends in a zero.
+            unsafe {
+                let device = *list.add(index);
+                let name = CStr::from_ptr((&raw const (*device).name).cast());
+                (name.to_string_lossy().into_owned(), device)
+            }
+        };
+        let mut devices = Self { library, list, found: (0..count as usize).map(named).collect() };
+        devices.found.sort();
+        if devices.found.is_empty() { Err(NONE.to_owned()) } else { Ok(devices) }
+    }
+
+    /// The port that the user named.
+    pub(super) fn open(&self, wanted: &RdmaPort) -> Result<Port, String> {
+        let is_wanted = |(name, _): &&(String, _)| name.eq_ignore_ascii_case(&wanted.device);
+        let Some(found) = self.found.iter().find(is_wanted) else {
+            let names: Vec<_> = self.found.iter().map(|(name, _)| name.as_str()).collect();
+            let (name, names) = (&wanted.device, names.join(", "));
+            return Err(format!("this host has no RDMA device {name:?}, only {names}"));
+        };
+        self.open_device(found)?.find_port(wanted.port, wanted.gid_index)
+    }
+
+    /// The likeliest port to reach other hosts. `reachable` is where they reach this one by TCP.
+    pub(super) fn open_best(&self, reachable: &[IpAddr]) -> Result<Port, String> {
+        let (mut ports, mut faults) = (Vec::new(), Vec::new());
+        for found in &self.found {
+            match self.open_device(found).and_then(|device| device.find_port(None, None)) {
+                Ok(port) => ports.push(port),
+                Err(fault) => faults.push(fault),
+            }
+        }
+        let merit = |Port { place, .. }: &Port| {
+            (place.kind, reachable.contains(&place.ip()), place.routability())
+        };
+        ports.into_iter().rev().max_by_key(merit).ok_or_else(|| faults.join("; "))
+    }
+
+    fn open_device(
+        &self,
+        (name, device): &(String, *mut ibv_device),
+    ) -> Result<Arc<Device>, String> {
+        let library = self.library;
+        // SAFETY: the device is valid while its list is.
+        if unsafe { (**device).transport_type } != IBV_TRANSPORT_IB {
+            return Err(format!("{name} is neither InfiniBand nor RoCE"));
+        }
+        let fault = |error| format!("cannot open {name}: {error}");
+        // SAFETY: as above. An open device outlives the list.
+        let context =
+            unsafe { Owned::new((library.ibv_open_device)(*device), library.ibv_close_device) }
+                .map_err(fault)?;
+        // SAFETY: the context is open, and `Device` drops it last.
+        let domain =
+            unsafe { Owned::new((library.ibv_alloc_pd)(context.get()), library.ibv_dealloc_pd) }
+                .map_err(fault)?;
+        Ok(Arc::new(Device { library, name: name.clone(), domain, context }))
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        // SAFETY: the library made this list, and nothing that points into it outlives `self`.
+        unsafe { (self.library.ibv_free_device_list)(self.list) };
+    }
+}
+
+impl Device {
+    fn find_port(
+        self: Arc<Self>,
+        number: Option<u8>,
+        gid_index: Option<u8>,
+    ) -> Result<Port, String> {
+        let name = &self.name;
+        let numbers = number.map_or(1..=u8::MAX, |number| number..=number);
+        let mut ports = numbers.map_while(|number| Some((number, self.query_port(number)?)));
+        let Some((number, port)) = ports.find(|(_, port)| port.state == IBV_PORT_ACTIVE) else {
+            let which = number.map_or(String::new(), |number| format!(" {number}"));
+            return Err(format!("{name} has no active port{which}; see `rdma link`"));
+        };
+        let last = (port.gid_tbl_len - 1).clamp(0, u8::MAX.into()) as u8;
+        let indices = gid_index.map_or(0..=last, |index| index..=index);
+        let places = indices.filter_map(|index| Some((index, self.place(number, &port, index)?)));
+        match places.rev().max_by_key(|(_, place)| (place.kind, place.routability())) {
+            Some((gid_index, place)) => Ok(Port { device: self, number, gid_index, place }),
+            None => {
+                let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
+                Err(format!("port {number} of {name} has no GID{which}"))
+            }
+        }
+    }
+
+    fn query_port(&self, number: u8) -> Option<ibv_port_attr> {
+        let mut port = ibv_port_attr::default();
+        // SAFETY: the context is open, and `port` has room for all that this function writes.
+        let code = unsafe { (self.library.ibv_query_port)(self.context.get(), number, &mut port) };
+        check(code).ok().map(|()| port)
+    }
+
+    fn place(&self, number: u8, port: &ibv_port_attr, index: u8) -> Option<Place> {
+        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+        let (query, context) = (self.library._ibv_query_gid_ex, self.context.get());
+        // SAFETY: the context is open, and `entry` has the stated size.
+        check(unsafe { query(context, number.into(), index.into(), &mut entry, 0, size) }).ok()?;
+        let kind = match (port.link_layer, entry.gid_type) {
+            (IBV_LINK_LAYER_ETHERNET, IBV_GID_TYPE_ROCE_V2) => Kind::RoceV2,
+            (IBV_LINK_LAYER_ETHERNET, _) => Kind::RoceV1,
+            _ => Kind::InfiniBand,
+        };
+        Some(Place { kind, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
+    }
+}
+
+impl Place {
+    fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.gid).to_canonical()
+    }
+
+    /// Higher for an address that more peers are likely to reach.
+    fn routability(&self) -> u8 {
+        match self.ip() {
+            _ if self.kind == Kind::InfiniBand => 0,
+            IpAddr::V4(ip) if !ip.is_link_local() => 3,
+            IpAddr::V6(ip) if !ip.is_unicast_link_local() => 2,
+            IpAddr::V4(_) => 1,
+            IpAddr::V6(_) => 0,
+        }
+    }
+
+    /// Whether packets between the two places can be addressed at all.
+    pub(super) fn matches(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.ip().is_ipv4() == other.ip().is_ipv4()
+    }
+
+    /// Whether packets to `other` are routed by GID. Inside an InfiniBand subnet, the LID is enough.
+    pub(super) fn needs_gid_for(&self, other: &Self) -> bool {
+        self.kind != Kind::InfiniBand || self.gid[..8] != other.gid[..8]
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::InfiniBand => write!(f, "InfiniBand, LID {}", self.lid),
+            Kind::RoceV1 => write!(f, "RoCE v1, {}", self.ip()),
+            Kind::RoceV2 => write!(f, "RoCE v2, {}", self.ip()),
+        }
+    }
+}
+
+/// As `DIST_RDMA_DEVICES` would name it.
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{} ({})", self.device.name, self.number, self.gid_index, self.place)
+    }
+}
