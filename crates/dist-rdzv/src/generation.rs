@@ -117,8 +117,10 @@ impl Generation {
     /// later generation has begun.
     pub fn leave(&self, store: &mut impl Store, agreed: bool, deadline: Instant) -> Result<bool> {
         let absent = if agreed { 0 } else { self.absent(store, deadline)?.len() };
-        let left = store.add(&self.key("left", 0), 1, deadline)?;
-        Ok(left >= (self.seat.size - absent) as i64 && self.latest(store, deadline)? <= self.number)
+        // Not a counter, whose lock a stopped rank could hold while the others wait for it.
+        store.set(&self.key("left", self.rank), b"1", deadline)?;
+        let left = store.get_many(&self.keys("left"), deadline)?.iter().flatten().count();
+        Ok(left + absent >= self.seat.size && self.latest(store, deadline)? <= self.number)
     }
 
     fn lead(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Verdict> {

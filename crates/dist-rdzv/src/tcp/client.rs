@@ -31,6 +31,8 @@ pub struct TcpStore {
     /// After a failure the stream may be in the middle of a reply, so the failure stands.
     link: Result<BufReader<Link>>,
     address: SocketAddr,
+    /// The rank that serves the store, if one is known to.
+    pub(crate) server: Option<usize>,
     local_ip: IpAddr,
 }
 
@@ -42,7 +44,7 @@ impl TcpStore {
     }
 
     pub(crate) fn new(link: BufReader<Link>, address: SocketAddr, local_ip: IpAddr) -> Self {
-        Self { link: Ok(link), address, local_ip }
+        Self { link: Ok(link), address, server: None, local_ip }
     }
 
     /// Sends `requests` in one write, and has `read` take their replies.
@@ -58,10 +60,17 @@ impl TcpStore {
         link.get_mut().deadline = with_grace(deadline);
         link.get_mut().write_all(&bytes).and_then(|()| read(link)).map_err(|cause| {
             let address = self.address;
-            let error = if is_hang_up(&cause) {
-                Error::Closed(address.to_string())
-            } else {
-                Error::io(format!("waiting for a reply from the store at {address}"), cause)
+            let error = match self.server {
+                Some(rank) if is_hang_up(&cause) => {
+                    Error::Closed(format!("{address} (served by rank {rank})"))
+                }
+                None if is_hang_up(&cause) => Error::Closed(address.to_string()),
+                server @ Some(_) if cause.kind() == io::ErrorKind::TimedOut => Error::NoStore {
+                    address: address.to_string(),
+                    cause: "it stopped answering".into(),
+                    server,
+                },
+                _ => Error::io(format!("waiting for a reply from the store at {address}"), cause),
             };
             self.link = Err(error.clone());
             error

@@ -120,7 +120,9 @@ impl Dial<'_> {
         let (socket, local) = open(address, deadline)?;
         let mut link = BufReader::new(Link::new(socket, deadline));
         greet(&mut Duplex(&mut link), self.access, self.accept_open)?;
-        Ok(TcpStore::new(link, address, local.ip().to_canonical()))
+        let mut store = TcpStore::new(link, address, local.ip().to_canonical());
+        store.server = self.server;
+        Ok(store)
     }
 }
 
