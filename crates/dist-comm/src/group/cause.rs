@@ -52,6 +52,12 @@ impl Cause {
         })))
     }
 
+    /// Whether it is about a collective that a rank which has entered so many is yet to make.
+    pub(super) fn is_ahead_of(&self, entered: u64) -> bool {
+        let Self::Mismatch(claims) = self else { return false };
+        claims.iter().filter_map(|claim| claim.call).any(|(seq, _)| seq > entered)
+    }
+
     /// Words it for this rank. `own_call` finds the call that this rank made with a given number.
     pub(super) fn explain(
         &self,

@@ -4,6 +4,7 @@ use super::{Cause, Group};
 use crate::call::{Call, Fingerprint, Site};
 use crate::control::{Position, Report};
 use crate::engine::Engine;
+use crate::error::ErrorKind;
 use crate::lock;
 use crate::process::Node;
 
@@ -22,7 +23,14 @@ pub(super) struct Journal {
     pub last_finished: Option<Call>,
     /// Sends and receives that have waited a while.
     pub stalled: Vec<String>,
+    /// A disagreement that this rank heard of before it made that call itself.
+    pub dispute: Option<Dispute>,
     recent: [Option<Call>; RECENT],
+}
+
+pub(super) enum Dispute {
+    Open(Cause),
+    Joined(ErrorKind),
 }
 
 impl Journal {
@@ -53,6 +61,21 @@ impl Group {
             .find(report.seq)
             .filter(|call| call.fingerprint != report.fingerprint)?;
         Some(Cause::mismatch([report.clone(), Report::new(self.roster.rank, &own)]))
+    }
+
+    /// Only its own call tells a rank which of two disagreeing sides it is on, and so whom to blame.
+    pub(super) fn take_sides(&self, kind: ErrorKind) -> ErrorKind {
+        let ErrorKind::Mismatch { .. } = kind else { return kind };
+        let mut journal = lock(&self.journal);
+        match &journal.dispute {
+            Some(Dispute::Open(cause)) if !cause.is_ahead_of(journal.entered) => {
+                let kind = cause.explain(&self.roster, |seq| journal.find(seq));
+                journal.dispute = Some(Dispute::Joined(kind.clone()));
+                kind
+            }
+            Some(Dispute::Joined(kind)) => kind.clone(),
+            _ => kind,
+        }
     }
 
     pub(crate) fn position(&self) -> Position {

@@ -22,7 +22,7 @@ use crate::id::{IdMap, ProcessId};
 use crate::lock;
 use crate::mlx_ring::{self, Ring};
 use crate::process::{Departure, Roster};
-use journal::Journal;
+use journal::{Dispute, Journal};
 
 pub(crate) struct Group {
     pub roster: Roster,
@@ -45,7 +45,7 @@ impl Group {
     /// Makes the error that a caller gets.
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
-        let Roster { node, members, rank, .. } = &self.roster;
+        let (Roster { node, members, rank, .. }, kind) = (&self.roster, self.take_sides(kind));
         if let Some((hook, culprit)) =
             node.options.on_failure.as_ref().zip(kind.culprit().and_then(|rank| members.get(rank)))
         {
@@ -93,7 +93,13 @@ impl Group {
     }
 
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
-        self.fail_here(cause.explain(&self.roster, |seq| lock(&self.journal).find(seq)))
+        let mut journal = lock(&self.journal);
+        if self.failure().is_none() && cause.is_ahead_of(journal.entered) {
+            journal.dispute.get_or_insert(Dispute::Open(cause.clone()));
+        }
+        let kind = cause.explain(&self.roster, |seq| journal.find(seq));
+        drop(journal);
+        self.fail_here(kind)
     }
 
     pub(crate) fn on_fatal_departure(&self, process: ProcessId, how: &Departure) {

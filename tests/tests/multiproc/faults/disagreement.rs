@@ -13,7 +13,7 @@ fn check(usual: (&str, &str), odd: (&str, &str)) {
             Job::start(wiring, &[], &[&usual_script, &usual_script, &odd_script, &usual_script]);
         let delay = job.assert_blamed([0, 1], (2, "ranks disagree"), job.cue(0..3));
         println!("{wiring:?}: {:?} against {:?} was noticed in {delay:.1?}", odd.0, usual.0);
-        job.cue([3]);
+        job.assert_blamed([3], (2, "ranks disagree"), job.cue([3]));
         for rank in 0..4 {
             let text = job.failure(rank).text;
             for (_, call) in [usual, odd] {
