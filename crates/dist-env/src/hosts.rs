@@ -38,7 +38,7 @@ impl Contract {
     pub(crate) fn place_among(&mut self, hosts: Vec<Vec<Endpoint>>) -> Meeting {
         let Some(first) = hosts.first() else { return Meeting::Alone };
         let meeting = Meeting::At(Rendezvous::Tcp(first[0].clone()));
-        let mut names: Vec<_> = hosts.iter().map(|row| row[0].host.to_ascii_lowercase()).collect();
+        let mut names: Vec<_> = hosts.iter().map(|row| name_of(&row[0])).collect();
         let here = names[self.rank].clone();
         self.local_rank = Some(names[..self.rank].iter().filter(|&name| *name == here).count());
         self.local_world = Some(names.iter().filter(|&name| *name == here).count());
@@ -51,8 +51,17 @@ impl Contract {
     }
 }
 
+/// The same for every spelling of one host that can be told without a look-up.
+fn name_of(address: &Endpoint) -> String {
+    if address.is_loopback() { "localhost".to_owned() } else { address.host.to_ascii_lowercase() }
+}
+
 /// The rows of a host file, which is blank for one rank. An error names the line.
 pub(crate) fn parse(text: &str) -> Result<Vec<Vec<Endpoint>>, String> {
+    // `mlx.launch` writes a line end even then, so this is a write that failed.
+    if text.is_empty() {
+        return Err("the file is empty; list each rank's addresses in it".to_owned());
+    }
     if text.trim().is_empty() {
         return Ok(Vec::new());
     }

@@ -112,7 +112,7 @@ fn join(
         let blame = blame_hook(&contract, vars);
         let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
-            .inspect_err(|error| suggest_mlx_ring(&contract, error))
+            .inspect_err(|error| suggest_mlx_ring(vars, error))
             .map_err(dist_comm::Error::from)
             .inspect_err(tell)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
@@ -134,8 +134,8 @@ fn join(
 }
 
 /// A rank on MLX's wire never comes to the store, and so looks like one that was not started.
-fn suggest_mlx_ring(contract: &Contract, error: &dist_rdzv::Error) {
-    if !contract.ring.is_empty() && error.culprit().is_some() {
+fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
+    if vars.get("MLX_HOSTFILE").is_some() && error.culprit().is_some() {
         warn(
             "if any rank runs MLX or asks for the backend mlx-ring, this one needs DIST_BACKEND=mlx-ring",
         );

@@ -47,7 +47,7 @@ fn malformed_or_huge_lists_are_refused() {
     }
 }
 
-fn with_file(variable: &str, text: &str, rank: usize) -> dist_env::Result<Contract> {
+fn with_file(variable: &str, text: impl AsRef<[u8]>, rank: usize) -> dist_env::Result<Contract> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let mut vars = Vars::from_iter([("MLX_JACCL_COORDINATOR", "10.0.0.1:32323")]);
@@ -67,6 +67,8 @@ fn a_host_file_gives_the_layout() {
         assert_eq!(found.ring[0][1].to_string(), "10.0.1.2:2");
     }
     assert_eq!(with_file("MLX_HOSTFILE", "\n", 0).unwrap().world, Some(1));
+    let spellings = r#"[["127.0.0.1:1"], ["LocalHost:2"]]"#;
+    assert_eq!(with_file("MLX_HOSTFILE", spellings, 1).unwrap().local_rank, Some(1));
 }
 
 #[test]
@@ -82,6 +84,7 @@ fn a_faulty_host_file_is_explained() {
     let cases = [
         ("\n", "lists 0 ranks"),
         (r#"[["a:1"]]"#, "lists 1 ranks"),
+        ("", "the file is empty"),
         ("[]", "one entry for each rank"),
         ("[[\"a:1\"],\n[]]", "no address at line 2"),
         (
@@ -98,6 +101,8 @@ fn a_faulty_host_file_is_explained() {
         let error = with_file("MLX_HOSTFILE", text, 1).unwrap_err().to_string();
         assert!(error.contains(message), "{text}: {error}");
     }
+    let latin = with_file("MLX_HOSTFILE", b"[\n[\"h\xf4te:1\"]]", 0).unwrap_err().to_string();
+    assert!(latin.contains("line 2 is not UTF-8"), "{latin}");
 }
 
 proptest! {
