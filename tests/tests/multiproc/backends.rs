@@ -59,6 +59,26 @@ fn groups_are_cached_by_backend_until_they_fail_or_close() {
 }
 
 #[test]
+fn a_world_that_lost_a_rank_forms_again_once_it_is_back_or_names_it() {
+    let supervised = run(distworld_run(3).args(["backend-rejoin", "2"]));
+    supervised.assert_code(1).assert_stderr("rank 2 exited before joining");
+
+    for backend in ["tcp", "mlx-ring"] {
+        let hosts = HostFile::new(3, 1);
+        let start = |index, args: [&str; 2], scenario| {
+            let mut command = rank(scenario);
+            Process::spawn(command.args(args).envs(hosts.vars(index)).env("DIST_BACKEND", backend))
+        };
+        let [first, leaver, last] =
+            [0, 1, 2].map(|index| start(index, ["1", ""], "backend-rejoin"));
+        leaver.finish().assert_success();
+        for job in [first, start(1, ["true", "any"], "backend-init"), last] {
+            job.finish().assert_success().assert_stdout(&format!("over {backend}: sum 6"));
+        }
+    }
+}
+
+#[test]
 fn threads_that_init_at_once_get_one_group() {
     let job = run(distworld_run(2).arg("backend-threads"));
     assert_eq!(job.assert_success().stdout.matches("sum 3").count(), 2, "{job}");

@@ -10,6 +10,7 @@ use crate::{Outcome, Scenario};
 pub const SCENARIOS: &[Scenario] = &[
     ("backend-init", choose),
     ("backend-cache", cache),
+    ("backend-rejoin", rejoin),
     ("backend-threads", threads),
     ("backend-hosts", hosts),
     ("backend-loop", sum_for_ever),
@@ -62,6 +63,17 @@ fn cache(_: &[String]) -> Outcome {
     let any = init()?;
     assert!(are_one_group(&any, &init_backend(true, Backend::Shm)?)?, "`any` chose shared memory");
     report(&any)
+}
+
+/// `backend-rejoin RANK`: that rank leaves, and the others try to form the world again.
+fn rejoin(args: &[String]) -> Outcome {
+    let world = init()?;
+    world.any(true)?;
+    if world.rank() == args[0].parse::<usize>()? {
+        return Ok(());
+    }
+    assert!(world.any(true).is_err() && default_group().is_none());
+    report(&init()?)
 }
 
 /// Prints one line for each thread that fails.
