@@ -1,5 +1,7 @@
 //! Typed slices as the bytes that travel.
 
+use std::any::TypeId;
+
 use bytemuck::checked::CheckedBitPattern;
 use bytemuck::{NoUninit, Zeroable};
 
@@ -38,6 +40,10 @@ impl<'a, T: Plain> Writable<'a, T> {
 impl<T: Plain> Drop for Writable<'_, T> {
     #[inline]
     fn drop(&mut self) {
+        // Otherwise a debug build would visit every element of a `Pod` buffer.
+        if TypeId::of::<T>() == TypeId::of::<T::Bits>() {
+            return;
+        }
         let (start, len) = (self.0.as_mut_ptr(), self.0.len());
         for place in (0..len).map(|index| start.wrapping_add(index)) {
             // SAFETY: `place` is in the slice, and `Bits` is `T`'s layout with any bytes allowed.
