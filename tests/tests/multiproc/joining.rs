@@ -1,7 +1,7 @@
 //! Joining with no launcher to help: ranks that are started by hand, and `distworld env`.
 
 use std::net::TcpListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use dist_tests::joining::{assert_sums, free_port};
 use dist_tests::{Process, distworld, rank, run};
@@ -45,6 +45,46 @@ fn a_killed_job_starts_again_in_the_same_file_store() {
 
     assert_sums(&outputs([2, 1, 0].map(|index| start("join-sum", index))), 3, 1);
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_job_id_that_could_name_another_folder_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = folder.path().join("store");
+    std::fs::create_dir(&store).unwrap();
+    for id in [".", "..", "", "a/b", "../store"] {
+        let mut rank = rank("join-sum");
+        rank.envs([("DIST_RANK", "0"), ("DIST_WORLD", "2"), ("DIST_JOB_ID", id)]);
+        run(rank.env("DIST_RENDEZVOUS", &store)).assert_failure().assert_stderr("DIST_JOB_ID");
+        assert_eq!(store.read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_subgroup_works_on_after_the_stores_host_has_exited() {
+    for backend in ["shm", "tcp"] {
+        let port = free_port();
+        let start = |index| {
+            let mut rank = bare(rank("join-outlive-first"), index, 5, port);
+            Process::spawn(rank.env("DIST_BACKEND", backend).stdin(Stdio::piped()))
+        };
+        let [first, mut rest @ ..] = [0, 1, 2, 3, 4].map(start);
+        first.finish().assert_success();
+        rest.iter_mut().for_each(|rank| drop(rank.stdin()));
+        assert_sums(&outputs(rest), 4, 1);
+    }
+}
+
+#[test]
+fn tasks_that_are_each_shown_one_gpu_take_device_0() {
+    let port = free_port();
+    let start = |index: usize| {
+        let mut rank = bare(rank("join-device"), index, 8, port);
+        let local = ["LOCAL_RANK", "CUDA_VISIBLE_DEVICES"].map(|name| (name, index.to_string()));
+        Process::spawn(rank.envs(local))
+    };
+    let expected = (0..8).map(|index| format!("local rank {index} has device Some(0)\n"));
+    assert_eq!(outputs(std::array::from_fn::<_, 8, _>(start)), expected.collect::<String>());
 }
 
 #[test]

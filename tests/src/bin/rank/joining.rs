@@ -11,6 +11,8 @@ pub const SCENARIOS: &[Scenario] = &[
     ("join-sum", sum),
     ("join-and-idle", idle),
     ("join-twice", twice),
+    ("join-outlive-first", outlive_first),
+    ("join-device", device),
     ("join-after-crash", after_crash),
     ("join-without", without),
     ("join-conformance", conformance),
@@ -33,6 +35,24 @@ fn idle(_: &[String]) -> Outcome {
     loop {
         std::thread::park();
     }
+}
+
+/// Rank 0 leaves at once. When their input ends, the others make new groups and links.
+fn outlive_first(_: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    let Some(rest) = world.split((world.rank() > 0).then_some(0), 0)? else { return Ok(()) };
+    std::io::read_to_string(std::io::stdin())?;
+    let (rest, mut terms) = (rest.duplicate()?, vec![0; rest.size()]);
+    rest.all_to_all(&vec![rest.rank() + 1; rest.size()], &mut terms)?;
+    let sum: usize = terms.iter().sum();
+    println!("joined as rank {} of {}, sum {sum}", rest.rank(), rest.size());
+    Ok(())
+}
+
+fn device(_: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    println!("local rank {} has device {:?}", world.local_rank(), world.device());
+    Ok(())
 }
 
 /// Joins, closes the world, and joins again.
