@@ -14,6 +14,7 @@
 //!
 //! Everything here panics on failure, with the output that was captured so far.
 
+pub mod calls;
 pub mod hosts;
 pub mod joining;
 mod process;

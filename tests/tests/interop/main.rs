@@ -5,9 +5,12 @@
 
 mod cut_off;
 mod hosts;
+mod huge;
 mod mlx;
 mod mlx_ring;
 mod mpi;
+mod mpi_collectives;
+mod nextest;
 mod peers;
 mod slurm;
 mod supervisor;

@@ -3,6 +3,7 @@
 mod backends;
 mod becoming;
 mod bench;
+mod calls;
 mod doctor;
 mod examples;
 mod faults;

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 mod backends;
 mod basic;
+mod calls;
 mod faults;
 mod joining;
 mod soak;
@@ -22,6 +23,7 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 const TOPICS: &[&[Scenario]] = &[
     backends::SCENARIOS,
     basic::SCENARIOS,
+    calls::SCENARIOS,
     faults::SCENARIOS,
     joining::SCENARIOS,
     soak::SCENARIOS,

@@ -1,0 +1,42 @@
+//! What containers do to shared memory and to names.
+
+use dist_tests::hosts::Network;
+use dist_tests::{Process, rank_path};
+
+use super::check;
+use crate::peers::need;
+
+#[test]
+fn a_small_or_full_dev_shm_is_harmless() {
+    let network = need!(Network::new(1));
+    let host = network.host(0);
+    host.run(&["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm"]);
+    check(network.ranks(&[0, 0, 0]), &["calls-traffic", "all_reduce", "80000000"], "shm");
+    host.run(&["fallocate", "--length=64M", "/dev/shm/ballast"]);
+    check(network.ranks(&[0, 0, 0]), &["calls-buckets"], "shm");
+}
+
+#[test]
+fn containers_with_one_name_and_no_shared_memory_use_tcp() {
+    let network = need!(Network::new(2));
+    (0..2).for_each(|host| network.host(host).run(&["hostname", "twin"]));
+    check(network.ranks(&[0, 1]), &["calls-buckets"], "tcp");
+
+    for rank in network.start(&[0, 1], |rank| _ = rank.arg("join-sum").env("DIST_BACKEND", "shm")) {
+        Process::finish(rank).assert_failure().assert_stderr("unsupported: rank 1 on twin");
+    }
+}
+
+/// As in a Kubernetes pod: one network, but each rank is process 1 and has its own `/dev/shm`.
+#[test]
+fn containers_that_share_only_a_network_share_memory() {
+    let network = need!(Network::new(1));
+    let contain = |rank: std::process::Command| {
+        let mut container = network.host(0).command("unshare");
+        container.args(["--pid", "--ipc", "--fork", "--mount-proc", "sh", "-c"]);
+        container.arg(r#"mount -t tmpfs tmpfs /dev/shm && exec "$0" "$@""#).arg(rank_path());
+        container.envs(rank.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        container
+    };
+    check(network.ranks(&[0, 0]).into_iter().map(contain).collect(), &["calls-buckets"], "shm");
+}

@@ -1,0 +1,81 @@
+//! Joining where names and addresses mislead. No lookup can leave these hosts: they have no route out.
+
+use dist_tests::hosts::{Host, Network};
+use tempfile::NamedTempFile;
+
+use super::check;
+use crate::peers::need;
+
+/// Two ranks on each host, so that every way of reaching a peer is used.
+const LAYOUT: [usize; 4] = [0, 0, 1, 1];
+
+fn set_hosts_file(host: &Host, lines: &str) {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, format!("127.0.0.1 localhost\n{lines}\n")).unwrap();
+    host.run(&["mount", "--bind", file.path().to_str().unwrap(), "/etc/hosts"]);
+}
+
+#[track_caller]
+fn assert_meets_at(network: &Network, layout: &[usize], rendezvous: &str) {
+    let mut ranks = network.ranks(layout);
+    ranks.iter_mut().for_each(|rank| _ = rank.env("DIST_RENDEZVOUS", rendezvous));
+    check(ranks, &["calls-traffic", "all_reduce", "1000000"], "shm+tcp");
+}
+
+/// Debian's installer writes such a line.
+#[test]
+fn a_hosts_own_name_resolves_to_loopback() {
+    let network = need!(Network::new(2));
+    set_hosts_file(network.host(0), "127.0.1.1 host0");
+    set_hosts_file(network.host(1), "127.0.1.1 host1\n10.77.0.1 host0");
+    assert_meets_at(&network, &LAYOUT, "host0:29500");
+}
+
+#[test]
+fn a_hosts_own_name_resolves_to_nothing() {
+    let network = need!(Network::new(2));
+    (0..2).for_each(|host| set_hosts_file(network.host(host), ""));
+    assert_meets_at(&network, &LAYOUT, "10.77.0.1:29500");
+}
+
+#[test]
+fn the_stores_host_does_not_know_its_alias() {
+    let network = need!(Network::new(2));
+    set_hosts_file(network.host(0), "");
+    set_hosts_file(network.host(1), "10.77.0.1 front-door");
+    assert_meets_at(&network, &[0, 1, 1], "front-door:29500");
+}
+
+/// A folder gives no hint of which interface is the routable one.
+#[test]
+fn every_host_has_a_container_bridge_with_the_same_address() {
+    let (network, folder) = (need!(Network::new(2)), tempfile::tempdir().unwrap());
+    for host in [network.host(0), network.host(1)] {
+        // A service address, which is listed before the routable one.
+        host.run(&["ip", "address", "add", "172.18.0.1/16", "dev", "lo"]);
+        host.run(&["ip", "link", "add", "name", "docker0", "up", "type", "bridge"]);
+        host.run(&["ip", "address", "add", "172.17.0.1/16", "dev", "docker0"]);
+    }
+    assert_meets_at(&network, &LAYOUT, "10.77.0.1:29500");
+    assert_meets_at(&network, &LAYOUT, folder.path().to_str().unwrap());
+}
+
+/// The dead address is the nearer one, so the resolver keeps it first.
+#[test]
+fn the_first_of_the_stores_addresses_is_dead() {
+    let network = need!(Network::new(3));
+    network.host(2).cut_off();
+    (0..2).for_each(|host| set_hosts_file(network.host(host), "10.77.0.3 store\n10.77.0.1 store"));
+    assert_meets_at(&network, &LAYOUT, "store:29500");
+}
+
+#[test]
+fn hosts_have_only_ipv6() {
+    let network = need!(Network::new(2));
+    for (host, address) in [(network.host(0), "fd77::1/64"), (network.host(1), "fd77::2/64")] {
+        host.run(&["ip", "-4", "address", "flush", "dev", "eth0"]);
+        host.run(&["ip", "address", "add", address, "dev", "eth0", "nodad"]);
+        set_hosts_file(host, "fd77::1 store");
+    }
+    assert_meets_at(&network, &LAYOUT, "store:29500");
+}

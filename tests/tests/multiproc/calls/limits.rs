@@ -1,0 +1,43 @@
+//! Bounded memory, and containers that forbid a system call.
+
+use dist_tests::calls::{Layout, assert_checked};
+use dist_tests::{distworld_run, run};
+
+#[test]
+fn no_call_takes_32_mib_beyond_its_buffers() {
+    for (layout, ranks) in [(Layout::Shm, 4), (Layout::Tcp, 3), (Layout::Mixed, 3)] {
+        println!("{layout:?}\n{}", layout.check(ranks, &["calls-memory"]).stdout);
+    }
+}
+
+#[test]
+fn fast_senders_cannot_fill_a_slow_receivers_memory() {
+    for layout in [Layout::Shm, Layout::Tcp] {
+        println!("{layout:?}\n{}", layout.check(3, &["calls-flood"]).stdout);
+    }
+}
+
+#[test]
+fn without_memfd_all_ranks_fall_back_together_with_one_notice() {
+    for ranks in [&["0", "1", "2"][..], &["1"]] {
+        let job = run(distworld_run(3).args(["calls-forbidden", "memfd_create"]).args(ranks));
+        assert_checked(&job, 3, "tcp");
+        assert_eq!(job.assert_stderr("cannot share memory").stderr.lines().count(), 1, "{job}");
+    }
+}
+
+#[test]
+fn a_demand_for_shared_memory_that_cannot_be_met_is_unsupported() {
+    let mut job = distworld_run(2);
+    let job = run(job.args(["calls-forbidden", "memfd_create", "1"]).env("DIST_BACKEND", "shm"));
+    job.assert_failure().assert_stderr("unsupported: rank 1 on ");
+}
+
+#[test]
+fn shared_memory_works_without_process_vm_readv() {
+    for ranks in [&["0", "1"][..], &["1"]] {
+        let job = run(distworld_run(2).args(["calls-forbidden", "process_vm_readv"]).args(ranks));
+        assert_checked(&job, 2, "shm");
+        assert!(job.stderr.lines().count() <= 1, "{job}");
+    }
+}
