@@ -9,6 +9,9 @@ use crate::{Error, PrefixStore, Result, Store};
 /// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
 pub const MAX_EXCHANGE_LEN: usize = 64 << 10;
 
+/// What rank 0 puts in the place of a value that it has stopped waiting for.
+const ABSENT: &[u8] = b"!";
+
 /// Lets each rank of a world give one small value to all the others.
 ///
 /// Every rank must make the same sequence of calls. After an error the exchange is spent.
@@ -76,13 +79,25 @@ impl<S: Store> StoreExchange<S> {
                 let found =
                     self.store.get_many(&keys, deadline).map_err(|_| Error::Timeout(what))?;
                 let ranks: Vec<_> = (0..self.size).filter(|&rank| found[rank].is_none()).collect();
-                if !ranks.is_empty() {
-                    return Err(Error::Missing { ranks, refused: Vec::new(), size: self.size });
+                if self.rank == 0 {
+                    // It may take the store with it, and the others' deadlines may be later.
+                    let mark = |&rank: &usize| {
+                        self.store.compare_set(&keys[rank], b"", ABSENT, deadline).map(drop)
+                    };
+                    let _ = ranks.iter().try_for_each(mark);
                 }
+                self.check_present(ranks)?;
             }
             other => other?,
         }
         Ok(keys)
+    }
+
+    fn check_present(&self, absent: Vec<usize>) -> Result<()> {
+        if absent.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Missing { ranks: absent, refused: Vec::new(), size: self.size })
     }
 }
 
@@ -117,8 +132,13 @@ impl<S: Store> Exchange for StoreExchange<S> {
 
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
         let keys = self.arrive(value, deadline)?;
-        let values = self.store.get_many(&keys, deadline)?.into_iter().enumerate();
+        let values = self.store.get_many(&keys, deadline)?;
+        self.check_present(
+            (0..self.size).filter(|&rank| values[rank].as_deref() == Some(ABSENT)).collect(),
+        )?;
         values
+            .into_iter()
+            .enumerate()
             .map(|(rank, value)| match value.as_deref() {
                 Some([b'=', value @ ..]) => Ok(value.to_vec()),
                 _ => Err(Error::Protocol(format!(
@@ -126,10 +146,6 @@ impl<S: Store> Exchange for StoreExchange<S> {
                 ))),
             })
             .collect()
-    }
-
-    fn barrier(&mut self, deadline: Instant) -> Result<()> {
-        self.arrive(&[], deadline).map(drop)
     }
 
     fn local_ip(&self) -> Option<IpAddr> {

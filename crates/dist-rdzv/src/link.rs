@@ -7,6 +7,9 @@ use socket2::Socket;
 
 use crate::deadline::time_left;
 
+/// Linux rounds a socket's timeout up by as much as an eighth, which would be seconds.
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(1);
+
 pub(crate) struct Link {
     socket: Socket,
     pub deadline: Instant,
@@ -29,7 +32,7 @@ impl Link {
             if left < Duration::from_micros(1) {
                 return Err(TimedOut.into());
             }
-            match attempt(left) {
+            match attempt(left.min(LONGEST_ATTEMPT)) {
                 Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
                 result => return result,
             }

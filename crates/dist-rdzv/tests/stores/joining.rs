@@ -252,3 +252,18 @@ fn a_rank_that_gave_up_waiting_is_not_blamed() {
     });
     assert!(errors.iter().all(|error| error.culprit() == Some(2)), "{errors:?}");
 }
+
+#[test]
+fn ranks_with_later_deadlines_learn_whom_rank_0_gave_up_on() {
+    let (at, all_know) = (served_by_rank_0(), std::sync::Barrier::new(3));
+    let errors = on_ranks(0..3, |rank| {
+        let mut exchange = join_with(&rank_vars(rank, 3, &at), later()).unwrap();
+        let deadline = if rank == 0 { Instant::now() + Duration::from_secs(2) } else { later() };
+        let error = (rank != 2).then(|| exchange.barrier(deadline).unwrap_err());
+        let exchange = (rank == 2).then_some(exchange);
+        all_know.wait();
+        drop(exchange);
+        error.map(|error| error.culprit())
+    });
+    assert_eq!(errors, [Some(Some(2)), Some(Some(2)), None]);
+}
