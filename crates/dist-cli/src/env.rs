@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use dist_env::{Detection, Settings, Vars, var};
 use serde_json::{Value, json};
 
-/// Shows the rank that this process would have, and why. Connects to nothing.
+/// Show the rank that this process would have, and why. Connects to nothing.
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one line of JSON.

@@ -41,5 +41,5 @@ pub use launchers::is_rank_variable;
 pub use meeting::{Endpoint, Meeting, Rendezvous};
 pub use node_list::{expand_node_list, expand_task_counts};
 pub use rdma::{Cabling, RdmaPort};
-pub use settings::{Backend, JobId, Key, Settings, parse_timeout};
+pub use settings::{Backend, JobId, Key, LogLevel, Settings, parse_timeout};
 pub use vars::Vars;

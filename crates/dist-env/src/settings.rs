@@ -33,6 +33,8 @@ pub struct Settings {
     pub rendezvous: Option<Rendezvous>,
     /// `DIST_PMI`: whether PMI and PMIx may be used.
     pub pmi: Option<bool>,
+    /// `DIST_LOG`.
+    pub log: Option<LogLevel>,
 }
 
 impl Settings {
@@ -66,6 +68,7 @@ impl Settings {
             seed: vars.number(var::SEED)?,
             rendezvous: vars.parse(var::RENDEZVOUS)?,
             pmi: vars.parse_with(var::PMI, parse_switch)?,
+            log: vars.parse_with(var::LOG, parse_log_level)?,
         })
     }
 
@@ -84,6 +87,7 @@ impl Settings {
             seed: self.seed.or(fallback.seed),
             rendezvous: self.rendezvous.or(fallback.rendezvous),
             pmi: self.pmi.or(fallback.pmi),
+            log: self.log.or(fallback.log),
         }
     }
 }
@@ -93,6 +97,35 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
         "on" | "1" | "true" | "yes" => Ok(true),
         "off" | "0" | "false" | "no" => Ok(false),
         _ => Err("expected on or off"),
+    }
+}
+
+/// How much to log. Each level includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum LogLevel {
+    /// Nothing.
+    Off,
+    /// Faults that no call reports.
+    Error,
+    /// What may become a fault.
+    Warn,
+    /// The life of each world.
+    Info,
+    /// The steps of joining, and what the control plane hears.
+    Debug,
+    /// Everything.
+    Trace,
+}
+
+fn parse_log_level(text: &str) -> Result<LogLevel, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "off" => Ok(LogLevel::Off),
+        "error" => Ok(LogLevel::Error),
+        "warn" | "warning" => Ok(LogLevel::Warn),
+        "info" => Ok(LogLevel::Info),
+        "debug" => Ok(LogLevel::Debug),
+        "trace" => Ok(LogLevel::Trace),
+        _ => Err("expected off, error, warn, info, debug or trace"),
     }
 }
 

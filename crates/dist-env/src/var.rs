@@ -33,6 +33,7 @@ variables! {
     LAUNCHER, "detected", "Whose variables to believe: `distworld`, `torchrun`, `mlx`, `openmpi`, `hydra`, `slurm`, or `none` for no launcher.";
     RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";
     PMI, "`on`", "`off` leaves PMI and PMIx untouched, for a program that also calls `MPI_Init`.";
+    LOG, "`off`", "How much to log on stderr: `error`, `warn`, `info`, `debug` or `trace`. A program's own `tracing` subscriber takes the place of this.";
     JOB_ID, "the launcher's", "The job's name, which keeps jobs apart where they could meet by accident.";
     SEED, "none", "A 64-bit seed for the program to read.";
     RANK, "none", "This process's rank. The supervisor sets it.";

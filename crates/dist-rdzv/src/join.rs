@@ -39,6 +39,7 @@ pub fn join(
     deadline: Instant,
     mut warn: impl FnMut(Warning),
 ) -> Result<Box<dyn Exchange>> {
+    tracing::debug!(rank = contract.rank, meeting = ?contract.meeting, "meeting the other ranks");
     let mut joiner = Joiner {
         launcher: contract.launcher,
         rank: contract.rank,

@@ -90,10 +90,16 @@ pub(crate) fn find_or(
     {
         return Err(error.clone());
     }
+    crate::start_logs();
     let joined = join().inspect_err(|error| {
         // Other errors are quick, and may lie in this caller's config.
         outcomes.failed = error.culprit().map(|_| (wanted.backend, Instant::now(), error.clone()));
     })?;
+    if let Some(Member { communicator: world, launcher, .. }) = &joined {
+        let (rank, size, transport) = (world.rank(), world.size(), world.transport());
+        let (launcher, took) = (launcher.map(|launcher| launcher.name()), arrived.elapsed());
+        tracing::info!(rank, size, %transport, launcher, ?took, "joined");
+    }
     let Some(member) = joined.map(Arc::new) else { return Ok(None) };
     remember(Arc::downgrade(&member));
     outcomes.formed = Some(Arc::clone(&member));

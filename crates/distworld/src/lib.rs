@@ -27,6 +27,7 @@
 
 mod comm;
 mod groups;
+mod logs;
 mod start;
 pub mod testing;
 
@@ -34,4 +35,6 @@ pub use comm::Comm;
 pub use dist_comm::*;
 pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
 pub use dist_spawn::{Bind, Config, Devices, RankExit, Report};
+#[doc(hidden)]
+pub use logs::start_logs;
 pub use start::{Role, attach, bootstrap, default_group, init, init_backend, init_with, launch};

@@ -110,6 +110,7 @@ pub fn init_with(
     rank: usize,
     config: Config,
 ) -> Result<Comm> {
+    crate::start_logs();
     let row = |(index, host): (usize, String)| {
         let row: Result<Vec<_>, _> = host.split(',').map(str::parse).collect();
         row.map_err(|why| {

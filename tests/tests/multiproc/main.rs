@@ -4,6 +4,7 @@ mod backends;
 mod becoming;
 mod bench;
 mod calls;
+mod command_line;
 mod doctor;
 mod examples;
 mod faults;

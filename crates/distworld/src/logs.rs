@@ -1,0 +1,38 @@
+//! Prints the libraries' `tracing` events when `DIST_LOG` asks for them.
+
+use std::fmt;
+
+use dist_env::{LogLevel, Settings, Vars};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::prelude::*;
+
+/// Does nothing if the program has a subscriber of its own, which gets the events anyway. Faulty
+/// variables are left for joining to report.
+pub fn start_logs() {
+    let level = match Settings::from_vars(&Vars::from_process()).ok().and_then(|all| all.log) {
+        None | Some(LogLevel::Off) => return,
+        Some(LogLevel::Error) => LevelFilter::ERROR,
+        Some(LogLevel::Warn) => LevelFilter::WARN,
+        Some(LogLevel::Info) => LevelFilter::INFO,
+        Some(LogLevel::Debug) => LevelFilter::DEBUG,
+        Some(LogLevel::Trace) => LevelFilter::TRACE,
+    };
+    let printer = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_timer(Stamp)
+        .with_ansi(false);
+    let ours = Targets::new().with_targets([("dist_", level), ("distworld", level)]);
+    let _ = tracing_subscriber::registry().with(printer).with(ours).try_init();
+}
+
+/// The time and the process id, since the ranks of a host share one stderr.
+struct Stamp;
+
+impl FormatTime for Stamp {
+    fn format_time(&self, line: &mut Writer<'_>) -> fmt::Result {
+        SystemTime.format_time(line)?;
+        write!(line, " pid {}", std::process::id())
+    }
+}

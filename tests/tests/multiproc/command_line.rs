@@ -1,0 +1,32 @@
+//! What every use of the `distworld` program has: help, completions and logs.
+
+use dist_tests::{command, distworld, distworld_path, distworld_run, rank, run};
+
+#[test]
+fn help_shows_examples() {
+    run(distworld().arg("--help")).assert_success().assert_stdout("distworld run -n 4 --");
+    run(&mut distworld()).assert_code(2).assert_stderr("Usage: distworld");
+}
+
+#[test]
+fn bash_completes_a_flag() {
+    let script = r#"eval "$("$0" completions BASH)"
+        COMP_WORDS=(distworld run --max) COMP_CWORD=2
+        _distworld distworld --max run
+        echo "${COMPREPLY[@]}""#;
+    let completed = run(command("bash").args(["-c", script]).arg(distworld_path()));
+    assert_eq!(completed.assert_success().stdout, "--max-restarts\n");
+}
+
+#[test]
+fn one_variable_turns_logs_on() {
+    let logs = |level| run(distworld_run(2).arg("join-sum").env("DIST_LOG", level));
+    for quiet in ["", "off", "warn"] {
+        assert_eq!(logs(quiet).assert_success().stderr, "");
+    }
+    let info = logs(" Info ");
+    info.assert_success().assert_stderr("joined rank=1 size=2");
+    assert!(!info.stderr.contains("DEBUG"), "{info}");
+    logs("debug").assert_success().assert_stderr("DEBUG dist_rdzv");
+    run(rank("join-sum").env("DIST_LOG", "loud")).assert_failure().assert_stderr("DIST_LOG");
+}
