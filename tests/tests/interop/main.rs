@@ -4,6 +4,7 @@
 //! `#[ignore = "--full"]`. The local Slurm is started only for tests with `slurm` in their names.
 
 mod cut_off;
+mod generate;
 mod hosts;
 mod huge;
 mod mlx;

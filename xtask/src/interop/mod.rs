@@ -3,7 +3,8 @@
 //! A peer that cannot be had is reported, and its tests say that they were skipped. In CI that is
 //! a failure.
 
-mod packages;
+mod generate;
+pub mod packages;
 mod slurm;
 
 use anyhow::{Result, ensure};
@@ -55,6 +56,10 @@ pub fn main(args: Args) -> Result<()> {
     // Launchers leave logs and sockets in the temporary folder, so they get one that is removed.
     let scratch = tempfile::tempdir()?;
     tests.args(&args.runner).env("PEERS", peers::folder()).env("TMPDIR", scratch.path());
+    if listed.lines().any(|test| test.starts_with("generate::")) {
+        let program = optional(generate::download(generate::build()?))?;
+        tests.envs(program.map(|program| ("INTEROP_GENERATE", program)));
+    }
     let slurm = if listed.contains("slurm") { optional(Slurm::start())? } else { None };
     if let Some(slurm) = &slurm {
         tests.env("INTEROP_SLURM_CONF", slurm.conf());
