@@ -4,10 +4,12 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+mod api;
 mod bench;
 mod command;
 mod fuzz;
 mod interop;
+mod packaging;
 mod peers;
 mod soak;
 mod test;
@@ -23,6 +25,9 @@ enum Chore {
     Fuzz(fuzz::Args),
     Soak(soak::Args),
     Bench(bench::Args),
+    Packaging(packaging::Args),
+    /// Rewrites the listings of the public API, `crates/*/public-api.txt`.
+    Api,
 }
 
 fn main() -> ExitCode {
@@ -33,6 +38,8 @@ fn main() -> ExitCode {
         Chore::Fuzz(args) => fuzz::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
+        Chore::Packaging(args) => packaging::main(args),
+        Chore::Api => api::write(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,123 @@
+//! Uses the crates from outside the checkout: by a git URL, and as `cargo package` leaves them.
+//!
+//! Every build shares one target folder and the workspace's lock file, so that the dependencies
+//! are compiled once.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::command::{cargo, output, root, run, target};
+
+const CRATES: [&str; 6] =
+    ["dist-env", "dist-rdzv", "dist-comm", "dist-spawn", "distworld", "dist-cli"];
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A new user's programs: each one's only dependency, and its `main`.
+const USERS: [(&str, &str); 5] = [
+    ("dist-env", "dist_env::Contract::detect(&dist_env::Vars::from_process()).unwrap();"),
+    ("dist-rdzv", "dist_rdzv::StoreExchange::new(dist_rdzv::MemoryStore::new(), 0, 1);"),
+    ("dist-comm", "dist_comm::Communicator::alone().barrier().unwrap();"),
+    ("dist-spawn", "let _ = dist_spawn::Config::new().ranks(2);"),
+    (
+        "distworld",
+        r#"let world = distworld::init().unwrap();
+        let mut sum = [world.rank() as f32 + 1.0];
+        world.all_reduce(&mut sum, distworld::Op::Sum).unwrap();
+        println!("{}", sum[0]);"#,
+    ),
+];
+
+pub fn check() -> Result<()> {
+    let outside = tempfile::tempdir()?;
+    from_git(&outside.path().join("git"))?;
+    from_packages(&outside.path().join("packages"))
+}
+
+fn from_git(folder: &Path) -> Result<()> {
+    // A repository of the working tree as it is now. Its path stays the same, and so does its
+    // commit while the tree does, because cargo keeps a copy of each that it sees.
+    let repository = target()?.join("outside/distworld.git");
+    if repository.exists() {
+        fs::remove_dir_all(&repository)?;
+    }
+    fs::create_dir_all(&repository)?;
+    for args in
+        [&["init", "--quiet"][..], &["add", "--all"], &["commit", "--quiet", "--message=now"]]
+    {
+        let mut git = Command::new("git");
+        git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", root()).current_dir(root());
+        git.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_INDEX_FILE");
+        git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "@0 +0000")));
+        output(git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@localhost"]).args(args))?;
+    }
+    let url = format!("file://{}", repository.display());
+    run(install(folder)?.args(["--locked", "--git", &url, "dist-cli"]))?;
+    use_crates(folder, &format!("{{ git = {url:?} }}"))
+}
+
+fn from_packages(folder: &Path) -> Result<()> {
+    let mut package = cargo(&["package", "--quiet", "--no-verify", "--allow-dirty"]);
+    run(package.args(CRATES.iter().flat_map(|name| ["-p", name])))?;
+
+    // The unpacked crates stand in for the registry's.
+    let mut patches = "[patch.crates-io]\n".to_owned();
+    fs::create_dir_all(folder.join(".cargo"))?;
+    for name in CRATES {
+        let archive = target()?.join(format!("package/{name}-{VERSION}.crate"));
+        output(Command::new("tar").arg("-xzmf").arg(archive).current_dir(folder))?;
+        if name != "dist-cli" {
+            patches += &format!("{name}.path = \"{name}-{VERSION}\"\n");
+        }
+    }
+    fs::write(folder.join(".cargo/config.toml"), patches)?;
+    run(install(folder)?.args(["--locked", "--path", &format!("dist-cli-{VERSION}")]))?;
+    use_crates(folder, &format!("{VERSION:?}"))
+}
+
+fn install(folder: &Path) -> Result<Command> {
+    let mut install = outsider(folder, &["install", "--debug", "--root"])?;
+    install.arg(folder);
+    Ok(install)
+}
+
+/// Builds the users' programs, and runs the facade's and `bench` with the installed `distworld`.
+fn use_crates(folder: &Path, source: &str) -> Result<()> {
+    let users = folder.join("users");
+    for (name, main) in USERS {
+        let user = users.join(format!("on-{name}"));
+        fs::create_dir_all(user.join("src"))?;
+        let package = format!("[package]\nname = \"on-{name}\"\nedition = \"2024\"");
+        fs::write(
+            user.join("Cargo.toml"),
+            format!("{package}\n[dependencies]\n{name} = {source}\n"),
+        )?;
+        fs::write(user.join("src/main.rs"), format!("fn main() {{ {main} }}\n"))?;
+    }
+    fs::write(users.join("Cargo.toml"), "[workspace]\nresolver = \"3\"\nmembers = [\"on-*\"]\n")?;
+    fs::copy(root().join("Cargo.lock"), users.join("Cargo.lock"))?;
+    run(&mut outsider(&users, &["build"])?)?;
+    // Alone, a layer cannot lean on features that another turns on in a shared dependency.
+    run(&mut outsider(&users, &["build", "-p", "on-dist-env"])?)?;
+
+    let distworld = || Command::new(folder.join("bin/distworld"));
+    let program = target()?.join("outside/debug/on-distworld");
+    let sums = output(distworld().args(["run", "-n", "3", "--"]).arg(program))?;
+    ensure!(sums == "6\n6\n6\n", "three ranks should each print 6, but printed {sums:?}");
+    run(distworld().args(["bench", "-n", "2", "--sizes", "1KiB", "--calls", "10"]))
+}
+
+/// Cargo in `folder`, as on a machine with no C compiler, building as cheaply as it can.
+fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
+    fs::create_dir_all(folder)?;
+    let mut outsider = cargo(&["--config=profile.dev.debug=false"]);
+    outsider.args(
+        ["dist-comm", "blake3"]
+            .map(|name| format!("--config=profile.dev.package.{name}.opt-level=0")),
+    );
+    outsider.current_dir(folder).env("CARGO_TARGET_DIR", target()?.join("outside"));
+    outsider.envs([("CC", "false"), ("CXX", "false"), ("CARGO_INCREMENTAL", "0")]).args(args);
+    Ok(outsider)
+}

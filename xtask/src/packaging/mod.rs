@@ -1,0 +1,48 @@
+//! `cargo xtask packaging`: checks the project as a stranger gets it.
+
+mod features;
+mod install;
+mod portability;
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use crate::api;
+
+/// Checks that the crates document, build and install as their users need.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The checks to run
+    #[arg(ignore_case = true, default_values = ["api", "features", "install", "macos"])]
+    checks: Vec<Check>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Check {
+    /// `cargo doc` has no warnings, and the public API is the one that is listed
+    Api,
+    /// Each feature builds alone
+    Features,
+    /// From a git URL and from `cargo package`, with no C compiler
+    Install,
+    /// The workspace type-checks for macOS on Arm. Needs micromamba
+    Macos,
+    /// The kernels pass their tests on an emulated Arm. Needs micromamba and Debian's packages
+    Neon,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    for check in args.checks {
+        let started = Instant::now();
+        match check {
+            Check::Api => api::check(),
+            Check::Features => features::check(),
+            Check::Install => install::check(),
+            Check::Macos => portability::macos(),
+            Check::Neon => portability::neon(),
+        }?;
+        eprintln!("the {check:?} check passed in {:.0?}", started.elapsed());
+    }
+    Ok(())
+}
