@@ -79,7 +79,7 @@ impl Communicator {
     /// # let world = dist_comm::Communicator::alone();
     /// let mesh = world.mesh(&[("data", world.size()), ("tensor", 1)])?;
     /// assert_eq!(mesh.axis("data").unwrap().rank(), world.rank());
-    /// # dist_comm::Result::Ok(())
+    /// # Ok::<(), dist_comm::Error>(())
     /// ```
     #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {

@@ -42,7 +42,7 @@ impl Communicator {
     /// let request = world.nonblocking().all_reduce(vec![1.0f32; 1024], Op::Mean);
     /// // ... compute the next layer's gradient ...
     /// let gradient = request.wait()?;
-    /// # dist_comm::Result::Ok(())
+    /// # Ok::<(), dist_comm::Error>(())
     /// ```
     pub fn nonblocking(&self) -> Nonblocking<'static> {
         Nonblocking { communicator: self.clone(), scoped: None, invariant: PhantomData }
@@ -63,7 +63,7 @@ impl Communicator {
     ///     Ok(())
     /// })?;
     /// # assert_eq!(halo, edge);
-    /// # dist_comm::Result::Ok(())
+    /// # Ok::<(), dist_comm::Error>(())
     /// ```
     ///
     /// # Errors

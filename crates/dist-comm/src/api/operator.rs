@@ -18,7 +18,7 @@ use crate::reduce::{Dtype, Element, Kernel, Op};
 /// // The smallest loss, and the rank that has it.
 /// let mut best = [[0.25, world.rank() as f64]];
 /// world.all_reduce(&mut best, |left: [f64; 2], right: [f64; 2]| if right[0] < left[0] { right } else { left })?;
-/// # dist_comm::Result::Ok(())
+/// # Ok::<(), dist_comm::Error>(())
 /// ```
 pub trait Operator<T: Plain>: sealed::Resolve<T> + Sync {}
 
