@@ -89,6 +89,7 @@ pub struct Contract {
     /// How to find the other ranks.
     pub meeting: Meeting,
     /// The PMI server that knows the world's size, when `world` is unknown.
+    #[doc(hidden)]
     pub size_source: Option<Endpoint>,
     /// Each rank's addresses from MLX's host file. Empty without one.
     pub ring: Vec<Vec<Endpoint>>,

@@ -14,6 +14,7 @@ use crate::{Contract, Launcher, Meeting, Result, Settings, Vars, device_for, var
 #[non_exhaustive]
 pub enum Warning {
     /// A launcher that was passed over has a larger world than the one that was believed.
+    #[non_exhaustive]
     Nested {
         /// The launcher that was believed.
         chosen: Launcher,

@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// Half of a contract is set.
     #[error("{name} is not set, but {because}={value:?} calls for it")]
+    #[non_exhaustive]
     Missing {
         /// The variable that is absent or blank.
         name: &'static str,
@@ -19,6 +20,7 @@ pub enum Error {
     },
     /// A value is malformed, out of range, or at odds with another.
     #[error("{name}={value:?}: {reason}")]
+    #[non_exhaustive]
     Invalid {
         /// The variable at fault.
         name: &'static str,

@@ -74,7 +74,7 @@ impl fmt::Display for Endpoint {
 }
 
 /// A meeting place chosen by the user or the supervisor: the value of `DIST_RENDEZVOUS`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rendezvous {
     /// `tcp://HOST:PORT`, or just `HOST:PORT`: rank 0 serves a store there.
@@ -147,6 +147,7 @@ pub enum Meeting {
     /// PMI-1 at an address.
     PmiPort(Endpoint),
     /// PMIx, through a library loaded at run time.
+    #[non_exhaustive]
     Pmix {
         /// Where the launcher's own libpmix may be, to try before the system's.
         library_dirs: Vec<PathBuf>,
@@ -155,6 +156,7 @@ pub enum Meeting {
 
 impl Meeting {
     /// A [`Meeting::Derived`] whose ports follow from the name of the launch.
+    #[doc(hidden)]
     pub fn derived(host: impl Into<String>, launch: impl Into<String>, serve: bool) -> Self {
         // Below Linux's ephemeral range, and clear of torchrun's and MLX's default ports.
         const FIRST: u64 = 20_000;

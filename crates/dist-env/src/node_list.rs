@@ -31,6 +31,7 @@ pub fn expand_node_list(list: &str) -> Result<Vec<String>, ParseError> {
 }
 
 /// Expands Slurm's tasks per node: `3,1(x2)` is 3, 1, 1. Refuses more than [`MAX_WORLD`] nodes.
+#[doc(hidden)]
 pub fn expand_task_counts(list: &str) -> Result<Vec<usize>, ParseError> {
     let malformed = || ParseError::new("expected counts such as 3,1(x2)");
     let mut counts = Vec::new();

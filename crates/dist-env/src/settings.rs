@@ -235,7 +235,7 @@ impl fmt::Debug for Key {
 }
 
 /// A job's name, which is always safe as one component of a path or of a store's key.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(String);
 
 impl JobId {
@@ -272,6 +272,12 @@ impl FromStr for JobId {
         } else {
             Ok(Self(text.to_owned()))
         }
+    }
+}
+
+impl AsRef<str> for JobId {
+    fn as_ref(&self) -> &str {
+        &self.0
     }
 }
 

@@ -50,6 +50,7 @@ impl Vars {
     }
 
     /// A value as it may appear in a message: shortened if long, and hidden if secret.
+    #[doc(hidden)]
     pub fn shown(&self, name: &str) -> String {
         if name == var::KEY {
             return "<hidden>".into();
@@ -111,6 +112,12 @@ impl Vars {
 impl<K: Into<OsString>, V: Into<OsString>> FromIterator<(K, V)> for Vars {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
         Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+impl<K: Into<OsString>, V: Into<OsString>> Extend<(K, V)> for Vars {
+    fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, pairs: I) {
+        self.0.extend(Self::from_iter(pairs).0);
     }
 }
 

@@ -73,7 +73,7 @@ pub fn join(
         (Meeting::PmiPort(endpoint), _) => {
             Box::new(FirstMeeting::new(PmiExchange::dial(endpoint, rank, deadline)?, local_world))
         }
-        (Meeting::Pmix { library_dirs }, _) => {
+        (Meeting::Pmix { library_dirs, .. }, _) => {
             let one_host = local_world == Some(size);
             let pmix = PmixExchange::connect(library_dirs, rank, size, one_host, deadline)?;
             Box::new(FirstMeeting::new(pmix, local_world))

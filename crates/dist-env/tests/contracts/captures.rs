@@ -107,7 +107,7 @@ fn each_launcher_meets_in_its_own_way() {
         assert_eq!(Contract::detect(&capture.vars).unwrap().unwrap().meeting.to_string(), meeting);
     }
 
-    let Meeting::Pmix { library_dirs } =
+    let Meeting::Pmix { library_dirs, .. } =
         Contract::detect(&load("openmpi5").vars).unwrap().unwrap().meeting
     else {
         panic!("Open MPI 5 offers PMIx");

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use crate::Error;
 
 /// Whether the supervisor pins ranks to CPUs. Parses from `none` or `core`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Bind {
     /// The system's scheduler places the ranks.
