@@ -1,34 +1,26 @@
-//! Two one-way rings in memory that a pair of processes share.
+//! The protocol of a pipe: two one-way rings, in any memory.
 //!
 //! A ring is a queue of records. Each record has a cache line of its own, holding its number, its
 //! length and, if they fit, its bytes, so a small message costs one cache miss. Longer records put
 //! their bytes in a circular data area. Invariant: a record's line and bytes belong to the writer
 //! until it stores the record's number, and then to the reader until it publishes having read it.
 
-use std::io;
-use std::os::fd::OwnedFd;
-use std::slice;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-
-use socket2::SockAddr;
+use std::sync::atomic::Ordering;
 
 use crate::link::Broken;
-use crate::progress::Doorbell;
-use crate::sys::{Mapping, copy_shared};
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 const INLINE: usize = LINE - 8;
 const RECORDS: u32 = 256;
 /// The reader starts on one record while the writer fills the next.
-const MAX_RECORD: usize = 16 << 10;
+pub(super) const MAX_RECORD: usize = 16 << 10;
 
 // Offsets in a ring. Words that different sides write are two lines apart, for the prefetcher.
 const READ_SO_FAR: usize = 0;
 const READER_SLEEPS: usize = 2 * LINE;
 const WRITER_SLEEPS: usize = 4 * LINE;
 const LINES: usize = 8 * LINE;
-const DATA: usize = LINES + RECORDS as usize * LINE;
+pub(super) const DATA: usize = LINES + RECORDS as usize * LINE;
 
 /// A place in a ring. Both counts wrap.
 #[derive(Clone, Copy, Default)]
@@ -37,8 +29,32 @@ struct Cursor {
     data: u32,
 }
 
-pub(crate) struct Pipe {
-    memory: Mapping,
+/// What the two ends share, by offset. The model checker supplies its own.
+pub(crate) trait Shared {
+    /// How many of a ring's lines are used.
+    const RECORDS: u32 = RECORDS;
+
+    fn load(&self, word: usize, order: Ordering) -> u64;
+    fn store(&self, word: usize, value: u64, order: Ordering);
+    fn take(&self, word: usize, order: Ordering) -> u64;
+    fn fence(&self, order: Ordering);
+    fn wake_peer(&self);
+
+    /// Writes `head` and then `body`.
+    ///
+    /// # Safety
+    /// The peer must not use those bytes meanwhile.
+    unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]);
+
+    /// # Safety
+    /// The peer must not write those bytes meanwhile.
+    unsafe fn get(&self, offset: usize, into: &mut [u8]);
+}
+
+/// One end. It accesses control words and the first word of each line only atomically, and other
+/// bytes never so.
+pub(crate) struct Rings<M> {
+    memory: M,
     /// The size of each data area, a power of two.
     capacity: usize,
     outgoing: usize,
@@ -49,35 +65,15 @@ pub(crate) struct Pipe {
     read: Cursor,
     /// Bytes already taken from the record at `read`.
     taken: usize,
-    doorbell: Arc<Doorbell>,
-    peer_bell: SockAddr,
 }
 
-impl Pipe {
-    /// Makes the memory for a pipe between two of a host's `processes`, smaller when they are many.
-    pub(crate) fn allocate(processes: usize) -> io::Result<OwnedFd> {
-        let capacity = ((4 << 20) / processes.next_power_of_two()).clamp(MAX_RECORD, 256 << 10);
-        Ok(Mapping::create(2 * (DATA + capacity))?.1)
-    }
-
-    /// Opens one end. The two sides pass opposite values of `is_first`.
-    pub(crate) fn open(
-        fd: &OwnedFd,
-        is_first: bool,
-        doorbell: Arc<Doorbell>,
-        peer_bell: SockAddr,
-    ) -> io::Result<Self> {
-        // Some systems round the size up to whole pages.
-        let room = (rustix::fs::fstat(fd)?.st_size as usize / 2).saturating_sub(DATA);
-        if !(MAX_RECORD..=1 << 30).contains(&room) {
-            return Err(io::Error::other("the shared region has an impossible size"));
-        }
-        let capacity = 1 << room.ilog2();
+impl<M: Shared> Rings<M> {
+    /// `memory` has `2 * (DATA + capacity)` bytes. The two ends pass opposite values of `is_first`.
+    pub(super) fn new(memory: M, capacity: usize, is_first: bool) -> Self {
         let ring = DATA + capacity;
         let (outgoing, incoming) = if is_first { (0, ring) } else { (ring, 0) };
         let start = Cursor::default();
-        let memory = Mapping::attach(fd, 2 * ring)?;
-        Ok(Self {
+        Self {
             memory,
             capacity,
             outgoing,
@@ -86,26 +82,26 @@ impl Pipe {
             freed: start,
             read: start,
             taken: 0,
-            doorbell,
-            peer_bell,
-        })
+        }
     }
 
-    pub(super) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
+    pub(crate) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
         let total = head.len() + body.len();
         while let len @ 1.. = self.room_for(head.len() + body.len()) {
-            let place = self.memory.at(self.place(self.outgoing, self.written, len), len);
-            // SAFETY: `at` checked the range, and `room_for` saw (with Acquire) that the reader is
-            // done with it, so by the invariant it is ours until the store below.
-            let record = unsafe { slice::from_raw_parts_mut(place, len) };
-            let (for_head, for_body) = record.split_at_mut(head.len().min(len));
-            for_head.copy_from_slice(head.split_off(..for_head.len()).unwrap_or_default());
-            copy_shared(for_body, body.split_off(..for_body.len()).unwrap_or_default());
+            let from_head = head.split_off(..head.len().min(len)).unwrap_or_default();
+            let from_body = body.split_off(..len - from_head.len()).unwrap_or_default();
+            let place = self.place(self.outgoing, self.written, len);
+            // SAFETY: `room_for` saw (with Acquire) that the reader is done with the place, so by the
+            // invariant it is ours until the store below.
+            unsafe { self.memory.put(place, from_head, from_body) };
 
-            let line = line(self.outgoing, self.written);
+            let line = Self::line(self.outgoing, self.written);
             self.written = self.written.after(len);
-            self.word(line)
-                .store(u64::from(self.written.record) << 32 | len as u64, Ordering::Release);
+            self.memory.store(
+                line,
+                u64::from(self.written.record) << 32 | len as u64,
+                Ordering::Release,
+            );
         }
         let written = total - head.len() - body.len();
         if written > 0 {
@@ -114,8 +110,8 @@ impl Pipe {
         written
     }
 
-    pub(super) fn read(&mut self, into: &mut [u8]) -> Result<usize, Broken> {
-        let word = self.word(line(self.incoming, self.read)).load(Ordering::Acquire);
+    pub(crate) fn read(&mut self, into: &mut [u8]) -> Result<usize, Broken> {
+        let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
         if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
             return Ok(0);
         }
@@ -123,42 +119,41 @@ impl Pipe {
         if len <= self.taken || len > INLINE.max(self.until_wrap(self.read)) {
             return Err(Broken::Protocol("a record of impossible length"));
         }
-        let place = self.memory.at(self.place(self.incoming, self.read, len), len);
-        // SAFETY: `at` checked the range. The Acquire load saw the record's number, so by the
-        // invariant its bytes are complete, and stay unchanged until the store below.
-        let record = unsafe { slice::from_raw_parts(place, len) };
+        let place = self.place(self.incoming, self.read, len);
         let count = into.len().min(len - self.taken);
-        copy_shared(&mut into[..count], &record[self.taken..][..count]);
+        // SAFETY: the Acquire load saw the record's number, so by the invariant its bytes are
+        // complete, and stay unchanged until the store below.
+        unsafe { self.memory.get(place + self.taken, &mut into[..count]) };
         self.taken += count;
         if self.taken == len {
             (self.read, self.taken) = (self.read.after(len), 0);
             let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
-            self.word(self.incoming + READ_SO_FAR).store(so_far, Ordering::Release);
+            self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
             self.wake(self.incoming + WRITER_SLEEPS);
         }
         Ok(count)
     }
 
-    pub(super) fn has_leftovers(&self) -> bool {
+    pub(crate) fn has_leftovers(&self) -> bool {
         self.taken > 0
     }
 
     /// Asks the peer to ring when it writes, and, if `wants_room`, when it reads. Look again afterwards.
     pub(crate) fn ask_to_be_woken(&self, wants_room: bool) {
-        self.word(self.incoming + READER_SLEEPS).store(1, Ordering::Relaxed);
+        self.memory.store(self.incoming + READER_SLEEPS, 1, Ordering::Relaxed);
         if wants_room {
-            self.word(self.outgoing + WRITER_SLEEPS).store(1, Ordering::Relaxed);
+            self.memory.store(self.outgoing + WRITER_SLEEPS, 1, Ordering::Relaxed);
         }
-        fence(Ordering::SeqCst);
+        self.memory.fence(Ordering::SeqCst);
     }
 
     fn wake(&self, sleeps: usize) {
         // Pairs with the fence above: we see the request, or the sleeper's last look sees our store.
-        fence(Ordering::SeqCst);
-        if self.word(sleeps).load(Ordering::Relaxed) != 0
-            && self.word(sleeps).swap(0, Ordering::Relaxed) != 0
+        self.memory.fence(Ordering::SeqCst);
+        if self.memory.load(sleeps, Ordering::Relaxed) != 0
+            && self.memory.take(sleeps, Ordering::Relaxed) != 0
         {
-            self.doorbell.ring(&self.peer_bell);
+            self.memory.wake_peer();
         }
     }
 
@@ -171,11 +166,11 @@ impl Pipe {
         };
         let (end, capacity) = (self.written.after(len), self.capacity);
         let fits = |freed: Cursor| {
-            end.record.wrapping_sub(freed.record) <= RECORDS
+            end.record.wrapping_sub(freed.record) <= M::RECORDS
                 && end.data.wrapping_sub(freed.data) as usize <= capacity
         };
         if len > 0 && !fits(self.freed) {
-            let so_far = self.word(self.outgoing + READ_SO_FAR).load(Ordering::Acquire);
+            let so_far = self.memory.load(self.outgoing + READ_SO_FAR, Ordering::Acquire);
             self.freed = Cursor { record: (so_far >> 32) as u32, data: so_far as u32 };
         }
         if fits(self.freed) { len } else { 0 }
@@ -188,21 +183,15 @@ impl Pipe {
     /// Where a record of `len` bytes at `cursor` keeps them.
     fn place(&self, ring: usize, cursor: Cursor, len: usize) -> usize {
         if len <= INLINE {
-            line(ring, cursor) + 8
+            Self::line(ring, cursor) + 8
         } else {
             ring + DATA + self.capacity - self.until_wrap(cursor)
         }
     }
 
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: callers pass a ring's control words or the start of a record's line, and `place`
-        // never yields those.
-        unsafe { self.memory.word(offset) }
+    fn line(ring: usize, cursor: Cursor) -> usize {
+        ring + LINES + (cursor.record % M::RECORDS) as usize * LINE
     }
-}
-
-fn line(ring: usize, cursor: Cursor) -> usize {
-    ring + LINES + (cursor.record % RECORDS) as usize * LINE
 }
 
 impl Cursor {
