@@ -31,7 +31,7 @@ fn hosts_send_only_what_they_cannot_fold() {
     let network = need!(Network::new(2));
     for (layout, tree) in [(TWO_BY_TWO, 2.0), (THREE_AND_ONE, 2.5), (ROUND_ROBIN, 3.0)] {
         let calls =
-            [("all_reduce", tree), ("any_order", 2.0), ("broadcast", 1.0), ("all_gather", 1.5)];
+            [("all_reduce", tree), ("any_order", 2.0), ("broadcast", 1.0), ("all_gather", 1.0)];
         for (call, expected) in calls {
             let before = network.bytes_crossed();
             check(network.ranks(&layout), &["calls-traffic", call, &BYTES.to_string()], "shm+tcp");

@@ -13,6 +13,9 @@ const CHUNK: usize = 256 << 10;
 const MESSAGE_COST: usize = 32 << 10;
 /// About the most scratch that one block may need.
 const BLOCK_SCRATCH: usize = 4 << 20;
+/// An all-gather along the ring brings parts back into their own host. Past this many hosts that is a
+/// small share of the traffic, and two links are better than one for each host.
+const FEW_HOSTS: usize = 8;
 
 /// What an algorithm must know of a reduction.
 #[derive(Clone, Copy)]
@@ -158,12 +161,13 @@ impl<'a> Chooser<'a> {
     }
 
     pub(super) fn all_gather(&self, parts: &'a Parts) -> Schedule<'a> {
-        if (self.topology.is_mixed || self.topology.is_cabled_ring)
-            && parts.longest() >= self.message_cost
-        {
-            moves::all_gather_ring(self.topology, parts, self.chunk)
-        } else {
+        let topology = self.topology;
+        if !(topology.is_mixed || topology.is_cabled_ring) || parts.longest() < self.message_cost {
             moves::all_gather_doubling(self.size(), parts)
+        } else if topology.is_cabled_ring || topology.groups.len() > FEW_HOSTS {
+            moves::all_gather_ring(topology, parts, self.chunk)
+        } else {
+            Striped { topology, recipe: &topology.free, stripe_len: self.chunk }.all_gather(parts)
         }
     }
 

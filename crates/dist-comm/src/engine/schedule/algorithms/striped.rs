@@ -94,6 +94,20 @@ impl<'a> Striped<'a> {
         Schedule { blocks, under_way: 2, hears_everyone, write: Box::new(write) }
     }
 
+    /// Each part enters each other group once. Elements are bytes.
+    pub(in crate::engine::schedule) fn all_gather(self, parts: &'a Parts) -> Schedule<'a> {
+        let (size, len) = (self.topology.size(), self.stripe_len);
+        let write = move |index, block: &mut Block| {
+            let stripe = |owner| Stripe { owner, range: parts.piece(owner, index, len) };
+            let stripes: Vec<_> = (0..size).map(stripe).collect();
+            let input = Area::Input.at(piece(0..parts.of(block.rank).len(), index, len));
+            block.copy(input, Area::Output.at(stripes[block.rank].range.clone()));
+            self.spread(block, &stripes);
+        };
+        let (blocks, hears_everyone) = (parts.longest().div_ceil(len), parts.are_all_filled(size));
+        Schedule { blocks, under_way: 2, hears_everyone, write: Box::new(write) }
+    }
+
     fn agent(&self, group: usize, owner: usize) -> usize {
         let members = &self.topology.groups[group];
         members[self.topology.places[owner].1 % members.len()]
