@@ -1,6 +1,8 @@
 //! Right results, to the bit, on every transport.
 
 use dist_tests::calls::Layout;
+use distworld::testing::World;
+use distworld::{Backend, Comm, Op};
 
 #[test]
 fn shared_memory_gives_the_bits_of_a_single_process() {
@@ -33,5 +35,33 @@ fn random_programs_match_their_model() {
     Layout::Tcp.check(2, &scenario);
     for layout in Layout::ALL {
         layout.check(5, &scenario);
+    }
+}
+
+/// Each thread has a duplicate for its collectives, and a tag of its own on the shared world.
+#[test]
+fn threads_of_one_rank_call_at_once() {
+    let work = |world: &Comm, own: Comm, tag: u32| {
+        let (rank, size) = (world.rank(), world.size());
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        for round in 0..60 {
+            let len = [1, 3000, 40_000][round % 3];
+            let data = |rank: usize| vec![rank + round * tag as usize; len];
+            let mut found = vec![0; len];
+            world.send_recv(&data(rank), next, tag, &mut found, previous, tag).unwrap();
+            assert!(found == data(previous), "round {round} of thread {tag}");
+            own.all_reduce(&mut found, Op::Max).unwrap();
+            assert!(found == data(size - 1), "round {round} of thread {tag}");
+        }
+    };
+    for backend in [Backend::Shm, Backend::Tcp] {
+        World::new(3).backend(backend).processes(|world| {
+            std::thread::scope(|threads| {
+                for tag in 1..=3 {
+                    let (world, own) = (&world, world.duplicate().unwrap());
+                    threads.spawn(move || work(world, own, tag));
+                }
+            });
+        });
     }
 }

@@ -1,7 +1,7 @@
 //! Seeded random programs: collectives and messages, blocking or not, on groups that come and go.
 //!
 //! Every rank derives the same steps from the seed, and checks each result against a plain model.
-//! When it waits for a request, and when it dawdles, is its own choice.
+//! Whether it blocks in a call, when it waits for a request and when it dawdles are its own choices.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -141,8 +141,8 @@ fn later<T: 'static>(request: Request<T>, check: impl FnOnce(T) + 'static) -> Op
 impl<'a> Step<'a> {
     fn new(Group { comm, members }: &'a Group, seed: usize, number: usize, dice: Dice) -> Self {
         let len = dice.below([2, 10, 10, 600, 600, 600, 20_000, 120_000][dice.below(8)]);
-        let (root, is_blocking, is_varying) =
-            (dice.below(comm.size()), dice.below(2) == 0, dice.below(2) == 0);
+        let (root, is_varying) = (dice.below(comm.size()), dice.below(2) == 0);
+        let is_blocking = random(&[seed, number, comm.rank(), 0]).is_multiple_of(2);
         Self { comm, members, seed, number, dice, len, root, is_blocking, is_varying }
     }
 

@@ -110,7 +110,7 @@ impl Shared for End {
 fn check(writes: &'static [usize], sabotage: Sabotage) {
     let mut model = loom::model::Builder::new();
     // `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
-    model.preemption_bound.get_or_insert(1);
+    model.preemption_bound.get_or_insert(2);
     model.check(move || {
         // Of each ring: its control words, its two records, and its data area.
         let used = (0..10).chain(DATA / LINE..(DATA + CAPACITY) / LINE);
