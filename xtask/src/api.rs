@@ -76,10 +76,11 @@ fn declarations(name: &str, page: &str) -> Vec<String> {
     let head = sections.next().unwrap_or_default();
     let item = between(head, "<pre class=\"rust item-decl\">", "</pre>").map(text);
     let members = sections.flat_map(|section| between(section, " class=\"code-header\">", "</h"));
-    // These two traits are unstable.
-    let is_stable =
-        |line: &String| !line.contains(" Freeze for") && !line.contains("UnsafeUnpin for");
-    item.chain(members.map(text).filter(is_stable)).collect()
+    // A trait's methods are in its declaration, and these two traits are unstable.
+    let is_noise = |line: &str| {
+        line.starts_with("fn ") || line.contains("Freeze for") || line.contains("UnsafeUnpin for")
+    };
+    item.chain(members.map(text).filter(|line| !is_noise(line))).collect()
 }
 
 fn between<'a>(html: &'a str, open: &'a str, close: &'a str) -> impl Iterator<Item = &'a str> {

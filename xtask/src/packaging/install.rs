@@ -4,10 +4,11 @@
 //! are compiled once.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::command::{cargo, output, root, run, target};
 
@@ -32,8 +33,24 @@ const USERS: [(&str, &str); 5] = [
 
 pub fn check() -> Result<()> {
     let outside = tempfile::tempdir()?;
-    from_git(&outside.path().join("git"))?;
-    from_packages(&outside.path().join("packages"))
+    // Failing would not be enough: some build scripts go on without a compiler, and use one if they can.
+    let (built, compiler) = (target()?.join("outside"), c_compiler()?);
+    fs::create_dir_all(&built)?;
+    fs::write(&compiler, "#!/bin/sh\necho \"$CARGO_PKG_NAME\" >> \"$0.callers\"\nexit 1\n")?;
+    fs::set_permissions(&compiler, fs::Permissions::from_mode(0o755))?;
+
+    let result = from_git(&outside.path().join("git"))
+        .and_then(|()| from_packages(&outside.path().join("packages")));
+    if let Ok(callers) = fs::read_to_string(compiler.with_extension("callers")) {
+        // So that the next check runs the build scripts again.
+        fs::remove_dir_all(built)?;
+        bail!("the default build must compile no C, but these crates ran a compiler:\n{callers}");
+    }
+    result
+}
+
+fn c_compiler() -> Result<PathBuf> {
+    Ok(target()?.join("outside/no-compiler"))
 }
 
 fn from_git(folder: &Path) -> Result<()> {
@@ -99,7 +116,7 @@ fn use_crates(folder: &Path, source: &str) -> Result<()> {
     fs::write(users.join("Cargo.toml"), "[workspace]\nresolver = \"3\"\nmembers = [\"on-*\"]\n")?;
     fs::copy(root().join("Cargo.lock"), users.join("Cargo.lock"))?;
     run(&mut outsider(&users, &["build"])?)?;
-    // Alone, a layer cannot lean on features that another turns on in a shared dependency.
+    // And one with no other beside it to turn on features of the dependencies that they share.
     run(&mut outsider(&users, &["build", "-p", "on-dist-env"])?)?;
 
     let distworld = || Command::new(folder.join("bin/distworld"));
@@ -118,6 +135,7 @@ fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
             .map(|name| format!("--config=profile.dev.package.{name}.opt-level=0")),
     );
     outsider.current_dir(folder).env("CARGO_TARGET_DIR", target()?.join("outside"));
-    outsider.envs([("CC", "false"), ("CXX", "false"), ("CARGO_INCREMENTAL", "0")]).args(args);
+    outsider.env("CC", c_compiler()?).env("CXX", c_compiler()?);
+    outsider.env("CARGO_INCREMENTAL", "0").args(args);
     Ok(outsider)
 }
