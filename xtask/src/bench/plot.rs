@@ -64,8 +64,10 @@ fn panel(area: &DrawingArea<SVGBackend, Shift>, scores: &[Score]) -> Result<()> 
         .x_label_formatter(&|x| {
             if whole(x) { show_size(sizes[x.round() as usize]) } else { String::new() }
         })
-        .y_label_formatter(&|y| {
-            if whole(y) { format!("{}x", y.round().exp2()) } else { String::new() }
+        .y_label_formatter(&|y| match y.round() {
+            _ if !whole(y) => String::new(),
+            y if y < 0.0 => format!("1/{}", (-y).exp2()),
+            y => format!("{}x", y.exp2()),
         })
         .y_desc("fastest other's time / distworld's")
         .draw()?;

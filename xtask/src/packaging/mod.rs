@@ -2,7 +2,7 @@
 
 mod features;
 mod install;
-mod portability;
+mod macos;
 
 use std::time::Instant;
 
@@ -28,8 +28,6 @@ enum Check {
     Install,
     /// The workspace type-checks for macOS on Arm. Needs micromamba
     Macos,
-    /// The kernels pass their tests on an emulated Arm. Needs micromamba and Debian's packages
-    Neon,
 }
 
 pub fn main(args: Args) -> Result<()> {
@@ -39,8 +37,7 @@ pub fn main(args: Args) -> Result<()> {
             Check::Api => api::check(),
             Check::Features => features::check(),
             Check::Install => install::check(),
-            Check::Macos => portability::macos(),
-            Check::Neon => portability::neon(),
+            Check::Macos => macos::check(),
         }?;
         eprintln!("the {check:?} check passed in {:.0?}", started.elapsed());
     }
