@@ -15,6 +15,7 @@
 //! Everything here panics on failure, with the output that was captured so far.
 
 pub mod calls;
+pub mod elastic;
 pub mod hosts;
 pub mod joining;
 mod process;

@@ -32,6 +32,9 @@ pub struct Args {
     /// After a failure, start all ranks again, up to this many times
     #[arg(long, default_value_t = 0, value_name = "N")]
     max_restarts: usize,
+    /// Let the job live on while this many ranks do, so that survivors can shrink
+    #[arg(long, value_name = "K")]
+    min_ranks: Option<usize>,
     /// The time between SIGTERM and SIGKILL [default: 5s]
     #[arg(long, value_name = "TIME", value_parser = parse_grace)]
     grace: Option<Duration>,
@@ -70,6 +73,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     config = args.ranks.into_iter().fold(config, Config::ranks);
     config = args.devices.into_iter().fold(config, Config::devices);
     config = args.log_dir.into_iter().fold(config, Config::log_dir);
+    config = args.min_ranks.into_iter().fold(config, Config::min_ranks);
     config = args.grace.into_iter().fold(config, Config::grace);
     config = match (args.nodes, args.node_rank) {
         (Some(count), Some(index)) => config.nodes(count, index),

@@ -47,6 +47,12 @@ call_kinds! {
     SplitByHost "split_by_host",
     Duplicate "duplicate",
     Mesh "mesh",
+    AllReduceShards "all_reduce over shards",
+    AgreeOnStep "agree_on_step",
+    Shrink "shrink",
+    Spawn "spawn",
+    Merge "merge",
+    Disconnect "disconnect",
     Send "send",
     Recv "recv",
     Probe "probe",
@@ -99,6 +105,7 @@ impl From<Dtype> for ElementType {
 pub(crate) struct Fingerprint {
     /// A number of elements, or a digest of per-rank counts.
     count: u64,
+    /// Or a number of logical shards.
     root: u32,
     element_size: u32,
     /// The low half of the call's number on its communicator.
@@ -114,6 +121,7 @@ const HAS_DIGEST: u8 = 2;
 const HAS_ROOT: u8 = 4;
 const ANY_ORDER: u8 = 8;
 const REFUSED: u8 = 16;
+const HAS_SHARDS: u8 = 32;
 const USER_OP: u8 = u8::MAX;
 
 impl Fingerprint {
@@ -136,6 +144,10 @@ impl Fingerprint {
 
     pub(crate) fn root(self, root: usize) -> Self {
         Self { root: u32::try_from(root).unwrap_or(u32::MAX), flags: self.flags | HAS_ROOT, ..self }
+    }
+
+    pub(crate) fn shards(self, count: usize) -> Self {
+        Self { root: count as u32, flags: self.flags | HAS_SHARDS, ..self }
     }
 
     /// `None` stands for an operator of the user's.
@@ -188,6 +200,7 @@ impl fmt::Display for Fingerprint {
             (self.op == USER_OP).then(|| "user operator".to_owned()),
             self.has(ANY_ORDER).then(|| "any order".to_owned()),
             self.has(HAS_ROOT).then(|| format!("root {}", self.root)),
+            self.has(HAS_SHARDS).then(|| format!("{} shards", self.root)),
             self.has(REFUSED).then(|| "refused for its arguments".to_owned()),
         ];
         write!(f, "{}({})", self.name(), parts.into_iter().flatten().collect::<Vec<_>>().join(", "))

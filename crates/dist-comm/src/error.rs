@@ -107,6 +107,25 @@ pub enum ErrorKind {
         "the other ranks gave this one up while it was silent; if it was paused on purpose, raise DIST_PEER_TIMEOUT"
     )]
     Fenced,
+    /// The survivors of a failure went on without this rank, which is alive.
+    #[error(
+        "the others shrank the communicator without this rank: it called shrink too late for \
+         DIST_OP_TIMEOUT, or a link to it broke"
+    )]
+    LeftOut,
+    /// This rank cannot shrink, since the ranks that it does not hear from may be going on without it.
+    #[error(
+        "no majority is left to shrink with: {} did not answer, and may be going on without this rank",
+        list(absent)
+    )]
+    #[non_exhaustive]
+    NoQuorum {
+        /// Who is silent, but not known to be dead.
+        absent: Vec<Peer>,
+    },
+    /// Children could not be spawned. Every parent gets the same text.
+    #[error("spawn failed: {0}")]
+    Spawn(String),
     /// This rank has closed the communicator.
     #[error("the communicator is closed")]
     Closed,
@@ -147,6 +166,8 @@ pub struct Peer {
     pub rank: usize,
     /// The name of its host.
     pub host: Arc<str>,
+    /// Whether that is a rank of the other side of an intercommunicator.
+    pub is_remote: bool,
 }
 
 /// What one of two disagreeing ranks did.
@@ -161,6 +182,12 @@ pub struct Side {
     pub location: Option<String>,
 }
 
+impl Peer {
+    pub(crate) fn new(rank: usize, host: impl Into<Arc<str>>) -> Self {
+        Self { rank, host: host.into(), is_remote: false }
+    }
+}
+
 impl ErrorKind {
     pub(crate) fn system(action: &'static str, cause: std::io::Error) -> Self {
         Self::System { action, cause: Arc::new(cause) }
@@ -168,15 +195,23 @@ impl ErrorKind {
 
     pub(crate) fn culprit(&self) -> Option<usize> {
         match self {
+            Self::Rendezvous(error) => error.culprit(),
+            _ => self.blamed().map(|peer| peer.rank),
+        }
+    }
+
+    pub(crate) fn blamed(&self) -> Option<&Peer> {
+        match self {
             Self::PeerDied { peer }
             | Self::PeerPanicked { peer }
             | Self::PeerSilent { peer, .. }
             | Self::PeerUnreachable { peer, .. }
             | Self::PeerLeft { peer }
-            | Self::PeerFailed { peer, .. } => Some(peer.rank),
-            Self::Mismatch { theirs, .. } => Some(theirs.peer.rank),
-            Self::Timeout { missing, .. } => missing.first().map(|peer| peer.rank),
-            Self::Rendezvous(error) => error.culprit(),
+            | Self::PeerFailed { peer, .. } => Some(peer),
+            Self::Mismatch { theirs, .. } => Some(&theirs.peer),
+            Self::Timeout { missing: peers, .. } | Self::NoQuorum { absent: peers } => {
+                peers.first()
+            }
             _ => None,
         }
     }
@@ -255,7 +290,8 @@ impl From<dist_rdzv::Error> for Error {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} on {}", self.rank, self.host)
+        let side = if self.is_remote { "remote " } else { "" };
+        write!(f, "{side}rank {} on {}", self.rank, self.host)
     }
 }
 
@@ -267,17 +303,19 @@ impl fmt::Display for Side {
 }
 
 fn describe_missing(missing: &[Peer]) -> String {
-    const NAMED: usize = 8;
     if missing.is_empty() {
         return "no rank is missing, but the call did not finish; raise the limit if it moves much data".to_owned();
     }
-    let mut names = missing.iter().take(NAMED).map(Peer::to_string).collect::<Vec<_>>().join(", ");
-    if missing.len() > NAMED {
-        names += &format!(" and {} more", missing.len() - NAMED);
-    }
+    let names = list(missing);
     format!(
         "{names} did not make the matching call; look for a branch that skips it, or raise the limit"
     )
+}
+
+fn list(peers: &[Peer]) -> String {
+    const NAMED: usize = 8;
+    let names = peers.iter().take(NAMED).map(Peer::to_string).collect::<Vec<_>>().join(", ");
+    if peers.len() > NAMED { format!("{names} and {} more", peers.len() - NAMED) } else { names }
 }
 
 fn advise(cause: &std::io::Error) -> &'static str {

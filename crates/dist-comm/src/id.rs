@@ -20,6 +20,13 @@ impl ProcessId {
     }
 }
 
+impl ContextId {
+    /// The communicator that comes of shrinking this one for the `time`-th time.
+    pub(crate) fn successor(self, time: u64) -> Self {
+        ProcessId(self.0).context(time)
+    }
+}
+
 /// Eight bytes of a hash that is the same in every process and release.
 pub(crate) fn digest(bytes: &[u8]) -> u64 {
     bytemuck::pod_read_unaligned(&blake3::hash(bytes).as_bytes()[..8])

@@ -37,11 +37,14 @@ mod progress;
 mod rdma;
 mod recent;
 mod reduce;
+mod shards;
 mod sys;
 
+#[doc(hidden)]
+pub use api::spawning;
 pub use api::{
-    ANY_SOURCE, ANY_TAG, Communicator, Mesh, Nonblocking, Operator, Plain, Request, Status,
-    Transport,
+    ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator, Plain,
+    Progress, Request, Root, ShardReducer, Status, Transport,
 };
 pub use backend::{check_backend, is_available};
 pub use control::whereabouts;
@@ -50,6 +53,7 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use options::{Fault, Options, Order};
 pub use reduce::{Dtype, Element, Op, vector_level};
+pub use shards::{Samples, Shards};
 
 /// Ignores poison. No user code runs under our locks, and closing must work while unwinding.
 #[inline]

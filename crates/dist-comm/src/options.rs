@@ -68,6 +68,10 @@ impl Default for Options {
 }
 
 impl Options {
+    pub(crate) fn join_deadline(&self) -> Instant {
+        self.deadline.unwrap_or_else(|| Instant::now() + Duration::from_secs(120))
+    }
+
     /// Forces a transport. By default ranks of one host share memory, and the rest use TCP.
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend, ..self }

@@ -29,6 +29,10 @@ impl<K: Copy + Eq + Hash, V> Recent<K, V> {
         true
     }
 
+    pub(crate) fn make_room(&mut self, capacity: usize) {
+        self.capacity = self.capacity.max(capacity);
+    }
+
     pub(crate) fn contains(&self, key: &K) -> bool {
         self.entries.contains_key(key)
     }

@@ -43,5 +43,6 @@ variables! {
     NODE, "none", "This host's index in the job. The supervisor sets it.";
     DEVICE, "follows the local rank", "This rank's index among the visible devices.";
     SUPERVISOR_FD, "none", "The pipe on which a rank tells the supervisor which peer it blames. The supervisor sets it.";
+    SPAWNED, "none", "Marks a child of `spawn`, which has parents to meet. Its root sets it.";
     TEST_CASE, "none", "The test that this process is a rank of. `distworld::testing` sets it.";
 }

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use dist_comm::{Communicator, Options};
+use dist_comm::{Communicator, InterCommunicator, Options};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for, var};
 
 use crate::blame::{Note, Outbox};
 use crate::output::say;
-use crate::{Config, Devices, Error};
+use crate::{Config, Devices, Error, offspring};
 
 /// A process's place in its world.
 #[derive(Debug, Clone)]
@@ -29,6 +29,10 @@ pub struct Member {
     pub local_rank: usize,
     /// The number of ranks on this node.
     pub local_size: usize,
+    /// The way to the ranks that spawned this process, if any did.
+    pub parents: Option<InterCommunicator>,
+    /// What its own children are given.
+    pub(crate) settings: Settings,
 }
 
 impl Member {
@@ -43,11 +47,13 @@ impl Member {
             communicator: Communicator::alone(),
             launcher: None,
             backend: settings.backend.unwrap_or_default(),
-            job_id: settings.job_id,
+            job_id: settings.job_id.clone(),
             seed: settings.seed.unwrap_or(0),
             device,
             local_rank: 0,
             local_size: 1,
+            parents: None,
+            settings,
         })
     }
 
@@ -68,6 +74,9 @@ impl Member {
     /// Fails if `config` asks for another number of ranks than the launcher started.
     pub fn check_size(&self, config: &Config) -> Result<(), Error> {
         let launcher = self.launcher.ok_or(Error::NoLauncher)?;
+        if self.parents.is_some() {
+            return Ok(());
+        }
         check_size(config, launcher, self.communicator.size(), Some(self.local_size))
     }
 }
@@ -98,11 +107,19 @@ fn join(
     adjust: impl FnOnce(Options) -> Options,
 ) -> dist_comm::Result<Member> {
     contract.warnings.iter().for_each(warn);
-    // Before joining where possible, so that a wrong size waits for nobody.
-    if let Some(world) = contract.world {
+    let is_spawned = contract.launcher == Launcher::Distworld && vars.get(var::SPAWNED).is_some();
+    // Before joining where possible, so that a wrong size waits for nobody. A spawn sets its own.
+    if let Some(world) = contract.world.filter(|_| !is_spawned) {
         check_size(config, contract.launcher, world, contract.local_world)?;
     }
-    let communicator = if contract.world == Some(1) {
+    let mut parents = None;
+    let communicator = if is_spawned {
+        let deadline = join_deadline(settings);
+        let options = adjust(options(&contract, settings, deadline));
+        let (world, sides) = offspring::join(&contract, settings, options, deadline)?;
+        parents = Some(sides);
+        world
+    } else if contract.world == Some(1) {
         Communicator::alone()
     } else if settings.backend == Some(Backend::MlxRing) && !contract.ring.is_empty() {
         let options = adjust(options(&contract, settings, join_deadline(settings)));
@@ -121,9 +138,13 @@ fn join(
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());
     let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
+    let mut for_children = settings.clone();
+    for_children.job_id.clone_from(&contract.job_id);
     Ok(Member {
         launcher: Some(contract.launcher),
         backend: settings.backend.unwrap_or_default(),
+        settings: for_children,
+        parents,
         job_id: contract.job_id,
         seed: contract.seed.unwrap_or(0),
         device: named.or(device_for(Some(local_rank), vars)?),
@@ -151,6 +172,18 @@ pub(crate) fn join_deadline(settings: &Settings) -> Instant {
 }
 
 pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {
+    let mut options = own_options(settings, deadline);
+    if let Some(cabling) = &contract.cabling {
+        options = options.cabling(cabling.clone());
+    }
+    if let Some(id) = &contract.job_id {
+        options = options.job_id(id.as_str());
+    }
+    options
+}
+
+/// The options that no launcher has a say in.
+pub(crate) fn own_options(settings: &Settings, deadline: Instant) -> Options {
     let mut options = Options::default()
         .deadline(deadline)
         .backend(settings.backend.unwrap_or_default())
@@ -166,12 +199,6 @@ pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instan
     }
     if let Some(ports) = &settings.rdma_devices {
         options = options.rdma_devices(ports.clone());
-    }
-    if let Some(cabling) = &contract.cabling {
-        options = options.cabling(cabling.clone());
-    }
-    if let Some(id) = &contract.job_id {
-        options = options.job_id(id.as_str());
     }
     options
 }

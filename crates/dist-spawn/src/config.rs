@@ -24,6 +24,7 @@ pub struct Config {
     pub(crate) bind: Bind,
     pub(crate) output: output::Settings,
     pub(crate) max_restarts: usize,
+    pub(crate) min_ranks: Option<usize>,
     grace: Option<Duration>,
     /// The number of nodes, and this one's index.
     pub(crate) nodes: Option<(usize, usize)>,
@@ -146,6 +147,13 @@ impl Config {
         self
     }
 
+    /// Lets the job live on while this many ranks do, over all nodes, so that survivors can
+    /// `shrink`. It succeeds if as many exit with code 0. By default the first failure ends it.
+    pub fn min_ranks(mut self, ranks: usize) -> Self {
+        self.min_ranks = Some(ranks);
+        self
+    }
+
     /// How long ranks have between SIGTERM and SIGKILL.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = Some(grace);
@@ -196,6 +204,9 @@ impl Config {
         if self.ranks.or(self.default_ranks) == Some(0) {
             return refuse("a world needs at least one rank".into());
         }
+        if self.min_ranks == Some(0) {
+            return refuse("the minimum of ranks must be at least 1".into());
+        }
         if let Some((count, index)) = self.nodes
             && (index >= count || count > MAX_WORLD)
         {
@@ -245,6 +256,7 @@ impl std::fmt::Debug for Config {
             .field("bind", &self.bind)
             .field("output", &self.output)
             .field("max_restarts", &self.max_restarts)
+            .field("min_ranks", &self.min_ranks)
             .field("grace", &self.grace_period())
             .field("nodes", &self.nodes)
             .field("env", &self.env.iter().map(|(name, _)| name).collect::<Vec<_>>())
@@ -262,6 +274,7 @@ mod tests {
         for (config, why) in [
             (new().ranks(0), "at least one rank"),
             (new().ranks(usize::MAX), "too many"),
+            (new().min_ranks(0), "minimum of ranks"),
             (new().job_id(".."), "job id"),
             (new().job_id("a/b"), "separator"),
             (new().init_timeout(Duration::MAX), "init timeout"),

@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::process::Command;
 use std::sync::{Arc, Weak};
 
 use dist_comm::{Communicator, Mesh, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
+
+use crate::InterComm;
 
 /// A group of ranks. Its collectives and messages are the methods of [`Communicator`].
 ///
@@ -31,7 +34,7 @@ impl Comm {
         Arc::downgrade(&self.member)
     }
 
-    fn subgroup(&self, part: Communicator) -> Self {
+    pub(crate) fn subgroup(&self, part: Communicator) -> Self {
         Self { part: Some(part), member: Arc::clone(&self.member), is_whole: false }
     }
 
@@ -93,6 +96,42 @@ impl Comm {
     #[must_use]
     pub fn with_order(&self, order: Order) -> Self {
         self.same_ranks((**self).with_order(order))
+    }
+
+    /// The survivors of a failure, in their old order. See [`Communicator::shrink`].
+    #[track_caller]
+    pub fn shrink(&self) -> Result<Self> {
+        Ok(self.subgroup((**self).shrink()?))
+    }
+
+    /// Starts `command` `count` times on `root`'s host, as a world of its own, and returns the way to
+    /// it. The children find theirs with [`parent`](Self::parent). Collective; only the root's
+    /// `command` and `count` are used.
+    ///
+    /// # Errors
+    /// The same on every rank, if a child cannot be started, or exits or stalls before it has joined.
+    /// No child is left then, and this communicator stays usable.
+    #[track_caller]
+    pub fn spawn(&self, root: usize, command: Command, count: usize) -> Result<InterComm> {
+        self.spawn_multiple(root, [(command, count)])
+    }
+
+    /// [`spawn`](Self::spawn) for several commands, each with its count. They form one world, ranked
+    /// in this order.
+    #[track_caller]
+    pub fn spawn_multiple(
+        &self,
+        root: usize,
+        commands: impl IntoIterator<Item = (Command, usize)>,
+    ) -> Result<InterComm> {
+        let (sides, children) = self.member.spawn(self, root, commands)?;
+        Ok(InterComm::new(sides, children, Self::world(Arc::clone(&self.member))))
+    }
+
+    /// The way to the ranks that spawned this process, if any did and it has not been disconnected.
+    pub fn parent(&self) -> Option<InterComm> {
+        let sides = self.member.parents.clone().filter(|sides| !sides.is_disconnected())?;
+        Some(InterComm::new(sides, None, Self::world(Arc::clone(&self.member))))
     }
 
     /// See [`Communicator::mesh`].

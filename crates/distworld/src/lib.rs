@@ -27,6 +27,7 @@
 
 mod comm;
 mod groups;
+mod inter;
 mod logs;
 mod start;
 pub mod testing;
@@ -34,7 +35,8 @@ pub mod testing;
 pub use comm::Comm;
 pub use dist_comm::*;
 pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
-pub use dist_spawn::{Bind, Config, Devices, RankExit, Report};
+pub use dist_spawn::{Bind, Children, Config, Devices, RankExit, Report};
+pub use inter::InterComm;
 #[doc(hidden)]
 pub use logs::start_logs;
 pub use start::{Role, attach, bootstrap, default_group, init, init_backend, init_with, launch};

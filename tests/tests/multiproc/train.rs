@@ -43,11 +43,28 @@ fn both_transports_learn_the_same_weights() {
 }
 
 #[test]
-fn ranks_share_out_the_batch_that_one_rank_would_see() {
-    let [alone, shared] = [1, 3].map(|ranks| losses(&run(&mut train(ranks))));
-    assert_eq!(alone.len(), shared.len());
-    let close = alone.iter().zip(&shared).all(|(a, b)| (a - b).abs() < 0.01);
-    assert!(close, "{alone:?} against {shared:?}");
+fn the_weights_depend_on_the_shards_and_not_on_the_ranks() {
+    let hashes = [1, 2, 3, 5, 8].map(|ranks| hash(&run(&mut train(ranks))));
+    assert!(hashes.iter().all(|hash| *hash == hashes[0]), "{hashes:?}");
+    assert_ne!(hashes[0], hash(&run(train(2).args(["--shards", "3"]))));
+}
+
+#[test]
+fn the_weights_survive_a_killed_rank_and_its_replacement() {
+    let undisturbed = hash(&run(&mut train(1)));
+    for backend in ["shm", "tcp"] {
+        for (replace, ranks) in [(None, 3), (Some("--replace"), 4)] {
+            let finished =
+                run(train(4).args(["--kill-at", "4"]).args(replace).env("DIST_BACKEND", backend));
+            finished
+                .assert_stdout("rank 0 on")
+                .assert_stdout(&format!("8 shard(s) on {ranks} rank(s)"));
+            finished
+                .assert_stdout("going on from step")
+                .assert_stdout(&format!("equal on all {ranks}"));
+            assert_eq!(hash(&finished), undisturbed);
+        }
+    }
 }
 
 #[test]

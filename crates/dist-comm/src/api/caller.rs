@@ -24,7 +24,7 @@ pub(super) struct Caller<'a> {
 /// Why a call is refused.
 type Checked<T> = Result<T, String>;
 
-fn print<T: Plain>(kind: Kind) -> Fingerprint {
+pub(super) fn print<T: Plain>(kind: Kind) -> Fingerprint {
     Fingerprint::new(kind).element(ElementType::of::<T>())
 }
 
@@ -38,7 +38,7 @@ impl Caller<'_> {
     }
 
     #[inline]
-    fn perform(
+    pub(super) fn perform(
         self,
         fingerprint: Fingerprint,
         work: Checked<Collective<'_>>,
@@ -56,8 +56,17 @@ impl Caller<'_> {
         data: &mut [T],
         root: usize,
     ) -> Result<()> {
-        let (fingerprint, mut data) =
-            (print::<T>(kind).count(data.len()).root(root), Writable::new(data));
+        self.broadcast_as(print::<T>(kind).count(data.len()).root(root), data, root).await
+    }
+
+    /// A broadcast that is part of another call, and goes by that call's name.
+    pub(super) async fn broadcast_as<T: Plain>(
+        self,
+        fingerprint: Fingerprint,
+        data: &mut [T],
+        root: usize,
+    ) -> Result<()> {
+        let mut data = Writable::new(data);
         let data = data.bytes();
         self.perform(
             fingerprint,
@@ -272,7 +281,7 @@ type Buffer = (&'static str, usize);
 /// Checks of arguments.
 impl Caller<'_> {
     #[inline]
-    fn check_root(&self, root: usize) -> Checked<()> {
+    pub(super) fn check_root(&self, root: usize) -> Checked<()> {
         if root < self.size() {
             Ok(())
         } else {
@@ -334,10 +343,6 @@ impl Caller<'_> {
         if total != len as u128 {
             return Err(format!("the {name} has {len} elements, but its counts add up to {total}"));
         }
-        let ends = counts.iter().scan(0, |end, count| {
-            *end += count * size_of::<T>();
-            Some(*end)
-        });
-        Ok(Parts::Ends(ends.collect()))
+        Ok(Parts::of_lengths(counts.iter().map(|count| count * size_of::<T>())))
     }
 }

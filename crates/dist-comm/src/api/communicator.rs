@@ -16,8 +16,6 @@ use crate::options::{Options, Order};
 use crate::process::{self, Lease, Roster};
 use crate::{lock, progress};
 
-const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
-
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
 ///
 /// Every rank must make the same collective calls in the same order. Threads may use different
@@ -64,8 +62,11 @@ impl Communicator {
     /// If a rank does not join by the deadline, cannot be reached, or has another key, job id or backend.
     #[track_caller]
     pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
-        let deadline = options.deadline.unwrap_or_else(|| Instant::now() + JOIN_TIMEOUT);
-        let (roster, lease) = process::join(exchange, options, deadline)?;
+        let deadline = options.join_deadline();
+        let (roster, lease) = match (exchange.rank(), exchange.size()) {
+            (0, 1) => process::alone(options),
+            _ => process::join(exchange, options, deadline, None)?,
+        };
         let call = Call::unnumbered(Kind::Join, Location::caller());
         Self::form(roster, lease, call, Some(deadline.saturating_duration_since(Instant::now())))
     }
@@ -82,7 +83,7 @@ impl Communicator {
     /// If a neighbour does not connect by the deadline, or `options` has a key.
     #[track_caller]
     pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
-        let deadline = options.deadline.unwrap_or_else(|| Instant::now() + JOIN_TIMEOUT);
+        let deadline = options.join_deadline();
         let (roster, lease) = process::join_mlx_ring(hosts, rank, options, deadline)?;
         Self::form(roster, lease, Call::unnumbered(Kind::Join, Location::caller()), None)
     }
@@ -100,9 +101,19 @@ impl Communicator {
         call: Call,
         limit: Option<Duration>,
     ) -> Result<Self> {
-        let handle =
-            Handle { group: Group::form(roster, call, limit)?, lease: Mutex::new(Some(lease)) };
-        Ok(Self { handle: Arc::new(handle), order: Order::Tree })
+        match Group::form(roster, call, limit) {
+            (group, Ok(())) => Ok(Self::new(group, lease)),
+            (group, Err(kind)) => {
+                let error = group.error(kind, Some(call));
+                group.close();
+                Err(error)
+            }
+        }
+    }
+
+    pub(super) fn new(group: Arc<Group>, lease: Arc<Lease>) -> Self {
+        let handle = Handle { group, lease: Mutex::new(Some(lease)) };
+        Self { handle: Arc::new(handle), order: Order::Tree }
     }
 
     /// This process's number, from 0 to `size() - 1`.
@@ -186,6 +197,10 @@ impl Communicator {
     #[inline]
     pub(super) fn group(&self) -> &Arc<Group> {
         &self.handle.group
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        lock(&self.handle.lease).is_none()
     }
 
     pub(super) fn lease(&self) -> Result<Arc<Lease>> {

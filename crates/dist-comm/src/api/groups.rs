@@ -1,12 +1,9 @@
 //! Making new communicators from an old one.
 
-use std::sync::Arc;
-
 use super::Communicator;
 use super::caller::Caller;
 use crate::call::{Call, Fingerprint, Kind};
 use crate::error::Result;
-use crate::process::Roster;
 
 /// The communicators along the axes of a grid of ranks, such as data x tensor.
 #[derive(Clone, Debug)]
@@ -120,7 +117,7 @@ impl Communicator {
         Ok(Mesh { axes: axes.iter().map(along).collect::<Result<_>>()? })
     }
 
-    fn gather_wishes(
+    pub(super) fn gather_wishes(
         &self,
         caller: Caller<'_>,
         fingerprint: Fingerprint,
@@ -141,21 +138,18 @@ impl Communicator {
         })
     }
 
-    fn form_child(&self, Wishes { ranks, serial, call }: Wishes) -> Result<Self> {
+    pub(super) fn form_child(&self, Wishes { ranks, serial, call }: Wishes) -> Result<Self> {
         let parent = &self.group().roster;
-        let members: Vec<_> = ranks.iter().map(|&rank| Arc::clone(&parent.members[rank])).collect();
-        let rank = ranks.iter().position(|&rank| rank == parent.rank).unwrap_or(0);
-        let roster =
-            Roster::new(Arc::clone(&parent.node), members[0].id.context(serial), rank, members);
+        let roster = parent.select(parent.members[ranks[0]].id.context(serial), ranks);
         Ok(Self::form(roster, self.lease()?, call, parent.node.options.op_timeout)?
             .with_order(self.order))
     }
 }
 
 /// The ranks that chose this rank's colour, in their new order.
-struct Wishes {
-    ranks: Vec<usize>,
+pub(super) struct Wishes {
+    pub ranks: Vec<usize>,
     /// The first of them has never used this number before, so it names the new communicator.
     serial: u64,
-    call: Call,
+    pub call: Call,
 }

@@ -5,19 +5,26 @@ mod caller;
 mod collectives;
 mod communicator;
 mod groups;
+mod inter;
 mod messages;
 mod nonblocking;
 mod operator;
 mod plain;
 mod request;
+mod shards;
+mod shrink;
+pub mod spawning;
 #[cfg(feature = "serde")]
 mod values;
 
 pub use communicator::{Communicator, Transport};
 pub use groups::Mesh;
+pub use inter::{InterCommunicator, Root};
 pub use messages::{ANY_SOURCE, ANY_TAG, Status};
 pub use nonblocking::Nonblocking;
 pub use operator::Operator;
 pub use plain::Plain;
 pub(crate) use plain::{Writable, bytes_of, zeroed_vec};
 pub use request::Request;
+pub use shards::ShardReducer;
+pub use shrink::Progress;

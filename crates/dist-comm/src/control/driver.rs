@@ -9,15 +9,16 @@ use crossbeam_channel::{Receiver, Sender};
 use mio::Token;
 
 use super::connection::Connection;
+use super::election::Elections;
 use super::fact::Topic;
 use super::handshake::Purpose;
-use super::overlay::{MAX_SIGNAL, Neighbour, Overlay, Signal};
+use super::overlay::{MAX_SIGNAL, Neighbour, Overlay, Ring, Signal};
 use super::survey::{Asker, Surveys};
 use super::switchboard::{Event, Switchboard};
-use super::{Command, Fact, Position, Starter, TICK, inspect};
+use super::{Command, Fact, Note, Position, Starter, TICK, inspect};
 use crate::error::ErrorKind;
 use crate::group::Cause;
-use crate::id::ProcessId;
+use crate::id::{ContextId, ProcessId};
 use crate::link::{Opened, Pipe, Tcp, Wire};
 use crate::process::{Departure, Member, Node};
 use crate::recent::Recent;
@@ -25,6 +26,11 @@ use crate::{lock, rdma, sys};
 
 /// How long a process that leaves waits for its neighbours to show that they have heard.
 const LINGER: Duration = Duration::from_secs(1);
+
+/// A departure for each process, and the notes of a few elections.
+fn room_for_facts(processes: usize) -> usize {
+    8 * processes + 1024
+}
 
 pub(super) struct Driver {
     node: Arc<Node>,
@@ -35,6 +41,7 @@ pub(super) struct Driver {
     overlay: Overlay,
     facts: Recent<Topic, Fact>,
     surveys: Surveys,
+    elections: Elections,
     beat: Duration,
     last_beat: Duration,
     /// Goodbyes that came before the link that carries their sender's last words. They wait for it.
@@ -52,8 +59,9 @@ impl Driver {
     ) -> io::Result<Self> {
         Ok(Self {
             overlay: Overlay::new(setup.members.clone(), node.me.world_rank),
-            facts: Recent::new(2 * setup.members.len() + 1024),
+            facts: Recent::new(room_for_facts(setup.members.len())),
             surveys: Surveys::new(node.me.id),
+            elections: Elections::default(),
             beat: setup.beat,
             switchboard: Switchboard::new(
                 node.me.id,
@@ -110,6 +118,8 @@ impl Driver {
             for (process, how) in std::mem::take(&mut self.overtaking) {
                 self.on_departure(process, &how);
             }
+            self.advance_elections();
+            self.mend();
             self.report();
             self.overlay.flush();
         }
@@ -143,11 +153,15 @@ impl Driver {
             }
             Command::WhenWatched(signal) => self.when_watched.push(signal),
             Command::Announce(fact) => self.learn(fact, None),
-            Command::Review(context) => {
-                self.node.group(context).iter().for_each(|group| group.check_members());
-                let facts: Vec<_> =
-                    self.facts.values().filter(|fact| fact.is_about(context)).cloned().collect();
-                facts.into_iter().for_each(|fact| self.act_on(fact));
+            Command::Review(context) => self.review(context),
+            Command::Shrink(candidacy) => {
+                let context = candidacy.ballot.old;
+                self.elections.enter(candidacy);
+                self.review(context);
+            }
+            Command::Admit { ring, own_place, guests, beat } => {
+                self.beat = self.beat.min(beat);
+                self.admit(Ring { members: ring, own_place, guests });
             }
             Command::Survey(result) => self.begin_survey(Asker::Call(result)),
             Command::Leave(how) => {
@@ -181,8 +195,35 @@ impl Driver {
             self.overlay.flood(&Signal::Beat, None);
         }
         self.switchboard.on_tick();
-        self.overlay.wanted().for_each(|peer| self.switchboard.dial(peer, Purpose::Control, None));
         self.drain_departed();
+        self.retire_guests();
+    }
+
+    /// Calls the neighbours that are missing.
+    fn mend(&mut self) {
+        if self.linger_until.is_none() {
+            self.overlay
+                .wanted()
+                .for_each(|peer| self.switchboard.dial(peer, Purpose::Control, None));
+            self.settle_connections();
+        }
+    }
+
+    fn admit(&mut self, ring: Ring) {
+        let guests = &ring.members[ring.guests.clone()];
+        self.switchboard.members.extend(guests.iter().map(|guest| (guest.id, Arc::clone(guest))));
+        self.facts.make_room(room_for_facts(self.switchboard.members.len()));
+        self.overlay.add(ring);
+    }
+
+    /// Frees what spawned children, or parents, have left behind.
+    fn retire_guests(&mut self) {
+        let groups = if self.overlay.has_guests() { self.node.groups() } else { return };
+        let Some(mut links) = self.node.links_if_free() else { return };
+        for guest in self.overlay.retire(|guest| groups.iter().any(|group| group.contains(guest))) {
+            self.switchboard.remove(guest);
+            links.remove(guest);
+        }
     }
 
     fn drain_departed(&self) {
@@ -207,6 +248,7 @@ impl Driver {
                 Asker::Call(result) => drop(result.send(survey.answers)),
                 Asker::Tool(mut connection) => {
                     let mut members: Vec<_> = members.values().map(|member| &**member).collect();
+                    members.retain(|member| member.world == self.node.me.world);
                     members.sort_unstable_by_key(|member| member.world_rank);
                     let recent = crate::group::describe_recent_calls(&self.node);
                     connection.queue(&inspect::describe(&members, &survey.answers, &recent));
@@ -312,12 +354,19 @@ impl Driver {
                     (neighbour.last_heard, neighbour.has_spoken) = (now, true);
                     self.hear(signal, token);
                 }
-                Err(_) => {
+                Err(error) => {
+                    // Only the peer's own host can confirm its death.
+                    let how = match error.raw_os_error() {
+                        Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH) => {
+                            Departure::Unreachable(error.to_string())
+                        }
+                        _ => Departure::Died,
+                    };
                     let (peer, has_spoken) = (neighbour.peer.id, neighbour.has_spoken);
                     self.overlay.neighbours.remove(&token);
                     self.switchboard.forget(peer, Purpose::Control);
                     if has_spoken {
-                        self.learn(Fact::Departed(peer, Departure::Died), None);
+                        self.learn(Fact::Departed(peer, how), None);
                     }
                 }
             }
@@ -333,6 +382,23 @@ impl Driver {
             Signal::Fact(fact) => self.learn(fact, Some(from)),
             Signal::Question { survey } => self.on_question(survey, Some(from)),
             Signal::Answer { survey, from, positions } => self.pass_answer(survey, from, positions),
+        }
+    }
+
+    fn review(&mut self, context: ContextId) {
+        self.node.group(context).iter().for_each(|group| group.check_members());
+        let facts: Vec<_> =
+            self.facts.values().filter(|fact| fact.is_about(context)).cloned().collect();
+        facts.into_iter().for_each(|fact| self.act_on(fact));
+    }
+
+    fn advance_elections(&mut self) {
+        while self.linger_until.is_none() {
+            let facts = self.elections.advance(&self.node);
+            if facts.is_empty() {
+                return;
+            }
+            facts.into_iter().for_each(|fact| self.learn(fact, None));
         }
     }
 
@@ -370,12 +436,17 @@ impl Driver {
                 };
                 cause.into_iter().for_each(|cause| self.learn(Fact::Failed(context, cause), None));
             }
-            Fact::Aborted(process, code) => {
-                let culprit = self.switchboard.members.get(&process);
-                // All ranks exit alike, so only this tells a supervisor which one was the cause.
-                if let Some((hook, culprit)) = self.node.options.on_failure.as_ref().zip(culprit) {
-                    hook(culprit.world_rank);
+            Fact::Vote(ballot, note) => {
+                let decision = Fact::Vote(ballot, Note::Decide { left_out: Vec::new() }).topic();
+                let answer = self.elections.hear(&self.node, ballot, note);
+                if let Some(answer) = answer.filter(|_| !self.facts.contains(&decision)) {
+                    self.learn(answer, None);
                 }
+            }
+            Fact::Aborted(.., worlds) if !worlds.contains(&self.node.me.world) => {}
+            Fact::Aborted(process, code, _) => {
+                // All ranks exit alike, so only this tells a supervisor which one was the cause.
+                self.switchboard.members.get(&process).inspect(|culprit| self.node.blame(culprit));
                 self.exit_code = Some(code);
                 self.overlay
                     .flood(&Signal::Fact(Fact::Departed(self.node.me.id, Departure::Left)), None);
@@ -439,7 +510,10 @@ impl Driver {
             Some(towards) => {
                 self.overlay.send(towards, &Signal::Answer { survey, from, positions })
             }
-            None => self.surveys.on_answer(survey, from, positions),
+            None if self.switchboard.members.contains_key(&from) => {
+                self.surveys.on_answer(survey, from, positions)
+            }
+            None => {}
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Note;
 use crate::call::Fingerprint;
 use crate::group::Cause;
 use crate::id::{ContextId, ProcessId};
@@ -13,8 +14,16 @@ pub(crate) enum Fact {
     Failed(ContextId, Cause),
     /// Ranks that disagree may exchange no data at all, so one that has waited says what it waits in.
     Waiting(ContextId, Report),
-    /// Who ends the job, and with which exit status.
-    Aborted(ProcessId, i32),
+    Vote(Ballot, Note),
+    /// Who ends the job, with which exit status, and the worlds that it has communicators with.
+    Aborted(ProcessId, i32, Vec<ProcessId>),
+}
+
+/// One shrink: of which communicator, and into which.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Ballot {
+    pub old: ContextId,
+    pub new: ContextId,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +41,8 @@ pub(super) enum Topic {
     Departed(ProcessId, std::mem::Discriminant<Departure>),
     Failed(ContextId),
     Waiting(ContextId, Fingerprint),
-    Aborted,
+    Vote(Ballot, (std::mem::Discriminant<Note>, usize, usize)),
+    Aborted(ProcessId),
 }
 
 impl Fact {
@@ -41,11 +51,12 @@ impl Fact {
             Self::Departed(process, how) => Topic::Departed(*process, std::mem::discriminant(how)),
             Self::Failed(context, _) => Topic::Failed(*context),
             Self::Waiting(context, report) => Topic::Waiting(*context, report.fingerprint),
-            Self::Aborted(..) => Topic::Aborted,
+            Self::Vote(ballot, note) => Topic::Vote(*ballot, note.subject()),
+            Self::Aborted(process, ..) => Topic::Aborted(*process),
         }
     }
 
     pub(super) fn is_about(&self, context: ContextId) -> bool {
-        matches!(self, Self::Failed(subject, _) | Self::Waiting(subject, _) if *subject == context)
+        matches!(self, Self::Failed(subject, _) | Self::Waiting(subject, _) | Self::Vote(Ballot { old: subject, .. }, _) if *subject == context)
     }
 }

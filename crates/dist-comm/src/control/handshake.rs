@@ -16,7 +16,7 @@ pub(super) const MAX_GREETING: usize = 256;
 type Nonce = [u8; 32];
 
 /// What every process of the job knows, and nobody else.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Secret([u8; 32]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod clock;
 mod connection;
 mod dial;
 mod driver;
+mod election;
 mod fact;
 mod handshake;
 mod inspect;
@@ -15,6 +16,7 @@ mod survey;
 mod switchboard;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -25,7 +27,8 @@ use crossbeam_channel::{Receiver, Sender};
 use socket2::Socket;
 
 pub(crate) use clock::{Clock, TICK};
-pub(crate) use fact::{Fact, Report};
+pub(crate) use election::{Candidacy, Note, Standing, Verdict};
+pub(crate) use fact::{Ballot, Fact, Report};
 pub(crate) use handshake::Secret;
 pub use inspect::whereabouts;
 pub(crate) use survey::{Answers, Position};
@@ -56,6 +59,15 @@ pub(crate) enum Command {
     Review(ContextId),
     /// Ask every process where it is.
     Survey(Sender<Answers>),
+    /// Take part in an election, until there is a verdict.
+    Shrink(Candidacy),
+    /// Watch over another ring of processes, of which `guests` are new, and beat at least this often.
+    Admit {
+        ring: Vec<Arc<Member>>,
+        own_place: usize,
+        guests: Range<usize>,
+        beat: Duration,
+    },
     /// Say goodbye, and end the thread.
     Leave(Departure),
     /// End the thread with no goodbye.
@@ -67,6 +79,8 @@ pub(crate) enum Command {
 pub(crate) struct Control {
     commands: Sender<Command>,
     waker: Arc<mio::Waker>,
+    pub secret: Secret,
+    pub beat: Duration,
 }
 
 impl Control {
@@ -82,6 +96,8 @@ pub(crate) struct Setup {
     pub listeners: [Socket; 2],
     pub secret: Secret,
     pub members: Vec<Arc<Member>>,
+    /// Those of a spawned world, whose calls it takes from the start.
+    pub parents: Vec<Arc<Member>>,
     /// The time between heartbeats.
     pub beat: Duration,
 }
@@ -101,7 +117,7 @@ pub(crate) fn prepare(setup: Setup) -> io::Result<(Control, Starter, Receiver<Op
     let (command_sender, commands) = crossbeam_channel::unbounded();
     let (opened, wires) = crossbeam_channel::unbounded();
     Ok((
-        Control { commands: command_sender, waker },
+        Control { commands: command_sender, waker, secret: setup.secret.clone(), beat: setup.beat },
         Starter { setup, poll, commands, opened },
         wires,
     ))

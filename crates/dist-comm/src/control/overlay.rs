@@ -1,9 +1,11 @@
 //! The few neighbours that a process beats to, listens to, and floods through.
 //!
 //! Each process calls the next live one at distances 1, 4, 16, ... around the world's ring, so news
-//! crosses N processes in O(log N) hops, and the ring mends itself as they leave.
+//! crosses N processes in O(log N) hops, and the ring mends itself as they leave. Each spawn adds a
+//! ring of the parents and their children.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,25 +38,65 @@ pub(super) struct Neighbour {
 
 pub(super) struct Overlay {
     pub neighbours: HashMap<Token, Neighbour>,
-    ring: Vec<Arc<Member>>,
-    own_place: usize,
+    rings: Vec<Ring>,
+}
+
+pub(super) struct Ring {
+    pub members: Vec<Arc<Member>>,
+    pub own_place: usize,
+    /// The members that no earlier ring has.
+    pub guests: Range<usize>,
+}
+
+impl Ring {
+    fn wanted(&self) -> impl Iterator<Item = &Arc<Member>> {
+        let size = self.members.len();
+        let from = move |distance| {
+            (distance..size).map(move |step| &self.members[(self.own_place + step) % size])
+        };
+        let distances = std::iter::successors(Some(1), |distance| Some(distance * 4))
+            .take_while(move |&d| d < size);
+        distances.flat_map(move |distance| {
+            // Each silent one took a timeout to find, so a run of them is searched ever faster.
+            let skipped = from(distance).map_while(|peer| peer.departure.get());
+            let silent = skipped.filter(|how| distance == 1 && how.is_unconfirmed()).count();
+            from(distance).filter(|peer| !peer.has_departed()).take(1 + 3 * silent)
+        })
+    }
 }
 
 impl Overlay {
-    pub(super) fn new(ring: Vec<Arc<Member>>, own_place: usize) -> Self {
-        Self { neighbours: HashMap::new(), ring, own_place }
+    pub(super) fn new(world: Vec<Arc<Member>>, own_place: usize) -> Self {
+        let world = Ring { guests: 0..world.len(), members: world, own_place };
+        Self { neighbours: HashMap::new(), rings: vec![world] }
+    }
+
+    pub(super) fn add(&mut self, ring: Ring) {
+        self.rings.push(ring);
+    }
+
+    /// Drops the rings whose guests have all ended and are not `needed`. Returns those guests.
+    pub(super) fn retire(&mut self, is_needed: impl Fn(ProcessId) -> bool) -> Vec<ProcessId> {
+        let is_over = |guest: &Arc<Member>| {
+            guest.departure.get().is_some_and(|how| !how.is_unconfirmed()) && !is_needed(guest.id)
+        };
+        let retired = self
+            .rings
+            .extract_if(1.., |ring| ring.members[ring.guests.clone()].iter().all(is_over));
+        retired
+            .flat_map(|mut ring| {
+                ring.members.drain(ring.guests).map(|guest| guest.id).collect::<Vec<_>>()
+            })
+            .collect()
+    }
+
+    pub(super) fn has_guests(&self) -> bool {
+        self.rings.len() > 1
     }
 
     /// The processes that this one should be connected to now.
     pub(super) fn wanted(&self) -> impl Iterator<Item = &Arc<Member>> {
-        let size = self.ring.len();
-        let distances = std::iter::successors(Some(1), |distance| Some(distance * 4))
-            .take_while(move |&d| d < size);
-        distances.filter_map(move |distance| {
-            (distance..size)
-                .map(|step| &self.ring[(self.own_place + step) % size])
-                .find(|peer| !peer.has_departed())
-        })
+        self.rings.iter().flat_map(Ring::wanted)
     }
 
     pub(super) fn is_complete(&self) -> bool {

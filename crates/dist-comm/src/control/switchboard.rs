@@ -79,7 +79,12 @@ impl Switchboard {
             registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
         }
         Ok(Self {
-            members: setup.members.into_iter().map(|member| (member.id, member)).collect(),
+            members: setup
+                .members
+                .into_iter()
+                .chain(setup.parents)
+                .map(|member| (member.id, member))
+                .collect(),
             registry,
             events: Vec::new(),
             now: Duration::ZERO,
@@ -122,6 +127,14 @@ impl Switchboard {
     /// A connection that was let through has closed, so another may take its place.
     pub(super) fn forget(&mut self, peer: ProcessId, purpose: Purpose) {
         self.connected.remove(&(peer, purpose));
+    }
+
+    /// Forgets a process that has ended.
+    pub(super) fn remove(&mut self, peer: ProcessId) {
+        let lines: Vec<_> = self.dials.keys().copied().filter(|line| line.0 == peer).collect();
+        lines.into_iter().for_each(|line| drop(self.cancel(line)));
+        self.connected.retain(|line| line.0 != peer);
+        self.members.remove(&peer);
     }
 
     /// Takes no more calls, and makes none.

@@ -40,7 +40,7 @@ pub(super) async fn check_counts(
         |left: [u64; 2], right: [u64; 2]| [left[0].wrapping_add(right[0]), left[1].max(right[1])];
     let (data, reducer) =
         (bytemuck::bytes_of_mut(&mut totals), Reducer::User(UserOp::new(&combine)));
-    run(engine, roster, call, Collective::Reduce { data, reducer, root: None }).await?;
+    engine.run_part(roster, call, &mut Collective::Reduce { data, reducer, root: None }).await?;
     if totals[0] == 0 {
         *longest = Some(totals[1] as usize);
         return Ok(());
@@ -54,14 +54,14 @@ pub(super) async fn check_counts(
         .map(|peer| Notice { bytes: sends.of(peer).len() as u64, ..own })
         .collect();
     let mut received = sent.clone();
-    let notices = Collective::Exchange {
+    let mut notices = Collective::Exchange {
         input: bytemuck::cast_slice(&sent),
         sends: Parts::Even(size_of::<Notice>()),
         output: bytemuck::cast_slice_mut(&mut received),
         receives: Parts::Even(size_of::<Notice>()),
         longest: Some(size_of::<Notice>()),
     };
-    run(engine, roster, call, notices).await?;
+    engine.run_part(roster, call, &mut notices).await?;
     let Some((sender, notice)) = received
         .iter()
         .enumerate()
@@ -82,19 +82,6 @@ pub(super) async fn check_counts(
         Claim { rank, action: expected, location: Some(place), call: None },
         Claim { rank: sender, action: offered, location: Some(sender_place), call: None },
     ])))))
-}
-
-/// Not through `Engine::run`, which would make its future contain itself.
-async fn run(
-    engine: &mut Engine,
-    roster: &Roster,
-    call: &Call,
-    mut work: Collective<'_>,
-) -> Result<(), Stop> {
-    match engine {
-        Engine::Shared(engine) => engine.run(roster, call.fingerprint, &mut work).await,
-        Engine::Scheduled(engine) => engine.run(roster, call.fingerprint, &mut work).await,
-    }
 }
 
 fn hash(sender: usize, receiver: usize, bytes: usize) -> u64 {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Reducer;
+use super::subtrees::{Forest, Values};
 
 pub(crate) enum Collective<'a> {
     Barrier,
@@ -44,6 +45,22 @@ pub(crate) enum Collective<'a> {
         /// receivers agree on lengths.
         longest: Option<usize>,
     },
+    Compound(Box<Compound<'a>>),
+}
+
+/// A reduction that is made of several collectives.
+pub(crate) enum Compound<'a> {
+    Subtrees {
+        forest: Forest,
+        values: Values<'a>,
+        output: &'a mut [u8],
+        reducer: Reducer<'a>,
+    },
+    /// Each side of an intercommunicator gets the other's fold. There is a reducer for each side.
+    Across {
+        data: &'a mut [u8],
+        reducers: [Reducer<'a>; 2],
+    },
 }
 
 /// A buffer divided among the ranks, in rank order.
@@ -61,6 +78,14 @@ pub(crate) enum Parts {
 
 impl Parts {
     pub(crate) const NONE: Self = Self::Even(0);
+
+    pub(crate) fn of_lengths(lengths: impl Iterator<Item = usize>) -> Self {
+        let ends = lengths.scan(0, |end, len| {
+            *end += len;
+            Some(*end)
+        });
+        Self::Ends(ends.collect())
+    }
 
     #[inline]
     pub(crate) fn of(&self, rank: usize) -> Range<usize> {

@@ -8,9 +8,11 @@ mod collective;
 mod reducer;
 mod schedule;
 mod shm;
+mod subtrees;
 
-pub(crate) use collective::{Collective, Parts};
+pub(crate) use collective::{Collective, Compound, Parts};
 pub(crate) use reducer::{MAX_USER_ELEMENT, Reducer, UserOp};
+pub(crate) use subtrees::{Forest, Values, subtrees};
 
 use crate::call::{Call, Fingerprint};
 use crate::error::ErrorKind;
@@ -66,9 +68,26 @@ impl Engine {
         call: &Call,
         work: &mut Collective<'_>,
     ) -> Result<(), Stop> {
-        if let Collective::Exchange { longest: None, .. } = work {
-            Box::pin(audit::check_counts(self, roster, call, work)).await?;
+        match work {
+            Collective::Compound(work) => {
+                return Box::pin(subtrees::run(self, roster, call, work)).await;
+            }
+            Collective::Exchange { longest: None, .. } => {
+                Box::pin(audit::check_counts(self, roster, call, work)).await?
+            }
+            _ => {}
         }
+        self.run_part(roster, call, work).await
+    }
+
+    /// Runs a collective that is made of no others, under the fingerprint of the call that it serves.
+    #[inline]
+    async fn run_part(
+        &mut self,
+        roster: &Roster,
+        call: &Call,
+        work: &mut Collective<'_>,
+    ) -> Result<(), Stop> {
         match self {
             Self::Shared(engine) => engine.run(roster, call.fingerprint, work).await,
             Self::Scheduled(engine) => engine.run(roster, call.fingerprint, work).await,

@@ -75,6 +75,45 @@ impl Reducer<'_> {
     }
 }
 
+/// Folds of whole slices.
+impl Reducer<'_> {
+    /// Stores `value` as partial results.
+    pub(crate) fn widen(&self, value: &[u8], is_partial: bool, into: &mut [u8]) {
+        if is_partial || self.raw_size() == self.partial_size() {
+            into.copy_from_slice(value);
+        } else {
+            self.fold_slices((into, true), false, (value, false));
+        }
+    }
+
+    /// Replaces the partial results in `left` with their fold with `right`.
+    pub(crate) fn accumulate(&self, left: &mut [u8], right: &[u8], is_right_partial: bool) {
+        self.fold_slices((left, true), true, (right, is_right_partial));
+    }
+
+    /// Turns partial results into a user's elements, which scales a mean and rounds a half type.
+    pub(super) fn finish(&self, partial: &[u8], into: &mut [u8]) {
+        self.fold_slices((into, false), false, (partial, true));
+    }
+
+    /// Each slice comes with whether it holds partial results.
+    fn fold_slices(&self, into: (&mut [u8], bool), is_into_left: bool, right: (&[u8], bool)) {
+        let width = |is_partial| if is_partial { self.partial_size() } else { self.raw_size() };
+        let count = right.0.len() / width(right.1);
+        assert_eq!(into.0.len(), count * width(into.1));
+        let target =
+            Target { ptr: into.0.as_mut_ptr(), copy: std::ptr::null_mut(), partial: into.1 };
+        let operands = [
+            Operand { ptr: target.ptr, partial: target.partial },
+            Operand { ptr: right.0.as_ptr(), partial: right.1 },
+        ];
+        let operands = &operands[usize::from(!is_into_left)..];
+        // SAFETY: both slices hold `count` elements of their width, and are borrowed apart. The
+        // target is the left operand exactly, or none.
+        unsafe { self.fold(count, operands.len(), |index| operands[index], target) };
+    }
+}
+
 /// # Safety
 /// As for [`Reducer::fold`], and `operator` points to an `F`.
 unsafe fn fold_user<T: Pod, F: Fn(T, T) -> T>(

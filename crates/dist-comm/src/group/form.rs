@@ -1,5 +1,5 @@
-//! The one constructor of communicators. Joining, splitting and duplicating differ only in where
-//! the roster comes from.
+//! The one constructor of communicators. Joining, splitting, spawning, merging and shrinking differ
+//! only in where the roster comes from.
 
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -9,18 +9,28 @@ use super::watch::Awaiting;
 use crate::call::Call;
 use crate::control::Command;
 use crate::engine::{Collective, Engine, Stop};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::lock;
 use crate::process::Roster;
 use crate::progress::{self, until};
 
 impl Group {
-    /// Collective over the roster. When it returns, every member has formed the group too.
-    pub(crate) fn form(roster: Roster, call: Call, limit: Option<Duration>) -> Result<Arc<Self>> {
+    /// Collective over the roster. If it succeeds, every member has formed the group too. If not, the
+    /// group has failed.
+    pub(crate) fn form(
+        roster: Roster,
+        call: Call,
+        limit: Option<Duration>,
+    ) -> (Arc<Self>, Result<(), ErrorKind>) {
         let ranks =
             roster.members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
-        let group =
-            Arc::new(Self { roster, ranks, failure: OnceLock::new(), journal: Mutex::default() });
+        let group = Arc::new(Self {
+            roster,
+            ranks,
+            failure: OnceLock::new(),
+            journal: Mutex::default(),
+            shrinks: Mutex::default(),
+        });
         let node = &group.roster.node;
         node.register(&group);
         node.tell_control(Command::Review(group.roster.context()));
@@ -31,18 +41,11 @@ impl Group {
             let start = std::pin::pin!(group.start_engine(&call));
             progress::block_on(node, group.watch(&call, Awaiting::Everyone, limit, start))
         };
-        match result {
-            Ok(engine) => {
-                let mut journal = lock(&group.journal);
-                (journal.engine, journal.running) = (Some(engine), None);
-            }
-            Err(kind) => {
-                let error = group.error(group.fail_with(kind), Some(call));
-                group.close();
-                return Err(error);
-            }
-        }
-        Ok(group)
+        let result = result.map_err(|kind| group.fail_with(kind)).map(|engine| {
+            let mut journal = lock(&group.journal);
+            (journal.engine, journal.running) = (Some(engine), None);
+        });
+        (group, result)
     }
 
     async fn start_engine(&self, call: &Call) -> Result<Box<Engine>, Stop> {

@@ -214,7 +214,7 @@ impl Group {
         if let Some(peer) = peer {
             return if peer == own { None } else { pump(peer) };
         }
-        let mut others = (0..members.len()).filter(|&rank| rank != own);
+        let mut others = self.roster.remote().filter(|&rank| rank != own);
         let gone = others
             .try_fold(None, |_, rank| members[rank].has_departed().then(|| pump(rank))?.map(Some));
         links.sweep(false);

@@ -6,6 +6,7 @@ mod cause;
 mod form;
 mod journal;
 mod messages;
+mod shrink;
 mod turn;
 mod watch;
 
@@ -29,6 +30,7 @@ pub(crate) struct Group {
     ranks: IdMap<ProcessId, usize>,
     failure: OnceLock<ErrorKind>,
     journal: Mutex<Journal>,
+    shrinks: Mutex<shrink::Shrinks>,
 }
 
 impl Group {
@@ -45,14 +47,12 @@ impl Group {
     /// Makes the error that a caller gets.
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
-        let (Roster { node, members, rank, .. }, kind) = (&self.roster, self.take_sides(kind));
-        if let Some((hook, culprit)) =
-            node.options.on_failure.as_ref().zip(kind.culprit().and_then(|rank| members.get(rank)))
-        {
-            hook(culprit.world_rank);
-        }
+        let (roster, local, kind) = (&self.roster, self.roster.local(), self.take_sides(kind));
+        kind.blamed()
+            .and_then(|peer| roster.member(peer))
+            .inspect(|culprit| roster.node.blame(culprit));
         let caveat = self.mlx_ring().and(kind.culprit()).map(|_| mlx_ring::CAVEAT);
-        Error::witnessed(kind, *rank, members.len(), call).with_caveat(caveat)
+        Error::witnessed(kind, roster.rank - local.start, local.len(), call).with_caveat(caveat)
     }
 
     /// Fails the communicator on every rank. Returns its first cause, which may be an earlier one.
@@ -100,6 +100,10 @@ impl Group {
         let kind = cause.explain(&self.roster, |seq| journal.find(seq));
         drop(journal);
         self.fail_here(kind)
+    }
+
+    pub(crate) fn contains(&self, process: ProcessId) -> bool {
+        self.ranks.contains_key(&process)
     }
 
     pub(crate) fn on_fatal_departure(&self, process: ProcessId, how: &Departure) {

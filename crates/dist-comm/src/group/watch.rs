@@ -188,7 +188,10 @@ impl Vigil<'_> {
         let roster = &self.group.roster;
         let others = (0..roster.size()).filter(|&rank| rank != roster.rank || roster.size() == 1);
         if let Awaiting::Message { peer, .. } = self.awaiting {
-            return Some(peer.map_or_else(|| others.collect(), |peer| vec![peer]));
+            return Some(peer.map_or_else(
+                || others.filter(|rank| roster.remote().contains(rank)).collect(),
+                |peer| vec![peer],
+            ));
         }
         let answers = self.ask()?;
         let has_entered = |rank: usize| {

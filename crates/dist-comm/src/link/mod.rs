@@ -183,6 +183,12 @@ impl Links {
         self.office.closed.insert(context, ());
     }
 
+    /// Forgets a process that has ended, and is in no communicator.
+    pub(crate) fn remove(&mut self, peer: ProcessId) {
+        self.adopt();
+        self.links.remove(&peer);
+    }
+
     /// Returns whether a wire came.
     fn adopt(&mut self) -> bool {
         let has_news = !self.opened.is_empty();

@@ -63,7 +63,7 @@ impl Ring {
                     "{lack} before DIST_INIT_TIMEOUT passed; every rank of this ring must be started, \
                      with the same host file, and run MLX or ask for the backend mlx-ring"
                 );
-                let peer = Peer { rank, host: hosts[rank][0].host.as_str().into() };
+                let peer = Peer::new(rank, hosts[rank][0].host.as_str());
                 return Err(ErrorKind::PeerUnreachable { peer, reason });
             }
         }

@@ -16,8 +16,9 @@ use socket2::{Domain, Socket, Type};
 
 use super::addresses::{self, Interfaces};
 use super::member::{bell_name, door_name};
-use super::{Lease, Member, Node, Roster};
-use crate::control::{self, PROTOCOL_VERSION, Secret};
+use super::record::{self, OTHER_BUILD};
+use super::{Invitation, Lease, Member, Node, Roster};
+use crate::control::{self, Secret};
 use crate::error::{Error, ErrorKind, Peer, Result, Side};
 use crate::id::{ProcessId, digest};
 use crate::link::Links;
@@ -26,17 +27,6 @@ use crate::progress::Doorbell;
 use crate::rdma::{self, Fabric, Reach};
 use crate::{lock, sys};
 
-/// Begins every record. Data travels in the host's layout, so word size and byte order must agree too.
-const FORMAT: [u8; 8] = [
-    b'd',
-    b'i',
-    b's',
-    b't',
-    PROTOCOL_VERSION,
-    usize::BITS as u8,
-    cfg!(target_endian = "big") as u8,
-    0,
-];
 const MAX_RANKS: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +64,7 @@ impl Introduction {
     }
 
     fn peer(&self, rank: usize) -> Peer {
-        Peer { rank, host: self.host_name.as_str().into() }
+        Peer::new(rank, self.host_name.as_str())
     }
 }
 
@@ -83,6 +73,7 @@ pub(crate) fn alone(options: Options) -> (Roster, Arc<Lease>) {
     let me = Arc::new(Member {
         id: ProcessId(0),
         pid: std::process::id(),
+        world: ProcessId(0),
         world_rank: 0,
         host_name: host_name().into(),
         host: 0,
@@ -98,24 +89,26 @@ pub(crate) fn alone(options: Options) -> (Roster, Arc<Lease>) {
     (Roster::new(node, me.id.context(0), 0, vec![me]), lease)
 }
 
+/// Children that were spawned bring their `invitation`. They take its root's place in the network.
 pub(crate) fn join(
     exchange: &mut dyn Exchange,
     options: Options,
     deadline: Instant,
+    invitation: Option<&Invitation>,
 ) -> Result<(Roster, Arc<Lease>)> {
     let (rank, size) = (exchange.rank(), exchange.size());
     if rank >= size || size > MAX_RANKS {
         let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_RANKS} ranks");
         return Err(ErrorKind::InvalidArgument(reason).into());
     }
-    if size == 1 {
-        return Ok(alone(options));
-    }
 
     let interfaces = Interfaces::read().map_err(system("list the network interfaces"))?;
     let offer = interfaces.offer(options.interface.as_deref(), exchange.local_ip())?;
-    let me = introduce(&options, &interfaces, exchange.local_ip())
+    let mut me = introduce(&options, &interfaces, exchange.local_ip())
         .map_err(system("draw random numbers"))?;
+    if let Some(root) = invitation.map(Invitation::root) {
+        me.pretend_host = me.network ^ root.host;
+    }
     let door = sys::local_address(&door_name(me.pid, me.id))
         .and_then(|address| addresses::listen(&address));
     let door = door.map_err(system("listen on a local socket"))?;
@@ -132,15 +125,23 @@ pub(crate) fn join(
     let fabric = Fabric::open(&options, &ids, &offer);
     let is_local = everyone.iter().all(|other| other.network == me.network)
         || everyone.iter().all(|other| other.store_is_loopback);
-    let offer = if is_local { vec![Ipv4Addr::LOCALHOST.into()] } else { offer };
+    let offer = match invitation {
+        Some(invitation) => invitation.root().addresses.iter().map(SocketAddr::ip).collect(),
+        None if is_local => vec![Ipv4Addr::LOCALHOST.into()],
+        None => offer,
+    };
     let (listener, addresses) =
         addresses::listen_on(&offer).map_err(system("listen on a TCP port"))?;
-    let secret = Secret::derive(&everyone[0].nonce, options.key.as_ref());
+    let secret = invitation.map_or_else(
+        || Secret::derive(&everyone[0].nonce, options.key.as_ref()),
+        |invitation| invitation.secret.clone(),
+    );
+    let parents = invitation.map_or(&[][..], |invitation| &invitation.parents);
     let first_of_host = everyone.iter().find(|other| other.host() == me.host()).unwrap_or(&me);
     let card = Card {
         addresses,
         obstacle: try_sharing(first_of_host).err().map(|error| error.to_string()),
-        is_crowded: is_crowded(&me, &everyone),
+        is_crowded: is_crowded(&me, &everyone, parents),
         reach: fabric.as_ref().map(|fabric| fabric.reach.clone()).map_err(String::clone),
         key_check: secret.check(),
     };
@@ -152,8 +153,14 @@ pub(crate) fn join(
 
     let beat =
         everyone.iter().map(|other| other.peer_timeout).min().unwrap_or(options.peer_timeout) / 5;
-    let setup =
-        control::Setup { listeners: [listener, door], secret, members: members.clone(), beat };
+    let beat = invitation.map_or(beat, |invitation| beat.min(invitation.beat));
+    let setup = control::Setup {
+        listeners: [listener, door],
+        secret,
+        members: members.clone(),
+        parents: parents.to_vec(),
+        beat,
+    };
     let (control, starter, opened) =
         control::prepare(setup).map_err(system("set up the control plane"))?;
     let links = Links::new(me.id, Some(control.clone()), opened);
@@ -204,16 +211,16 @@ fn all_gather<T: Serialize + DeserializeOwned>(
     mine: &T,
     deadline: Instant,
 ) -> Result<Vec<T>> {
-    let record = postcard::to_extend(mine, FORMAT.to_vec()).map_err(Error::launch)?;
+    let record = record::encode(mine);
     let records = exchange.all_gather(&record, deadline)?;
     if records.len() != exchange.size() || records[exchange.rank()] != record {
         let reason = "the store did not give back one value for each rank; do two processes have the same rank?";
         return Err(ErrorKind::InvalidArgument(reason.to_owned()).into());
     }
     let decode = |(rank, record): (usize, &Vec<u8>)| {
-        record.strip_prefix(&FORMAT).and_then(|body| postcard::from_bytes(body).ok()).ok_or_else(|| {
-            let reason = "it has another version of distworld, word size or byte order; run one build everywhere";
-            ErrorKind::PeerFailed { peer: Peer { rank, host: "an unknown host".into() }, reason: reason.into() }.into()
+        record::decode(record).ok_or_else(|| {
+            let reason = format!("it has {OTHER_BUILD}");
+            ErrorKind::PeerFailed { peer: Peer::new(rank, "an unknown host"), reason }.into()
         })
     };
     records.iter().enumerate().map(decode).collect()
@@ -249,12 +256,13 @@ fn try_sharing(first_of_host: &Introduction) -> io::Result<()> {
     }
 }
 
-fn is_crowded(me: &Introduction, everyone: &[Introduction]) -> bool {
+fn is_crowded(me: &Introduction, everyone: &[Introduction], parents: &[Arc<Member>]) -> bool {
     let overlaps =
         |other: &[u64]| me.cpus.is_empty() || me.cpus.iter().zip(other).any(|(a, b)| a & b != 0);
     let rivals =
         everyone.iter().filter(|other| other.kernel == me.kernel && overlaps(&other.cpus)).count();
-    rivals > std::thread::available_parallelism().map_or(1, usize::from)
+    rivals + parents.iter().filter(|parent| parent.host == me.host()).count()
+        > std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Every rank reaches the same verdicts here, since all have the same records.
@@ -309,6 +317,7 @@ fn enrol(
             Arc::new(Member {
                 id: who.id,
                 pid: who.pid,
+                world: everyone[0].id,
                 world_rank,
                 host_name: who.host_name.as_str().into(),
                 host,

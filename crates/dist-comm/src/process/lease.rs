@@ -35,6 +35,11 @@ impl Drop for Lease {
 }
 
 extern "C" fn leave_at_exit() {
+    leave_all();
+}
+
+/// Says the goodbyes of an exiting process now, for an exit hook that waits on peers and runs before ours.
+pub fn leave_all() {
     let nodes: Vec<_> = lock(&NODES).iter().filter_map(Weak::upgrade).collect();
     nodes.iter().for_each(|node| leave(node));
 }

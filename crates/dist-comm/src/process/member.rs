@@ -1,6 +1,7 @@
 //! The processes of a job, and ordered lists of them.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,10 +17,12 @@ use crate::rdma::Reach;
 pub(crate) const SOCKET_PREFIX: &str = "distworld";
 
 /// A process of the job, this one included.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Member {
     pub id: ProcessId,
     pub pid: u32,
-    /// Its rank in the world that it joined.
+    /// The first process of the world that it joined, and its own rank there.
+    pub world: ProcessId,
     pub world_rank: usize,
     pub host_name: Arc<str>,
     /// Equal for the processes of one host.
@@ -32,6 +35,7 @@ pub(crate) struct Member {
     pub reach: Reach,
     /// Where it listens, the likeliest first.
     pub addresses: Vec<SocketAddr>,
+    #[serde(skip)]
     pub departure: OnceLock<Departure>,
 }
 
@@ -53,7 +57,7 @@ impl Member {
     }
 
     pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
-        self.shares_memory && self.host == other.host
+        self.shares_memory && other.shares_memory && self.host == other.host
     }
 
     pub(crate) fn door_name(&self) -> String {
@@ -104,6 +108,8 @@ pub(crate) struct Roster {
     pub route: Route,
     pub rank: usize,
     pub members: Vec<Arc<Member>>,
+    /// In an intercommunicator, the first rank of the second side.
+    pub border: Option<usize>,
 }
 
 impl Roster {
@@ -113,7 +119,41 @@ impl Roster {
         rank: usize,
         members: Vec<Arc<Member>>,
     ) -> Self {
-        Self { node, route: Route::new(context, members.len()), rank, members }
+        Self { node, route: Route::new(context, members.len()), rank, members, border: None }
+    }
+
+    /// The roster of some of these `ranks`, this one among them.
+    pub(crate) fn select(
+        &self,
+        context: ContextId,
+        ranks: impl IntoIterator<Item = usize>,
+    ) -> Self {
+        let members: Vec<_> =
+            ranks.into_iter().map(|rank| Arc::clone(&self.members[rank])).collect();
+        let rank = members.iter().position(|member| member.id == self.node.me.id).unwrap_or(0);
+        Self::new(Arc::clone(&self.node), context, rank, members)
+    }
+
+    /// The ranks of each side. With no border, both are all of them.
+    pub(crate) fn sides(&self) -> [Range<usize>; 2] {
+        [0..self.border.unwrap_or(self.size()), self.border.unwrap_or(0)..self.size()]
+    }
+
+    pub(crate) fn local(&self) -> Range<usize> {
+        let [first, second] = self.sides();
+        if first.contains(&self.rank) { first } else { second }
+    }
+
+    /// The ranks that messages go to and come from.
+    pub(crate) fn remote(&self) -> Range<usize> {
+        let [first, second] = self.sides();
+        if first.contains(&self.rank) { second } else { first }
+    }
+
+    /// The reverse of [`peer`](Self::peer).
+    pub(crate) fn member(&self, peer: &Peer) -> Option<&Member> {
+        let mut side = if peer.is_remote { self.remote() } else { self.local() };
+        side.nth(peer.rank).map(|rank| &*self.members[rank])
     }
 
     pub(crate) fn context(&self) -> ContextId {
@@ -130,6 +170,12 @@ impl Roster {
             .members
             .get(rank)
             .map_or_else(|| "an unknown host".into(), |member| member.host_name.clone());
-        Peer { rank, host }
+        match (self.local(), self.remote()) {
+            (local, _) if local.contains(&rank) => Peer::new(rank - local.start, host),
+            (_, remote) if remote.contains(&rank) => {
+                Peer { rank: rank - remote.start, host, is_remote: true }
+            }
+            _ => Peer::new(rank, host),
+        }
     }
 }

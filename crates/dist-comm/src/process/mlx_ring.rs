@@ -43,6 +43,7 @@ pub(crate) fn join_mlx_ring(
         Arc::new(Member {
             id: ProcessId(first_id.wrapping_add(world_rank as u64)),
             pid: if world_rank == rank { std::process::id() } else { 0 },
+            world: ProcessId(first_id),
             world_rank,
             host_name: row[0].host.as_str().into(),
             host: digest(row[0].host.to_ascii_lowercase().as_bytes()),

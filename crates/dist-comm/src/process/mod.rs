@@ -1,14 +1,18 @@
 //! This process as a member of a job: how it joins, whom it knows, and how it leaves.
 
 mod addresses;
+mod invitation;
 mod join;
 mod lease;
 mod member;
 mod mlx_ring;
 mod node;
+mod record;
 
+pub(crate) use invitation::{Invitation, Reply};
 pub(crate) use join::{alone, join};
 pub(crate) use lease::Lease;
+pub use lease::leave_all;
 pub(crate) use member::{Departure, Member, Roster, SOCKET_PREFIX};
 pub(crate) use mlx_ring::join_mlx_ring;
 pub(crate) use node::Node;

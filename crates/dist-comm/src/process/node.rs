@@ -1,14 +1,15 @@
 //! What all the communicators of one joined process share.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Departure, Member};
-use crate::control::{Clock, Command, Control, Fact};
+use crate::control::{Clock, Command, Control, Fact, Secret};
 use crate::error::ErrorKind;
 use crate::group::Group;
 use crate::id::{ContextId, IdMap};
@@ -92,6 +93,23 @@ impl Node {
         }
     }
 
+    /// A world of one has no sockets, unless it was spawned.
+    pub(crate) fn is_listening(&self) -> bool {
+        self.control.is_some()
+    }
+
+    /// What a process must know to join this one: the job's secret, and the time between heartbeats.
+    pub(super) fn terms(&self) -> (Secret, Duration) {
+        let control = self.control.as_ref().expect("only a node that listens takes others in");
+        (control.secret.clone(), control.beat)
+    }
+
+    /// Runs the hook for failures, which knows only the ranks of this process's own world.
+    pub(crate) fn blame(&self, culprit: &Member) {
+        let hook = self.options.on_failure.as_ref().filter(|_| culprit.world == self.me.world);
+        hook.into_iter().for_each(|hook| hook(culprit.world_rank));
+    }
+
     /// A number for a new communicator. The joined world has 0.
     pub(crate) fn next_serial(&self) -> u64 {
         self.serials.fetch_add(1, Ordering::Relaxed)
@@ -126,8 +144,7 @@ impl Node {
         if let Some(hook) = &self.options.on_call
             && hook(self.calls.fetch_add(1, Ordering::Relaxed)) == Fault::Die
         {
-            let me =
-                crate::error::Peer { rank: self.me.world_rank, host: self.me.host_name.clone() };
+            let me = crate::error::Peer::new(self.me.world_rank, self.me.host_name.clone());
             self.condemn(ErrorKind::PeerDied { peer: me });
             self.leave(Departure::Died);
         }
@@ -176,7 +193,15 @@ impl Node {
         );
         // Not `eprintln!`, which would unwind if the stream is closed.
         let _ = (io::stdout().flush(), io::stderr().write_all(notice.as_bytes()));
-        self.tell_control(Command::Announce(Fact::Aborted(*id, code)));
+        let mut worlds = BTreeSet::from([self.me.world]);
+        for group in self.groups() {
+            worlds.extend(group.roster.members.iter().map(|member| member.world));
+        }
+        self.tell_control(Command::Announce(Fact::Aborted(
+            *id,
+            code,
+            worlds.into_iter().collect(),
+        )));
         // The thread ends the process once it has spread the word, unless it has ended already.
         lock(&self.control_thread).take().map(JoinHandle::join);
         sys::exit_at_once(code)

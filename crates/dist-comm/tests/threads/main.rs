@@ -5,5 +5,7 @@ mod faults;
 mod groups;
 mod messages;
 mod nonblocking;
+mod shards;
+mod shrink;
 mod strangers;
 mod world;

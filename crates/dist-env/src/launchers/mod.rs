@@ -83,7 +83,7 @@ pub fn is_rank_variable(name: impl AsRef<OsStr>) -> bool {
     name.as_ref().to_str().is_some_and(|name| {
         Launcher::ALL.iter().any(|&launcher| variables(launcher).contains(&name))
             || FAMILIES.iter().any(|family| name.starts_with(family))
-            || [var::DEVICE, var::LAUNCHER, var::SUPERVISOR_FD].contains(&name)
+            || [var::DEVICE, var::LAUNCHER, var::SUPERVISOR_FD, var::SPAWNED].contains(&name)
     })
 }
 

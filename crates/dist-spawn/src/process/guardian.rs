@@ -69,7 +69,7 @@ fn send(lifeline: BorrowedFd<'_>, message: i32) {
 }
 
 fn guard(lifeline: BorrowedFd<'_>, mut groups: Vec<Pid>) -> ! {
-    sys::become_guardian(lifeline);
+    sys::become_guardian(lifeline, &groups);
     let mut message = [0; 4];
     while retry_on_intr(|| rustix::io::read(lifeline, &mut message)) == Ok(message.len()) {
         let message = i32::from_ne_bytes(message);

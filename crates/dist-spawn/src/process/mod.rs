@@ -9,7 +9,7 @@ mod guardian;
 mod sys;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
@@ -18,6 +18,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group
 
 pub use bind::Bind;
 use guardian::Guardian;
+pub(crate) use sys::at_exit;
 
 /// The most process groups that one family tracks: its children's, and those they made.
 const MAX_GROUPS: usize = 1 << 16;
@@ -58,12 +59,42 @@ impl Family {
         cpus: &[usize],
         pass: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        let lifeline = self.guardian.lifeline();
-        let child = sys::spawn(&mut command, lifeline, pass, cpus, self.has_terminal)?;
-        let pid = Pid::from_child(&child);
-        self.children.push(Child { pid, stopped: false, status: None });
-        self.groups.push(pid);
+        self.start(&mut command, 1, sys::Setup { pass: Some(pass), withhold: &[], cpus }, |_, _| {})
+    }
+
+    /// Starts `count` children that don't inherit the descriptors in `withhold`. Before each, `adjust`
+    /// is given its index in the family. The command cannot be started again afterwards.
+    pub fn spawn_copies(
+        &mut self,
+        command: &mut Command,
+        count: usize,
+        withhold: &[RawFd],
+        adjust: impl Fn(usize, &mut Command),
+    ) -> io::Result<()> {
+        self.start(command, count, sys::Setup { pass: None, withhold, cpus: &[] }, adjust)
+    }
+
+    fn start(
+        &mut self,
+        command: &mut Command,
+        count: usize,
+        setup: sys::Setup<'_>,
+        adjust: impl Fn(usize, &mut Command),
+    ) -> io::Result<()> {
+        let mut prepared =
+            sys::Prepared::new(command, self.guardian.lifeline(), setup, self.has_terminal);
+        for _ in 0..count {
+            adjust(self.children.len(), prepared.command);
+            let pid = Pid::from_child(&prepared.spawn()?);
+            self.children.push(Child { pid, stopped: false, status: None });
+            self.groups.push(pid);
+        }
         Ok(())
+    }
+
+    /// Lets the children outlive this process. Dropping the family still ends them.
+    pub fn disown(&mut self) {
+        self.groups.drain(..).for_each(|group| self.guardian.forget(group));
     }
 
     /// The children, in the order in which they were started.

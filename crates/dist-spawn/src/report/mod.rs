@@ -26,7 +26,9 @@ pub(crate) struct Record {
     pub ended_at: u64,
     pub ended_by_supervisor: bool,
     pub was_stopped: bool,
-    /// Killed on purpose by a test.
+    /// Its node's supervisor was lost, so its status is made up.
+    pub was_lost: bool,
+    /// The job did without it, or a test killed it on purpose.
     pub excused: bool,
     pub blame: Option<Blame>,
     pub stderr_tail: Vec<String>,
@@ -44,19 +46,22 @@ impl Record {
         ExitStatus::from_raw(self.wait_status)
     }
 
+    /// What is known of a rank whose node was lost.
+    pub fn lost(rank: usize) -> Self {
+        Self { rank, was_lost: true, wait_status: 255 << 8, ..Self::default() }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.status().success()
+    }
+
     /// Whether it ended badly before the supervisor asked it to end.
     pub fn failed(&self) -> bool {
         !self.status().success() && !self.ended_by_supervisor && !self.excused
     }
 
-    /// As in "exited with code 3" or "was killed by SIGSEGV".
     pub fn fate(&self) -> String {
-        let status = self.status();
-        let core = if status.core_dumped() { " (core dumped)" } else { "" };
-        match (status.code(), status.signal()) {
-            (Some(code), _) => format!("exited with code {code}"),
-            (_, signal) => format!("was killed by {}{core}", signal_name(signal.unwrap_or(0))),
-        }
+        if self.was_lost { "was lost with its node".into() } else { fate(self.status()) }
     }
 
     fn write_tail(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,6 +74,15 @@ impl Record {
     fn exit_code(&self) -> u8 {
         let status = self.status();
         status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+    }
+}
+
+/// As in "exited with code 3" or "was killed by SIGSEGV".
+pub(crate) fn fate(status: ExitStatus) -> String {
+    let core = if status.core_dumped() { " (core dumped)" } else { "" };
+    match (status.code(), status.signal()) {
+        (Some(code), _) => format!("exited with code {code}"),
+        (_, signal) => format!("was killed by {}{core}", signal_name(signal.unwrap_or(0))),
     }
 }
 
@@ -134,7 +148,7 @@ impl Report {
         self.cause.is_some() && self.interrupted_by.is_none()
     }
 
-    /// Whether every rank exited with code 0.
+    /// Whether every rank exited with code 0, or the [minimum](crate::Config::min_ranks) did.
     pub fn success(&self) -> bool {
         self.ranks.iter().all(|exit| exit.status().success() || exit.0.excused)
     }
@@ -210,7 +224,14 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.cause, self.interrupted_by) {
-            _ if self.success() => write!(f, "all {} rank(s) exited with code 0", self.ranks.len()),
+            _ if self.success() => {
+                match self.ranks.iter().filter(|exit| exit.0.succeeded()).count() {
+                    all if all == self.ranks.len() => {
+                        write!(f, "all {all} rank(s) exited with code 0")
+                    }
+                    some => write!(f, "{some} of {} ranks exited with code 0", self.ranks.len()),
+                }
+            }
             (Some(cause), _) => self.write_cause(f, cause),
             (None, Some(signal)) => write!(f, "the job was ended by {}", signal_name(signal)),
             (None, None) => write!(f, "the job was ended by the supervisor"),

@@ -11,12 +11,13 @@ use dist_env::var;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::nodes::Watch;
 use super::signals::Signals;
+use super::tally::Tally;
 use super::venue::Venue;
+use super::watch::Watch;
 use super::{Job, environment};
 use crate::blame::Inbox;
-use crate::output::{Output, input_for_rank_zero};
+use crate::output::{Output, input_for_rank_zero, say};
 use crate::process::Family;
 use crate::report::{Blame, Record};
 use crate::{Error, wait};
@@ -77,7 +78,8 @@ impl<'a> Generation<'a> {
         for local_rank in 0..job.devices.len() {
             this.start(local_rank, restarts, command())?;
         }
-        this.watch = job.nodes.watch().map_err(Error::io("watch the other nodes"))?;
+        this.watch =
+            job.nodes.watch(job.devices.len()).map_err(Error::io("watch the other nodes"))?;
         this.supervise();
 
         let Self { family, venue, signals, mut output, watch, mut outcome, .. } = this;
@@ -86,7 +88,7 @@ impl<'a> Generation<'a> {
         for (record, tail) in outcome.records.iter_mut().zip(output.finish()) {
             record.stderr_tail = tail;
         }
-        watch.map_or(Ok(()), Watch::finish)?;
+        watch.map_or(Ok(()), |watch| job.nodes.finish(watch))?;
         // Only now, since other nodes' ranks may have needed our store.
         drop(venue);
         Ok(outcome)
@@ -159,8 +161,24 @@ impl<'a> Generation<'a> {
             if !record.ended_by_supervisor {
                 self.venue.declare_exited(record.rank, &format!("it {}", record.fate()));
             }
-            if record.failed() {
-                self.begin_ending();
+            match self.job.config.min_ranks {
+                _ if !record.failed() => {}
+                None => self.begin_ending(),
+                Some(least) if self.phase == Phase::Running => say(format_args!(
+                    "rank {} (pid {}) {}; the job goes on while {least} rank(s) do",
+                    record.rank,
+                    record.pid,
+                    record.fate()
+                )),
+                Some(_) => {}
+            }
+        }
+        if let Some(least) = self.job.config.min_ranks {
+            let tally = Tally::of(self.family.children(), &self.outcome.records);
+            match &self.watch {
+                Some(watch) => watch.tell_of(tally),
+                None if tally.calls_for_ending(least) => self.begin_ending(),
+                None => {}
             }
         }
         if self.family.running().next().is_none() {

@@ -3,11 +3,13 @@
 //! Every generation gets a new store and a new secret, so nothing of an earlier one can
 //! be read, and none of its stragglers can join.
 
-mod environment;
+pub(crate) mod environment;
 mod generation;
 mod nodes;
 mod signals;
+mod tally;
 mod venue;
+mod watch;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -54,7 +56,7 @@ pub fn supervise(
         let venue = Venue::open(&job)?;
         let outcome = Generation::run(&job, venue, restarts, &mut command)?;
         let report = job.nodes.report(outcome, restarts)?;
-        if !report.is_retriable() || restarts >= config.max_restarts {
+        if !report.is_retriable() || job.nodes.has_lost_some() || restarts >= config.max_restarts {
             return Ok(report);
         }
         restarts += 1;
@@ -105,7 +107,7 @@ fn reserve_descriptors(config: &Config, local_ranks: usize, world: usize) -> Res
 }
 
 /// Hexadecimal text of `BYTES` random bytes.
-fn random_text<const BYTES: usize>() -> Result<String, Error> {
+pub(crate) fn random_text<const BYTES: usize>() -> Result<String, Error> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).map_err(|error| Error::io("draw random bytes")(error.into()))?;
     Ok(hex::encode(bytes))

@@ -4,11 +4,9 @@
 //! launcher's way to meet, an authenticated link, and word of a node that dies or goes silent.
 //! With one node nothing here opens a socket.
 
-use std::io::{self, PipeReader, Write};
+use std::cell::RefCell;
+use std::io;
 use std::net::IpAddr;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::JoinHandle;
-use std::time::Duration;
 
 use dist_comm::{Communicator, Op};
 use dist_env::{Backend, Contract, Launcher, MAX_WORLD, Rendezvous, Settings, Vars, var};
@@ -17,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::generation::Outcome;
 use super::random_text;
+use super::watch::Watch;
 use crate::attach::{join_deadline, options, warn};
+use crate::report::Record;
 use crate::{Config, Error, Report};
 
-/// How often the supervisors compare their states while ranks run.
-const ROUND: Duration = Duration::from_millis(250);
 /// The most that all supervisors together may tell each other at once.
 const MAX_GATHERED: usize = 1 << 30;
 
@@ -33,13 +31,16 @@ pub(super) struct Nodes {
     pub job_id: String,
     /// Where other hosts might reach this one, best first. Empty if all nodes are on this host.
     pub own_hosts: Vec<String>,
-    supervisors: Communicator,
+    min_ranks: Option<usize>,
+    /// With a minimum of ranks, those that are left.
+    supervisors: RefCell<Communicator>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     ranks: usize,
     max_restarts: usize,
+    min_ranks: Option<usize>,
     job_id: String,
     seed: Option<u64>,
 }
@@ -64,17 +65,31 @@ impl Nodes {
             settings.rendezvous = None;
         }
         let (count, index) = (supervisors.size(), supervisors.rank());
-        let mut nodes =
-            Self { count, index, first_rank: 0, world: 0, job_id, own_hosts, supervisors };
+        let (min_ranks, supervisors) = (config.min_ranks, RefCell::new(supervisors));
+        let mut nodes = Self {
+            count,
+            index,
+            first_rank: 0,
+            world: 0,
+            job_id,
+            own_hosts,
+            min_ranks,
+            supervisors,
+        };
         let all = nodes.gather(&Introduction {
             ranks,
             max_restarts: config.max_restarts,
+            min_ranks,
             job_id: nodes.job_id.clone(),
             seed: settings.seed,
         })?;
-        let shared = |node: &Introduction| (node.max_restarts, node.seed);
+        let shared = |node: &Introduction| (node.max_restarts, node.min_ranks, node.seed);
         if let Some(node) = all.iter().position(|node| shared(node) != shared(&all[0])) {
-            let what = if all[node].seed == all[0].seed { "number of restarts" } else { "seed" };
+            let what = match &all[node] {
+                odd if odd.seed != all[0].seed => "seed",
+                odd if odd.min_ranks != all[0].min_ranks => "minimum of ranks",
+                _ => "number of restarts",
+            };
             return Err(Error::Config(format!(
                 "node {node} was given a different {what} than node 0; give all nodes the same"
             )));
@@ -87,19 +102,26 @@ impl Nodes {
         if nodes.world > MAX_WORLD {
             return Err(Error::Config(format!("a world has at most {MAX_WORLD} ranks")));
         }
+        if let Some(least) = min_ranks.filter(|&least| least > nodes.world) {
+            let world = nodes.world;
+            return Err(Error::Config(format!(
+                "a job of {world} rank(s) cannot keep a minimum of {least}"
+            )));
+        }
         Ok(nodes)
     }
 
     /// Every node's `value`, in order of node.
     fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, Error> {
         let garbled = |error| Error::io("understand another supervisor")(io::Error::other(error));
+        let supervisors = self.supervisors.borrow();
         let mut mine = postcard::to_stdvec(value).map_err(garbled)?;
         let mut longest = [mine.len().max(1) as u64];
-        self.supervisors.all_reduce(&mut longest, Op::Max).map_err(Error::nodes)?;
+        supervisors.all_reduce(&mut longest, Op::Max).map_err(Error::nodes)?;
         let longest = (longest[0] as usize).min(MAX_GATHERED / self.count);
         mine.resize(longest, 0);
-        let mut all = vec![0u8; longest * self.count];
-        self.supervisors.all_gather(&mine, &mut all).map_err(Error::nodes)?;
+        let mut all = vec![0u8; longest * supervisors.size()];
+        supervisors.all_gather(&mine, &mut all).map_err(Error::nodes)?;
         all.chunks(longest).map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
     }
 
@@ -127,9 +149,14 @@ impl Nodes {
         }
         let all = self.gather(&outcome)?;
         let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
-        let mut records: Vec<_> = all.into_iter().flat_map(|node| node.records).collect();
-        records.resize_with(self.world, Default::default);
-        records.iter_mut().enumerate().for_each(|(rank, record)| record.rank = rank);
+        let mut records: Vec<_> = (0..self.world).map(Record::lost).collect();
+        for record in all.into_iter().flat_map(|node| node.records) {
+            records.get_mut(record.rank).into_iter().for_each(|place| *place = record.clone());
+        }
+        let succeeded = records.iter().filter(|record| record.succeeded()).count();
+        if self.min_ranks.is_some_and(|least| succeeded >= least) && interrupted_by.is_none() {
+            records.iter_mut().for_each(|record| record.excused = true);
+        }
         let mut report = Report::new(records, interrupted_by, restarts);
         for rank in report.quoted() {
             let mine = rank.checked_sub(self.first_rank).and_then(|local| tails.get(local));
@@ -142,57 +169,21 @@ impl Nodes {
         Ok(report)
     }
 
-    /// Starts comparing states with the other nodes, if there are any.
-    pub fn watch(&self) -> io::Result<Option<Watch>> {
-        if self.count == 1 {
-            return Ok(None);
-        }
-        let (alarm, mut ring) = io::pipe()?;
-        let (failures, failed) = mpsc::channel();
-        let supervisors = self.supervisors.clone();
-        let compare = move || {
-            let (mut ending, mut running, mut rung) = (false, true, false);
-            loop {
-                match failed.recv_timeout(ROUND) {
-                    Ok(()) => ending = true,
-                    Err(RecvTimeoutError::Timeout) => {}
-                    Err(RecvTimeoutError::Disconnected) => running = false,
-                }
-                let mut anywhere = [u8::from(ending), u8::from(running)];
-                // An error drops `ring`, which raises the alarm as well.
-                supervisors.all_reduce(&mut anywhere, Op::Max)?;
-                match anywhere {
-                    [_, 0] => return Ok(()),
-                    [1, _] if !rung => rung = ring.write_all(&[0]).is_ok(),
-                    _ => {}
-                }
-            }
-        };
-        let thread = std::thread::Builder::new().name("dist-nodes".into()).spawn(compare)?;
-        Ok(Some(Watch { alarm, failures, thread }))
-    }
-}
-
-/// The comparing of states during one generation.
-pub(super) struct Watch {
-    /// Becomes readable, for good, when some node is ending the job or is lost.
-    pub alarm: PipeReader,
-    failures: mpsc::Sender<()>,
-    thread: JoinHandle<dist_comm::Result<()>>,
-}
-
-impl Watch {
-    pub fn tell_of_ending(&self) {
-        let _ = self.failures.send(());
+    /// Starts comparing states with the other nodes, if there are any. This node has `ranks`.
+    pub fn watch(&self, ranks: usize) -> io::Result<Option<Watch>> {
+        let start = || Watch::start(self.supervisors.borrow().clone(), ranks, self.min_ranks);
+        (self.count > 1).then(start).transpose()
     }
 
     /// Says that this node's ranks have ended, and waits until all nodes' have.
-    pub fn finish(self) -> Result<(), Error> {
-        drop(self.failures);
-        self.thread
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            .map_err(Error::nodes)
+    pub fn finish(&self, watch: Watch) -> Result<(), Error> {
+        self.supervisors.replace(watch.finish().map_err(Error::nodes)?);
+        Ok(())
+    }
+
+    /// Whether the job went on without some node.
+    pub fn has_lost_some(&self) -> bool {
+        self.supervisors.borrow().size() < self.count
     }
 }
 

@@ -1,35 +1,35 @@
 //! Trains a small byte-level language model, data-parallel, on any text file.
 //!
 //! ```text
-//! cargo run --release --example train -- [FILE] [-n RANKS]
+//! cargo run --release --example train -- [FILE] [-n RANKS] [--kill-at STEP] [--replace]
 //! ```
 //!
-//! The program starts its own ranks, or joins those of any launcher. Each rank
-//! computes the gradient of its shard of a batch, one `all_reduce` adds them,
-//! and all take the same step. The weights' hash is the same on every transport.
+//! The program starts its own ranks, or joins those of any launcher. A batch is divided into logical
+//! shards, and each rank computes the gradients of those that it holds. So the weights' hash is the
+//! same on every transport, on any number of ranks, and when ranks are lost or replaced on the way.
 
 mod adam;
 mod model;
 mod random;
+mod recovery;
 mod text;
 
 use std::io::{Write, stdout};
-use std::num::NonZeroUsize;
-use std::ops::Range;
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use distworld::{Comm, Config, Op};
+use distworld::{Comm, Config, Op, Shards};
 
-use crate::adam::Adam;
 use crate::model::{CONTEXT, Model, WEIGHTS};
+use crate::recovery::State;
 
 const DEFAULT_RANKS: usize = 4;
 const LEARNING_RATE: f32 = 0.01;
-const REPORTS: usize = 10;
+const REPORTS: u64 = 10;
 
 /// Trains a small byte-level language model on several ranks.
 #[derive(Parser)]
@@ -39,97 +39,131 @@ struct Args {
     /// How many ranks to start [default: the launcher's, or 4]
     #[arg(short = 'n', long)]
     ranks: Option<usize>,
+    /// How many logical shards a batch has; this decides the result's bits, and the ranks don't
+    #[arg(long, default_value_t = 8)]
+    shards: usize,
     /// How many optimiser steps to take
     #[arg(long, default_value = "1000")]
-    steps: NonZeroUsize,
+    steps: NonZeroU64,
     /// The samples in one step, over all ranks
     #[arg(long, default_value_t = 192, value_parser = clap::value_parser!(u32).range(1..))]
     batch: u32,
     /// Chooses the first weights and the samples
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Go on after a failure while this many ranks are left [default with --kill-at or --replace: 1]
+    #[arg(long, value_name = "K")]
+    min_ranks: Option<usize>,
+    /// Have rank 0 die of SIGKILL when it has done this many steps
+    #[arg(long, value_name = "STEP")]
+    kill_at: Option<u64>,
+    /// Spawn a replacement for each rank that is lost
+    #[arg(long)]
+    replace: bool,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let config = Config::new().seed(args.seed);
-    let config = match args.ranks {
-        Some(ranks) => config.ranks(ranks),
-        None => config.default_ranks(DEFAULT_RANKS),
-    };
-    distworld::launch(config, |world| run(&world, &args).map_err(|error| format!("{error:#}")))
+    let config = Config::new().seed(args.seed).default_ranks(DEFAULT_RANKS);
+    let config = args.ranks.into_iter().fold(config, Config::ranks);
+    let min_ranks = args.min_ranks.or((args.kill_at.is_some() || args.replace).then_some(1));
+    let config = min_ranks.into_iter().fold(config, Config::min_ranks);
+    distworld::launch(config, |world| run(world, &args).map_err(|error| format!("{error:#}")))
 }
 
-fn run(world: &Comm, args: &Args) -> Result<()> {
-    let Some(text) = share_text(world, args.file.as_deref())? else { return Ok(()) };
-    let (bytes, ranks, transport) = (text.len(), world.size(), world.transport());
-    say(
-        world,
-        format!("{WEIGHTS} weights, {bytes} bytes of text, {ranks} rank(s), transport {transport}"),
-    )?;
-
-    let model = train(world, &text, args)?;
-
-    let sample = model.generate(&text[..CONTEXT], 200, world.seed());
-    say(world, format!("sample: {}", text::printable(&sample)))?;
-    let hash = agreed_hash(world, &model)?;
-    say(world, format!("weights hash {} (equal on all {ranks} rank(s))", &hash.to_hex()[..16]))
-}
-
-fn train(world: &Comm, text: &[u8], args: &Args) -> Result<Model> {
-    let (steps, batch, seed) = (args.steps.get(), args.batch as usize, world.seed());
-    let mut model = Model::new(seed);
-    let mut adam = Adam::new(WEIGHTS);
+fn run(mut world: Comm, args: &Args) -> Result<()> {
+    let shards = Shards::new(args.shards)?;
+    let kill_at = args.kill_at.filter(|_| world.rank() == 0 && world.parent().is_none());
+    if let Some(parents) = world.parent() {
+        world = parents.merge(true)?;
+    }
+    let mut job = Job { args, shards, kill_at, text: Vec::new(), state: State::new(world.seed()) };
     let mut progress = Progress { started: Instant::now(), losses: 0.0, steps: 0 };
-    // The gradient, and after it the loss, so that one call adds up both.
-    let mut sums = vec![0.0; WEIGHTS + 1];
+    while let Err(error) = job.work(&world, &mut progress) {
+        world = recovery::regroup(&world, error.downcast()?, args.replace)?;
+    }
+    Ok(())
+}
 
-    for step in 0..steps {
-        let samples = shard(batch, world.rank(), world.size());
-        shard_gradient(&model, samples.map(|i| text::sample(text, seed, step, i)), &mut sums);
-        world.all_reduce(&mut sums, Op::Sum)?;
-        sums.iter_mut().for_each(|sum| *sum /= batch as f32);
+/// What a rank keeps, whatever becomes of its world.
+struct Job<'a> {
+    args: &'a Args,
+    shards: Shards,
+    kill_at: Option<u64>,
+    text: Vec<u8>,
+    state: State,
+}
 
-        let rate = LEARNING_RATE * (1.0 - step as f32 / steps as f32);
-        adam.step(&mut model.weights, &sums[..WEIGHTS], rate);
-        if let Some(line) = progress.record(step + 1, steps, sums[WEIGHTS]) {
-            say(world, line)?;
+impl Job<'_> {
+    /// Does what is left to do. A newcomer, and a survivor that is behind, first get what they lack.
+    fn work(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
+        if world.any(self.text.is_empty())? {
+            self.text = share_text(world, &self.text, self.args.file.as_deref())?;
         }
+        self.state.catch_up(world)?;
+        let (bytes, ranks, transport) = (self.text.len(), world.size(), world.transport());
+        let layout =
+            format!("{} shard(s) on {ranks} rank(s), transport {transport}", self.shards.count());
+        match self.state.step {
+            0 => say(world, format!("{WEIGHTS} weights, {bytes} bytes of text, {layout}"))?,
+            step => say(world, format!("going on from step {step}: {layout}"))?,
+        }
+
+        self.train(world, progress)?;
+
+        let hash = agreed_hash(world, &self.state.model)?;
+        let sample = self.state.model.generate(&self.text[..CONTEXT], 200, world.seed());
+        say(world, format!("sample: {}", text::printable(&sample)))?;
+        say(world, format!("weights hash {} (equal on all {ranks} rank(s))", &hash.to_hex()[..16]))
     }
-    Ok(model)
-}
 
-/// The indices of the samples in one of a batch's `shards` contiguous parts.
-fn shard(batch: usize, shard: usize, shards: usize) -> Range<usize> {
-    batch * shard / shards..batch * (shard + 1) / shards
-}
+    fn train(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
+        let Self { args, shards, text, state, .. } = self;
+        let (steps, batch) = (args.steps.get(), u64::from(args.batch));
+        let mut reducer = world.shard_reducer(*shards, Op::Sum);
+        // The gradient, and after it the loss, so that one call adds up both.
+        let mut sums = vec![0.0; WEIGHTS + 1];
 
-/// Fills `sums` with the samples' total gradient, followed by their total loss.
-fn shard_gradient<'a>(
-    model: &Model,
-    samples: impl Iterator<Item = &'a model::Sample>,
-    sums: &mut [f32],
-) {
-    sums.fill(0.0);
-    let (gradient, loss) = sums.split_at_mut(WEIGHTS);
-    for sample in samples {
-        loss[0] += model.backward(sample, gradient);
+        for step in state.step..steps {
+            if self.kill_at == Some(step) {
+                recovery::die()?;
+            }
+            for shard in reducer.shards() {
+                sums.fill(0.0);
+                let (gradient, loss) = sums.split_at_mut(WEIGHTS);
+                for position in shards.samples(shard, step * batch..(step + 1) * batch) {
+                    loss[0] +=
+                        state.model.backward(text::sample(text, world.seed(), position), gradient);
+                }
+                reducer.add(&sums)?;
+            }
+            reducer.all_reduce(&mut sums)?;
+            sums.iter_mut().for_each(|sum| *sum /= batch as f32);
+
+            state.advance(&sums[..WEIGHTS], LEARNING_RATE * (1.0 - step as f32 / steps as f32));
+            if let Some(line) = progress.record(state.step, steps, sums[WEIGHTS]) {
+                say(world, line)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Only rank 0 reads the text, so other hosts need no copy of the file. If it
-/// cannot, it alone has an error to tell, and the other ranks get `None`.
-fn share_text(world: &Comm, path: Option<&Path>) -> Result<Option<Vec<u8>>> {
-    let read = if world.rank() == 0 { text::read(path) } else { Ok(Vec::new()) };
+/// Only rank 0 reads the text, so other hosts need no copy of the file.
+fn share_text(world: &Comm, own: &[u8], path: Option<&Path>) -> Result<Vec<u8>> {
+    let read =
+        if world.rank() == 0 && own.is_empty() { text::read(path) } else { Ok(own.to_vec()) };
     let mut len = [read.as_ref().map_or(0, Vec::len)];
     world.broadcast(&mut len, 0)?;
     let mut text = read?;
-    text.resize(len[0], 0);
-    if text.is_empty() {
-        return Ok(None);
+    if len == [0] {
+        // Rank 0 has an error to tell. The others wait for it to leave, and add nothing.
+        let _ = world.barrier();
+        std::process::exit(1);
     }
+    text.resize(len[0], 0);
     world.broadcast(&mut text, 0)?;
-    Ok(Some(text))
+    Ok(text)
 }
 
 /// The hash of the weights, once every rank is known to have the same.
@@ -155,12 +189,12 @@ fn say(world: &Comm, line: String) -> Result<()> {
 struct Progress {
     started: Instant,
     losses: f64,
-    steps: usize,
+    steps: u64,
 }
 
 impl Progress {
     /// Notes a step's loss, and gives a line to print when one is due.
-    fn record(&mut self, done: usize, total: usize, loss: f32) -> Option<String> {
+    fn record(&mut self, done: u64, total: u64, loss: f32) -> Option<String> {
         self.losses += f64::from(loss);
         self.steps += 1;
         let every = total.div_ceil(REPORTS).min(500);

@@ -24,6 +24,7 @@ pub const WEIGHTS: usize = OUTPUT_LAYER.all().end;
 /// A context, and the byte that follows it.
 pub type Sample = [u8; CONTEXT + 1];
 
+#[derive(Clone)]
 pub struct Model {
     pub weights: Vec<f32>,
 }

@@ -4,8 +4,6 @@
 #[derive(Clone, Copy)]
 pub enum Stream {
     Weights,
-    /// The samples of one step.
-    Step(usize),
     Generation,
 }
 
@@ -15,12 +13,7 @@ pub struct Random(u64);
 
 impl Random {
     pub fn new(seed: u64, stream: Stream) -> Random {
-        let stream = match stream {
-            Stream::Weights => 0,
-            Stream::Generation => 1,
-            Stream::Step(step) => 2 + step,
-        };
-        Random(Random(seed).bits(stream))
+        Random(Random(seed).bits(stream as usize))
     }
 
     /// Output `index` of the SplitMix64 generator.
@@ -29,11 +22,6 @@ impl Random {
         let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         x ^ x >> 31
-    }
-
-    /// Number `index`, in `0..bound`.
-    pub fn below(self, index: usize, bound: usize) -> usize {
-        (self.bits(index) % bound as u64) as usize
     }
 
     /// Number `index`, in `0.0..1.0`.

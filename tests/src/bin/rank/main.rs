@@ -8,6 +8,7 @@ use std::process::ExitCode;
 mod backends;
 mod basic;
 mod calls;
+mod elastic;
 mod faults;
 mod joining;
 mod soak;
@@ -25,6 +26,7 @@ const TOPICS: &[&[Scenario]] = &[
     basic::SCENARIOS,
     calls::SCENARIOS,
     faults::SCENARIOS,
+    elastic::SCENARIOS,
     joining::SCENARIOS,
     soak::SCENARIOS,
     spawn::SCENARIOS,

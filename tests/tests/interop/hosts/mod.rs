@@ -1,6 +1,7 @@
 //! Worlds that span several hosts, which are network namespaces on one bridge.
 
 mod containers;
+mod elastic;
 mod layouts;
 mod names;
 mod network;

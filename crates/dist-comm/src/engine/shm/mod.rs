@@ -70,6 +70,7 @@ impl Engine {
         let is_crowded = self.is_crowded;
         let desk = &mut Desk { segment: &self.segment, step: &mut self.step, roster, call };
         match work {
+            Collective::Compound(_) => unreachable!("it runs as its parts"),
             Collective::Barrier => desk.next_round().await,
             Collective::Reduce { data, reducer, root }
                 if reductions::is_small(desk, data.len(), is_crowded) =>

@@ -72,6 +72,26 @@ pub fn rename(name: &CStr) {
     procfs::overwrite_arguments(name.to_bytes());
 }
 
+/// Lets go of the parent's large buffers. The guardian would otherwise keep the old copy of every
+/// page that the parent writes, which doubles the memory of a rank that spawns.
+pub fn release_memory(keep: usize) {
+    /// More than the guardian uses around its stack, its thread's variables or its list of groups.
+    const STEP: usize = 1 << 20;
+    // SAFETY: it only gives an address.
+    let errno = unsafe { libc::__errno_location() }.addr();
+    let in_use = [keep, std::ptr::from_ref(&keep).addr(), errno];
+    procfs::for_each_heap(|heap| {
+        // The C library's own tables lie in small mappings, or at the start of a large one.
+        for start in heap.clone().step_by(STEP).skip(4) {
+            if in_use.iter().all(|&address| address.abs_diff(start) > 2 * STEP) {
+                let place = std::ptr::without_provenance_mut(start);
+                // SAFETY: the pages read as zeros afterwards, and their owners never run in this process.
+                unsafe { libc::madvise(place, STEP.min(heap.end - start), libc::MADV_DONTNEED) };
+            }
+        }
+    });
+}
+
 /// The CPUs that this thread may use, grouped by physical core.
 pub fn allowed_cores() -> io::Result<Vec<Vec<usize>>> {
     let allowed = rustix::thread::sched_getaffinity(None)?;

@@ -11,7 +11,7 @@ mod unix;
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
@@ -22,31 +22,60 @@ use unix as os;
 
 pub(super) use os::{add_descendants, allowed_cores, any_alive};
 
-/// Starts `command` as the leader of a process group that the guardian knows of.
-pub(super) fn spawn(
-    command: &mut Command,
-    lifeline: BorrowedFd<'_>,
-    pass: BorrowedFd<'_>,
-    cpus: &[usize],
-    has_terminal: bool,
-) -> io::Result<Child> {
-    let descriptors = [lifeline.as_raw_fd(), pass.as_raw_fd()];
-    let cpus = cpus.to_vec();
-    let prepare = move || {
-        // SAFETY: both were borrowed, and so open, when `spawn` below copied this process.
-        let [lifeline, pass] = descriptors.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
-        os::lead_own_group(has_terminal)?;
-        super::guardian::announce(lifeline, rustix::process::getpid());
-        rustix::io::fcntl_setfd(pass, rustix::io::FdFlags::empty())?;
-        if cpus.is_empty() { Ok(()) } else { os::bind_to(&cpus) }
-    };
-    // SAFETY: `prepare` makes only system calls, with no allocation or lock.
-    unsafe { command.pre_exec(prepare) }.spawn()
+/// What a child gets of this process.
+pub(super) struct Setup<'a> {
+    pub pass: Option<BorrowedFd<'a>>,
+    /// Numbers that need not be open.
+    pub withhold: &'a [RawFd],
+    /// Any, if empty.
+    pub cpus: &'a [usize],
+}
+
+/// A command whose children each lead a process group that the guardian knows of.
+pub(super) struct Prepared<'a> {
+    pub command: &'a mut Command,
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(
+        command: &'a mut Command,
+        lifeline: BorrowedFd<'a>,
+        setup: Setup<'a>,
+        has_terminal: bool,
+    ) -> Self {
+        let (lifeline, pass) = (lifeline.as_raw_fd(), setup.pass.map(|fd| fd.as_raw_fd()));
+        let (withhold, cpus) = (setup.withhold.to_vec(), setup.cpus.to_vec());
+        let prepare = move || {
+            os::lead_own_group(has_terminal)?;
+            // SAFETY: `Prepared` borrows it, so it was open when `spawn` copied this process.
+            let lifeline = unsafe { BorrowedFd::borrow_raw(lifeline) };
+            super::guardian::announce(lifeline, rustix::process::getpid());
+            let flags =
+                withhold.iter().map(|&fd| (fd, libc::FD_CLOEXEC)).chain(pass.map(|fd| (fd, 0)));
+            for (fd, flags) in flags {
+                // SAFETY: this touches no memory, and fails harmlessly on a number that is not open.
+                unsafe { libc::fcntl(fd, libc::F_SETFD, flags) };
+            }
+            if cpus.is_empty() { Ok(()) } else { os::bind_to(&cpus) }
+        };
+        // SAFETY: `prepare` makes only system calls, with no allocation or lock.
+        Self { command: unsafe { command.pre_exec(prepare) } }
+    }
+
+    pub fn spawn(&mut self) -> io::Result<Child> {
+        self.command.spawn()
+    }
+}
+
+/// Runs `hook` when this process exits in good order.
+pub(crate) fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: `hook` is a function of the right type, which lives as long as the program.
+    unsafe { libc::atexit(hook) };
 }
 
 /// Makes a forked process deaf to signals, and lets go of every descriptor but `keep`: a
 /// copy held here would hide the parent's closing of a socket or pipe from its peer.
-pub(super) fn become_guardian(keep: BorrowedFd<'_>) {
+pub(super) fn become_guardian(keep: BorrowedFd<'_>, groups: &[rustix::process::Pid]) {
     let mut all = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: `sigfillset` initialises the set before `sigprocmask` reads it.
     unsafe {
@@ -62,4 +91,5 @@ pub(super) fn become_guardian(keep: BorrowedFd<'_>) {
         }
     }
     os::rename(c"dist-guardian");
+    os::release_memory(groups.as_ptr().addr());
 }

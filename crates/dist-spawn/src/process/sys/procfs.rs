@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::io::Write;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::str::FromStr;
 
 use rustix::fs::{Mode, OFlags, RawDir};
@@ -59,6 +60,26 @@ pub fn overwrite_arguments(text: &[u8]) -> Option<()> {
         at += written.ok().filter(|&count| count > 0)?;
     }
     Some(())
+}
+
+/// Visits this process's private, writable mappings that belong to no file.
+pub fn for_each_heap(mut visit: impl FnMut(Range<usize>)) -> Option<()> {
+    let maps = rustix::fs::open(c"/proc/self/maps", READ, Mode::empty()).ok()?;
+    let parse = |line: &[u8]| {
+        let mut fields = std::str::from_utf8(line).ok()?.split_ascii_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let is_heap =
+            fields.next() == Some("rw-p") && matches!(fields.nth(3), None | Some("[heap]"));
+        let address = |text| usize::from_str_radix(text, 16).ok();
+        is_heap.then_some(address(start)?..address(end)?)
+    };
+    // A line is far shorter than this, and the kernel gives whole ones.
+    let mut buffer = [0; 16 << 10];
+    loop {
+        let length = rustix::io::read(&maps, &mut buffer).ok().filter(|&length| length > 0)?;
+        let lines = buffer[..length].split_inclusive(|&byte| byte == b'\n');
+        lines.filter_map(|line| parse(line.strip_suffix(b"\n")?)).for_each(&mut visit);
+    }
 }
 
 /// The fields of `/proc/PID/stat` from the third on. The second, a name, may hold any byte.

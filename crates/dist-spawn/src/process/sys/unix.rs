@@ -26,6 +26,8 @@ pub fn close_all_except(_keep: RawFd) -> bool {
 
 pub fn rename(_name: &CStr) {}
 
+pub fn release_memory(_keep: usize) {}
+
 pub fn allowed_cores() -> io::Result<Vec<Vec<usize>>> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "this system has no CPU affinity"))
 }

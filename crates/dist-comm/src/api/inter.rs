@@ -1,0 +1,249 @@
+//! Two groups that talk to each other: parents, and the children that they spawned.
+//!
+//! Underneath is one communicator of both sides, parents first. Only this file, and the way in which
+//! errors name ranks, knows of the border.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::caller::print;
+use super::{Communicator, Operator, Plain, Status, Writable};
+use crate::call::{Call, Fingerprint, Kind};
+use crate::engine::{Collective, Compound};
+use crate::error::{ErrorKind, Result};
+
+/// The root's neighbours drop a broadcast's data, in pieces of this many bytes.
+const BROADCAST_PIECE: usize = 4 << 20;
+
+/// A local group and a remote one. Clones are cheap, and are the same intercommunicator.
+///
+/// A `dest` or `source` is a rank of the remote side, and errors call those "remote rank N".
+/// Collectives need every rank of both sides. For all else, [`merge`](Self::merge) the sides.
+#[derive(Clone)]
+pub struct InterCommunicator {
+    both: Communicator,
+}
+
+/// The rank that sends in a broadcast between two sides. Its own side names it as `Local`, and the
+/// other as `Remote`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Root {
+    /// A rank of this side.
+    Local(usize),
+    /// A rank of the other side.
+    Remote(usize),
+}
+
+impl InterCommunicator {
+    pub(super) fn new(both: Communicator) -> Self {
+        Self { both }
+    }
+
+    /// This process's number on its own side.
+    pub fn rank(&self) -> usize {
+        self.both.rank() - self.local().start
+    }
+
+    /// The number of ranks on this side.
+    pub fn local_size(&self) -> usize {
+        self.local().len()
+    }
+
+    /// The number of ranks on the other side.
+    pub fn remote_size(&self) -> usize {
+        self.remote().len()
+    }
+
+    /// What carries the data of the two sides.
+    pub fn transport(&self) -> super::Transport {
+        self.both.transport()
+    }
+
+    /// See [`Communicator::health`].
+    pub fn health(&self) -> Result<()> {
+        self.both.health()
+    }
+
+    /// See [`Communicator::send`].
+    #[track_caller]
+    pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
+        self.both.send(data, self.address(Kind::Send, dest)?, tag)
+    }
+
+    /// See [`Communicator::recv`].
+    #[track_caller]
+    pub fn recv<T: Plain>(
+        &self,
+        buffer: &mut [T],
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        Ok(self.status(self.both.recv(buffer, self.source(Kind::Recv, source.into())?, tag)?))
+    }
+
+    /// See [`Communicator::recv_vec`].
+    #[track_caller]
+    pub fn recv_vec<T: Plain>(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<(Vec<T>, Status)> {
+        let (data, status) = self.both.recv_vec(self.source(Kind::Recv, source.into())?, tag)?;
+        Ok((data, self.status(status)))
+    }
+
+    /// See [`Communicator::probe`].
+    #[track_caller]
+    pub fn probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Status> {
+        Ok(self.status(self.both.probe(self.source(Kind::Probe, source.into())?, tag)?))
+    }
+
+    /// See [`Communicator::try_probe`].
+    #[track_caller]
+    pub fn try_probe(
+        &self,
+        source: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+    ) -> Result<Option<Status>> {
+        let status = self.both.try_probe(self.source(Kind::Probe, source.into())?, tag)?;
+        Ok(status.map(|status| self.status(status)))
+    }
+
+    /// Returns once every rank of both sides has called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        self.both.barrier()
+    }
+
+    /// Copies `root`'s `data` to every rank of the other side. The other ranks of the root's side take
+    /// part too, but their `data` is not used, and may be empty.
+    #[track_caller]
+    pub fn broadcast<T: Plain>(&self, data: &mut [T], root: Root) -> Result<()> {
+        let (both, caller) = (&self.both, self.both.caller());
+        let (side, name, number) = match root {
+            Root::Local(number) => (self.local(), "local", number),
+            Root::Remote(number) => (self.remote(), "remote", number),
+        };
+        let Some(root) = side.clone().nth(number) else {
+            let reason = format!("there is no {name} rank {number} on a side of {}", side.len());
+            return Err(both.group().refuse(print::<T>(Kind::Broadcast), caller.site, reason));
+        };
+        let run = |fingerprint: Fingerprint, data: &mut [u8]| {
+            both.block_on(
+                caller.perform(fingerprint.root(root), Ok(Collective::Broadcast { data, root })),
+            )
+        };
+        let mut roots_count = data.len();
+        run(print::<T>(Kind::Broadcast), bytemuck::bytes_of_mut(&mut roots_count))?;
+        let is_bystander = both.rank() != root && side.contains(&both.rank());
+        let count = if is_bystander { roots_count } else { data.len() };
+        let (len, mut data, mut dropped) =
+            (count.saturating_mul(size_of::<T>()), Writable::new(data), Vec::new());
+        for start in (0..len.max(1)).step_by(BROADCAST_PIECE) {
+            let piece = start..len.min(start + BROADCAST_PIECE);
+            let place = if is_bystander {
+                dropped.resize(piece.len(), 0);
+                &mut dropped[..]
+            } else {
+                &mut data.bytes()[piece]
+            };
+            run(print::<T>(Kind::Broadcast).count(count), place)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces `data` on every rank with the reduction of the *other* side's `data`, by the pairwise
+    /// tree on that side's ranks.
+    #[track_caller]
+    pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
+        let both = &self.both;
+        let [first, second] =
+            both.group().roster.sides().map(|side| op.resolve(both.order, side.len()));
+        let fingerprint = print::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
+        let mut data = Writable::new(data);
+        let (data, reducers) =
+            (data.bytes(), first.reducer.and_then(|first| Ok([first, second.reducer?])));
+        let work = reducers
+            .map(|reducers| Collective::Compound(Box::new(Compound::Across { data, reducers })));
+        both.block_on(both.caller().perform(fingerprint, work))
+    }
+
+    /// One communicator of both sides, each in its own order. The side that passes `true` is ranked
+    /// last; if both pass the same, the children are. This intercommunicator stays usable.
+    #[track_caller]
+    pub fn merge(&self, is_last: bool) -> Result<Communicator> {
+        let wishes = self.both.gather_wishes(
+            self.both.caller(),
+            Fingerprint::new(Kind::Merge),
+            Some(0),
+            is_last.into(),
+        )?;
+        // Sorted by the flag, which leaves the sides whole only if each agrees on it.
+        let side = |rank: &usize| self.local().contains(rank);
+        if wishes.ranks.chunk_by(|left, right| side(left) == side(right)).count() > 2 {
+            let reason = "the ranks of one side passed different flags to merge".to_owned();
+            return Err(self
+                .both
+                .group()
+                .error(ErrorKind::InvalidArgument(reason), Some(wishes.call)));
+        }
+        self.both.form_child(wishes)
+    }
+
+    /// Waits until both sides have called it, and closes the intercommunicator. From then on a failure
+    /// of one side is nothing to the other, unless they have merged. It is closed after an error too.
+    #[track_caller]
+    pub fn disconnect(&self) -> Result<()> {
+        let (both, fingerprint) = (&self.both, Fingerprint::new(Kind::Disconnect));
+        let result = both.block_on(both.caller().perform(fingerprint, Ok(Collective::Barrier)));
+        both.close();
+        result
+    }
+
+    /// Whether it has been disconnected.
+    pub fn is_disconnected(&self) -> bool {
+        self.both.is_closed()
+    }
+
+    fn local(&self) -> Range<usize> {
+        self.both.group().roster.local()
+    }
+
+    fn remote(&self) -> Range<usize> {
+        self.both.group().roster.remote()
+    }
+
+    #[track_caller]
+    fn address(&self, kind: Kind, rank: usize) -> Result<usize> {
+        let call = Call::unnumbered(kind, self.both.caller().site);
+        self.remote().nth(rank).ok_or_else(|| {
+            let reason =
+                format!("there is no remote rank {rank} on a side of {}", self.remote_size());
+            self.both.group().error(ErrorKind::InvalidArgument(reason), Some(call))
+        })
+    }
+
+    #[track_caller]
+    fn source(&self, kind: Kind, source: Option<usize>) -> Result<Option<usize>> {
+        let Some(rank) = source else { return Ok(None) };
+        self.address(kind, rank).map(Some)
+    }
+
+    fn status(&self, status: Status) -> Status {
+        Status { source: status.source - self.remote().start, ..status }
+    }
+}
+
+impl fmt::Debug for InterCommunicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InterCommunicator")
+            .field("rank", &self.rank())
+            .field("local_size", &self.local_size())
+            .field("remote_size", &self.remote_size())
+            .finish()
+    }
+}

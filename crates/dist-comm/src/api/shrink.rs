@@ -1,0 +1,72 @@
+//! Going on after a failure, with the ranks that are left.
+
+use super::Communicator;
+use crate::call::{Call, Fingerprint, Kind};
+use crate::error::Result;
+use crate::group::Group;
+
+/// How far the ranks have come, from [`Communicator::agree_on_step`]. It is the same on all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The last step that every rank has completed.
+    pub earliest: u64,
+    /// The last step that any rank has completed.
+    pub latest: u64,
+    /// The lowest rank that has completed `latest`, and so can broadcast its state to the rest.
+    pub ahead: usize,
+}
+
+/// Recovery.
+impl Communicator {
+    /// Agrees with the other survivors on who is left, and returns their communicator, in their old
+    /// order. Every rank that is left must call it, and this communicator is of no use afterwards.
+    ///
+    /// All ranks that get `Ok` get the same communicator. A rank that dies in the midst of the
+    /// agreement may be in it; its first call then fails, and the survivors shrink it in turn. A rank
+    /// that is alive but does not call is waited for, or left out after the operation timeout.
+    ///
+    /// ```
+    /// # use dist_comm::{Communicator, Op};
+    /// let mut world = Communicator::alone();
+    /// let mut ranks = [1u32];
+    /// while world.all_reduce(&mut ranks, Op::Sum).is_err() {
+    ///     (world, ranks) = (world.shrink()?, [1]);
+    /// }
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the others have given this rank up, or if the ranks that it still hears from are outnumbered
+    /// by silent ones, which may be going on by themselves. Then this rank should exit.
+    #[track_caller]
+    pub fn shrink(&self) -> Result<Self> {
+        let (group, call) = (self.group(), Call::unnumbered(Kind::Shrink, self.caller().site));
+        if let Some(ring) = group.mlx_ring() {
+            return Err(ring.call(group, call).unsupported("shrink"));
+        }
+        let lease = self.lease()?;
+        let roster = group.elect_survivors(&call).map_err(|kind| group.error(kind, Some(call)))?;
+        // The other survivors may hold it already, so it is returned even if it has failed.
+        let survivors = Group::form(roster, call, group.roster.node.options.op_timeout).0;
+        Ok(Self::new(survivors, lease).with_order(self.order))
+    }
+
+    /// Compares the last step that each rank has completed.
+    ///
+    /// A call that a failure interrupts may succeed on some ranks and fail on others, so after a
+    /// [`shrink`](Self::shrink) some survivors can be a step ahead. Either go back to the
+    /// [`earliest`](Progress::earliest) step, or fetch the state of the rank that is
+    /// [`ahead`](Progress::ahead).
+    #[track_caller]
+    pub fn agree_on_step(&self, completed: u64) -> Result<Progress> {
+        let (fingerprint, mut steps) = (Fingerprint::new(Kind::AgreeOnStep), vec![0; self.size()]);
+        self.block_on(self.caller().all_gather_as(fingerprint, &[completed], &mut steps, None))?;
+        let ahead = (0..steps.len()).rev().max_by_key(|&rank| steps[rank]).unwrap_or(0);
+        Ok(Progress {
+            earliest: steps.iter().fold(completed, |a, &b| a.min(b)),
+            latest: steps[ahead],
+            ahead,
+        })
+    }
+}

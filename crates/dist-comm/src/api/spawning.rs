@@ -1,0 +1,144 @@
+//! How a communicator takes in a new world of children. Starting processes is another crate's job.
+//!
+//! 1. The root gives the children an invitation: the job's secret, and where the parents listen.
+//! 2. The children join their own world with that secret, and reply with where they listen.
+//! 3. Every parent admits the children. Only then are those released, so no call of theirs is turned away.
+//! 4. Both sides form one communicator, and the parents agree on whether that worked.
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Instant;
+
+use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
+
+use super::caller::Caller;
+use super::{Communicator, InterCommunicator, zeroed_vec};
+use crate::call::{Call, Fingerprint, Kind};
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::Options;
+use crate::process::{self, Invitation, Lease, Reply, Roster};
+
+pub use crate::process::leave_all;
+
+/// The root's way to its children. An error is the text that every parent gets.
+pub trait Nursery {
+    /// Starts the children, and gives them `invitation`.
+    fn start(&mut self, invitation: &[u8]) -> Result<(), String>;
+    /// Waits a moment for their reply.
+    fn reply(&mut self) -> Result<Option<Vec<u8>>, String>;
+    /// Lets them go on.
+    fn release(&mut self) -> Result<(), String>;
+}
+
+/// The parents' side. Only the root's `nursery` is used. If it fails, `parents` stays usable.
+///
+/// A world of one has no sockets, so for the children's sake it joins another, with `options`.
+#[track_caller]
+pub fn accept(
+    parents: &Communicator,
+    root: usize,
+    nursery: &mut dyn Nursery,
+    options: Options,
+) -> Result<InterCommunicator> {
+    let (caller, fingerprint) = (parents.caller(), Fingerprint::new(Kind::Spawn).root(root));
+    let (call, deadline) =
+        (Call { fingerprint, seq: 0, site: caller.site }, options.join_deadline());
+    if let Err(reason) = caller.check_root(root) {
+        return Err(parents.group().refuse(fingerprint, caller.site, reason));
+    }
+    let talk = Talk { parents, caller, call, root };
+    let (own, mut lease, mut listening) = (&parents.group().roster, parents.lease()?, None);
+    if let Some(ring) = parents.group().mlx_ring() {
+        return Err(ring.call(parents.group(), call).unsupported("spawn"));
+    }
+    if !own.node.is_listening() {
+        let mut exchange = StoreExchange::new(MemoryStore::new(), 0, 1);
+        let joined = process::join(&mut exchange, options, deadline, None)?;
+        (listening, lease) = (Some(joined.0), joined.1);
+    }
+    let own = listening.as_ref().unwrap_or(own);
+
+    talk.root_says(|| nursery.start(&Invitation::new(own).encode()).map(|()| Vec::new()))?;
+    // Many short calls, so that a slow child trips no operation timeout, and a parent's death is seen.
+    let mut reply = Vec::new();
+    while reply.is_empty() {
+        reply = talk.root_says(|| nursery.reply().map(Option::unwrap_or_default))?;
+    }
+    let both = Reply::decode(&reply)?.admit(own);
+    talk.root_says(|| Ok(Vec::new()))?;
+    talk.root_says(|| nursery.release().map(|()| Vec::new()))?;
+    let formed = connect(both, lease, call, deadline);
+
+    let mut failed = vec![false; parents.size()];
+    parents.block_on(caller.all_gather_as(fingerprint, &[formed.is_err()], &mut failed, None))?;
+    if let Some(witness) = failed.iter().position(|&failed| failed) {
+        let reason = formed.as_ref().err().map(|error| error.kind().to_string());
+        Talk { root: witness, ..talk }.root_says(|| Err(reason.unwrap_or_default()))?;
+    }
+    formed
+}
+
+/// The children's side. Returns their own world, and the way to their parents.
+///
+/// `reply` is given what rank 0 must pass to [`Nursery::reply`], and waits for [`Nursery::release`].
+#[track_caller]
+pub fn join(
+    exchange: &mut dyn Exchange,
+    options: Options,
+    invitation: &[u8],
+    reply: impl FnOnce(&[u8]) -> Result<()>,
+) -> Result<(Communicator, InterCommunicator)> {
+    let (invitation, deadline) = (Invitation::decode(invitation)?, options.join_deadline());
+    let call = Call::unnumbered(Kind::Join, Location::caller());
+    let (roster, lease) = process::join(exchange, options, deadline, Some(&invitation))?;
+    let limit = deadline.saturating_duration_since(Instant::now());
+    let world = Communicator::form(roster, Arc::clone(&lease), call, Some(limit))?;
+    let own = &world.group().roster;
+    reply(&Reply::new(&invitation, own).encode())?;
+    let parents = connect(invitation.accept(own), lease, call, deadline)?;
+    Ok((world, parents))
+}
+
+fn connect(
+    both: Roster,
+    lease: Arc<Lease>,
+    call: Call,
+    deadline: Instant,
+) -> Result<InterCommunicator> {
+    let limit = deadline.saturating_duration_since(Instant::now());
+    // Both sides must make the same call, although one is in `spawn` and the other in `init`.
+    let call = Call::unnumbered(Kind::Spawn, call.site);
+    Communicator::form(both, lease, call, Some(limit)).map(InterCommunicator::new)
+}
+
+/// The parents' calls during one spawn.
+struct Talk<'a> {
+    parents: &'a Communicator,
+    caller: Caller<'a>,
+    call: Call,
+    root: usize,
+}
+
+impl Talk<'_> {
+    /// Runs `step` on the root, and gives every parent its result. It is a barrier too.
+    fn root_says(&self, step: impl FnOnce() -> Result<Vec<u8>, String>) -> Result<Vec<u8>> {
+        let Self { parents, caller, call, root } = *self;
+        let said = if parents.rank() == root { step() } else { Ok(Vec::new()) };
+        let is_error = said.is_err();
+        let mut bytes = said.unwrap_or_else(String::into_bytes);
+        let mut header = [u64::from(is_error), bytes.len() as u64];
+        parents.block_on(caller.broadcast_as(call.fingerprint, &mut header, root))?;
+        let fail = |kind| -> Error { parents.group().error(kind, Some(call)) };
+        if parents.rank() != root {
+            bytes = zeroed_vec(header[1] as usize)
+                .map_err(|kind| fail(parents.group().fail_with(kind)))?;
+        }
+        if !bytes.is_empty() {
+            parents.block_on(caller.broadcast_as(call.fingerprint, &mut bytes, root))?;
+        }
+        match header[0] {
+            0 => Ok(bytes),
+            _ => Err(fail(ErrorKind::Spawn(String::from_utf8_lossy(&bytes).into_owned()))),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A rank's side of a shrink: it stands in the election, and waits for the roster of the survivors.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::TryRecvError;
+
+use super::{Cause, Group};
+use crate::call::Call;
+use crate::control::{Ballot, Candidacy, Command, Fact, Note, Standing, Verdict};
+use crate::error::ErrorKind;
+use crate::lock;
+use crate::process::Roster;
+use crate::progress::{block_on, until};
+
+/// Ranks that know of no failure get this long to finish their calls and follow, before those fail.
+const REVOKE_AFTER: Duration = Duration::from_millis(500);
+const REVOKED: &str = "it called shrink, so every rank that is left must";
+
+/// How the shrinks of one communicator have gone.
+#[derive(Default)]
+pub(super) struct Shrinks {
+    begun: u64,
+    /// Repeated from then on. A rank that was left out could otherwise try again, and go on alone.
+    refusal: Option<ErrorKind>,
+}
+
+impl Group {
+    /// The roster is the same on every rank that gets one. The group has failed afterwards.
+    pub(crate) fn elect_survivors(&self, call: &Call) -> Result<Roster, ErrorKind> {
+        let Roster { node, rank, members, .. } = &self.roster;
+        node.inject_fault();
+        let mut shrinks = lock(&self.shrinks);
+        let closed = self.failure().filter(|kind| matches!(kind, ErrorKind::Closed));
+        if let Some(refusal) = node.fate.get().or(closed).or(shrinks.refusal.as_ref()) {
+            return Err(refusal.clone());
+        }
+        shrinks.begun += 1;
+        let old = self.roster.context();
+        let ballot = Ballot { old, new: old.successor(shrinks.begun) };
+        let verdict = match members.len() {
+            1 => Ok(Vec::new()),
+            _ => self.stand(ballot, call),
+        };
+        self.fail_here(ErrorKind::PeerFailed {
+            peer: self.roster.peer(*rank),
+            reason: REVOKED.into(),
+        });
+        let left_out = verdict.inspect_err(|kind| shrinks.refusal = Some(kind.clone()))?;
+        let ranks = (0..members.len()).filter(|rank| left_out.binary_search(rank).is_err());
+        Ok(self.roster.select(ballot.new, ranks))
+    }
+
+    /// Returns the ranks that are left out, in order.
+    fn stand(&self, ballot: Ballot, call: &Call) -> Result<Vec<usize>, ErrorKind> {
+        let Roster { node, rank, members, .. } = &self.roster;
+        // Both ends of a broken link may be well, but they cannot be in one communicator again.
+        if let Some(ErrorKind::PeerUnreachable { peer, .. }) = self.failure()
+            && members.get(peer.rank).is_some_and(|member| !member.has_departed())
+        {
+            let note = Note::Out { rank: peer.rank, standing: Standing::Absent };
+            node.tell_control(Command::Announce(Fact::Vote(ballot, note)));
+        }
+        let (start, (sender, verdict)) = (node.clock.now(), crossbeam_channel::bounded(1));
+        node.tell_control(Command::Shrink(Candidacy {
+            ballot,
+            rank: *rank,
+            members: members.iter().map(Arc::clone).collect(),
+            deadline: node.options.op_timeout.map(|limit| start.saturating_add(limit)),
+            verdict: sender,
+        }));
+        let place = call.to_string();
+        lock(&self.journal).stalled.push(place.clone());
+        let wait = until(|| {
+            if self.failure().is_none() && node.clock.now() >= start + REVOKE_AFTER {
+                self.fail(Cause::Failed(*rank, REVOKED.into()));
+            }
+            match verdict.try_recv() {
+                Err(TryRecvError::Empty) => node.fate.get().map(|_| None),
+                verdict => Some(verdict.ok()),
+            }
+        });
+        let verdict = block_on(node, wait);
+        lock(&self.journal).stalled.retain(|other| *other != place);
+        match verdict {
+            Some(Verdict::GoOn { left_out }) => Ok(left_out),
+            Some(Verdict::LeftOut) => Err(ErrorKind::LeftOut),
+            Some(Verdict::NoQuorum { absent }) => Err(ErrorKind::NoQuorum {
+                absent: absent.into_iter().map(|rank| self.roster.peer(rank)).collect(),
+            }),
+            None => Err(node.fate.get().cloned().unwrap_or(ErrorKind::Closed)),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What parents and the children that they spawn tell each other, to become known to one another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::record::{self, OTHER_BUILD};
+use super::{Member, Roster};
+use crate::control::{Command, Secret};
+use crate::error::{ErrorKind, Result};
+use crate::id::ContextId;
+
+/// From the root to the children.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    pub(super) secret: Secret,
+    pub(super) beat: Duration,
+    pub(super) parents: Vec<Arc<Member>>,
+    root: usize,
+    /// Of the communicator of both sides.
+    context: ContextId,
+}
+
+/// From the children to every parent.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Reply {
+    beat: Duration,
+    children: Vec<Arc<Member>>,
+    context: ContextId,
+}
+
+impl Invitation {
+    /// `parents` is the root's roster, on a node that listens.
+    pub(crate) fn new(parents: &Roster) -> Self {
+        let node = &parents.node;
+        let (secret, beat) = node.terms();
+        let context = node.me.id.context(node.next_serial());
+        Self { secret, beat, parents: parents.members.clone(), root: parents.rank, context }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        record::encode(self)
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        decode(bytes, "parents", |this: &Self| this.parents.get(this.root).map(|_| &this.parents))
+    }
+
+    /// The parent on whose host the children run.
+    pub(super) fn root(&self) -> &Member {
+        &self.parents[self.root]
+    }
+
+    /// The roster of both sides, for a child. Its join has admitted the parents already.
+    pub(crate) fn accept(self, children: &Roster) -> Roster {
+        let rank = self.parents.len() + children.rank;
+        connect(children, self.context, rank, [&self.parents, &children.members], self.beat)
+    }
+}
+
+impl Reply {
+    pub(crate) fn new(invitation: &Invitation, children: &Roster) -> Self {
+        let (_, beat) = children.node.terms();
+        Self { beat, children: children.members.clone(), context: invitation.context }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        record::encode(self)
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        decode(bytes, "children", |this: &Self| Some(&this.children))
+    }
+
+    /// The roster of both sides, for a parent.
+    pub(crate) fn admit(self, parents: &Roster) -> Roster {
+        connect(parents, self.context, parents.rank, [&parents.members, &self.children], self.beat)
+    }
+}
+
+fn decode<T: DeserializeOwned>(
+    bytes: &[u8],
+    from: &str,
+    members: impl Fn(&T) -> Option<&Vec<Arc<Member>>>,
+) -> Result<T> {
+    let can_be_called = |value: &T| {
+        members(value).is_some_and(|all| all.iter().all(|member| !member.addresses.is_empty()))
+    };
+    let refusal = || ErrorKind::Spawn(format!("the {from} have {OTHER_BUILD}")).into();
+    record::decode(bytes).filter(can_be_called).ok_or_else(refusal)
+}
+
+fn connect(
+    own: &Roster,
+    context: ContextId,
+    rank: usize,
+    sides: [&[Arc<Member>]; 2],
+    beat: Duration,
+) -> Roster {
+    let mut both = Roster::new(Arc::clone(&own.node), context, rank, sides.concat());
+    both.border = Some(sides[0].len());
+    let (ring, guests) = (both.members.clone(), both.remote());
+    own.node.tell_control(Command::Admit { ring, own_place: rank, guests, beat });
+    both
+}

@@ -1,0 +1,92 @@
+//! The order and the seeds of a data set's samples, as pure functions of the job's seed.
+//!
+//! These values are the same on every machine and in every release, since users' results depend on them.
+
+use crate::id::digest;
+
+/// A data set's samples, shuffled anew in each epoch, with a seed for each. It knows no rank.
+///
+/// ```
+/// # use dist_comm::{Samples, Shards};
+/// let (samples, shards) = (Samples::new(50_000, 42), Shards::new(8)?);
+/// let (epoch, shard, batch) = (3, 5, 128..192);
+/// for position in shards.samples(shard, batch) {
+///     let index = samples.shuffled(epoch, position).unwrap();
+///     let seed_for_dropout = samples.seed(epoch, index);
+/// }
+/// # Ok::<(), dist_comm::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Samples {
+    count: u64,
+    seed: u64,
+}
+
+const FEISTEL_ROUNDS: u64 = 8;
+/// What a hash is for. The rounds of the shuffle follow.
+const SAMPLE_SEED: u64 = 0;
+
+impl Samples {
+    /// A data set of `count` samples, in a job with this `seed`.
+    pub fn new(count: u64, seed: u64) -> Self {
+        Self { count, seed }
+    }
+
+    /// How many there are.
+    pub fn count(self) -> u64 {
+        self.count
+    }
+
+    /// The index of the sample at `position` in the epoch's order, or `None` past its end. Each sample
+    /// comes once in an epoch, and no table is kept.
+    pub fn shuffled(self, epoch: u64, position: u64) -> Option<u64> {
+        // A Feistel network permutes a power of four; values past the end go through it again.
+        let half = self.count.checked_ilog2()? / 2 + 1;
+        let mask = (1 << half) - 1;
+        let permute = |value: u64| {
+            let round =
+                |(left, right), round| (right, left ^ self.hash(round, epoch, right) & mask);
+            let (left, right) = (1..=FEISTEL_ROUNDS).fold((value >> half, value & mask), round);
+            left << half | right
+        };
+        let walk = std::iter::successors(Some(position), |&value| Some(permute(value)));
+        (position < self.count).then_some(walk)?.skip(1).find(|&index| index < self.count)
+    }
+
+    /// The seed for whatever is random about the sample with this global `index` in this epoch.
+    pub fn seed(self, epoch: u64, index: u64) -> u64 {
+        self.hash(SAMPLE_SEED, epoch, index)
+    }
+
+    fn hash(self, purpose: u64, epoch: u64, value: u64) -> u64 {
+        u64::from_le(digest(
+            [purpose, self.seed, epoch, value].map(u64::to_le_bytes).as_flattened(),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(count: u64, seed: u64, epoch: u64) -> Vec<u64> {
+        (0..).map_while(|position| Samples::new(count, seed).shuffled(epoch, position)).collect()
+    }
+
+    #[test]
+    fn each_sample_comes_once_in_an_epoch() {
+        for count in (0..70).chain([255, 256, 257, 1000]) {
+            let mut all = order(count, 7, 1);
+            all.sort_unstable();
+            assert!(all.into_iter().eq(0..count), "{count}");
+        }
+        assert!(Samples::new(u64::MAX, 0).shuffled(0, u64::MAX - 1).is_some());
+        assert!(order(100, 7, 0) != order(100, 7, 1) && order(100, 7, 0) != order(100, 8, 0));
+    }
+
+    #[test]
+    fn orders_and_seeds_never_change() {
+        assert_eq!(order(10, 42, 3), [5, 3, 4, 8, 1, 6, 0, 9, 2, 7]);
+        assert_eq!(Samples::new(10, 42).seed(3, 9), 817_974_315_748_311_175);
+    }
+}

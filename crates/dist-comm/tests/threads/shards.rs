@@ -1,0 +1,106 @@
+//! Reductions over logical shards, against a fold in one thread.
+
+use dist_comm::{Communicator, ErrorKind, Op, Operator, Plain, Shards, bf16};
+
+use crate::world::{Layout, everywhere, run};
+
+/// Values of many magnitudes, so that another order of sums would give other bits.
+pub fn value(leaf: usize, index: usize) -> f32 {
+    let bits = (leaf as u32 * 7919 + index as u32 + 1).wrapping_mul(0x9e37_79b9);
+    (bits >> 8) as f32 / (1 << (bits % 23)) as f32 * if bits & 64 == 0 { 1.0 } else { -1.0 }
+}
+
+/// The pairwise tree, level by level.
+pub fn tree<T: Copy>(leaves: impl Iterator<Item = T>, op: impl Fn(T, T) -> T) -> T {
+    let mut level: Vec<_> = leaves.collect();
+    while level.len() > 1 {
+        level = level.chunks(2).map(|pair| pair.iter().copied().reduce(&op).unwrap()).collect();
+    }
+    level[0]
+}
+
+fn check<T: Plain>(
+    world: &Communicator,
+    (count, len): (usize, usize),
+    op: impl Operator<T>,
+    input: impl Fn(usize, usize) -> T,
+    expected: impl Fn(usize) -> T,
+) {
+    let mut reducer = world.shard_reducer(Shards::new(count).unwrap(), op);
+    let expected: Vec<_> = (0..len).map(expected).collect();
+    for _ in 0..2 {
+        for shard in reducer.shards() {
+            reducer.add(&(0..len).map(|index| input(shard, index)).collect::<Vec<_>>()).unwrap();
+        }
+        let mut output = vec![T::zeroed(); len];
+        reducer.all_reduce(&mut output).unwrap();
+        let [ours, expected] = [&output, &expected].map(|all| bytemuck::cast_slice::<T, u8>(all));
+        assert!(ours == expected, "{count} shards of {len} on {} ranks", world.size());
+    }
+}
+
+fn check_sum(world: &Communicator, count: usize, len: usize) {
+    let sum = |index| tree((0..count).map(|shard| value(shard, index)), |a, b| a + b);
+    check(world, (count, len), Op::Sum, value, sum);
+}
+
+#[test]
+fn the_bits_are_those_of_the_tree_on_any_number_of_ranks() {
+    everywhere(&[1, 2, 3, 4, 5, 8], |world| {
+        for (count, len) in [(1, 5), (2, 0), (5, 1), (7, 33), (8, 100), (13, 7), (16, 3), (37, 19)]
+        {
+            check_sum(&world, count, len);
+
+            let half = |shard, index| bf16::from_f32(value(shard, index));
+            let sum =
+                |index| tree((0..count).map(|shard| half(shard, index).to_f32()), |a, b| a + b);
+            let mean = |index| bf16::from_f32(sum(index) * (1.0 / count as f64) as f32);
+            check(&world, (count, len), Op::Mean, half, mean);
+
+            // Neither commutative nor associative, so only the very tree gives this.
+            let mix = |left: u64, right: u64| left.wrapping_mul(31) ^ right.rotate_left(7);
+            let word = |shard: usize, index: usize| (shard * 1000 + index) as u64;
+            check(&world, (count, len), mix, word, |index| {
+                tree((0..count).map(|shard| word(shard, index)), mix)
+            });
+        }
+    });
+}
+
+#[test]
+fn a_long_buffer_goes_in_chunks() {
+    for layout in [Layout::Shm, Layout::Pairs] {
+        run(layout, 3, |world| check_sum(&world, 7, 400_001));
+    }
+}
+
+#[test]
+fn misuse_is_refused_by_name() {
+    assert!(Shards::new(0).unwrap_err().to_string().contains("not 0"));
+    let mut reducer = Communicator::alone().shard_reducer(Shards::new(2).unwrap(), Op::Sum);
+    let refusal = |result: dist_comm::Result<()>, text| {
+        assert!(result.unwrap_err().to_string().contains(text))
+    };
+    reducer.add(&[1u8, 2]).unwrap();
+    refusal(reducer.add(&[1]), "has 1 elements, but the first shard's value had 2");
+    refusal(reducer.all_reduce(&mut [0, 0]), "shard 1 has not been added");
+    (0..2).for_each(|_| reducer.add(&[3]).unwrap());
+    refusal(reducer.add(&[3]), "have all been added");
+    let mut sum = [0];
+    reducer.all_reduce(&mut sum).unwrap();
+    assert_eq!(sum, [6]);
+}
+
+#[test]
+fn ranks_must_agree_on_the_number_of_shards() {
+    everywhere(&[2], |world| {
+        let mut reducer = world.shard_reducer(Shards::new(4 + world.rank()).unwrap(), Op::Sum);
+        reducer.shards().for_each(|_| reducer.add(&[1f32]).unwrap());
+        let error = reducer.all_reduce(&mut [0.0]).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::Mismatch { .. }), "{error}");
+        assert!(
+            ["4 shards", "5 shards"].iter().all(|text| error.to_string().contains(text)),
+            "{error}"
+        );
+    });
+}

@@ -1,0 +1,114 @@
+//! Survivors that go on. Real deaths, stops and partitions are in the multi-process tests.
+
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use dist_comm::{Communicator, ErrorKind, Fault, Op, Options};
+
+use crate::world::{LAYOUTS, everywhere, join};
+
+/// Shrinks until a call works. Returns the survivors' first ranks, or `None` on a rank that died.
+fn survive(mut world: Communicator, calls: usize) -> Option<Vec<usize>> {
+    let first_rank = world.rank();
+    let attempt = |world: &Communicator| {
+        (0..calls).try_for_each(|_| world.all_reduce(&mut vec![1f32; 50_000], Op::Sum))?;
+        let mut ranks = vec![0; world.size()];
+        world.all_gather(&[first_rank], &mut ranks).map(|()| ranks)
+    };
+    loop {
+        match attempt(&world) {
+            Ok(ranks) => return Some(ranks),
+            Err(_) => world = world.shrink().ok()?,
+        }
+    }
+}
+
+#[test]
+fn survivors_keep_their_order_whoever_dies_in_whichever_call() {
+    // The second death strikes in a collective, on entering the shrink, or after it.
+    let cases =
+        [[(0, 1), (4, 1)], [(0, 0), (1, 1)], [(2, 1), (0, 2)], [(4, 0), (3, 2)], [(1, 2), (0, 5)]];
+    for layout in LAYOUTS {
+        for deaths in cases {
+            let options = |rank| {
+                let fault = move |call| {
+                    if deaths.contains(&(rank, call)) { Fault::Die } else { Fault::None }
+                };
+                layout.options(rank).on_call(fault)
+            };
+            let joined = Barrier::new(5);
+            let outcomes = join(5, options, move |world| {
+                joined.wait();
+                survive(world.unwrap(), 4)
+            });
+            let left: Vec<_> =
+                (0..5).filter(|&rank| deaths.iter().all(|death| death.0 != rank)).collect();
+            for (rank, outcome) in outcomes.iter().enumerate() {
+                assert_eq!(
+                    outcome.as_ref(),
+                    left.contains(&rank).then_some(&left),
+                    "{layout:?}, {deaths:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_left_or_closed_is_left_out() {
+    everywhere(&[2, 4], |world| {
+        let part = world.duplicate().unwrap();
+        if world.rank() == 0 {
+            part.close();
+        } else {
+            assert_eq!(survive(part, 1), Some((1..world.size()).collect()));
+        }
+        world.barrier().unwrap();
+        if world.rank() > 0 {
+            let others = (1..world.size()).collect();
+            assert_eq!(survive(world, 1), Some(others));
+        }
+    });
+}
+
+#[test]
+fn a_shrink_interrupts_ranks_that_know_of_no_failure() {
+    everywhere(&[3], |world| {
+        if world.rank() > 0 {
+            let error = world.recv(&mut [0u8], 0, 0).unwrap_err();
+            assert!(error.to_string().contains("called shrink"), "{error}");
+        }
+        // The old communicator may be shrunk again, but is of no other use.
+        for _ in 0..2 {
+            let all = world.shrink().unwrap();
+            assert_eq!((all.rank(), all.size()), (world.rank(), 3));
+            all.barrier().unwrap();
+        }
+        assert!(world.barrier().is_err());
+    });
+}
+
+#[test]
+fn a_rank_that_does_not_call_in_time_is_left_out_for_good() {
+    let (options, done) =
+        (|_| Options::default().op_timeout(Duration::from_secs(2)), Arc::new(Barrier::new(3)));
+    join(3, options, move |world| {
+        let world = world.unwrap();
+        if world.rank() > 0 {
+            assert_eq!(world.shrink().unwrap().size(), 2);
+        }
+        done.wait();
+        for _ in (0..2).filter(|_| world.rank() == 0) {
+            let error = world.shrink().unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::LeftOut), "{error}");
+        }
+    });
+}
+
+#[test]
+fn ranks_agree_on_who_is_ahead() {
+    everywhere(&[4], |world| {
+        let progress = world.agree_on_step([7, 8, 8, 0][world.rank()]).unwrap();
+        assert_eq!((progress.earliest, progress.latest, progress.ahead), (0, 8, 1));
+    });
+}

@@ -1,0 +1,71 @@
+//! Going on when a rank is lost: the survivors shrink, perhaps spawn a replacement, and catch up.
+
+use std::process::Command;
+
+use anyhow::Result;
+use distworld::Comm;
+
+use crate::adam::Adam;
+use crate::model::{Model, WEIGHTS};
+use crate::say;
+
+/// All that training changes. Every rank has the same after the same step.
+#[derive(Clone)]
+pub struct State {
+    /// How many steps are complete.
+    pub step: u64,
+    pub model: Model,
+    adam: Adam,
+}
+
+impl State {
+    pub fn new(seed: u64) -> State {
+        State { step: 0, model: Model::new(seed), adam: Adam::new(WEIGHTS) }
+    }
+
+    pub fn advance(&mut self, gradient: &[f32], rate: f32) {
+        self.adam.step(&mut self.model.weights, gradient, rate);
+        self.step += 1;
+    }
+
+    /// The step that a death interrupted may have succeeded on some ranks, and a newcomer has done none.
+    pub fn catch_up(&mut self, world: &Comm) -> Result<()> {
+        let progress = world.agree_on_step(self.step)?;
+        if progress.earliest < progress.latest {
+            // Into a copy, since another death may interrupt this too.
+            let mut latest = State { step: progress.latest, ..self.clone() };
+            world.broadcast(&mut latest.model.weights, progress.ahead)?;
+            world.broadcast(&mut latest.adam.moments, progress.ahead)?;
+            world.broadcast(&mut latest.adam.decayed, progress.ahead)?;
+            *self = latest;
+        }
+        Ok(())
+    }
+}
+
+/// The world that goes on after `error`.
+pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> Result<Comm> {
+    let survivors = world.shrink()?;
+    let lost = world.size() - survivors.size();
+    if lost == 0 {
+        return Err(error.into());
+    }
+    say(&survivors, format!("{}; {} rank(s) are left", error.kind(), survivors.size()))?;
+    if !should_replace {
+        return Ok(survivors);
+    }
+    let mut this_program = Command::new(std::env::current_exe()?);
+    this_program.args(std::env::args_os().skip(1));
+    match survivors.spawn(0, this_program, lost) {
+        Ok(children) => Ok(children.merge(false)?),
+        Err(error) => {
+            say(&survivors, format!("no replacement: {}", error.kind())).map(|()| survivors)
+        }
+    }
+}
+
+/// Ends this process as an out-of-memory kill would.
+pub fn die() -> Result<()> {
+    use rustix::process::{Signal, getpid, kill_process};
+    Ok(kill_process(getpid(), Signal::KILL)?)
+}

@@ -1,0 +1,150 @@
+//! Survivors go on after real deaths and stops, with and without our supervisor.
+
+use std::process::Command;
+
+use dist_tests::elastic::{assert_survived, await_ready, ready_pid};
+use dist_tests::joining::free_port;
+use dist_tests::{Process, Signal, distworld, rank, rank_path, run, send_signal};
+
+/// Ranks with no supervisor. Rank 0 hosts the store.
+fn by_hand(size: usize, backend: &str, args: &[&str]) -> Vec<Process> {
+    let store = format!("tcp://127.0.0.1:{}", free_port());
+    let start = |number: usize| {
+        let mut command = rank("survive");
+        command.args(args).env("DIST_RANK", number.to_string()).env("DIST_WORLD", size.to_string());
+        command.env("DIST_RENDEZVOUS", &store).env("DIST_BACKEND", backend);
+        Process::spawn(command.env("DIST_PEER_TIMEOUT", "4"))
+    };
+    let ranks: Vec<_> = (0..size).map(start).collect();
+    await_ready(&ranks);
+    ranks
+}
+
+/// Returns the other ranks.
+fn assert_only(ranks: Vec<Process>, survivors: &[usize]) -> Vec<Process> {
+    let finish = |(rank, process): (usize, Process)| {
+        if !survivors.contains(&rank) {
+            return Some(process);
+        }
+        assert_survived(&process.finish(), rank, survivors);
+        None
+    };
+    ranks.into_iter().enumerate().filter_map(finish).collect()
+}
+
+#[test]
+fn rank_0_dies_and_its_successor_dies_during_the_shrink() {
+    for backend in ["shm", "tcp"] {
+        let ranks = by_hand(5, backend, &["3", "1"]);
+        ranks[0].signal(Signal::KILL);
+        assert_only(ranks, &[2, 3, 4]);
+    }
+}
+
+#[test]
+fn deaths_at_any_moment_of_a_shrink_are_survived() {
+    for round in 0..12 {
+        let ranks = by_hand(6, ["shm", "tcp"][round % 2], &["3"]);
+        let victims = [[0, 1, 2], [5, 0, 3], [2, 4, 0]][round % 3];
+        for victim in victims {
+            ranks[victim].signal(Signal::KILL);
+            std::thread::sleep(std::time::Duration::from_micros(400 * round as u64));
+        }
+        assert_only(ranks, &(0..6).filter(|rank| !victims.contains(rank)).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn one_rank_outlives_all_the_rest() {
+    let ranks = by_hand(8, "tcp", &["1"]);
+    (0..8).filter(|&rank| rank != 5).for_each(|rank| ranks[rank].signal(Signal::KILL));
+    assert_only(ranks, &[5]);
+}
+
+#[test]
+fn a_stopped_rank_that_comes_back_gets_an_error() {
+    let worlds = ["shm", "tcp"].map(|backend| by_hand(3, backend, &["2"]));
+    worlds.iter().for_each(|ranks| ranks[0].signal(Signal::STOP));
+    for ranks in worlds {
+        let stopped = assert_only(ranks, &[1, 2]).remove(0);
+        stopped.signal(Signal::CONT);
+        stopped.finish().assert_code(1).assert_stderr("gave this one up");
+    }
+}
+
+#[test]
+fn a_minority_does_not_go_on() {
+    let mut ranks = by_hand(3, "tcp", &["1"]);
+    ranks[..2].iter().for_each(|rank| rank.signal(Signal::STOP));
+    ranks.remove(2).finish().assert_code(1).assert_stderr("no majority").assert_stderr("rank 1 on");
+}
+
+fn supervised(options: &[&str], left: &str) -> Command {
+    let mut command = distworld();
+    command.arg("run").args(options).arg("--").arg(rank_path()).args(["survive", left]);
+    command.env("DIST_PEER_TIMEOUT", "4");
+    command
+}
+
+fn strike(job: &Process, size: usize, victims: &[usize], signal: Signal) {
+    job.wait_for_lines("is ready", size);
+    victims.iter().for_each(|&rank| send_signal(ready_pid(job, rank), signal));
+}
+
+#[test]
+fn the_supervisor_lets_a_job_live_on_with_its_minimum() {
+    for signal in [Signal::KILL, Signal::STOP] {
+        let job = Process::spawn(&mut supervised(&["-n", "4", "--min-ranks", "3"], "3"));
+        strike(&job, 4, &[0], signal);
+        job.wait_for_no_survivors();
+        let job = job.finish();
+        (1..4).for_each(|rank| assert_survived(&job, rank, &[1, 2, 3]));
+        assert_eq!(
+            job.stderr.contains("killed by SIGKILL; the job goes on"),
+            signal == Signal::KILL,
+            "{job}"
+        );
+    }
+}
+
+#[test]
+fn below_its_minimum_a_job_ends() {
+    let job = Process::spawn(&mut supervised(&["-n", "4", "--min-ranks", "3"], "1"));
+    strike(&job, 4, &[1, 2], Signal::KILL);
+    job.finish().assert_code(137);
+    run(&mut supervised(&["-n", "2", "--min-ranks", "3"], "1"))
+        .assert_failure()
+        .assert_stderr("minimum of 3");
+}
+
+#[test]
+fn a_job_of_several_nodes_outlives_a_rank_and_a_whole_node() {
+    for (least, survives) in [("3", true), ("4", false)] {
+        let store = format!("127.0.0.1:{}", free_port());
+        let node = |index: &str| {
+            let options = [
+                "-n",
+                "2",
+                "--nodes",
+                "3",
+                "--node-rank",
+                index,
+                "--store",
+                &store,
+                "--min-ranks",
+                least,
+            ];
+            Process::spawn(&mut supervised(&options, if survives { "3" } else { "1" }))
+        };
+        let [first, second, third] = ["0", "1", "2"].map(node);
+        [&first, &second].into_iter().for_each(|node| strike(node, 2, &[], Signal::KILL));
+        strike(&third, 2, &[4], Signal::KILL);
+        first.signal(Signal::KILL);
+        for (node, rank) in [(second, 2), (third, 5)] {
+            match node.finish() {
+                node if survives => assert_survived(&node, rank, &[2, 3, 5]),
+                node => drop(node.assert_failure()),
+            }
+        }
+    }
+}
