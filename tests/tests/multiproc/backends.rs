@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dist_tests::joining::HostFile;
+use dist_tests::joining::{HostFile, assert_sums, free_port};
 use dist_tests::{Finished, Process, distworld, distworld_run, rank, run};
 use distworld::{Backend, Config, Key, init_with};
 
@@ -203,4 +203,36 @@ fn a_faulty_list_of_hosts_is_explained() {
         assert!(error.contains(why), "{error}");
     }
     assert_eq!(init_with([" localhost:1 "], 0, Config::new()).unwrap().size(), 1);
+}
+
+/// Two ranks with JACCL's variables, and a device that no host has.
+fn cabled_to_nothing(backend: &str) -> Vec<Finished> {
+    let (matrix, port) = (tempfile::NamedTempFile::new().unwrap(), free_port());
+    std::fs::write(&matrix, r#"[[null, "absent0"], ["absent0", null]]"#).unwrap();
+    let start = |index: &str| {
+        let mut rank = rank("join-sum");
+        rank.env("JACCL_RANK", index).env("JACCL_IBV_DEVICES", matrix.path());
+        rank.env("JACCL_COORDINATOR", format!("127.0.0.1:{port}")).env("DIST_BACKEND", backend);
+        Process::spawn(&mut rank)
+    };
+    ["0", "1"].map(start).map(Process::finish).into()
+}
+
+#[test]
+fn asking_for_absent_rdma_by_name_is_an_error_with_the_reason() {
+    for rank in cabled_to_nothing("jaccl") {
+        rank.assert_code(1)
+            .assert_stderr("rank 0 on ")
+            .assert_stderr("cannot use the rdma backend");
+        let reasons = ["this host has no RDMA device", "install rdma-core"];
+        assert!(reasons.iter().any(|reason| rank.stderr.contains(reason)), "{rank}");
+    }
+}
+
+#[test]
+fn any_backend_does_without_absent_rdma_and_says_so_once() {
+    let output: String =
+        cabled_to_nothing("any").iter().map(|rank| rank.assert_success().to_string()).collect();
+    assert_sums(&output, 2, 1);
+    assert_eq!(output.matches("cannot use RDMA").count(), 1, "{output}");
 }

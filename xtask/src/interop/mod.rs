@@ -6,17 +6,23 @@
 mod generate;
 pub mod packages;
 mod slurm;
+pub mod soft_roce;
 
 use anyhow::{Result, ensure};
 
 use self::slurm::Slurm;
+use self::soft_roce::Guest;
 use crate::command::{cargo, output, run};
 use crate::peers::{self, Peer};
 
 /// Debian packages for the default run.
-const PACKAGES: &[&str] = &["iproute2", "nftables", "slurmctld", "slurmd", "slurm-client", "munge"];
+const PACKAGES: &[&str] =
+    &["iproute2", "nftables", "slurmctld", "slurmd", "slurm-client", "munge", "libibverbs-dev"];
 /// What `--full` adds. Slurm's PMIx plugin loads the library by the name that `-dev` provides.
 const FULL_PACKAGES: &[&str] = &["openmpi-bin", "mpich", "libpmix-dev"];
+
+/// How the names of the tests begin that run in the soft-RoCE guest.
+const IN_GUEST: &str = "soft_roce::";
 
 /// Installs the peers, and runs the tests that need them or need root.
 #[derive(clap::Args)]
@@ -64,7 +70,18 @@ pub fn main(args: Args) -> Result<()> {
     if let Some(slurm) = &slurm {
         tests.env("INTEROP_SLURM_CONF", slurm.conf());
     }
-    run(&mut tests)
+    let names = listed.lines().filter_map(|line| line.strip_suffix(": test"));
+    let for_guest: Vec<_> = names.filter(|name| name.starts_with(IN_GUEST)).collect();
+    let guest = if for_guest.is_empty() { None } else { optional(Guest::install())? };
+    let Some(guest) = guest else { return run(&mut tests) };
+    let on_host = run(tests.args(["--skip", IN_GUEST]));
+    drop(slurm);
+
+    // Last and alone, since the emulator takes all the cores that it can get.
+    let mut tests = cargo(&["test", "--workspace", "--test", "interop", "--config"]);
+    tests.arg(guest.as_runner()?).args(["--", "--test-threads=1", "--exact"]).args(for_guest);
+    tests.args(args.full.then_some("--include-ignored")).args(&args.runner);
+    on_host.and(run(tests.env("PEERS", peers::folder())))
 }
 
 /// Outside CI, goes on without something that could not be set up.

@@ -49,6 +49,7 @@ pub(crate) fn pair(
             }
             Err(failure) => {
                 if let Failure::Here(why) = failure {
+                    let why = format!("{why} (the link was to rank {})", peer.world_rank);
                     let kind = ErrorKind::system("set up an RDMA link", io::Error::other(why));
                     node.groups().iter().for_each(|group| drop(group.fail_with(kind.clone())));
                     node.condemn(kind);

@@ -11,6 +11,7 @@ mod calls;
 mod elastic;
 mod faults;
 mod joining;
+mod rdma;
 mod soak;
 mod spawn;
 
@@ -28,6 +29,7 @@ const TOPICS: &[&[Scenario]] = &[
     faults::SCENARIOS,
     elastic::SCENARIOS,
     joining::SCENARIOS,
+    rdma::SCENARIOS,
     soak::SCENARIOS,
     spawn::SCENARIOS,
 ];
