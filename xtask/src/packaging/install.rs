@@ -4,11 +4,10 @@
 //! are compiled once.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::command::{cargo, output, root, run, target};
 
@@ -33,24 +32,17 @@ const USERS: [(&str, &str); 5] = [
 
 pub fn check() -> Result<()> {
     let outside = tempfile::tempdir()?;
-    // Failing would not be enough: some build scripts go on without a compiler, and use one if they can.
-    let (built, compiler) = (target()?.join("outside"), c_compiler()?);
-    fs::create_dir_all(&built)?;
-    fs::write(&compiler, "#!/bin/sh\necho \"$CARGO_PKG_NAME\" >> \"$0.callers\"\nexit 1\n")?;
-    fs::set_permissions(&compiler, fs::Permissions::from_mode(0o755))?;
+    from_git(&outside.path().join("git"))?;
+    from_packages(&outside.path().join("packages"))?;
 
-    let result = from_git(&outside.path().join("git"))
-        .and_then(|()| from_packages(&outside.path().join("packages")));
-    if let Ok(callers) = fs::read_to_string(compiler.with_extension("callers")) {
-        // So that the next check runs the build scripts again.
-        fs::remove_dir_all(built)?;
-        bail!("the default build must compile no C, but these crates ran a compiler:\n{callers}");
-    }
-    result
-}
-
-fn c_compiler() -> Result<PathBuf> {
-    Ok(target()?.join("outside/no-compiler"))
+    // Hiding the compiler would prove nothing: some build scripts use one only if they find one.
+    let built = target()?.join("outside/debug/build");
+    let archives = output(Command::new("find").arg(&built).args(["-name", "*.a"]))?;
+    ensure!(
+        archives.is_empty(),
+        "the default build compiled C; mend that, and remove:\n{archives}"
+    );
+    Ok(())
 }
 
 fn from_git(folder: &Path) -> Result<()> {
@@ -126,7 +118,7 @@ fn use_crates(folder: &Path, source: &str) -> Result<()> {
     run(distworld().args(["bench", "-n", "2", "--sizes", "1KiB", "--calls", "10"]))
 }
 
-/// Cargo in `folder`, as on a machine with no C compiler, building as cheaply as it can.
+/// Cargo in `folder`, building as cheaply as it can.
 fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
     fs::create_dir_all(folder)?;
     let mut outsider = cargo(&["--config=profile.dev.debug=false"]);
@@ -135,7 +127,6 @@ fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
             .map(|name| format!("--config=profile.dev.package.{name}.opt-level=0")),
     );
     outsider.current_dir(folder).env("CARGO_TARGET_DIR", target()?.join("outside"));
-    outsider.env("CC", c_compiler()?).env("CXX", c_compiler()?);
     outsider.env("CARGO_INCREMENTAL", "0").args(args);
     Ok(outsider)
 }

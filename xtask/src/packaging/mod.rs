@@ -24,7 +24,7 @@ enum Check {
     Api,
     /// Each feature builds alone
     Features,
-    /// From a git URL and from `cargo package`, with no C compiler
+    /// From a git URL and from `cargo package`, compiling no C
     Install,
     /// The workspace type-checks for macOS on Arm. Needs micromamba
     Macos,
