@@ -28,7 +28,7 @@ variables! {
     PEER_TIMEOUT, "30 s", "How long a peer may stay silent before it counts as lost.";
     OP_TIMEOUT, "`none`", "The deadline for one operation.";
     KEY, "none", "A secret that every rank must prove that it knows.";
-    IFACE, "the one that reached the store", "The network interface on which ranks listen.";
+    IFACE, "every one; peers first try the one that reached the store", "The network interface on which ranks listen. A job on one host uses only loopback.";
     RDMA_DEVICES, "one active port", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
     LAUNCHER, "detected", "Whose variables to believe: `distworld`, `torchrun`, `mlx`, `openmpi`, `hydra`, `slurm`, or `none` for no launcher.";
     RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";
