@@ -8,7 +8,7 @@ use crate::peers::need;
 #[test]
 fn parents_on_several_hosts_spawn() {
     let network = need!(Network::new(2));
-    for parent in network.start(&[0, 1, 0, 1], |rank| drop(rank.args(["family", "2", "nested"]))) {
+    for parent in network.start(&[0, 1, 0, 1], |rank| _ = rank.args(["family", "2", "nested"])) {
         parent.finish().assert_success().assert_stdout("parent of 2 over shm+tcp");
     }
 }
@@ -18,7 +18,7 @@ fn check_partition(layout: &[usize], survivors: &[usize]) {
     let network = need!(Network::new(2));
     let left = (layout.len() - 1).to_string();
     let ranks = network
-        .start(layout, |rank| drop(rank.args(["survive", &left]).env("DIST_PEER_TIMEOUT", "3")));
+        .start(layout, |rank| _ = rank.args(["survive", &left]).env("DIST_PEER_TIMEOUT", "3"));
     await_ready(&ranks);
     network.host(1).cut_off();
     for (rank, process) in ranks.into_iter().enumerate() {
