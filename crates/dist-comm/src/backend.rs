@@ -1,4 +1,4 @@
-//! Whether a backend can run in this process, and why not. Reads no variable and contacts nobody.
+//! Whether a backend can run in this process, and why not. Contacts nobody.
 
 use dist_env::Backend;
 use socket2::{Domain, Socket, Type};
@@ -30,8 +30,7 @@ pub fn check_backend(backend: Backend) -> Result<()> {
             can_open(Domain::IPV4).or_else(|_| can_open(Domain::IPV6))
         }
         Backend::Rdma => crate::rdma::probe(),
-
-        Backend::Nccl => Err("this build lacks NCCL".to_owned()),
+        Backend::Nccl => crate::device::probe(),
         _ => Err("this build does not know it".to_owned()),
     };
     checked.map_err(|why| ErrorKind::Unsupported(format!("the {backend} backend: {why}")).into())
@@ -42,6 +41,8 @@ pub(crate) fn admit(backend: Backend) -> Result<()> {
     match backend {
         // Joining tries these, and can name the rank that lacks one.
         Backend::Any | Backend::Shm | Backend::Tcp | Backend::Rdma => Ok(()),
+        // So does forming the device communicator, over the host's best links.
+        Backend::Nccl if cfg!(feature = "nccl") => Ok(()),
         Backend::MlxRing => Err(ErrorKind::Unsupported(
             "the mlx-ring backend without a list of addresses; start the ranks with `mlx.launch \
              --backend ring`, or set MLX_RANK and MLX_HOSTFILE"

@@ -15,7 +15,7 @@ pub(crate) type Site = &'static Location<'static>;
 macro_rules! call_kinds {
     ($($kind:ident $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[cfg_attr(not(feature = "serde"), allow(dead_code))]
+        #[cfg_attr(not(all(feature = "nccl", feature = "serde")), allow(dead_code))]
         pub(crate) enum Kind { $($kind,)* }
         const KIND_NAMES: &[&str] = &[$($name,)*];
     };
@@ -57,6 +57,7 @@ call_kinds! {
     Recv "recv",
     Probe "probe",
     SendRecv "send_recv",
+    DeviceInit "device_init",
 }
 
 /// How the elements of a buffer are described to peers.

@@ -25,6 +25,7 @@ mod api;
 mod backend;
 mod call;
 mod control;
+pub mod device;
 mod engine;
 mod error;
 mod group;

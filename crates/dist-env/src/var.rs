@@ -30,6 +30,7 @@ variables! {
     KEY, "none", "A secret that every rank must prove that it knows.";
     IFACE, "every one; peers first try the one that reached the store", "The network interface on which ranks listen. A job on one host uses only loopback.";
     RDMA_DEVICES, "one active port", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
+    NCCL_LIB, "the system loader's", "NCCL's `libnccl.so.2`, or its folder.";
     LAUNCHER, "detected", "Whose variables to believe: `distworld`, `torchrun`, `mlx`, `openmpi`, `hydra`, `slurm`, or `none` for no launcher.";
     RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";
     PMI, "`on`", "`off` leaves PMI and PMIx untouched, for a program that also calls `MPI_Init`.";

@@ -6,6 +6,7 @@ use dist_comm::{Communicator, InterCommunicator, Options};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for, var};
 
 use crate::blame::{Note, Outbox};
+use crate::devices::Seat;
 use crate::output::say;
 use crate::{Config, Devices, Error, offspring};
 
@@ -13,6 +14,9 @@ use crate::{Config, Devices, Error, offspring};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Member {
+    /// First, so that the GPU's calls finish before the world says goodbye.
+    #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
+    pub(crate) seat: Seat,
     /// The communicator of the whole world.
     pub communicator: Communicator,
     /// What started this process, if anything did.
@@ -36,15 +40,17 @@ pub struct Member {
 }
 
 impl Member {
-    /// A world of one, which starts no process, thread or socket.
-    pub fn alone(config: &Config, vars: &Vars) -> Result<Self, Error> {
+    /// A world of one, which starts no process, thread or socket, unless its backend is `nccl`.
+    pub fn alone(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
         let settings = config.settings(vars)?;
         let device = match config.devices {
             Some(_) => config.local_devices(vars)?[0],
             None => device_for(Some(0), vars)?,
         };
+        let communicator = Communicator::alone();
         Ok(Self {
-            communicator: Communicator::alone(),
+            seat: Seat::take(&communicator, device, &settings, join_deadline(&settings))?,
+            communicator,
             launcher: None,
             backend: settings.backend.unwrap_or_default(),
             job_id: settings.job_id.clone(),
@@ -112,9 +118,8 @@ fn join(
     if let Some(world) = contract.world.filter(|_| !is_spawned) {
         check_size(config, contract.launcher, world, contract.local_world)?;
     }
-    let mut parents = None;
+    let (deadline, mut parents) = (join_deadline(settings), None);
     let communicator = if is_spawned {
-        let deadline = join_deadline(settings);
         let options = adjust(options(&contract, settings, deadline));
         let (world, sides) = offspring::join(&contract, settings, options, deadline)?;
         parents = Some(sides);
@@ -122,10 +127,9 @@ fn join(
     } else if contract.world == Some(1) {
         Communicator::alone()
     } else if settings.backend == Some(Backend::MlxRing) && !contract.ring.is_empty() {
-        let options = adjust(options(&contract, settings, join_deadline(settings)));
+        let options = adjust(options(&contract, settings, deadline));
         Communicator::join_mlx_ring(&contract.ring, contract.rank, options)?
     } else {
-        let deadline = join_deadline(settings);
         let blame = blame_hook(&contract, vars);
         let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
@@ -140,14 +144,16 @@ fn join(
     let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
     let mut for_children = settings.clone();
     for_children.job_id.clone_from(&contract.job_id);
+    let device = named.or(device_for(Some(local_rank), vars)?);
     Ok(Member {
+        seat: Seat::take(&communicator, device, settings, deadline)?,
         launcher: Some(contract.launcher),
         backend: settings.backend.unwrap_or_default(),
         settings: for_children,
         parents,
         job_id: contract.job_id,
         seed: contract.seed.unwrap_or(0),
-        device: named.or(device_for(Some(local_rank), vars)?),
+        device,
         local_rank,
         local_size: contract.local_world.unwrap_or(communicator.local_size().max(local_rank + 1)),
         communicator,

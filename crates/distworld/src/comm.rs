@@ -48,6 +48,22 @@ impl Comm {
         self.member.device
     }
 
+    /// The group's ranks on their GPUs, each on its [`device`](Self::device).
+    ///
+    /// Under the backend `nccl`, the world returns the one that it formed while joining. Otherwise
+    /// each call forms a new one, and is collective.
+    ///
+    /// # Errors
+    /// Those of [`DeviceComm::new`](crate::device::DeviceComm::new).
+    #[cfg(feature = "nccl")]
+    #[track_caller]
+    pub fn device_comm(&self) -> Result<crate::device::DeviceComm> {
+        match (&self.part, self.member.device_comm()) {
+            (None, Some(formed)) => Ok(formed.clone()),
+            _ => crate::device::DeviceComm::new(self, self.member.device_options()),
+        }
+    }
+
     /// The job's seed, from `DIST_SEED` or the config; 0 if neither gives one.
     pub fn seed(&self) -> u64 {
         self.member.seed

@@ -69,7 +69,13 @@ pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
             vars.set(var::BACKEND, backend.name());
         }
         match dist_spawn::attach(&config, &vars)? {
-            None if !strict => Ok(Some(Member::alone(&config, &vars)?)),
+            None if !strict => {
+                // `DIST_BACKEND=nccl` demands a GPU, but a call that is not strict only prefers one.
+                if backend == Backend::Nccl && check_backend(backend).is_err() {
+                    vars.set(var::BACKEND, Backend::Any.name());
+                }
+                Ok(Some(Member::alone(&config, &vars)?))
+            }
             member => Ok(member),
         }
     })?;

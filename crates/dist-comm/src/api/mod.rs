@@ -4,6 +4,8 @@
 mod caller;
 mod collectives;
 mod communicator;
+#[cfg(feature = "nccl")]
+mod device;
 mod groups;
 mod inter;
 mod messages;

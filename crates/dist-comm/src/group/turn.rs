@@ -1,5 +1,7 @@
 //! Runs a communicator's collectives one at a time, in the order in which they were called.
 
+use std::time::Duration;
+
 use super::watch::Awaiting;
 use super::{Group, Journal};
 use crate::call::{Call, Fingerprint, Site};
@@ -22,8 +24,22 @@ impl Group {
     /// Numbers a collective, waits for its turn, and runs it. `work` may say why it is refused. A call
     /// that `is_background` only takes its place on the first poll, which is made by the user's thread.
     #[inline]
-    pub(crate) async fn perform(
+    pub(crate) fn perform(
         &self,
+        fingerprint: Fingerprint,
+        site: Site,
+        work: Result<Collective<'_>, String>,
+        is_background: bool,
+    ) -> impl Future<Output = Result<()>> {
+        let limit = self.roster.node.options.op_timeout;
+        self.perform_within(limit, fingerprint, site, work, is_background)
+    }
+
+    /// [`perform`](Self::perform), with `limit` in place of the operation timeout.
+    #[inline]
+    pub(crate) async fn perform_within(
+        &self,
+        limit: Option<Duration>,
         fingerprint: Fingerprint,
         site: Site,
         mut work: Result<Collective<'_>, String>,
@@ -47,13 +63,7 @@ impl Group {
         let result = match (self.failure(), &mut turn.engine) {
             (None, Some(engine)) => {
                 let work = std::pin::pin!(engine.run(&self.roster, &turn.call, work));
-                self.watch(
-                    &turn.call,
-                    Awaiting::Everyone,
-                    self.roster.node.options.op_timeout,
-                    work,
-                )
-                .await
+                self.watch(&turn.call, Awaiting::Everyone, limit, work).await
             }
             (failure, _) => Err(failure.cloned().unwrap_or(ErrorKind::Closed)),
         };

@@ -163,7 +163,7 @@ fn ranks_that_are_set_up_differently_say_so() {
 
 #[test]
 fn a_backend_that_cannot_serve_is_unsupported() {
-    for backend in [Backend::Shm, Backend::Nccl] {
+    for backend in [Backend::Shm, Backend::MlxRing] {
         let errors = join(
             2,
             |rank| Options::default().backend(backend).pretend_host(rank),

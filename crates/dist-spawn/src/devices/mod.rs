@@ -1,6 +1,6 @@
 //! Which devices a job uses, and so how many ranks each node runs.
 
-mod cuda;
+mod seat;
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,6 +8,7 @@ use std::str::FromStr;
 use dist_env::Vars;
 
 use crate::{Error, MAX_LOCAL_RANKS};
+pub(crate) use seat::Seat;
 
 /// The devices of one node, with one rank for each.
 ///
@@ -39,7 +40,7 @@ impl Devices {
     /// `All` counts the entries of `CUDA_VISIBLE_DEVICES`, or else asks NVIDIA's driver.
     /// Where that variable is set, an index beyond it is an error.
     pub fn resolve(&self, vars: &Vars) -> Result<Vec<usize>, Error> {
-        self.resolve_with(vars, cuda::count_gpus)
+        self.resolve_with(vars, || dist_comm::device::count_gpus().map_err(reason))
     }
 
     /// How many ranks this asks for, if that does not depend on the machine.
@@ -91,6 +92,13 @@ impl Devices {
             )));
         }
         Ok(list)
+    }
+}
+
+fn reason(error: dist_comm::Error) -> String {
+    match error.kind() {
+        dist_comm::ErrorKind::Unsupported(why) => why.clone(),
+        _ => error.to_string(),
     }
 }
 

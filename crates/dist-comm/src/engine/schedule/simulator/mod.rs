@@ -4,6 +4,8 @@
 //! So a schedule that needs buffering deadlocks here, and one that touches memory in flight goes wrong.
 
 mod costs;
+#[cfg(feature = "nccl")]
+mod device;
 mod properties;
 
 use std::cell::RefCell;
@@ -105,9 +107,19 @@ fn simulate(
                 .unwrap()
                 .round
         };
-        (absent != Some(rank)).then(|| Box::pin(program) as Pin<Box<dyn Future<Output = usize>>>)
+        (absent != Some(rank)).then(|| Box::pin(program) as Program<'_>)
     };
-    let mut ranks: Vec<_> = work.iter_mut().enumerate().map(start).collect();
+    drive(&network, work.iter_mut().enumerate().map(start).collect(), seed)
+}
+
+/// One rank's part. It ends with its cost, of which a run keeps the greatest as its `rounds`.
+type Program<'a> = Pin<Box<dyn Future<Output = usize> + 'a>>;
+
+fn drive(
+    network: &RefCell<Network>,
+    mut ranks: Vec<Option<Program<'_>>>,
+    seed: Option<u64>,
+) -> Run {
     let (mut run, mut random) = (Run::default(), seed.unwrap_or(0));
     let mut awake: BTreeSet<_> = (0..ranks.len()).collect();
     while !awake.is_empty() {

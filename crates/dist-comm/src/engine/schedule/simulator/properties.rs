@@ -44,7 +44,7 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
-fn tree<T: Copy>(mut level: Vec<T>, op: impl Fn(T, T) -> T) -> T {
+pub(super) fn tree<T: Copy>(mut level: Vec<T>, op: impl Fn(T, T) -> T) -> T {
     while level.len() > 1 {
         level = level.chunks(2).map(|pair| pair.iter().copied().reduce(&op).unwrap()).collect();
     }

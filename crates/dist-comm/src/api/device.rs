@@ -1,0 +1,75 @@
+//! The host calls that a device communicator makes. They go by the name and the line of the user's
+//! call that they serve, so that errors speak of that call.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Communicator, Request};
+use crate::call::Call;
+use crate::engine::{Collective, Parts};
+use crate::error::Result;
+use crate::group::{Group, Wanted};
+use crate::options::Order;
+use crate::reduce::{Dtype, Op};
+
+impl Communicator {
+    pub(crate) fn state(&self) -> &Arc<Group> {
+        self.group()
+    }
+
+    pub(crate) fn reduction_order(&self) -> Order {
+        self.order
+    }
+
+    /// Every rank's `record`, one after another.
+    pub(crate) fn all_gather_by(
+        &self,
+        deadline: Instant,
+        call: Call,
+        record: &[u8],
+    ) -> Result<Vec<u8>> {
+        let mut all = vec![0; record.len() * self.size()];
+        let parts = Parts::Even(record.len());
+        let work = Ok(Collective::AllGather { input: record, output: &mut all, parts });
+        let limit = Some(deadline.saturating_duration_since(Instant::now()));
+        self.block_on(self.group().perform_within(
+            limit,
+            call.fingerprint,
+            call.site,
+            work,
+            false,
+        ))?;
+        Ok(all)
+    }
+
+    /// Starts to find the greatest of each word over all ranks.
+    pub(crate) fn start_maximum(&self, call: Call, mut words: Vec<u64>) -> Request<Vec<u64>> {
+        let group = Arc::clone(self.group());
+        self.start_owned(true, Arc::default(), async move {
+            let op = super::operator::resolve_built_in(Dtype::U64, Op::Max, Order::Tree, 1);
+            let data = bytemuck::cast_slice_mut(&mut words);
+            let work = op.reducer.map(|reducer| Collective::Reduce { data, reducer, root: None });
+            group.perform(call.fingerprint, call.site, work, true).await?;
+            Ok(words)
+        })
+    }
+
+    /// Starts to receive the next bytes that `peer` sends.
+    pub(crate) fn start_listening(&self, call: Call, peer: usize) -> Request<Vec<u8>> {
+        let (group, cancel) = (Arc::clone(self.group()), Arc::default());
+        self.start_owned(false, Arc::clone(&cancel), async move {
+            let wanted = Wanted { source: Some(peer), tag: None, is_cancelled: Some(&cancel) };
+            Ok(group.receive_vec(wanted, &call).await?.0)
+        })
+    }
+
+    fn start_owned<T: Send + 'static>(
+        &self,
+        is_owed: bool,
+        cancel: Arc<std::sync::atomic::AtomicBool>,
+        operation: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Request<T> {
+        // SAFETY: the operation borrows nothing.
+        unsafe { Request::start(self, is_owed, None, cancel, operation) }
+    }
+}

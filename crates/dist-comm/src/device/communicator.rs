@@ -1,0 +1,124 @@
+//! The handle that users hold on a device communicator.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::form::form;
+use super::session::Owner;
+use super::{DeviceOptions, Gpu};
+use crate::api::Communicator;
+use crate::call::{Call, Fingerprint, Kind};
+use crate::error::Result;
+use crate::options::Order;
+
+/// A group of ranks, each with a GPU. Clones are cheap, and are the same communicator.
+///
+/// A call queues its work on the stream that it is given, and returns. Later work on that stream
+/// sees the result. **Trust a result only once [`wait`](Self::wait) has returned `Ok`**: after a
+/// failure streams run on, over unspecified values.
+///
+/// ```no_run
+/// use dist_comm::Op;
+/// use dist_comm::device::{DeviceComm, DeviceOptions};
+///
+/// # let world = dist_comm::Communicator::alone();
+/// let gpus = DeviceComm::new(&world, DeviceOptions::default())?;
+/// let stream = gpus.gpu().context().default_stream();
+/// let mut grads = stream.clone_htod(&[world.rank() as f32; 1024])?;
+/// gpus.all_reduce(&mut grads, Op::Mean, &stream)?;
+/// gpus.wait()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Every rank must make the same collective calls in the same order, across device communicators
+/// too. One communicator's calls run in that order even on different streams.
+///
+/// Dropping the last clone, or exiting, gives unfinished calls the peer timeout and then aborts them.
+///
+/// # Errors
+/// If a rank dies or is silent, makes a different call, gets an error from NCCL or its GPU, or
+/// outlasts the host communicator's operation timeout, NCCL is aborted on every rank. The next wait
+/// and every later call return an error that names that rank. The host communicator is not failed by
+/// this. A call with bad arguments is refused with
+/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) and changes nothing.
+#[derive(Clone)]
+pub struct DeviceComm {
+    pub(super) session: Arc<Owner>,
+    pub(super) order: Order,
+    options: DeviceOptions,
+}
+
+impl DeviceComm {
+    /// Forms a communicator of the ranks of `host`, in their order. It is collective on `host`, and
+    /// takes its reduction order and timeouts.
+    ///
+    /// # Errors
+    /// If a rank has no driver, GPU or NCCL that will do, shares its GPU, has another version of NCCL,
+    /// or is not ready in time. Unless a rank is lost or never calls this, `host` still works.
+    #[track_caller]
+    pub fn new(host: &Communicator, options: DeviceOptions) -> Result<Self> {
+        let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Location::caller()))?;
+        Ok(Self { session, order: host.reduction_order(), options })
+    }
+
+    /// This process's number, from 0 to `size() - 1`.
+    pub fn rank(&self) -> usize {
+        self.session.planner.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.session.planner.size
+    }
+
+    /// This rank's GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.session.gpu
+    }
+
+    /// The same communicator, with reductions that combine in `order`. All ranks must use the same.
+    #[must_use]
+    pub fn with_order(&self, order: Order) -> Self {
+        Self { order, ..self.clone() }
+    }
+
+    /// Waits until every call made so far has run on this GPU, and is known to match the other ranks'.
+    /// They need not wait too.
+    pub fn wait(&self) -> Result<()> {
+        self.session.wait()
+    }
+
+    /// Whether [`wait`](Self::wait) would return `Ok` at once. It never blocks.
+    pub fn test(&self) -> Result<bool> {
+        self.session.test()
+    }
+
+    /// Groups the ranks that pass the same `colour`, ordered by `key` and then by rank. A rank that
+    /// passes `None` gets none. It first waits for the calls made so far.
+    ///
+    /// What it makes has its own scratch memory, and fails only for its own ranks.
+    #[track_caller]
+    pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
+        let mut issuer = self.session.issuer()?;
+        let call = issuer.number(Fingerprint::new(Kind::Split), Location::caller());
+        issuer.mention(call);
+        // After this no rank's audit is using the host, and `issuer` keeps it so.
+        self.wait()?;
+        let Some(host) = self.session.host.split(colour, key)? else { return Ok(None) };
+        drop(issuer);
+        let options = self.options.clone().device(self.gpu().index());
+        Ok(Some(Self::new(&host, options)?.with_order(self.order)))
+    }
+}
+
+impl fmt::Debug for DeviceComm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceComm")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("gpu", &self.gpu().index())
+            .field("order", &self.order)
+            .finish()
+    }
+}

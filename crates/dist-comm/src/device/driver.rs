@@ -1,0 +1,80 @@
+//! Asks NVIDIA's driver, loaded at run time, what it has. Creates no context on any GPU.
+//!
+//! cudarc panics where a library or a function is missing, so nothing may call it before
+//! [`check_version`] has passed.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+
+use libloading::Library;
+
+use crate::error::{ErrorKind, Result};
+
+const DRIVER: &str = "libcuda.so.1";
+
+/// How many NVIDIA GPUs this process can see. It needs no feature of this crate.
+///
+/// # Errors
+/// [`ErrorKind::Unsupported`], with the reason, if there is none or the driver does not work.
+pub fn count_gpus() -> Result<usize> {
+    count().map_err(|why| ErrorKind::Unsupported(why).into())
+}
+
+pub(super) fn count() -> Result<usize, String> {
+    let driver = load()?;
+    // SAFETY: this is the signature in `cuda.h`.
+    let init = unsafe { driver.get::<unsafe extern "C" fn(u32) -> c_int>(b"cuInit\0") };
+    // SAFETY: it has no preconditions.
+    let counted = match unsafe { init.map_err(unusable)?(0) } {
+        0 => ask(&driver, "cuDeviceGetCount")?,
+        failure => (failure, 0),
+    };
+    match counted {
+        (0, count @ 1..) => Ok(count as usize),
+        // 100 is CUDA_ERROR_NO_DEVICE.
+        (0 | 100, _) => Err("NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES".into()),
+        (status, _) => {
+            Err(format!("NVIDIA's driver failed with CUDA error {status}; try nvidia-smi"))
+        }
+    }
+}
+
+/// Refuses a driver that cannot read the kernel's PTX.
+#[cfg(feature = "cuda")]
+pub(super) fn check_version() -> Result<(), String> {
+    const CUDA_12: c_int = 12_000;
+    match ask(&*load()?, "cuDriverGetVersion")? {
+        (0, version @ ..CUDA_12) => Err(format!(
+            "NVIDIA's driver is for CUDA {}.{}, and 12.0 is the oldest that works; install driver \
+             525 or later",
+            version / 1000,
+            version % 1000 / 10
+        )),
+        // Counting explains a driver that does not answer.
+        _ => Ok(()),
+    }
+}
+
+/// It starts threads, so it must never be unloaded.
+fn load() -> Result<ManuallyDrop<Library>, String> {
+    // SAFETY: the driver's initialisers have no preconditions.
+    unsafe { Library::new(DRIVER) }.map(ManuallyDrop::new).map_err(unusable)
+}
+
+/// The status and the answer of one of this file's two questions.
+fn ask(driver: &Library, function: &str) -> Result<(c_int, c_int), String> {
+    let mut answer = 0;
+    // SAFETY: `cuda.h` gives both this signature, and `answer` outlives the call.
+    let status = unsafe {
+        let ask = driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function.as_bytes());
+        ask.map_err(unusable)?(&mut answer)
+    };
+    Ok((status, answer))
+}
+
+fn unusable(error: libloading::Error) -> String {
+    format!(
+        "NVIDIA's driver could not be loaded ({error}); install it, and give a container its GPUs \
+         (docker run --gpus all)"
+    )
+}

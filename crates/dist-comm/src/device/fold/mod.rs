@@ -1,0 +1,110 @@
+//! Loads and launches the kernels that fold rows by the pairwise tree.
+//!
+//! They ship as PTX, which the driver compiles for whichever GPU it has.
+
+mod variant;
+
+use std::sync::Arc;
+
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaStream, DriverError, LaunchConfig, PushKernelArg,
+};
+use cudarc::nvrtc::Ptx;
+
+pub(super) use variant::Variant;
+
+const PTX: &str = include_str!("fold.ptx");
+const THREADS_PER_BLOCK: u32 = 256;
+const BYTES_PER_THREAD: u64 = 16;
+/// The depth of the kernel's stack of subtrees sets this.
+pub(super) const MAX_ROWS: usize = 1 << 20;
+
+/// Where the rows of one fold are, as device addresses.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    /// Row `r` is at `first + r * stride`.
+    pub first: u64,
+    pub stride: u64,
+    pub count: usize,
+    /// The length of each row, and of the result.
+    pub bytes: u64,
+    /// The index and the address of a row that is elsewhere.
+    pub own: Option<(usize, u64)>,
+}
+
+pub(super) struct Kernels(Vec<CudaFunction>);
+
+impl Kernels {
+    /// Loads them all now: the driver may wait for a busy GPU to load one at its first launch, and
+    /// a collective keeps the GPU busy until this rank's next launch.
+    pub(super) fn load(context: &Arc<CudaContext>) -> Result<Self, DriverError> {
+        let module = context.load_module(Ptx::from_src(PTX))?;
+        let functions = variant::ENTRY_NAMES.iter().map(|name| module.load_function(name));
+        functions.collect::<Result<_, _>>().map(Self)
+    }
+
+    /// Queues the fold of `rows` into `out`.
+    ///
+    /// # Safety
+    /// There are 1 to [`MAX_ROWS`] rows. They and `out` are this context's memory, aligned for the
+    /// variant's elements, and nothing else writes them or uses `out` until the stream has run the
+    /// fold. `out` may be one of the rows, and overlaps none otherwise.
+    pub(super) unsafe fn launch(
+        &self,
+        variant: Variant,
+        rows: Rows,
+        out: u64,
+        stream: &CudaStream,
+    ) -> Result<(), DriverError> {
+        if rows.bytes == 0 {
+            return Ok(());
+        }
+        // The driver refuses a grid of 2^31 blocks, which would be rows of 8 TiB.
+        let blocks = rows.bytes.div_ceil(BYTES_PER_THREAD * u64::from(THREADS_PER_BLOCK));
+        let config = LaunchConfig {
+            grid_dim: (u32::try_from(blocks).unwrap_or(u32::MAX), 1, 1),
+            block_dim: (THREADS_PER_BLOCK, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        let (own_row, own) = rows.own.map_or((u32::MAX, 0), |(row, own)| (row as u32, own));
+        let (count, [first, second]) = (rows.count as u32, variant.constants);
+        let mut launch = stream.launch_builder(&self.0[variant.entry as usize]);
+        launch.arg(&out).arg(&rows.first).arg(&rows.stride).arg(&own).arg(&own_row).arg(&count);
+        launch.arg(&rows.bytes).arg(&first).arg(&second);
+        // SAFETY: these are the parameters of every kernel in `fold.cu`, and the caller vouched for
+        // the memory.
+        unsafe { launch.launch(config) }.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ptx_has_exactly_the_kernels_that_are_loaded() {
+        let entries = PTX.lines().filter_map(|line| line.strip_prefix(".visible .entry "));
+        let mut shipped: Vec<_> = entries.map(|entry| entry.trim_end_matches('(')).collect();
+        let mut loaded = variant::ENTRY_NAMES.to_vec();
+        shipped.sort_unstable();
+        loaded.sort_unstable();
+        assert_eq!(shipped, loaded);
+    }
+
+    /// The driver may fuse an `add` and a `mul` unless they name their rounding.
+    #[test]
+    fn no_float_is_fused_flushed_or_approximated() {
+        let words = PTX.split_whitespace().filter(|word| !word.starts_with(['.', '%']));
+        let mut on_floats: Vec<_> = words
+            .filter(|word| word.contains(".f32") || word.contains(".f64") || word.contains(".f16"))
+            .filter(|word| !["ld.", "st.", "mov.", "selp."].iter().any(|m| word.starts_with(m)))
+            .collect();
+        on_floats.sort_unstable();
+        on_floats.dedup();
+        assert_eq!(
+            on_floats.join(" "),
+            "add.rn.f32 add.rn.f64 cvt.f32.f16 cvt.rn.f16.f32 mul.rn.f32 mul.rn.f64 neg.f32 neg.f64 \
+             setp.nan.f32"
+        );
+    }
+}

@@ -1,0 +1,93 @@
+//! Which kernel of `fold.cu` serves each pair of element type and operator, and with what constants.
+
+use half::{bf16, f16};
+
+use crate::reduce::{Dtype, Op};
+
+macro_rules! entries {
+    ($($name:ident)*) => {
+        /// A kernel, by its name in `fold.cu`.
+        #[derive(Clone, Copy, Debug)]
+        #[allow(non_camel_case_types)]
+        pub(super) enum Entry { $($name,)* }
+        pub(super) const ENTRY_NAMES: &[&str] = &[$(stringify!($name),)*];
+    };
+}
+
+entries! {
+    sum_u8 sum_u16 sum_u32 sum_u64 sum_f16 sum_bf16 sum_f32 sum_f64
+    product_u8 product_u16 product_u32 product_u64 product_f16 product_bf16 product_f32 product_f64
+    product_complex_f32 product_complex_f64
+    extreme_u8 extreme_u16 extreme_u32 extreme_u64 extreme_half extreme_f32 extreme_f64
+    bit_and bit_or bit_xor
+}
+
+/// One reduction, as the GPU runs it.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::device) struct Variant {
+    pub(super) entry: Entry,
+    /// Each format in `fold.cu` says what they mean to it.
+    pub(super) constants: [u64; 2],
+}
+
+impl Variant {
+    /// `rows` is what a mean divides by. The error says why the pair is refused.
+    pub(in crate::device) fn new(dtype: Dtype, op: Op, rows: usize) -> Result<Self, String> {
+        let (entry, constants) =
+            choose(dtype, op, rows).ok_or_else(|| format!("{op} is not defined for {dtype}"))?;
+        Ok(Self { entry, constants })
+    }
+}
+
+fn choose(dtype: Dtype, op: Op, rows: usize) -> Option<(Entry, [u64; 2])> {
+    use {Dtype as D, Entry::*};
+    let scale = if op == Op::Mean { 1.0 / rows as f64 } else { 1.0 };
+    let (single, double) = (u64::from((scale as f32).to_bits()), scale.to_bits());
+    let flip = if op == Op::Max { u64::MAX } else { 0 };
+    let float = |sum, product, scale, extreme: Option<(Entry, u64)>| match op {
+        Op::Sum | Op::Mean => Some((sum, [scale, 0])),
+        Op::Product => Some((product, [scale, 0])),
+        Op::Min | Op::Max => extreme.map(|(entry, infinity)| (entry, [flip, infinity])),
+        Op::BitAnd | Op::BitOr | Op::BitXor => None,
+    };
+    let integer = |sum, product, extreme| {
+        let is_signed = matches!(dtype, D::I8 | D::I16 | D::I32 | D::I64);
+        let sign = u64::from(is_signed) << (8 * dtype.size() - 1);
+        match op {
+            Op::Sum => Some((sum, [0, 0])),
+            Op::Product => Some((product, [0, 0])),
+            Op::Min | Op::Max => Some((extreme, [sign ^ flip, 0])),
+            Op::BitAnd => Some((bit_and, [0, 0])),
+            Op::BitOr => Some((bit_or, [0, 0])),
+            Op::BitXor => Some((bit_xor, [0, 0])),
+            Op::Mean => None,
+        }
+    };
+    match dtype {
+        D::U8 | D::I8 => integer(sum_u8, product_u8, extreme_u8),
+        D::U16 | D::I16 => integer(sum_u16, product_u16, extreme_u16),
+        D::U32 | D::I32 => integer(sum_u32, product_u32, extreme_u32),
+        D::U64 | D::I64 => integer(sum_u64, product_u64, extreme_u64),
+        D::F16 => {
+            let extreme = (extreme_half, f16::INFINITY.to_bits().into());
+            float(sum_f16, product_f16, single, Some(extreme))
+        }
+        D::Bf16 => {
+            let extreme = (extreme_half, bf16::INFINITY.to_bits().into());
+            float(sum_bf16, product_bf16, single, Some(extreme))
+        }
+        D::F32 => {
+            let extreme = (extreme_f32, f32::INFINITY.to_bits().into());
+            float(sum_f32, product_f32, single, Some(extreme))
+        }
+        D::F64 => float(sum_f64, product_f64, double, Some((extreme_f64, f64::INFINITY.to_bits()))),
+        D::ComplexF32 => float(sum_f32, product_complex_f32, single, None),
+        D::ComplexF64 => float(sum_f64, product_complex_f64, double, None),
+        D::Bool => match op {
+            Op::Sum | Op::Max | Op::BitOr => Some((bit_or, [1, 0])),
+            Op::Product | Op::Min | Op::BitAnd => Some((bit_and, [1, 0])),
+            Op::BitXor => Some((bit_xor, [1, 0])),
+            Op::Mean => None,
+        },
+    }
+}

@@ -1,0 +1,154 @@
+//! One GPU, with the fold kernels loaded.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, DriverError};
+
+use super::driver;
+use super::fold::{Kernels, MAX_ROWS, Rows, Variant};
+use crate::error::{ErrorKind, Result};
+use crate::lock;
+use crate::reduce::{Element, Op};
+
+/// Kernels stay loaded for the life of the process. Loading compiles them, and unloading waits for
+/// the GPU, which a drop must never do.
+static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
+
+/// A GPU's primary context, which cudarc, candle, burn and CUDA's runtime all use. Clones are cheap.
+///
+/// ```no_run
+/// use dist_comm::{Op, device::Gpu};
+///
+/// let gpu = Gpu::open(0)?;
+/// let stream = gpu.context().default_stream();
+/// let rows = stream.clone_htod(&[1.0f32, 2.0, 10.0, 20.0, 100.0, 200.0])?;
+/// let mut sum = stream.alloc_zeros::<f32>(2)?;
+/// gpu.fold(&rows, &mut sum, Op::Sum, &stream)?;
+/// assert_eq!(stream.clone_dtoh(&sum)?, [111.0, 222.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Gpu {
+    context: Arc<CudaContext>,
+    pub(super) kernels: Arc<Kernels>,
+}
+
+impl Gpu {
+    /// Opens the GPU with this index among those that the process can see. It stays open until the
+    /// process ends.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`], saying what to install, if the driver is missing or too old, or
+    /// there is no such GPU.
+    pub fn open(index: usize) -> Result<Self> {
+        driver::check_version().map_err(ErrorKind::Unsupported)?;
+        let count = driver::count().map_err(ErrorKind::Unsupported)?;
+        if index >= count {
+            return Err(ErrorKind::Unsupported(format!(
+                "there is no GPU {index}: this process sees {count}; start one rank for each GPU, \
+                 or set DIST_DEVICE"
+            ))
+            .into());
+        }
+        let mut opened = lock(&OPENED);
+        if let Some(gpu) = opened.get(&index) {
+            return Ok(gpu.clone());
+        }
+        let context = CudaContext::new(index).map_err(failed_to("open the GPU"))?;
+        let kernels = Kernels::load(&context).map_err(failed_to("load the fold kernels"))?;
+        Ok(opened.entry(index).or_insert(Self { context, kernels: Arc::new(kernels) }).clone())
+    }
+
+    /// Its index among the GPUs that the process can see.
+    pub fn index(&self) -> usize {
+        self.context.ordinal()
+    }
+
+    /// Its context, which makes streams and buffers. Those of any other `CudaContext::new` for the
+    /// same index work too.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        &self.context
+    }
+
+    /// Wraps a `CUstream` or `cudaStream_t` that something else owns, such as another version of
+    /// cudarc. Null is the default stream. See [`RawSlice`](super::RawSlice) for an example.
+    ///
+    /// # Safety
+    /// It is a stream of this GPU's primary context, and is not destroyed while the result is in use.
+    pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Arc<CudaStream> {
+        // SAFETY: the caller's promise. Dropping the wrapper leaves the stream alone.
+        unsafe { self.context.wrap_borrowed_stream(stream.cast()) }
+    }
+
+    /// Queues on `stream` the element-wise reduction of the rows of `input`, each as long as `output`.
+    /// The bits are those of a reduction over as many ranks, on the CPU or on GPUs.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] unless there are 1 to 2^20 whole rows, all is on this GPU, and
+    /// `op` is defined for `T`.
+    pub fn fold<T: Element>(
+        &self,
+        input: &impl DevicePtr<T>,
+        output: &mut impl DevicePtrMut<T>,
+        op: Op,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let (len, row) = (input.len(), output.len());
+        let count = len.checked_div(row).unwrap_or(1);
+        let variant = if count * row == len && (1..=MAX_ROWS).contains(&count) {
+            Variant::new(T::DTYPE, op, count)
+        } else {
+            Err(format!("the input's {len} elements are not 1 to {MAX_ROWS} rows of {row}"))
+        };
+        let owners = [("stream", stream), ("input", input.stream()), ("output", output.stream())];
+        let variant =
+            self.check_owners(&owners).and(variant).map_err(ErrorKind::InvalidArgument)?;
+        let bytes = output.num_bytes() as u64;
+        let ((first, _read), (out, _written)) =
+            (input.device_ptr(stream), output.device_ptr_mut(stream));
+        let rows = Rows { first, stride: bytes, count, bytes, own: None };
+        // SAFETY: the rows are `input`, which cannot overlap `output`, and both are on this GPU. The
+        // guards order all other use of them after the launch.
+        unsafe { self.kernels.launch(variant, rows, out, stream) }
+            .map_err(|error| failed_to("launch the fold")(error).into())
+    }
+
+    /// Unlike cudarc's `bind_to_thread`, this leaves alone the error that the context may be keeping
+    /// for its user.
+    #[cfg(feature = "nccl")]
+    pub(super) fn make_current(&self) -> Result<(), DriverError> {
+        // SAFETY: the context lives as long as the process.
+        unsafe { cudarc::driver::result::ctx::set_current(self.context.cu_ctx()) }
+    }
+
+    /// Each is an argument's name, with the stream that it is or was made on.
+    pub(super) fn check_owners(&self, owners: &[(&str, &CudaStream)]) -> Result<(), String> {
+        match owners.iter().find(|(_, stream)| *stream.context() != self.context) {
+            Some((name, stream)) => Err(format!(
+                "the {name} belongs to another context, on GPU {}; use the primary context of GPU {}",
+                stream.context().ordinal(),
+                self.index()
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gpu").field(&self.index()).finish()
+    }
+}
+
+pub(super) fn failed_to(action: &'static str) -> impl FnOnce(DriverError) -> ErrorKind {
+    move |error| ErrorKind::system(action, std::io::Error::other(describe(error)))
+}
+
+/// Such as `out of memory (CUDA error 2)`.
+pub(super) fn describe(error: DriverError) -> String {
+    let text = error.error_string().map_or("no description".into(), |text| text.to_string_lossy());
+    format!("{text} (CUDA error {})", error.0 as u32)
+}

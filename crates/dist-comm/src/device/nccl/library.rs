@@ -1,0 +1,109 @@
+//! Finds NCCL, and refuses one that could not be stopped.
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use dist_env::var;
+use serde::{Deserialize, Serialize};
+
+use super::abi::{self, Functions};
+
+/// The pip wheel has only the first name.
+const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
+/// Earlier releases keep a nonblocking call's state in its thread, and can hang or crash when another
+/// thread aborts it.
+const OLDEST: Version = Version(22_700);
+const ADVICE: &str = "install NCCL 2.27 or later (`pip install nvidia-nccl-cu12`, or -cu13, or \
+    NVIDIA's package libnccl2), and set DIST_NCCL_LIB to its libnccl.so.2 or put its folder on \
+    LD_LIBRARY_PATH";
+
+pub(in crate::device) type UniqueId = [u8; 128];
+
+/// A loaded NCCL. It starts threads, so it is never unloaded.
+pub(in crate::device) struct Library {
+    pub(super) functions: Functions,
+    pub version: Version,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(in crate::device) struct Version(c_int);
+
+/// An error of NCCL's.
+pub(in crate::device) struct Failure {
+    pub text: String,
+    /// Whether NCCL also says this when another rank has gone.
+    pub may_be_a_peers: bool,
+}
+
+impl Library {
+    /// Where a library is, is a fact of the process and no setting of one world. So `DIST_NCCL_LIB`
+    /// is read here, as the system's loader reads `LD_LIBRARY_PATH`.
+    pub(in crate::device) fn load() -> Result<Self, String> {
+        let path = std::env::var_os(var::NCCL_LIB).unwrap_or_default();
+        let path = Path::new(OsStr::from_bytes(path.as_bytes().trim_ascii()));
+        let [usual, other] = match path {
+            unset if unset.as_os_str().is_empty() => NAMES.map(PathBuf::from),
+            folder if folder.is_dir() => NAMES.map(|name| folder.join(name)),
+            file => [file.to_owned(), file.to_owned()],
+        };
+        // SAFETY: NCCL's initialisers have no preconditions.
+        let open = |file: &Path| unsafe { libloading::Library::new(file) }.map(ManuallyDrop::new);
+        let library = open(&usual).or_else(|error| open(&other).map_err(|_| error));
+        let library =
+            library.map_err(|error| format!("NCCL could not be loaded ({error}); {ADVICE}"))?;
+        // SAFETY: whatever has these symbols is NCCL 2, and `library` is never dropped.
+        let functions = unsafe { Functions::find(&library) }
+            .map_err(|error| format!("this is no NCCL, or too old a one ({error}); {ADVICE}"))?;
+        let mut version = Version(0);
+        // SAFETY: `version` outlives the call.
+        unsafe { (functions.ncclGetVersion)(&mut version.0) };
+        if version < OLDEST {
+            return Err(format!("NCCL {version} is too old; {ADVICE}"));
+        }
+        // It is NCCL's variable, and overrides what we ask for.
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| !matches!(value.trim(), "" | "0"))
+        {
+            return Err("NCCL_COMM_BLOCKING would let NCCL wait for ever on a lost rank; unset it"
+                .to_owned());
+        }
+        Ok(Self { functions, version })
+    }
+
+    /// Starts a listener in this process, which serves one communicator's start.
+    pub(in crate::device) fn unique_id(&self) -> Result<UniqueId, Failure> {
+        let mut id = abi::ncclUniqueId { internal: [0; 128] };
+        // SAFETY: `id` outlives the call.
+        match unsafe { (self.functions.ncclGetUniqueId)(&mut id) } {
+            abi::ncclSuccess => Ok(id.internal),
+            code => Err(self.explain(code)),
+        }
+    }
+
+    pub(super) fn explain(&self, code: abi::ncclResult_t) -> Failure {
+        let text = |text: *const c_char| {
+            // SAFETY: both functions return a terminated string in static storage.
+            let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
+            text.unwrap_or_default().to_string_lossy().trim().to_owned()
+        };
+        // SAFETY: the first takes any code, and the second takes null.
+        let (meaning, detail) = unsafe {
+            let Functions { ncclGetErrorString, ncclGetLastError, .. } = self.functions;
+            (text(ncclGetErrorString(code)), text(ncclGetLastError(std::ptr::null_mut())))
+        };
+        let detail =
+            if detail.is_empty() { detail } else { format!("; its last warning: {detail}") };
+        Failure {
+            text: format!("NCCL {} gave error {code}, {meaning}{detail}", self.version),
+            may_be_a_peers: matches!(code, abi::ncclSystemError | abi::ncclRemoteError),
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
+    }
+}

@@ -1,0 +1,171 @@
+//! Follows each call until it retires, and decides whom to blame if it cannot. It never blocks.
+//!
+//! Invariant: a call retires only if it has run, it has passed the audit, and after both neither
+//! NCCL nor the host knew of a failure. An abort also lets a stream run on, over wrong data.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use cudarc::driver::{CudaEvent, DriverError};
+
+use super::Session;
+use crate::call::Call;
+use crate::control::TICK;
+use crate::device::audit::{Audit, Claimed};
+use crate::device::gpu::describe;
+use crate::device::nccl::{Failure, Progress};
+use crate::group::Cause;
+
+/// How long a rank that may only be a victim waits for the one at fault to be named.
+const VICTIMS_GRACE: Duration = Duration::from_secs(2);
+/// A mismatch can make NCCL fail too, and explains more. The audit gets this long to find it.
+const AUDITS_GRACE: Duration = Duration::from_millis(300);
+
+pub(super) enum Notice {
+    /// `start` precedes the call on its stream.
+    Called {
+        ticket: u64,
+        call: Call,
+        claimed: Claimed,
+        start: Option<Arc<CudaEvent>>,
+    },
+    /// All of the last call is on its stream, before this event.
+    Queued(Option<Arc<CudaEvent>>),
+    Trouble(Failure),
+}
+
+struct Entry {
+    ticket: u64,
+    call: Call,
+    start: Option<Arc<CudaEvent>>,
+    end: Option<Arc<CudaEvent>>,
+    is_queued: bool,
+    /// Since when it has been the oldest, with all its peers known to have made it.
+    due_since: Option<Duration>,
+}
+
+pub(super) struct Monitor {
+    inbox: Receiver<Notice>,
+    recycler: Sender<Arc<CudaEvent>>,
+    backlog: VecDeque<Entry>,
+    audit: Audit,
+    /// What this rank will be blamed for, and when, unless a better cause turns up.
+    trouble: Option<(String, Duration)>,
+}
+
+impl Monitor {
+    pub(super) fn new(inbox: Receiver<Notice>, recycler: Sender<Arc<CudaEvent>>) -> Self {
+        Self { inbox, recycler, backlog: VecDeque::new(), audit: Audit::default(), trouble: None }
+    }
+
+    pub(super) fn oldest_call(&self) -> Option<Call> {
+        self.backlog.front().map(|entry| entry.call)
+    }
+
+    /// Lets go of the host's requests, which hold its communicator.
+    pub(super) fn end_audit(&mut self) {
+        self.audit = Audit::default();
+    }
+
+    pub(super) fn advance(&mut self, session: &Session) {
+        let group = session.host.state();
+        let now = group.roster.node.clock.now();
+        while let Ok(notice) = self.inbox.try_recv() {
+            self.read(notice, now);
+        }
+        if group.failure().is_some() {
+            return;
+        }
+        self.audit.advance(&session.host);
+        if self.trouble.is_none() && !self.backlog.is_empty() {
+            match self.retire(session).and_then(|()| self.find_overdue(session, now)) {
+                Ok(cause) => drop(cause.map(|cause| group.fail(cause))),
+                Err(failure) => self.read(Notice::Trouble(failure), now),
+            }
+        }
+        if let Some((text, _)) = self.trouble.as_ref().filter(|(_, at)| now >= *at) {
+            group.fail(Cause::Failed(group.roster.rank, text.clone()));
+        }
+    }
+
+    fn read(&mut self, notice: Notice, now: Duration) {
+        match notice {
+            Notice::Called { ticket, call, claimed, start } => {
+                self.audit.add(ticket, call, claimed);
+                let (end, is_queued, due_since) = (None, false, None);
+                self.backlog.push_back(Entry { ticket, call, start, end, is_queued, due_since });
+            }
+            Notice::Queued(end) => {
+                if let Some(entry) = self.backlog.back_mut() {
+                    (entry.end, entry.is_queued) = (end, true);
+                }
+            }
+            Notice::Trouble(Failure { text, may_be_a_peers }) => {
+                let grace = if may_be_a_peers { VICTIMS_GRACE } else { AUDITS_GRACE };
+                self.trouble.get_or_insert((text, now + grace));
+            }
+        }
+    }
+
+    fn retire(&mut self, session: &Session) -> Result<(), Failure> {
+        session.gpu.make_current().map_err(blame_gpu)?;
+        let mut count = 0;
+        for entry in &self.backlog {
+            if !(entry.is_queued && has_passed(&entry.end)? && self.audit.has_passed(entry.ticket))
+            {
+                break;
+            }
+            count += 1;
+        }
+        match session.nccl.poll() {
+            Some(Progress::Failed(failure)) => return Err(failure),
+            Some(Progress::Ready | Progress::Pending) if session.failure().is_none() => {}
+            _ => return Ok(()),
+        }
+        for entry in self.backlog.drain(..count) {
+            session.retired.store(entry.ticket, Ordering::Release);
+            // The receiver lives as long as this sender.
+            entry
+                .start
+                .into_iter()
+                .chain(entry.end)
+                .for_each(|event| _ = self.recycler.send(event));
+        }
+        Ok(())
+    }
+
+    /// The audit times out a call that a rank has not made. This is for one that all have made.
+    fn find_overdue(&mut self, session: &Session, now: Duration) -> Result<Option<Cause>, Failure> {
+        let roster = &session.host.state().roster;
+        let oldest = self.backlog.front_mut().filter(|entry| self.audit.has_passed(entry.ticket));
+        let Some((entry, after)) = oldest.zip(roster.node.options.op_timeout) else {
+            return Ok(None);
+        };
+        // The first reading of the clock may have been a tick old.
+        let waited = (now - *entry.due_since.get_or_insert(now)).saturating_sub(TICK);
+        Ok(if waited < after {
+            None
+        } else if !has_passed(&entry.start)? {
+            let reason = format!(
+                "after {after:.1?} its stream had not reached {}; look for earlier work on it that \
+                 hangs, or raise DIST_OP_TIMEOUT",
+                entry.call
+            );
+            Some(Cause::Failed(roster.rank, reason))
+        } else {
+            (waited - after >= VICTIMS_GRACE).then(|| Cause::Timeout { missing: Vec::new(), after })
+        })
+    }
+}
+
+/// Whether the stream has passed `event`, if there is one.
+fn has_passed(event: &Option<Arc<CudaEvent>>) -> Result<bool, Failure> {
+    event.as_ref().map_or(Ok(true), |event| event.try_is_complete()).map_err(blame_gpu)
+}
+
+fn blame_gpu(error: DriverError) -> Failure {
+    Failure { text: format!("its GPU reported: {}", describe(error)), may_be_a_peers: false }
+}
