@@ -16,6 +16,7 @@
 
 pub mod calls;
 pub mod elastic;
+pub mod gpu;
 pub mod hosts;
 pub mod joining;
 mod process;

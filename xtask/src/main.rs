@@ -8,6 +8,7 @@ mod api;
 mod bench;
 mod command;
 mod fuzz;
+mod gpu;
 mod interop;
 mod packaging;
 mod peers;
@@ -23,6 +24,7 @@ enum Chore {
     MultiprocTest(test::MultiprocArgs),
     Interop(interop::Args),
     SoftRoce(interop::soft_roce::Args),
+    GpuTest(gpu::Args),
     Fuzz(fuzz::Args),
     Soak(soak::Args),
     Bench(bench::Args),
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Chore::MultiprocTest(args) => test::multiproc(args),
         Chore::Interop(args) => interop::main(args),
         Chore::SoftRoce(args) => interop::soft_roce::main(args),
+        Chore::GpuTest(args) => gpu::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),

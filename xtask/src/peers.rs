@@ -19,6 +19,8 @@ pub enum Peer {
     Mlx,
     /// PyTorch for the CPU, with NumPy.
     Torch,
+    /// NCCL and NVRTC. The second's version is that of the oldest driver that can read the PTX.
+    Nvidia,
 }
 
 /// Where the peers are: `$PEERS`, or `dist-peers` in the temporary folder.
@@ -27,7 +29,7 @@ pub fn folder() -> PathBuf {
 }
 
 impl Peer {
-    pub const ALL: [Self; 4] = [Self::OpenMpi, Self::Mpich, Self::Mlx, Self::Torch];
+    pub const ALL: [Self; 5] = [Self::OpenMpi, Self::Mpich, Self::Mlx, Self::Torch, Self::Nvidia];
 
     /// Installs the peer if it is absent, and returns its folder. Its programs are in `bin`.
     pub fn install(self) -> Result<PathBuf> {
@@ -40,6 +42,10 @@ impl Peer {
             Self::Mpich => from_wheels("mpich5", &["mpich==5.0.*", "mpi4py"]),
             Self::Mlx => from_wheels("mlx", &["mlx[cpu]==0.32.*", "numpy"]),
             Self::Torch => torch(),
+            Self::Nvidia => from_wheels(
+                "nvidia",
+                &["nvidia-nccl-cu13==2.28.9", "nvidia-cuda-nvrtc-cu12==12.0.140"],
+            ),
         };
         installed.with_context(|| format!("installing {self:?}"))
     }

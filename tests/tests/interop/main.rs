@@ -5,6 +5,7 @@
 
 mod cut_off;
 mod generate;
+mod gpu;
 mod hosts;
 mod huge;
 mod mlx;

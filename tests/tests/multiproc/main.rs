@@ -9,6 +9,7 @@ mod command_line;
 mod doctor;
 mod examples;
 mod faults;
+mod gpu;
 mod harness;
 mod joining;
 mod mlx_ring;

@@ -1,0 +1,16 @@
+//! NCCL, in both of its modes.
+//!
+//! A nonblocking call stays in progress until it has been polled twice, and only then reaches its
+//! stream. Nothing is buffered, so ranks that would deadlock with large messages do so with any. A
+//! lost rank is never noticed, as over NVLink.
+
+mod arithmetic;
+mod communicator;
+mod exports;
+mod wire;
+mod work;
+
+use std::ffi::c_int;
+
+const SUCCESS: c_int = 0;
+const IN_PROGRESS: c_int = 7;

@@ -1,0 +1,76 @@
+//! What the ranks do. A rank's last line is `finished`, or its error and whom that blames.
+
+mod bare;
+mod bits;
+mod calls;
+mod data;
+mod faults;
+mod speed;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use distworld::Comm;
+use distworld::device::DeviceComm;
+use distworld::device::cudarc::driver::{CudaContext, CudaStream};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+struct Rank {
+    world: Comm,
+    gpus: DeviceComm,
+    stream: Arc<CudaStream>,
+    rank: usize,
+    size: usize,
+}
+
+impl Rank {
+    fn join() -> Result<Self> {
+        let world = distworld::init()?;
+        let gpus = world.device_comm()?;
+        // A context of the user's own making, as a framework would have.
+        let stream = CudaContext::new(gpus.gpu().index())?.new_stream()?;
+        assert_eq!((gpus.rank(), gpus.size()), (world.rank(), world.size()));
+        println!("rank {} has GPU {}", gpus.rank(), gpus.gpu().index());
+        Ok(Self { rank: world.rank(), size: world.size(), world, gpus, stream })
+    }
+}
+
+pub fn main(scenario: &[&str]) -> ExitCode {
+    match play(scenario) {
+        Ok(()) => {
+            println!("finished");
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let culprit = error.downcast_ref().and_then(distworld::Error::culprit);
+            println!("error, culprit {culprit:?}: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn play(scenario: &[&str]) -> Result {
+    match *scenario {
+        ["fold", effort] => bits::fold(effort == "full"),
+        ["time-fold", effort] => speed::fold(effort == "full"),
+        ["fall-back"] => faults::fall_back(),
+        ["absent"] => faults::absent(),
+        ["threads"] => calls::threads(),
+        ["bits", effort] => bits::reductions(&Rank::join()?, effort == "full"),
+        ["any-order"] => calls::any_order(&Rank::join()?),
+        ["moves"] => calls::moves(&Rank::join()?),
+        ["streams"] => calls::streams(&Rank::join()?),
+        ["split"] => calls::split(&Rank::join()?),
+        ["refusals"] => calls::refusals(&Rank::join()?),
+        ["other-gpu"] => calls::other_gpu(&Rank::join()?),
+        ["run-ahead"] => calls::run_ahead(&Rank::join()?),
+        ["misuse", how] => bare::misuse(&Rank::join()?, how),
+        ["steps"] => faults::steps(&Rank::join()?),
+        ["unwaited", how] => faults::unwaited(Rank::join()?, how),
+        ["lose", how] => faults::lose(Rank::join()?, how),
+        ["mismatch", what] => faults::mismatch(&Rank::join()?, what),
+        ["time-all-reduce", effort] => speed::all_reduce(&Rank::join()?, effort == "full"),
+        _ => panic!("there is no scenario {scenario:?}"),
+    }
+}

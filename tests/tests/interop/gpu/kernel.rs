@@ -1,0 +1,81 @@
+//! Compiles the fold kernels with NVRTC.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+
+use libloading::Library;
+
+use super::wheel_file;
+use crate::peers::need;
+
+type Program = *mut c_void;
+
+fn fold(extension: &str) -> PathBuf {
+    let file = format!("../crates/dist-comm/src/device/fold/fold.{extension}");
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(file)
+}
+
+/// Returns the `PTX` or the `CUBIN` for `architecture`, and the compiler's log.
+fn compile(architecture: &str, product: &str) -> Option<(Vec<u8>, String)> {
+    let folder = wheel_file("cuda_nvrtc/lib")?;
+    let source = CString::new(std::fs::read(fold("cu")).unwrap()).unwrap();
+    let architecture = CString::new(format!("--gpu-architecture={architecture}")).unwrap();
+    let options =
+        [&architecture, c"--std=c++17", c"--fmad=false", c"--ftz=false", c"--ptxas-options=-v"];
+    let options = options.map(|option| option.as_ptr());
+    // SAFETY: these are the signatures in `nvrtc.h`, and each buffer has the size that NVRTC gave.
+    unsafe {
+        // NVRTC looks for its builtins by name, and so finds them only if they are loaded.
+        let [_, nvrtc] = ["libnvrtc-builtins.so.12.0", "libnvrtc.so.12"]
+            .map(|file| &*Box::leak(Box::new(Library::new(folder.join(file)).unwrap())));
+        type Text = *const c_char;
+        type Create = unsafe extern "C" fn(
+            &mut Program,
+            Text,
+            Text,
+            c_int,
+            *const Text,
+            *const Text,
+        ) -> c_int;
+        type Compile = unsafe extern "C" fn(Program, c_int, *const Text) -> c_int;
+        type Get<T> = unsafe extern "C" fn(Program, *mut T) -> c_int;
+        let mut program = null_mut();
+        let create = nvrtc.get::<Create>(b"nvrtcCreateProgram").unwrap();
+        assert_eq!(
+            create(&mut program, source.as_ptr(), c"fold.cu".as_ptr(), 0, null(), null()),
+            0
+        );
+        let compile = nvrtc.get::<Compile>(b"nvrtcCompileProgram").unwrap();
+        let status = compile(program, options.len() as c_int, options.as_ptr());
+        let fetch = |what: &str| {
+            let (name, mut size) = (format!("nvrtcGet{what}"), 0);
+            nvrtc.get::<Get<usize>>(format!("{name}Size").as_bytes()).unwrap()(program, &mut size);
+            let mut bytes = vec![0; size];
+            nvrtc.get::<Get<u8>>(name.as_bytes()).unwrap()(program, bytes.as_mut_ptr());
+            bytes
+        };
+        let log = String::from_utf8_lossy(&fetch("ProgramLog")).into_owned();
+        assert!(status == 0 && !log.contains("warning"), "{log}");
+        Some((fetch(product), log))
+    }
+}
+
+#[test]
+fn the_shipped_ptx_is_what_the_source_gives() {
+    let (mut ptx, _) = need!(compile("compute_60", "PTX"));
+    assert_eq!(ptx.pop(), Some(0));
+    if std::env::var_os("INTEROP_WRITE_PTX").is_some() {
+        std::fs::write(fold("ptx"), &ptx).unwrap();
+    }
+    assert!(std::fs::read(fold("ptx")).unwrap() == ptx, "run `cargo xtask gpu-test --write-ptx`");
+}
+
+/// Only the assembler checks inline instructions.
+#[test]
+fn the_kernels_assemble_and_spill_no_register() {
+    let (cubin, log) = need!(compile("sm_90", "CUBIN"));
+    assert!(cubin.starts_with(b"\x7fELF"));
+    let kernels = std::fs::read_to_string(fold("ptx")).unwrap().matches(".entry ").count();
+    assert_eq!(log.matches(", 0 bytes spill stores").count(), kernels, "{log}");
+}

@@ -1,0 +1,309 @@
+//! The device path on the stand-in for the driver and NCCL, whose script makes them fail.
+
+use std::path::Path;
+use std::time::Duration;
+
+use dist_tests::gpu::{DRIVER, Job, Outcome, stand_in, stand_in_as};
+use dist_tests::{Process, command, distworld, run};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu");
+const SCRIPT: &str = "STAND_IN_SCRIPT";
+
+fn job_on(gpus: usize, size: usize, scenario: &[&str]) -> Job {
+    let job = Job::new(Path::new(PROGRAM), gpus, size, scenario).var("LD_LIBRARY_PATH", stand_in());
+    job.var("DIST_NCCL_LIB", "").var(SCRIPT, format!("cuDeviceGetCount=answer:{gpus}"))
+}
+
+fn job(size: usize, scenario: &[&str]) -> Job {
+    job_on(1, size, scenario)
+}
+
+/// Three ranks make a call of each kind, and rank 1 follows `script`.
+fn spoil(script: &str) -> Job {
+    job(3, &["steps"]).var_of(1, SCRIPT, script)
+}
+
+/// Panics unless each rank ended its one communicator by `call`, and then freed its scratch.
+#[track_caller]
+fn assert_ended_by(outcome: &Outcome, ranks: &[usize], call: &str) {
+    for &rank in ranks {
+        let events =
+            outcome.0[rank].stdout.lines().filter_map(|line| line.strip_prefix("stand-in: "));
+        let events: Vec<_> = events.filter(|event| !event.starts_with("unmatched")).collect();
+        assert_eq!(events, ["ncclCommInitRankConfig", call, "cuMemFree"], "rank {rank}: {outcome}");
+    }
+}
+
+/// Runs the cases side by side, since they mostly wait.
+fn each<T: Sync>(cases: &[T], check: impl Fn(&T) + Sync) {
+    for cases in cases.chunks(4) {
+        std::thread::scope(|scope| cases.iter().for_each(|case| _ = scope.spawn(|| check(case))));
+    }
+}
+
+/// What `cargo xtask gpu-test` runs on a real GPU.
+mod checks_for_hardware {
+    use super::*;
+
+    fn pass(filters: &[&str]) {
+        let mut checks = command(PROGRAM);
+        checks.arg("--quick").args(filters).env("LD_LIBRARY_PATH", stand_in());
+        let checks = Process::spawn(&mut checks).deadline(Duration::from_secs(400));
+        checks.finish().assert_success().assert_stdout(" 0 failed");
+    }
+
+    #[test]
+    fn the_shipped_ptx_has_the_cpus_bits() {
+        pass(&["fold has"]);
+    }
+
+    #[test]
+    fn reductions_have_the_cpus_bits() {
+        pass(&["bits of"]);
+    }
+
+    #[test]
+    fn calls_endings_and_the_benchmark() {
+        pass(&["calls", "ending", "speed"]);
+    }
+
+    #[test]
+    fn faults() {
+        each(&["killed", "leaves", "skips", "hangs", "differ"], |filter| pass(&[filter]));
+    }
+
+    #[test]
+    fn a_failed_check_does_not_stop_the_next() {
+        let mut checks = command(PROGRAM);
+        checks.args(["--quick", "any order", "move data"]).env("LD_LIBRARY_PATH", stand_in());
+        let checks = run(checks.env(SCRIPT, "ncclReduce=return:3"));
+        checks.assert_code(1).assert_stdout("FAILED calls in any order");
+        checks.assert_stdout("ok     calls that move data").assert_stdout("1 passed, 1 failed");
+    }
+}
+
+#[test]
+fn a_clean_end_finalizes_and_destroys() {
+    let outcome = job(3, &["steps"]).run();
+    assert_ended_by(outcome.assert_success(), &[0, 1, 2], "ncclCommDestroy");
+    let outcome = job(2, &["unwaited", "exit"]).run();
+    assert_ended_by(outcome.assert_success(), &[0, 1], "ncclCommDestroy");
+}
+
+#[test]
+fn ranks_take_a_gpu_each_and_refuse_the_others() {
+    let outcome = job_on(2, 2, &["other-gpu"]).run();
+    outcome.assert_success().0[1].assert_stdout("rank 1 has GPU 1");
+    job_on(3, 1, &["threads"]).var("DIST_BACKEND", "any").run().assert_success();
+}
+
+#[test]
+fn the_supervisor_starts_a_rank_for_every_gpu() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut supervisor = distworld();
+    supervisor.args(["run", "--devices", "all", "--", PROGRAM, "rank", "steps"]);
+    supervisor.env("LD_LIBRARY_PATH", stand_in()).env("TMPDIR", folder.path());
+    let job = run(supervisor.env(SCRIPT, "cuDeviceGetCount=answer:3").env("DIST_BACKEND", "nccl"));
+    job.assert_success().assert_stdout("rank 2 has GPU 2");
+    assert_eq!(job.stdout.matches("finished").count(), 3, "{job}");
+}
+
+#[test]
+fn no_call_waits_for_the_other_ranks() {
+    job(3, &["run-ahead"]).run().assert_success();
+}
+
+#[test]
+fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
+    let cases = [
+        ("ncclAllReduce=return:4", "error 4"),
+        ("ncclAllReduce=async:1", "error 1"),
+        ("ncclAllGather=late:3", "error 3"),
+        ("ncclAllGather=late:6", "error 6"),
+        ("ncclAllGather=late:99", "error 99"),
+        ("ncclSend=return:5", "error 5"),
+        ("ncclRecv=async:2", "error 2"),
+        ("cuLaunchKernel=return:719", "CUDA error 719"),
+        ("cuEventQuery=return:700", "CUDA error 700"),
+    ];
+    each(&cases, |(script, text)| {
+        // A rank whose events fail may yet finish its part, so its peers must be kept waiting.
+        let stall = if script.starts_with("cuEvent") { "ncclBroadcast=stall" } else { "" };
+        let outcome = spoil(&format!("{script} {stall}")).run();
+        assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, text), &[0, 1, 2], "ncclCommAbort");
+    });
+}
+
+#[test]
+fn a_rank_whose_nccl_only_misses_a_peer_does_not_take_the_blame() {
+    let job = spoil("ncclAllGather=late:1").var_of(0, SCRIPT, "ncclAllGather=late:6");
+    job.run().assert_blame(&[0, 1, 2], 1, "error 1");
+}
+
+#[test]
+fn the_deadline_ends_a_call_that_never_does() {
+    each(&["ncclBroadcast=pending", "ncclBroadcast=stall"], |script| {
+        let outcome = spoil(script).var("DIST_OP_TIMEOUT", "3").run();
+        for rank in &outcome.0 {
+            rank.assert_code(1).assert_stdout("timed out after 3.0s").assert_stdout("broadcast #3");
+        }
+        assert_ended_by(&outcome, &[0, 1, 2], "ncclCommAbort");
+    });
+}
+
+#[test]
+fn no_abort_comes_while_another_thread_is_inside_nccl() {
+    let job = spoil("ncclAllReduce=return:3").var_of(0, SCRIPT, "ncclAllReduce=block:2000");
+    let outcome = job.run();
+    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 3"), &[0, 1, 2], "ncclCommAbort");
+}
+
+#[test]
+fn drop_outlasts_no_ending_that_hangs() {
+    let cases = [
+        ("ncclCommFinalize=pending", "ncclCommAbort"),
+        ("ncclCommFinalize=return:3", "ncclCommAbort"),
+        ("ncclCommFinalize=async:3", "ncclCommAbort"),
+        ("ncclCommDestroy=block:600000", "ncclCommDestroy"),
+        ("cuMemFree_v2=block:600000", "ncclCommDestroy"),
+    ];
+    each(&cases, |(script, ending)| {
+        let outcome = job(1, &["steps"]).var(SCRIPT, script).run();
+        outcome.assert_success().0[0].assert_stdout(ending);
+    });
+    let job =
+        spoil("ncclAllGather=late:1 ncclCommAbort=block:600000").var("DIST_PEER_TIMEOUT", "5");
+    job.run().assert_blame(&[0, 1, 2], 1, "error 1");
+}
+
+#[test]
+fn a_lost_rank_is_named() {
+    let cases = [("panic", "panicked"), ("stop", "was silent"), ("leave-unsent", "has exited")];
+    each(&cases, |(how, text)| {
+        let outcome = job(3, &["lose", how]).var("DIST_PEER_TIMEOUT", "5").run_without(1);
+        assert_ended_by(outcome.assert_blame(&[0, 2], 1, text), &[0, 2], "ncclCommAbort");
+    });
+}
+
+#[test]
+fn mismatched_calls_are_reported_with_both_lines() {
+    let cases = [
+        ("type", "all_reduce(1000 x i32, sum)"),
+        ("op", "all_reduce(1000 x f32, max)"),
+        ("order", "any order"),
+        ("call", "broadcast(1000 x f32, root 0)"),
+        ("split", "called split()"),
+        ("refused", "refused for its arguments"),
+        ("deep", "[all_reduce #101 at "),
+    ];
+    each(&cases, |(what, text)| {
+        let outcome = job(3, &["mismatch", what]).run();
+        outcome.assert_blame(&[0, 2], 1, text).0[1].assert_stdout("ranks disagree");
+        assert_eq!(outcome.0[0].stdout.matches("faults.rs:").count(), 3, "{outcome}");
+    });
+}
+
+#[test]
+fn mismatched_messages_are_reported_at_both_ends() {
+    let outcome = job(2, &["mismatch", "message-type"]).run();
+    outcome.assert_blame(&[0], 1, "recv(1000 x i32, from rank 0)");
+    outcome.assert_blame(&[1], 0, "send(1000 x f32, to rank 1)");
+    let outcome = job(2, &["mismatch", "stray"]).run();
+    outcome.assert_blame(&[0], 1, "went on to the next collective");
+}
+
+#[test]
+fn a_failure_that_nobody_waited_for_is_printed() {
+    for rank in job(2, &["mismatch", "unwaited"]).run().0 {
+        rank.assert_stderr("nobody waited for failed: ranks disagree");
+    }
+}
+
+#[test]
+fn a_rank_that_is_not_ready_is_named_and_the_host_still_works() {
+    let cases = [
+        (SCRIPT, "cuDriverGetVersion=answer:11080", "CUDA 11.8, and 12.0 is the oldest"),
+        (SCRIPT, "cuInit=return:100", "sees no GPU"),
+        (SCRIPT, "cuInit=return:803", "CUDA error 803; try nvidia-smi"),
+        (SCRIPT, "cuModuleLoadData=return:222", "cannot load the fold kernels"),
+        (SCRIPT, "cuMemAlloc_v2=return:2", "cannot allocate the scratch memory"),
+        (SCRIPT, "ncclGetVersion=answer:22105", "NCCL 2.21.5 is too old; install"),
+        ("DIST_NCCL_LIB", "/no/such/libnccl.so.2", "pip install nvidia-nccl"),
+        ("DIST_NCCL_LIB", "libm.so.6", "this is no NCCL"),
+        ("DIST_DEVICE", "5", "there is no GPU 5"),
+        ("NCCL_COMM_BLOCKING", "1", "unset it"),
+    ];
+    each(&cases, |(name, value, text)| {
+        let job = job(2, &["fall-back"]).var("DIST_BACKEND", "any").var_of(1, name, value);
+        let outcome = job.run();
+        outcome.assert_blame(&[0], 1, text).0[1].assert_code(1).assert_stdout(text);
+        assert!(!outcome.to_string().contains("ncclCommInitRankConfig"), "{outcome}");
+    });
+}
+
+#[test]
+fn init_fails_on_every_rank_if_nccl_cannot_start() {
+    spoil("ncclGetVersion=answer:23007").run().assert_blame(&[0, 2], 1, "has NCCL 2.30.7");
+    let sharing = job(3, &["steps"]).var_of(1, "NCCL_HOSTID", "rank-0");
+    sharing.run().assert_blame(&[0, 1, 2], 1, "the GPU that rank 0 has");
+    let no_id = job(2, &["steps"]).var(SCRIPT, "ncclGetUniqueId=return:2");
+    no_id.run().assert_blame(&[1], 0, "cannot make an id");
+
+    let outcome = spoil("ncclCommInitRankConfig=return:1").run();
+    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 1"), &[0, 2], "ncclCommAbort");
+    let outcome = spoil("ncclCommInitRankConfig=async:3").run();
+    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 3"), &[0, 1, 2], "ncclCommAbort");
+}
+
+#[test]
+fn forming_keeps_the_joins_deadline() {
+    let stuck = || spoil("ncclCommInitRankConfig=pending");
+    each(&[(1, "had not connected"), (0, "timed out")], |&(hasty, text)| {
+        let outcome = stuck().var_of(hasty, "DIST_INIT_TIMEOUT", "6").run();
+        assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, text), &[0, 1, 2], "ncclCommAbort");
+    });
+    let absent = job(2, &["absent"]).var("DIST_BACKEND", "any");
+    absent.run().assert_blame(&[0, 1], 1, "did not make the matching call");
+}
+
+#[test]
+fn nccl_is_found_by_its_file_or_its_folder() {
+    let folder = stand_in_as(&["libnccl.so"]);
+    let file = format!(" {}/libnccl.so\r\n", folder.display());
+    for place in [folder, file.into()] {
+        let job = job(1, &["steps"]).var("LD_LIBRARY_PATH", stand_in_as(&DRIVER));
+        job.var("DIST_NCCL_LIB", place).run().assert_success();
+    }
+}
+
+#[test]
+fn with_no_driver_init_says_what_to_install() {
+    // An empty file hides a driver that this machine may have.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::File::create(folder.path().join("libcuda.so.1")).unwrap();
+    let mut alone = command(PROGRAM);
+    alone.args(["rank", "steps"]).env("DIST_BACKEND", "nccl").env("LD_LIBRARY_PATH", folder.path());
+    run(&mut alone)
+        .assert_code(1)
+        .assert_stdout("driver could not be loaded")
+        .assert_stdout("install it");
+}
+
+#[test]
+fn the_stand_in_objects_to_misuse() {
+    let cases = [
+        ("freed", "a freed or unknown NCCL communicator"),
+        ("in-progress", "a call while NCCL was in progress"),
+        ("early-event", "work was queued on a stream while NCCL was in progress"),
+        ("open-group", "two threads used a communicator at once, or a group was left open"),
+        ("no-group", "ncclGroupEnd with no group"),
+        ("lone-send", "a send to this rank has no receive"),
+        ("overrun", "9 bytes at"),
+    ];
+    each(&cases, |(how, text)| {
+        let (mut alone, folder) = (command(PROGRAM), tempfile::tempdir().unwrap());
+        alone.args(["rank", "misuse", how]).env("LD_LIBRARY_PATH", stand_in());
+        let alone = run(alone.env("TMPDIR", folder.path()));
+        alone.assert_code(70).assert_stdout(&format!("violation: {text}"));
+    });
+}
