@@ -130,6 +130,8 @@ fn what_mlx_lacks_is_unsupported_and_the_ring_goes_on() {
             world.all_to_all_v(&[0.0; 4], &[1; 4], &mut four, &[1; 4]),
             world.split(Some(0), 0).map(drop),
             world.duplicate().map(drop),
+            world.shrink().map(drop),
+            world.spawn(0, rank("idle"), 1).map(drop),
             world.send(&one, far, 0),
             world.send(&one, world.rank(), 0),
             world.send(&one, right, 1),
