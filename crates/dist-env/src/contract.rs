@@ -92,7 +92,7 @@ pub struct Contract {
     #[doc(hidden)]
     pub size_source: Option<Endpoint>,
     /// Each rank's addresses from MLX's host file. Empty without one.
-    pub ring: Vec<Vec<Endpoint>>,
+    pub hosts: Vec<Vec<Endpoint>>,
     /// This rank's row of JACCL's device matrix, if there is one.
     pub cabling: Option<Cabling>,
     /// What the user should be told before joining.
@@ -126,7 +126,7 @@ impl Contract {
             seed: None,
             meeting: Meeting::Alone,
             size_source: None,
-            ring: Vec::new(),
+            hosts: Vec::new(),
             cabling: None,
             warnings: Vec::new(),
         }

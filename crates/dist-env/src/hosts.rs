@@ -46,7 +46,7 @@ impl Contract {
         names.sort_unstable();
         names.dedup();
         self.node = Some(names.len());
-        self.ring = hosts;
+        self.hosts = hosts;
         meeting
     }
 }

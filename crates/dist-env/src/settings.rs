@@ -22,7 +22,7 @@ pub struct Settings {
     /// `DIST_KEY`.
     pub key: Option<Key>,
     /// `DIST_IFACE`.
-    pub iface: Option<String>,
+    pub interface: Option<String>,
     /// `DIST_RDMA_DEVICES`.
     pub rdma_devices: Option<Vec<RdmaPort>>,
     /// `DIST_JOB_ID`.
@@ -61,7 +61,7 @@ impl Settings {
             peer_timeout: vars.parse_with(var::PEER_TIMEOUT, parse_timeout)?,
             op_timeout: op_timeout.flatten(),
             key: vars.get(var::KEY).map(|key| Key::new(key.as_encoded_bytes().trim_ascii())),
-            iface: vars.text(var::IFACE)?.map(str::to_owned),
+            interface: vars.text(var::IFACE)?.map(str::to_owned),
             rdma_devices: vars
                 .parse_with(var::RDMA_DEVICES, |text| text.split(',').map(str::parse).collect())?,
             job_id: vars.parse(var::JOB_ID)?,
@@ -81,7 +81,7 @@ impl Settings {
             peer_timeout: self.peer_timeout.or(fallback.peer_timeout),
             op_timeout: self.op_timeout.or(fallback.op_timeout),
             key: self.key.or(fallback.key),
-            iface: self.iface.or(fallback.iface),
+            interface: self.interface.or(fallback.interface),
             rdma_devices: self.rdma_devices.or(fallback.rdma_devices),
             job_id: self.job_id.or(fallback.job_id),
             seed: self.seed.or(fallback.seed),

@@ -78,6 +78,7 @@ impl Member {
     }
 
     /// Fails if `config` asks for another number of ranks than the launcher started.
+    #[doc(hidden)]
     pub fn check_size(&self, config: &Config) -> Result<(), Error> {
         let launcher = self.launcher.ok_or(Error::NoLauncher)?;
         if self.parents.is_some() {
@@ -126,9 +127,9 @@ fn join(
         world
     } else if contract.world == Some(1) {
         Communicator::alone()
-    } else if settings.backend == Some(Backend::MlxRing) && !contract.ring.is_empty() {
+    } else if settings.backend == Some(Backend::MlxRing) && !contract.hosts.is_empty() {
         let options = adjust(options(&contract, settings, deadline));
-        Communicator::join_mlx_ring(&contract.ring, contract.rank, options)?
+        Communicator::join_mlx_ring(&contract.hosts, contract.rank, options)?
     } else {
         let blame = blame_hook(&contract, vars);
         let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
@@ -200,7 +201,7 @@ pub(crate) fn own_options(settings: &Settings, deadline: Instant) -> Options {
     if let Some(key) = &settings.key {
         options = options.key(key.clone());
     }
-    if let Some(name) = &settings.iface {
+    if let Some(name) = &settings.interface {
         options = options.interface(name.as_str());
     }
     if let Some(ports) = &settings.rdma_devices {

@@ -112,7 +112,7 @@ impl Config {
 
     /// The network interface on which ranks listen.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
-        self.settings.iface = Some(name.into());
+        self.settings.interface = Some(name.into());
         self
     }
 
@@ -188,6 +188,7 @@ impl Config {
     }
 
     /// Checks the config, and merges it with the variables, which win.
+    #[doc(hidden)]
     pub fn settings(&self, vars: &Vars) -> Result<Settings, Error> {
         let refuse = |why: String| Err(Error::Config(why));
         let mut own = self.settings.clone();

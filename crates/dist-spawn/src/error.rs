@@ -64,10 +64,10 @@ pub enum Error {
     },
     /// The launcher's variables, or ours, are faulty.
     #[error(transparent)]
-    Env(#[from] dist_env::Error),
+    Environment(#[from] dist_env::Error),
     /// The store could not be served or reached.
     #[error(transparent)]
-    Store(#[from] dist_rdzv::Error),
+    Rendezvous(#[from] dist_rdzv::Error),
 }
 
 impl Error {
@@ -84,8 +84,8 @@ impl Error {
 impl From<Error> for dist_comm::Error {
     fn from(error: Error) -> Self {
         match error {
-            Error::Env(error) => error.into(),
-            Error::Store(error) => error.into(),
+            Error::Environment(error) => error.into(),
+            Error::Rendezvous(error) => error.into(),
             other => Self::launch(other),
         }
     }

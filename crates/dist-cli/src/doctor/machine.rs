@@ -48,7 +48,7 @@ fn interfaces(settings: &Settings) -> Finding {
     all.retain(|interface| !interface.is_link_local());
     let list: Vec<_> = all.iter().map(|each| format!("{} {}", each.name, each.ip())).collect();
     let list = list.join(", ");
-    match &settings.iface {
+    match &settings.interface {
         Some(name) if all.iter().all(|interface| interface.name != *name) => Finding::problem(
             TOPIC,
             format!("{}={name}, but the interfaces with an address are: {list}", var::IFACE),

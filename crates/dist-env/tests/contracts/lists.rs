@@ -64,7 +64,7 @@ fn a_host_file_gives_the_layout() {
             [found.world, found.local_rank, found.local_world, found.node],
             [5, 1, 3, 1].map(Some)
         );
-        assert_eq!(found.ring[0][1].to_string(), "10.0.1.2:2");
+        assert_eq!(found.hosts[0][1].to_string(), "10.0.1.2:2");
     }
     assert_eq!(with_file("MLX_HOSTFILE", "\n", 0).unwrap().world, Some(1));
     let spellings = r#"[["127.0.0.1:1"], ["LocalHost:2"]]"#;

@@ -21,7 +21,7 @@ pub(crate) use seat::Seat;
 /// | `0,2,3` or `0,2-3` | `List` |
 /// | `2,` or `cuda:2` | `One(2)` |
 /// | `all` | `All` |
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Devices {
     /// One rank, on this device.

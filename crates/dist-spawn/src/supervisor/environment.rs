@@ -72,7 +72,7 @@ pub(crate) fn pass_on(command: &mut Command, settings: &Settings) {
     let chosen = [
         (var::SEED, settings.seed.map(|seed| seed.to_string())),
         (var::BACKEND, settings.backend.map(|backend| backend.to_string())),
-        (var::IFACE, settings.iface.clone()),
+        (var::IFACE, settings.interface.clone()),
         (var::INIT_TIMEOUT, seconds(settings.init_timeout)),
         (var::PEER_TIMEOUT, seconds(settings.peer_timeout)),
         (var::OP_TIMEOUT, seconds(settings.op_timeout)),

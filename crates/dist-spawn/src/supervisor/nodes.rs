@@ -237,7 +237,7 @@ fn join(contract: &Contract, settings: &Settings) -> Result<(Communicator, Vec<S
     let mut interfaces = if_addrs::get_if_addrs().map_err(Error::io("list the interfaces"))?;
     interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
     interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
-    let chosen = interfaces.iter().filter(|i| Some(&i.name) == settings.iface.as_ref());
+    let chosen = interfaces.iter().filter(|i| Some(&i.name) == settings.interface.as_ref());
     let reached = exchange.local_ip().filter(|ip| !ip.is_loopback());
     let named = match &settings.rendezvous {
         Some(Rendezvous::Tcp(place)) if !place.is_loopback() => Some(place.host.clone()),

@@ -97,7 +97,7 @@ impl Venue {
                     invitation.store_port, invitation.hosts
                 ))
             },
-            Error::Store,
+            Error::Rendezvous,
         ))
     }
 
