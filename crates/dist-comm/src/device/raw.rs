@@ -15,14 +15,11 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDro
 /// # let (their_stream, their_rows, their_sum) = (std::ptr::null_mut(), 0, 0);
 /// let gpu = Gpu::open(0)?;
 /// // SAFETY: the stream and both buffers are GPU 0's, and only that stream uses the buffers.
-/// let (stream, rows, mut sum);
-/// unsafe {
-///     stream = gpu.borrow_stream(their_stream);
-///     rows = RawSlice::<f32>::new(their_rows, 4096, &stream);
-///     sum = RawSlice::<f32>::new(their_sum, 1024, &stream);
-/// }
+/// let stream = unsafe { gpu.borrow_stream(their_stream) };
+/// let rows = unsafe { RawSlice::<f32>::new(their_rows, 4096, &stream) };
+/// let mut sum = unsafe { RawSlice::<f32>::new(their_sum, 1024, &stream) };
 /// gpu.fold(&rows, &mut sum, Op::Sum, &stream)?;
-/// # dist_comm::Result::Ok(())
+/// # Ok::<(), dist_comm::Error>(())
 /// ```
 pub struct RawSlice<T> {
     address: u64,
