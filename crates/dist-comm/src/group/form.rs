@@ -14,6 +14,9 @@ use crate::lock;
 use crate::process::Roster;
 use crate::progress::{self, until};
 
+/// How long a rank whose joining failed waits for its neighbours to connect.
+const SPREAD: Duration = Duration::from_secs(1);
+
 impl Group {
     /// Collective over the roster. If it succeeds, every member has formed the group too. If not, the
     /// group has failed.
@@ -45,7 +48,18 @@ impl Group {
             let mut journal = lock(&group.journal);
             (journal.engine, journal.running) = (Some(engine), None);
         });
+        if result.is_err() {
+            group.spread_failure();
+        }
         (group, result)
+    }
+
+    /// A neighbour that is still joining has no connection on which to hear the cause. If this
+    /// process left now, that one would find it gone, and blame it.
+    fn spread_failure(&self) {
+        let (signal, watched) = crossbeam_channel::bounded(0);
+        self.roster.node.tell_control(Command::WhenWatched(signal));
+        let _ = watched.recv_timeout(SPREAD);
     }
 
     async fn start_engine(&self, call: &Call) -> Result<Box<Engine>, Stop> {
