@@ -100,7 +100,7 @@ impl Generation {
             Err(exited @ Error::Exited { rank, .. })
                 if matches!(store.get(&self.key("gave-up", rank), deadline), Ok(Some(_))) =>
             {
-                let absent = self.absent(store, deadline)?;
+                let absent = self.awaited(store, deadline)?;
                 Err(if absent.is_empty() { exited } else { self.missing(absent, store, deadline) })
             }
             Err(error) => Err(error),
@@ -198,7 +198,7 @@ impl Generation {
                 return Ok(Error::SizeMismatch { rank: self.rank, theirs: self.seat.size, size });
             }
             // If everybody came and there is no verdict, rank 0 has died or stopped.
-            let absent = Some(self.absent(store, deadline)?).filter(|absent| !absent.is_empty());
+            let absent = Some(self.awaited(store, deadline)?).filter(|absent| !absent.is_empty());
             Ok(self.missing(absent.unwrap_or(vec![0]), store, deadline))
         };
         explain().unwrap_or_else(|error| error)
@@ -218,6 +218,16 @@ impl Generation {
         signs[0] = self.key("seat", 0);
         let signs = store.get_many(&signs, deadline)?;
         Ok((0..signs.len()).filter(|&rank| signs[rank].is_none()).collect())
+    }
+
+    /// The ranks that never came, or else those that stopped on the way to their seats.
+    fn awaited(&self, store: &mut impl Store, deadline: Instant) -> Result<Vec<usize>> {
+        let absent = self.absent(store, deadline)?;
+        if !absent.is_empty() {
+            return Ok(absent);
+        }
+        let seats = store.get_many(&self.keys("seat"), deadline)?;
+        Ok((0..seats.len()).filter(|&rank| seats[rank].is_none()).collect())
     }
 
     fn missing(&self, ranks: Vec<usize>, store: &mut impl Store, deadline: Instant) -> Error {
@@ -243,5 +253,20 @@ impl Generation {
 
     fn keys(&self, name: &str) -> Vec<String> {
         (0..self.seat.size).map(|rank| self.key(name, rank)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_stops_before_its_seat_is_blamed_rather_than_rank_0() {
+        let (mut store, now) = (crate::MemoryStore::new(), Instant::now());
+        let mut waiter = Generation::new("job", 1, 3).unwrap();
+        waiter.number = store.add(&waiter.counter(), 1, now).unwrap();
+        store.set(&waiter.key("seat", 0), &waiter.seat.encode(), now).unwrap();
+        store.set(&waiter.key("came", 2), b"1", now).unwrap();
+        assert_eq!(waiter.agree(&mut store, now).unwrap_err().culprit(), Some(2));
     }
 }
