@@ -31,10 +31,11 @@ pub fn main(Args { seconds, mut targets }: Args) -> Result<()> {
             "contract" => root().join("crates/dist-env/tests/contracts/captures"),
             _ => root().join("fuzz/seeds").join(target),
         };
-        // Without a sanitizer this works on stable Rust; the decoders have no `unsafe` to check.
+        // Without a sanitizer this works on stable Rust; the targets check their own buffers.
         let mut fuzz = cargo(&["fuzz", "run", "--sanitizer=none", target]);
         fuzz.arg(corpus).args(seeds.exists().then_some(seeds));
-        let limits = ["--", "-timeout=20", "-verbosity=0", "-print_final_stats=1"];
+        let limits =
+            ["--", "-timeout=20", "-rss_limit_mb=1024", "-verbosity=0", "-print_final_stats=1"];
         run(fuzz.args(limits).arg(format!("-max_total_time={seconds}")))?;
     }
     Ok(())

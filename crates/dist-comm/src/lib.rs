@@ -28,6 +28,9 @@ mod control;
 pub mod device;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod group;
 mod id;
 mod link;

@@ -24,6 +24,9 @@ mod blame;
 mod config;
 mod devices;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod offspring;
 mod output;
 mod process;

@@ -9,6 +9,8 @@ mod dial;
 mod driver;
 mod election;
 mod fact;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod handshake;
 mod inspect;
 mod overlay;

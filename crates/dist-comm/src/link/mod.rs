@@ -5,6 +5,8 @@
 
 mod courier;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod loan;
 mod mail;
 mod peer_link;

@@ -7,7 +7,7 @@ mod lease;
 mod member;
 mod mlx_ring;
 mod node;
-mod record;
+pub(crate) mod record;
 
 pub(crate) use invitation::{Invitation, Reply};
 pub(crate) use join::{alone, join};

@@ -15,7 +15,7 @@ fn ends_line(byte: &u8) -> bool {
 
 /// Holds back one stream's unfinished line, so that another rank's cannot land inside it.
 #[derive(Default)]
-pub(super) struct Pending(Vec<u8>);
+pub(crate) struct Pending(Vec<u8>);
 
 impl Pending {
     /// Adds `bytes`, and returns what may be shown now.
@@ -42,7 +42,7 @@ impl Pending {
 
 /// Merges the streams of several ranks into one, starting each line with its rank.
 #[derive(Default)]
-pub(super) struct Labeller {
+pub(crate) struct Labeller {
     /// Whose line is unfinished, and its last byte.
     open: Option<(usize, u8)>,
 }
@@ -71,7 +71,7 @@ impl Labeller {
 
 /// The end of one stream.
 #[derive(Default)]
-pub(super) struct Tail(VecDeque<u8>);
+pub(crate) struct Tail(VecDeque<u8>);
 
 impl Tail {
     pub fn push(&mut self, bytes: &[u8]) {

@@ -3,7 +3,7 @@
 //! Standard error always passes through us, so that a report can quote it. Standard output
 //! does only when an option needs it; otherwise ranks write to ours directly.
 
-mod lines;
+pub(crate) mod lines;
 mod relay;
 mod terminal;
 

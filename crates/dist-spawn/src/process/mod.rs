@@ -19,6 +19,8 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group
 pub use bind::Bind;
 use guardian::Guardian;
 pub(crate) use sys::at_exit;
+#[cfg(all(target_os = "linux", any(test, fuzzing)))]
+pub(crate) use sys::procfs::fuzz as fuzz_procfs;
 
 /// The most process groups that one family tracks: its children's, and those they made.
 const MAX_GROUPS: usize = 1 << 16;

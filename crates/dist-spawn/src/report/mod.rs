@@ -174,8 +174,9 @@ impl Report {
     pub fn exit_code(&self) -> u8 {
         match (self.cause, self.interrupted_by) {
             _ if self.success() => 0,
-            (Some(cause), _) => self.ranks[cause.failed].0.exit_code(),
-            (None, Some(signal)) => (128 + signal) as u8,
+            // Another node may have sent any numbers, and none may make a failed job exit with 0.
+            (Some(cause), _) => self.ranks[cause.failed].0.exit_code().max(1),
+            (None, Some(signal)) => 128 | signal as u8,
             (None, None) => 1,
         }
     }

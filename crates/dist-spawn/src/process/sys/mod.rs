@@ -5,7 +5,7 @@
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
-mod procfs;
+pub(super) mod procfs;
 #[cfg(not(target_os = "linux"))]
 mod unix;
 

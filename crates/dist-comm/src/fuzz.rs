@@ -1,0 +1,27 @@
+//! The entry points of the fuzz targets. Not part of a normal build.
+
+pub use crate::control::fuzz::{greetings, signals};
+pub use crate::link::fuzz::{link_frames, pipe_records};
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn decoders_survive_noise(bytes in prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..300)) {
+            super::greetings(&bytes);
+            super::signals(&bytes);
+            super::link_frames(&bytes);
+            #[cfg(target_os = "linux")]
+            super::pipe_records(&bytes);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Feeds arbitrary bytes to the links, for the fuzz targets. Not part of a normal build.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, LazyLock};
+
+use super::frame::{Frame, HEADER_LEN};
+use super::{Filter, Letter, Links, Outcome, Pipe, Route, Sink, Source, Tcp, Wire};
+use crate::call::{ElementType, Fingerprint, Kind};
+use crate::id::{ContextId, ProcessId};
+use crate::progress::Doorbell;
+use crate::{Options, process, sys};
+
+const UNTOUCHED: u8 = 0xa5;
+
+/// A script of local calls, mixed with what a peer sends.
+pub fn link_frames(mut script: &[u8]) {
+    if let Some(Ok(frame)) = script.first_chunk::<HEADER_LEN>().map(Frame::decode) {
+        assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
+    }
+    let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
+    [&ours, &theirs]
+        .map(|end| end.set_nonblocking(true))
+        .iter()
+        .for_each(|set| assert!(set.is_ok()));
+    let peer = process::alone(Options::default()).0.members.remove(0);
+    let (opener, opened) = crossbeam_channel::unbounded();
+    let _ = opener.send((Arc::clone(&peer), Wire::Tcp(Tcp::new(OwnedFd::from(ours).into()))));
+
+    // Each lent buffer has a byte beyond its loan, and its context until that is closed.
+    let mut buffers: Vec<(Option<ContextId>, usize, Vec<u8>)> = Vec::new();
+    let (mut links, mut sends) = (Links::new(ProcessId(!peer.id.0), None, opened), Vec::new());
+    let (call, element) = (Fingerprint::new(Kind::Barrier), ElementType::of::<u8>());
+    for _ in 0..200 {
+        let Some(&[step, a, b]) = script.split_off(..3) else { break };
+        let (route, tag) = (Route::new(ContextId(u64::from(step >> 7)), 2), u32::from(b & 1));
+        let len = usize::from(a) << if b & 0x80 == 0 { 0 } else { 9 };
+        let mut lend = |len: usize| {
+            buffers.push((Some(route.context), len, vec![UNTOUCHED; len + 1]));
+            buffers.last_mut().expect("just pushed").2.as_mut_ptr()
+        };
+        // SAFETY: `buffers` outlives `links`, and a buffer is touched only after its context is closed.
+        let sink = |ptr, len| unsafe { Sink::new(ptr, len) };
+        // SAFETY: as above.
+        let source = |ptr: *mut u8, len| unsafe { Source::new(ptr, len) };
+        match step % 8 {
+            0 | 1 => {
+                drop(theirs.write(script.split_off(..script.len().min(a.into())).unwrap_or(&[])))
+            }
+            // A header that is nearly right, which mutation alone would seldom find.
+            2 => {
+                let (kind, id) = (u64::from(step >> 3 & 7), u64::from(b >> 1 & 3));
+                let has_payload = matches!(kind, 1 | 3 | 6);
+                let first = kind | if has_payload { (len as u64) << 32 } else { 0 };
+                let detail = match kind {
+                    1 if tag == 0 => bytemuck::cast(call),
+                    _ => [id << 32 | u64::from(tag), element.encode(), len as u64],
+                };
+                let header = [[first, route.context.0, u64::from(b) << 12], detail];
+                let _ = theirs.write(bytemuck::bytes_of(&header));
+            }
+            3 if tag == 0 => {
+                _ = links.stream_send(&peer, route, call, source(lend(len + 1), len + 1))
+            }
+            3 => _ = links.stream_receive(&peer, route, call, sink(lend(len + 1), len + 1)),
+            4 => {
+                let letter = Letter { tag, element, source: source(lend(len), len) };
+                sends.push((route.context, links.send(&peer, route, letter)));
+            }
+            5 => {
+                let filter = Filter { from: None, tag: (b & 2 == 0).then_some(tag) };
+                links.receive(route.context, filter, element, Some(sink(lend(len), len)));
+            }
+            6 => drop(theirs.write(&vec![!UNTOUCHED; len])),
+            _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),
+            _ => {
+                links.close(route.context);
+                sends.retain(|(context, _)| *context != route.context);
+                for (context, loan, bytes) in &mut buffers {
+                    if context.take_if(|context| *context == route.context).is_some() {
+                        bytes[..std::mem::take(loan)].fill(UNTOUCHED);
+                    }
+                }
+            }
+        }
+        links.pump(&peer);
+    }
+    links.end_all();
+    for (_, ticket) in sends {
+        let outcome = links.collect(ticket);
+        assert!(
+            matches!(outcome, Some(Outcome::Sent | Outcome::Severed(..))),
+            "a send waits for ever"
+        );
+    }
+    drop(links);
+    for (_, loan, bytes) in buffers {
+        assert!(bytes[loan..] == vec![UNTOUCHED; bytes.len() - loan], "a write outside a loan");
+    }
+}
+
+/// A script of reads and writes on a pipe, whose peer stores any words in the shared memory.
+pub fn pipe_records(script: &[u8]) {
+    static BELL: LazyLock<(Arc<Doorbell>, String)> = LazyLock::new(|| {
+        let name = format!("dist-fuzz.{}", std::process::id());
+        (Arc::new(Doorbell::bind(&name).expect("a free name")), name)
+    });
+    let memory = Pipe::allocate(1024).expect("shared memory");
+    let own_bell = sys::local_address(&BELL.1).expect("a short name");
+    let is_first = script.len().is_multiple_of(2);
+    let mut wire =
+        Wire::Pipe(Pipe::open(&memory, is_first, Arc::clone(&BELL.0), own_bell).expect("a pipe"));
+    let (memory, mut buffer) = (std::fs::File::from(memory), vec![0; 1 << 16]);
+    let size = memory.metadata().expect("a size").len();
+    for step in script.as_chunks::<12>().0 {
+        let number = usize::from(u16::from_le_bytes([step[1], step[2]]));
+        match step[0] % 4 {
+            0 => assert!(wire.write(&step[4..], &buffer[..number]) <= 8 + number),
+            1 => assert!(wire.read(&mut buffer[..=number]).unwrap_or(0) <= number + 1),
+            ring => {
+                let line = u64::from(ring - 2) * size / 2 + number as u64 % 264 * 64;
+                memory.write_all_at(&step[4..], line).expect("a place inside the memory");
+            }
+        }
+    }
+}
