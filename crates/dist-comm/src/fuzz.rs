@@ -8,6 +8,11 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    #[test]
+    fn a_promise_in_this_ranks_own_name_starts_no_endless_vote() {
+        super::signals(&[1, 3, 0, 0, 0, 1, 48, 0]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
             rng_seed: RngSeed::Fixed(5),

@@ -149,6 +149,10 @@ impl Election {
             return Some(Note::Out { rank: from, standing: Standing::Absent });
         }
         let leader = self.with(Standing::Present).next()?;
+        // A note in this rank's name may be ahead of it, and repeating a lower one would never end.
+        if self.promised[from].max(self.has_accepted[from]) > Some(leader) {
+            return None;
+        }
         if self.promised[from] != Some(leader) {
             return Some(Note::Promise { from, leader, accepted: self.accepted.clone() });
         }
