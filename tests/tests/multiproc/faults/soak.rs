@@ -129,13 +129,16 @@ impl Round {
         }
         let failed = || survivors.iter().filter(|rank| !rank.status.success());
         for rank in failed() {
-            let error = rank.assert_code(1).stderr.split_once("rank ").unwrap_or_default().1;
-            let is_named =
-                error.split(|c: char| !c.is_ascii_digit()).next() == Some(&self.victim.to_string());
-            assert!(
-                is_named,
-                "the victim is not the first rank named: {rank}\nthe victim: {victim}"
-            );
+            let mut named = first_named(rank.assert_code(1));
+            // One that loses the store has no connection yet on which to say so. It is simply gone.
+            if let Some(other) = named.filter(|&other| other != self.victim)
+                && let other = &survivors[other - usize::from(other > self.victim)]
+                && rank.stderr.contains("cannot be reached")
+                && other.stderr.contains("(served by rank 0) is gone")
+            {
+                named = first_named(other);
+            }
+            assert_eq!(named, Some(self.victim), "{rank}\nthe victim: {victim}");
         }
         if self.launch == Launch::Folder
             && self.blow != Blow::Pause
@@ -206,6 +209,11 @@ impl Round {
         std::thread::sleep(Duration::from_millis(self.seed % 8 * 60));
         send_signal(pid, Signal::CONT);
     }
+}
+
+fn first_named(rank: &Finished) -> Option<usize> {
+    let (_, rest) = rank.stderr.split_once("rank ")?;
+    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
 fn to_pid(pid: u32) -> rustix::process::Pid {
