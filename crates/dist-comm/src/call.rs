@@ -48,6 +48,7 @@ call_kinds! {
     Duplicate "duplicate",
     Mesh "mesh",
     AllReduceShards "all_reduce over shards",
+    Allocate "allocate",
     AgreeOnStep "agree_on_step",
     Shrink "shrink",
     Spawn "spawn",

@@ -48,7 +48,7 @@ mod sys;
 pub use api::spawning;
 pub use api::{
     ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator, Plain,
-    Progress, Request, Root, ShardReducer, Status, Transport,
+    Progress, Request, Root, ShardReducer, SharedBuffer, Status, Transport,
 };
 pub use backend::{check_backend, is_available};
 pub use control::whereabouts;

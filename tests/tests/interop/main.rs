@@ -6,6 +6,7 @@
 mod cut_off;
 mod generate;
 mod gpu;
+mod elastic;
 mod hosts;
 mod huge;
 mod mlx;

@@ -6,7 +6,7 @@ use dist_tests::joining::free_port;
 
 use crate::peers::{assert_joins, assert_scenario_sums, need, peer};
 
-fn mlx_launch(backend: &str, ranks: usize, port_option: &str) -> Option<Command> {
+pub fn mlx_launch(backend: &str, ranks: usize, port_option: &str) -> Option<Command> {
     let mut launch = peer("mlx", "mlx.launch")?;
     launch.args(["--backend", backend, "-n", &ranks.to_string()]);
     launch.args([port_option, &free_port().to_string(), "--"]);

@@ -9,7 +9,7 @@ use crate::peers::{
     peer, peer_path, system_path,
 };
 
-fn open_mpi(version: u8) -> Option<Command> {
+pub fn open_mpi(version: u8) -> Option<Command> {
     let path =
         if version == 5 { peer_path("ompi5", "mpirun") } else { system_path("mpirun.openmpi") };
     let mut mpirun = launcher(path?);
@@ -17,7 +17,7 @@ fn open_mpi(version: u8) -> Option<Command> {
     Some(mpirun)
 }
 
-fn hydra(version: u8, options: &[&str]) -> Option<Command> {
+pub fn hydra(version: u8, options: &[&str]) -> Option<Command> {
     let path =
         if version == 5 { peer_path("mpich5", "mpiexec") } else { system_path("mpiexec.hydra") };
     let mut mpiexec = launcher(path?);

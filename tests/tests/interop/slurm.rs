@@ -21,7 +21,7 @@ fn in_cluster(program: impl AsRef<OsStr>, args: &[&str]) -> Option<Command> {
     Some(command)
 }
 
-fn srun(args: &[&str]) -> Option<Command> {
+pub fn srun(args: &[&str]) -> Option<Command> {
     in_cluster("srun", args)
 }
 

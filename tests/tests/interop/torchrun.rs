@@ -9,7 +9,7 @@ use crate::peers::{
     assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, need, peer,
 };
 
-fn torchrun(ranks: usize, options: &[&str]) -> Option<Command> {
+pub fn torchrun(ranks: usize, options: &[&str]) -> Option<Command> {
     let mut torchrun = peer("torch", "torchrun")?;
     torchrun.args([
         "--no-python",

@@ -52,6 +52,7 @@ impl Case {
     pub fn work(&self) -> String {
         match self.row {
             Row::Start => "start to exit".to_owned(),
+            Row::Shared => "all_reduce in shared buffers".to_owned(),
             Row::Links => "all_reduce on shaped links".to_owned(),
             _ => name(self.collective),
         }

@@ -77,6 +77,7 @@ impl Programs {
         if matches!(case.row, Row::Start | Row::Memory) {
             command.args(["--calls", "1"]);
         }
+        command.args((case.row == Row::Shared).then_some("--shared"));
         if case.pinned {
             command.args(["--bind", "core"]);
         }

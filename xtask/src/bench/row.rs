@@ -12,7 +12,9 @@ const SIZES: [u64; 6] = [8, 1 << 10, 64 << 10, MIB, 16 * MIB, 128 * MIB];
 pub enum Row {
     /// An f32 sum on 2 pinned ranks
     Pair,
-    /// The same on 3, 4 and 8 ranks, up to 16 MiB
+    /// The same in buffers that distworld allocates in shared memory, from 64 KiB
+    Shared,
+    /// An f32 sum on 3, 4 and 8 ranks, up to 16 MiB
     Crowd,
     /// The other collectives and ping-pong, on 2 ranks
     Collectives,
@@ -34,6 +36,7 @@ impl Row {
         use Collective::*;
         let (ranks, sizes): (&[u16], &[u64]) = match self {
             Row::Pair | Row::Collectives | Row::Halves => (&[2], &SIZES),
+            Row::Shared => (&[2], &SIZES[2..]),
             Row::Crowd => (&[3, 4, 8], &SIZES[..5]),
             Row::Links => (&[4, 8], &[64 * MIB]),
             Row::Start => (&[4, 32], &[]),
@@ -49,12 +52,12 @@ impl Row {
             if self == Row::Halves { &[Dtype::Bf16, Dtype::F16] } else { &[Dtype::F32] };
         let transports: &[_] = match self {
             Row::Links => &[Transport::Tcp],
-            Row::Start => &[Transport::Shm],
+            Row::Start | Row::Shared => &[Transport::Shm],
             _ => &[Transport::Shm, Transport::Tcp],
         };
         // Fewer batches away from the main figures keep the whole table to about ten minutes.
         let batches = args.batches.unwrap_or(match self {
-            Row::Pair | Row::Halves => 9,
+            Row::Pair | Row::Shared | Row::Halves => 9,
             Row::Crowd | Row::Collectives => 5,
             Row::Scale => 3,
             Row::Links | Row::Start | Row::Memory => 1,

@@ -24,7 +24,7 @@ pub struct Measured {
 
 pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Measured> {
     let collective = args.collective;
-    let mut work = Work::<T>::new(world, collective, bytes)?;
+    let mut work = Work::<T>::new(world, collective, bytes, args.shared)?;
     work.fill();
     work.call(1)?;
     work.check()?;

@@ -40,6 +40,9 @@ pub struct Args {
     /// The order of a reduction
     #[arg(long, value_enum, ignore_case = true, default_value_t = Contract::Tree)]
     order: Contract,
+    /// Use buffers that the library allocates in shared memory
+    #[arg(long)]
+    shared: bool,
     /// How many batches to time at each size
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
     batches: u16,

@@ -1,5 +1,7 @@
 //! The calls that are timed: their buffers, their inputs, and their right answers.
 
+use std::ops::DerefMut;
+
 use anyhow::{Context, Result, bail};
 use distworld::{Comm, Element, Op, Plain, bf16, f16};
 
@@ -67,6 +69,8 @@ fn base(rank: usize, block: usize) -> usize {
     (rank + 11 * block) % 241
 }
 
+type Buffer<T> = Box<dyn DerefMut<Target = [T]>>;
+
 /// One rank's buffers for one collective at one size.
 pub struct Work<'a, T> {
     world: &'a Comm,
@@ -74,12 +78,17 @@ pub struct Work<'a, T> {
     /// The elements in one block.
     count: usize,
     /// The input, and the result too where there is no `output`.
-    data: Vec<T>,
-    output: Vec<T>,
+    data: Buffer<T>,
+    output: Buffer<T>,
 }
 
 impl<'a, T: Number> Work<'a, T> {
-    pub fn new(world: &'a Comm, collective: Collective, bytes: usize) -> Result<Self> {
+    pub fn new(
+        world: &'a Comm,
+        collective: Collective,
+        bytes: usize,
+        is_shared: bool,
+    ) -> Result<Self> {
         let (count, ranks) = (bytes / size_of::<T>(), world.size());
         let (data_blocks, output_blocks) = match collective {
             Collective::AllGather => (1, ranks),
@@ -87,13 +96,19 @@ impl<'a, T: Number> Work<'a, T> {
             Collective::AllToAll => (ranks, ranks),
             _ => (1, 0),
         };
-        let allocate = |blocks: usize| -> Result<Vec<T>> {
-            let (mut buffer, len) = (Vec::new(), count.saturating_mul(blocks));
+        let allocate = |blocks: usize| -> Result<Buffer<T>> {
+            // No input has this value, so an output that was never written shows.
+            let (len, unwritten) = (count.saturating_mul(blocks), T::of(255));
+            if is_shared {
+                let mut buffer = world.allocate(len)?;
+                buffer.fill(unwritten);
+                return Ok(Box::new(buffer));
+            }
+            let mut buffer = Vec::new();
             let reserved = buffer.try_reserve_exact(len);
             reserved.with_context(|| format!("no memory for {blocks} x {bytes} bytes"))?;
-            // No input has this value, so an output that was never written shows.
-            buffer.resize(len, T::of(255));
-            Ok(buffer)
+            buffer.resize(len, unwritten);
+            Ok(Box::new(buffer))
         };
         let (data, output) = (allocate(data_blocks)?, allocate(output_blocks)?);
         Ok(Work { world, collective, count, data, output })
@@ -176,7 +191,7 @@ mod tests {
     #[test]
     fn the_check_finds_one_wrong_element() {
         let world = distworld::init().unwrap();
-        let mut work = Work::<f32>::new(&world, Collective::AllGather, 400).unwrap();
+        let mut work = Work::<f32>::new(&world, Collective::AllGather, 400, false).unwrap();
         work.fill();
         assert!(work.check().is_err(), "no call has been made");
         work.call(1).unwrap();

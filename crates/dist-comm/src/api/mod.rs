@@ -1,6 +1,7 @@
 //! What users call. Each operation is written once, in `caller`; the blocking and the nonblocking
 //! faces differ only in who drives it.
 
+mod buffer;
 mod caller;
 mod collectives;
 mod communicator;
@@ -19,6 +20,7 @@ pub mod spawning;
 #[cfg(feature = "serde")]
 mod values;
 
+pub use buffer::SharedBuffer;
 pub use communicator::{Communicator, Transport};
 pub use groups::Mesh;
 pub use inter::{InterCommunicator, Root};

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::Reducer;
 use super::subtrees::{Forest, Values};
+use super::{Portion, Reducer};
+use crate::error::ErrorKind;
 
 pub(crate) enum Collective<'a> {
     Barrier,
@@ -44,6 +45,11 @@ pub(crate) enum Collective<'a> {
         /// The longest part that any rank sends. If unknown, nor is it known that senders and
         /// receivers agree on lengths.
         longest: Option<usize>,
+    },
+    /// Memory that peers can read. An engine that has none leaves `portion` empty.
+    Allocate {
+        len: usize,
+        portion: &'a mut Option<Result<Portion, ErrorKind>>,
     },
     Compound(Box<Compound<'a>>),
 }

@@ -12,6 +12,7 @@ mod subtrees;
 
 pub(crate) use collective::{Collective, Compound, Parts};
 pub(crate) use reducer::{MAX_USER_ELEMENT, Reducer, UserOp};
+pub(crate) use shm::Portion;
 pub(crate) use subtrees::{Forest, Values, subtrees};
 
 use crate::call::{Call, Fingerprint};

@@ -51,6 +51,11 @@ impl Mapping {
         self.base.as_ptr().wrapping_add(offset)
     }
 
+    /// The offset of `address`, if it lies in here.
+    pub(crate) fn offset_of(&self, address: usize) -> Option<usize> {
+        address.checked_sub(self.base.addr().get()).filter(|&offset| offset < self.len)
+    }
+
     /// The word at `offset`.
     ///
     /// # Safety

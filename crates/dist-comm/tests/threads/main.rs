@@ -1,5 +1,6 @@
 //! The communicator with its ranks as threads: real sockets and shared memory, in one process.
 
+mod buffers;
 mod collectives;
 mod faults;
 mod groups;

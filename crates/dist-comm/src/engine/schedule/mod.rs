@@ -59,7 +59,9 @@ async fn execute<P: Port>(
     let none: &[u8] = &[];
     let (schedule, buffers, reducer) = match work {
         Collective::Compound(_) => unreachable!("it runs as its parts"),
-        Collective::Barrier => (choose.agreement(), (none, &mut [][..]), None),
+        Collective::Barrier | Collective::Allocate { .. } => {
+            (choose.agreement(), (none, &mut [][..]), None)
+        }
         Collective::Broadcast { data, root } => {
             (choose.broadcast(data.len(), *root), (none, &mut **data), None)
         }

@@ -3,6 +3,7 @@
 //! Each is a few rounds of the protocol in `lockstep`. A small one is a single round, with no
 //! allocation and no system call. Every round compares the ranks' fingerprints.
 
+mod buffers;
 mod desk;
 mod lockstep;
 #[cfg(test)]
@@ -11,15 +12,22 @@ mod moves;
 mod reductions;
 mod segment;
 
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub(crate) use buffers::Portion;
+
 use super::{Collective, Stop};
 use crate::call::Fingerprint;
 use crate::control::Command;
 use crate::error::ErrorKind;
+use crate::id::ContextId;
 use crate::link::Broken;
 use crate::lock;
 use crate::process::Roster;
 use crate::progress::until;
 use crate::sys::Mapping;
+use buffers::Buffers;
 use desk::Desk;
 use lockstep::Lockstep;
 use segment::{Layout, Segment};
@@ -27,6 +35,7 @@ use segment::{Layout, Segment};
 pub(crate) struct Engine {
     segment: Segment,
     step: Lockstep,
+    buffers: Buffers,
     /// Ranks take turns on the cores, so a round costs far more than the bytes that it moves.
     is_crowded: bool,
 }
@@ -38,24 +47,17 @@ impl Engine {
         let memory = if roster.rank == 0 {
             let (memory, fd) = Mapping::create(layout.total)
                 .map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
-            let with = roster.members[1..].iter().map(|member| member.id).collect();
-            roster.node.tell_control(Command::Share { context, memory: fd, with });
+            send_memory(roster, context, fd);
             memory
         } else {
-            let arrival = until(|| {
-                let gone = roster.members[0]
-                    .has_departed()
-                    .then_some(Err(Stop::Gone { rank: 0, link: Broken::Closed }));
-                lock(&roster.node.segments).remove(&context).map(Ok).or(gone)
-            });
-            let fd = arrival.await?;
-            Mapping::attach(&fd, layout.total)
+            Mapping::attach(&*receive_memory(roster, context).await?, layout.total)
                 .map_err(|cause| ErrorKind::system("map shared memory", cause))?
         };
         let is_crowded = roster.members.iter().any(|member| member.is_crowded);
         Ok(Self {
             segment: Segment { memory, layout },
             step: Lockstep::new(roster.rank, roster.size()),
+            buffers: Buffers::default(),
             is_crowded,
         })
     }
@@ -71,6 +73,10 @@ impl Engine {
         let desk = &mut Desk { segment: &self.segment, step: &mut self.step, roster, call };
         match work {
             Collective::Compound(_) => unreachable!("it runs as its parts"),
+            Collective::Allocate { len, portion } => {
+                **portion = Some(Box::pin(self.buffers.allocate(desk, *len)).await?);
+                Ok(())
+            }
             Collective::Barrier => desk.next_round().await,
             Collective::Reduce { data, reducer, root }
                 if reductions::is_small(desk, data.len(), is_crowded) =>
@@ -78,6 +84,12 @@ impl Engine {
                 reductions::reduce_whole(desk, data, reducer, *root).await
             }
             Collective::Reduce { data, reducer, root } => {
+                if root.is_none()
+                    && self.buffers.are_in_use()
+                    && self.buffers.try_all_reduce(desk, data, reducer).await?
+                {
+                    return Ok(());
+                }
                 reductions::reduce_striped(desk, data, reducer, *root).await
             }
             Collective::ReduceScatter { input, output, parts, reducer } => {
@@ -98,6 +110,22 @@ impl Engine {
             }
         }
     }
+}
+
+/// The first rank's side of sharing memory that it has made, under the name `context`.
+fn send_memory(roster: &Roster, context: ContextId, memory: OwnedFd) {
+    let with = roster.members[1..].iter().map(|member| member.id).collect();
+    roster.node.tell_control(Command::Share { context, memory, with });
+}
+
+async fn receive_memory(roster: &Roster, context: ContextId) -> Result<Arc<OwnedFd>, Stop> {
+    until(|| {
+        let gone = roster.members[0]
+            .has_departed()
+            .then_some(Err(Stop::Gone { rank: 0, link: Broken::Closed }));
+        lock(&roster.node.segments).remove(&context).map(Ok).or(gone)
+    })
+    .await
 }
 
 /// An empty call takes a round too, to compare fingerprints.

@@ -42,7 +42,7 @@ pub(super) async fn reduce_striped(
     let (rank, size, len) = (desk.step.rank, desk.step.size, data.len());
     let halves = if desk.shares_by_tray() { 2 } else { 1 };
     let room = desk.segment.layout.tray / halves;
-    let grain = if LINE.is_multiple_of(reducer.raw_size()) { LINE } else { reducer.raw_size() };
+    let grain = grain(reducer);
     let chunk_len = room / grain * grain * size;
     let chunks = rounds(len, chunk_len);
     let stripe =
@@ -120,6 +120,11 @@ pub(super) async fn scan(
         }
     }
     Ok(())
+}
+
+/// Stripes begin at multiples of this, so that two ranks share neither an element nor, if possible, a line.
+pub(super) fn grain(reducer: &Reducer<'_>) -> usize {
+    if LINE.is_multiple_of(reducer.raw_size()) { LINE } else { reducer.raw_size() }
 }
 
 fn whole_elements(room: usize, reducer: &Reducer<'_>) -> usize {

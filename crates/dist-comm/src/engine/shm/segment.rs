@@ -34,7 +34,7 @@ impl Layout {
         };
         let (board, tray) = (cell(4 << 20, size), cell(2 << 20, size));
         let sleepers = size.div_ceil(8).next_multiple_of(APART);
-        let boards = size * sleepers;
+        let boards = size * sleepers + APART;
         let trays = boards + 2 * size * (APART + board);
         Self { board, tray, sleepers, boards, trays, total: trays + size * (size - 1) * tray }
     }
@@ -67,6 +67,12 @@ impl Segment {
     pub(super) fn tray(&self, tray: usize, offset: usize, len: usize) -> *mut u8 {
         assert!(offset + len <= self.layout.tray);
         self.memory.at(self.layout.trays + tray * self.layout.tray + offset, len)
+    }
+
+    /// Zero, or one more than a rank that left a call in which peers were reading its buffer.
+    pub(super) fn abandoned(&self) -> &AtomicU64 {
+        // SAFETY: the line before the boards holds nothing else.
+        unsafe { self.memory.word(self.layout.boards - APART) }
     }
 
     #[inline]

@@ -1,0 +1,100 @@
+//! Buffers that the library allocates, so that ranks of one host can read each other's directly.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::caller::print;
+use super::{Communicator, Plain};
+use crate::call::{Call, Kind};
+use crate::engine::{Collective, Portion};
+use crate::error::{ErrorKind, Result};
+use crate::sys::Mapping;
+
+/// The smallest usual page, to which every mapping is aligned.
+const MAX_ALIGNMENT: usize = 4096;
+
+/// A slice from [`Communicator::allocate`]. It can be used wherever any slice can, and outlives its
+/// communicator.
+pub struct SharedBuffer<T> {
+    portion: Portion,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl Communicator {
+    /// Gives each rank `len` zeroed elements, in memory that the others can read if all share a host.
+    /// Collective. The memory is freed when every rank has dropped its buffer.
+    ///
+    /// An [`all_reduce`](Self::all_reduce) on this communicator copies less when every rank passes a
+    /// part of its buffer from one call. The result is the same either way. Peers never write to it.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let mut gradients = world.allocate::<f32>(1 << 20)?;
+    /// gradients.fill(1.0);
+    /// world.all_reduce(&mut gradients, dist_comm::Op::Sum)?;
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn allocate<T: Plain>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        let (caller, fingerprint) = (self.caller(), print::<T>(Kind::Allocate).count(len));
+        let fits =
+            |bytes: &usize| *bytes <= isize::MAX as usize / 2 && align_of::<T>() <= MAX_ALIGNMENT;
+        let bytes = len.checked_mul(size_of::<T>()).filter(fits);
+        let mut shared = None;
+        let work = bytes.map(|len| Collective::Allocate { len, portion: &mut shared });
+        let refusal = || format!("no buffer can hold {len} elements of {} bytes", size_of::<T>());
+        self.block_on(caller.perform(fingerprint, work.ok_or_else(refusal)))?;
+        let private = || match Mapping::private(bytes.unwrap_or(0).max(1)) {
+            Ok(memory) => Ok(Portion { memory: Arc::new(memory), offset: 0 }),
+            Err(cause) => Err(ErrorKind::system("allocate a buffer", cause)),
+        };
+        let call = Call::unnumbered(Kind::Allocate, caller.site);
+        let portion =
+            shared.unwrap_or_else(private).map_err(|kind| self.group().error(kind, Some(call)))?;
+        Ok(SharedBuffer { portion, len, element: PhantomData })
+    }
+}
+
+impl<T> SharedBuffer<T> {
+    fn start(&self) -> *mut T {
+        self.portion.memory.at(self.portion.offset, self.len * size_of::<T>()).cast()
+    }
+}
+
+impl<T> Deref for SharedBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the portion is mapped and aligned, and began as zeros, which are a valid `T`. Nothing
+        // writes to it but through `deref_mut`.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+}
+
+impl<T> DerefMut for SharedBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`. Peers read it only during a call to which it is lent.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+impl<T> AsRef<[T]> for SharedBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T> AsMut<[T]> for SharedBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedBuffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}
