@@ -21,10 +21,22 @@ impl ProcessId {
 }
 
 impl ContextId {
-    /// The communicator that comes of shrinking this one for the `time`-th time.
-    pub(crate) fn successor(self, time: u64) -> Self {
-        ProcessId(self.0).context(time)
+    /// The name of what this communicator has made for the `time`-th time. Every rank can work it out,
+    /// even one that saw the making fail.
+    pub(crate) fn offshoot(self, kind: Offshoot, time: u64) -> Self {
+        let [kind, detail] = match kind {
+            Offshoot::Part { colour } => [0, colour],
+            Offshoot::Survivors => [1, 0],
+            Offshoot::Buffer => [2, 0],
+        };
+        Self(digest(bytemuck::bytes_of(&[self.0, kind, detail, time])))
     }
+}
+
+pub(crate) enum Offshoot {
+    Part { colour: u64 },
+    Survivors,
+    Buffer,
 }
 
 /// Eight bytes of a hash that is the same in every process and release.

@@ -40,9 +40,4 @@ impl<K: Copy + Eq + Hash, V> Recent<K, V> {
     pub(crate) fn get(&self, key: &K) -> Option<&V> {
         self.entries.get(key)
     }
-
-    /// From the oldest to the newest.
-    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
-        self.order.iter().map(|key| &self.entries[key])
-    }
 }

@@ -4,9 +4,9 @@
 //! `#[ignore = "--full"]`. The local Slurm is started only for tests with `slurm` in their names.
 
 mod cut_off;
+mod elastic;
 mod generate;
 mod gpu;
-mod elastic;
 mod hosts;
 mod huge;
 mod mlx;

@@ -124,7 +124,7 @@ fn a_root_that_exits_leaves_no_orphan_and_says_so() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_thousand_spawns_leak_nothing() {
-    for (ranks, backend, times) in [("2", "shm", "1000"), ("2", "tcp", "100"), ("1", "shm", "100")]
+    for (ranks, backend, times) in [("2", "shm", "1200"), ("2", "tcp", "100"), ("1", "shm", "100")]
     {
         let mut job = command("sh");
         job.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh"]).arg(distworld_path());

@@ -108,6 +108,14 @@ fn the_supervisor_lets_a_job_live_on_with_its_minimum() {
 }
 
 #[test]
+fn a_stopped_rank_is_not_waited_for_once_the_rest_have_failed() {
+    let job = Process::spawn(&mut supervised(&["-n", "2", "--min-ranks", "1"], "1"));
+    strike(&job, 2, &[0], Signal::STOP);
+    job.wait_for_no_survivors();
+    job.finish().assert_failure().assert_stderr("no majority");
+}
+
+#[test]
 fn below_its_minimum_a_job_ends() {
     let job = Process::spawn(&mut supervised(&["-n", "4", "--min-ranks", "3"], "1"));
     strike(&job, 4, &[1, 2], Signal::KILL);

@@ -1,9 +1,14 @@
 //! Making new communicators from an old one.
 
+use std::sync::atomic::Ordering;
+
 use super::Communicator;
 use super::caller::Caller;
 use crate::call::{Call, Fingerprint, Kind};
+use crate::control::{Command, Fact};
 use crate::error::Result;
+use crate::group::Cause;
+use crate::id::{ContextId, Offshoot};
 
 /// The communicators along the axes of a grid of ranks, such as data x tensor.
 #[derive(Clone, Debug)]
@@ -124,23 +129,29 @@ impl Communicator {
         colour: Option<usize>,
         key: usize,
     ) -> Result<Wishes> {
-        let serial = self.group().roster.node.next_serial();
-        let own = [u64::from(colour.is_some()), colour.unwrap_or(0) as u64, key as u64, serial];
-        let mut all = vec![[0; 4]; self.size()];
-        self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None))?;
+        let (group, tint) = (self.group(), colour.unwrap_or(0) as u64);
+        let time = group.splits.fetch_add(1, Ordering::Relaxed);
+        let context = group.roster.context().offshoot(Offshoot::Part { colour: tint }, time);
+        let own = [u64::from(colour.is_some()), tint, key as u64];
+        let mut all = vec![[0; 3]; self.size()];
+        self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None)).inspect_err(
+            |error| {
+                // It may have succeeded on others of this colour, who would wait for this rank.
+                if colour.is_some() {
+                    let cause = Cause::Withdrew(group.roster.node.me.id, error.kind().to_string());
+                    group.roster.node.tell_control(Command::Announce(Fact::Failed(context, cause)));
+                }
+            },
+        )?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
         ranks.sort_by_key(|&rank| all[rank][2]);
-        Ok(Wishes {
-            serial: all[ranks[0]][3],
-            ranks,
-            call: Call { fingerprint, seq: 0, site: caller.site },
-        })
+        Ok(Wishes { context, ranks, call: Call { fingerprint, seq: 0, site: caller.site } })
     }
 
-    pub(super) fn form_child(&self, Wishes { ranks, serial, call }: Wishes) -> Result<Self> {
+    pub(super) fn form_child(&self, Wishes { ranks, context, call }: Wishes) -> Result<Self> {
         let parent = &self.group().roster;
-        let roster = parent.select(parent.members[ranks[0]].id.context(serial), ranks);
+        let roster = parent.select(context, ranks);
         Ok(Self::form(roster, self.lease()?, call, parent.node.options.op_timeout)?
             .with_order(self.order))
     }
@@ -149,7 +160,6 @@ impl Communicator {
 /// The ranks that chose this rank's colour, in their new order.
 pub(super) struct Wishes {
     pub ranks: Vec<usize>,
-    /// The first of them has never used this number before, so it names the new communicator.
-    serial: u64,
+    context: ContextId,
     pub call: Call,
 }

@@ -13,6 +13,7 @@ mod fact;
 pub(crate) mod fuzz;
 mod handshake;
 mod inspect;
+mod ledger;
 mod overlay;
 mod survey;
 mod switchboard;

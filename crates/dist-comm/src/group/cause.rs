@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::call::{Call, Fingerprint};
 use crate::control::Report;
 use crate::error::{ErrorKind, Side};
+use crate::id::ProcessId;
 use crate::process::{Departure, Roster};
 
 /// Ranks are those of the communicator.
@@ -15,6 +16,8 @@ pub(crate) enum Cause {
     /// A call needed this rank.
     Departed(usize, Departure),
     Failed(usize, String),
+    /// This process will not form the communicator, since the call that was to make it failed there.
+    Withdrew(ProcessId, String),
     Mismatch(Box<[Claim; 2]>),
     Timeout {
         missing: Vec<usize>,
@@ -68,6 +71,13 @@ impl Cause {
             Self::Departed(rank, how) => how.blame(roster.peer(*rank)),
             Self::Failed(rank, reason) => {
                 ErrorKind::PeerFailed { peer: roster.peer(*rank), reason: reason.clone() }
+            }
+            Self::Withdrew(process, reason) => {
+                let rank = roster.members.iter().position(|member| member.id == *process);
+                ErrorKind::PeerFailed {
+                    peer: roster.peer(rank.unwrap_or(usize::MAX)),
+                    reason: reason.clone(),
+                }
             }
             Self::Timeout { missing, after } => ErrorKind::Timeout {
                 missing: missing.iter().map(|&rank| roster.peer(rank)).collect(),

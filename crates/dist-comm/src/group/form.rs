@@ -32,7 +32,8 @@ impl Group {
             ranks,
             failure: OnceLock::new(),
             journal: Mutex::default(),
-            shrinks: Mutex::default(),
+            shrinks: Default::default(),
+            splits: 0.into(),
         });
         let node = &group.roster.node;
         node.register(&group);

@@ -10,6 +10,7 @@ mod shrink;
 mod turn;
 mod watch;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, OnceLock};
 
 pub(crate) use cause::{Cause, Claim};
@@ -30,7 +31,9 @@ pub(crate) struct Group {
     ranks: IdMap<ProcessId, usize>,
     failure: OnceLock<ErrorKind>,
     journal: Mutex<Journal>,
-    shrinks: Mutex<shrink::Shrinks>,
+    shrinks: shrink::Shrinks,
+    /// How often it has been divided.
+    pub splits: AtomicU64,
 }
 
 impl Group {

@@ -1,6 +1,7 @@
 //! A rank's side of a shrink: it stands in the election, and waits for the roster of the survivors.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_channel::TryRecvError;
@@ -9,6 +10,7 @@ use super::{Cause, Group};
 use crate::call::Call;
 use crate::control::{Ballot, Candidacy, Command, Fact, Note, Standing, Verdict};
 use crate::error::ErrorKind;
+use crate::id::Offshoot;
 use crate::lock;
 use crate::process::Roster;
 use crate::progress::{block_on, until};
@@ -20,9 +22,9 @@ const REVOKED: &str = "it called shrink, so every rank that is left must";
 /// How the shrinks of one communicator have gone.
 #[derive(Default)]
 pub(super) struct Shrinks {
-    begun: u64,
+    begun: AtomicU64,
     /// Repeated from then on. A rank that was left out could otherwise try again, and go on alone.
-    refusal: Option<ErrorKind>,
+    refusal: OnceLock<ErrorKind>,
 }
 
 impl Group {
@@ -30,14 +32,14 @@ impl Group {
     pub(crate) fn elect_survivors(&self, call: &Call) -> Result<Roster, ErrorKind> {
         let Roster { node, rank, members, .. } = &self.roster;
         node.inject_fault();
-        let mut shrinks = lock(&self.shrinks);
+        let shrinks = &self.shrinks;
         let closed = self.failure().filter(|kind| matches!(kind, ErrorKind::Closed));
-        if let Some(refusal) = node.fate.get().or(closed).or(shrinks.refusal.as_ref()) {
+        if let Some(refusal) = node.fate.get().or(closed).or(shrinks.refusal.get()) {
             return Err(refusal.clone());
         }
-        shrinks.begun += 1;
+        let time = shrinks.begun.fetch_add(1, Ordering::Relaxed);
         let old = self.roster.context();
-        let ballot = Ballot { old, new: old.successor(shrinks.begun) };
+        let ballot = Ballot { old, new: old.offshoot(Offshoot::Survivors, time) };
         let verdict = match members.len() {
             1 => Ok(Vec::new()),
             _ => self.stand(ballot, call),
@@ -46,9 +48,16 @@ impl Group {
             peer: self.roster.peer(*rank),
             reason: REVOKED.into(),
         });
-        let left_out = verdict.inspect_err(|kind| shrinks.refusal = Some(kind.clone()))?;
+        let left_out = verdict.inspect_err(|kind| _ = shrinks.refusal.set(kind.clone()))?;
         let ranks = (0..members.len()).filter(|rank| left_out.binary_search(rank).is_err());
         Ok(self.roster.select(ballot.new, ranks))
+    }
+
+    /// A rank that was left out may call long after the control plane has forgotten that.
+    pub(crate) fn on_decision(&self, left_out: &[usize]) {
+        if left_out.contains(&self.roster.rank) {
+            let _ = self.shrinks.refusal.set(ErrorKind::LeftOut);
+        }
     }
 
     /// Returns the ranks that are left out, in order.

@@ -1,5 +1,6 @@
 //! Survivors that go on. Real deaths, stops and partitions are in the multi-process tests.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
@@ -103,6 +104,36 @@ fn a_rank_that_does_not_call_in_time_is_left_out_for_good() {
             assert!(matches!(error.kind(), ErrorKind::LeftOut), "{error}");
         }
     });
+}
+
+#[test]
+fn a_death_that_fails_a_split_on_some_ranks_hangs_none() {
+    // The victim dies in a second thread, a little later in each round.
+    for (round, layout) in (0..60).zip(LAYOUTS.into_iter().cycle()) {
+        let (joined, is_doomed) = (Barrier::new(4), Arc::new(AtomicBool::new(false)));
+        let options = |rank| {
+            let is_doomed = Arc::clone(&is_doomed);
+            let dies = move || rank == 3 && is_doomed.load(Ordering::Relaxed);
+            layout.options(rank).on_call(move |_| if dies() { Fault::Die } else { Fault::None })
+        };
+        let is_doomed = Arc::clone(&is_doomed);
+        let outcomes = join(4, options, move |world| {
+            let world = world.unwrap();
+            joined.wait();
+            std::thread::scope(|threads| {
+                if world.rank() == 3 {
+                    threads.spawn(|| {
+                        std::thread::sleep(Duration::from_micros(500 + 37 * round));
+                        is_doomed.store(true, Ordering::Relaxed);
+                        let _ = world.try_probe(0, 0);
+                    });
+                }
+                while world.split(Some(world.rank() / 3), 0).is_ok() {}
+            });
+            survive(world, 1)
+        });
+        assert_eq!(outcomes[0], Some(vec![0, 1, 2]), "{layout:?}");
+    }
 }
 
 #[test]

@@ -64,6 +64,7 @@ pub(super) struct Generation<'a> {
     phase: Phase,
     last_rank_ended: Option<Instant>,
     sent_term: bool,
+    tally: Tally,
     outcome: Outcome,
 }
 
@@ -106,6 +107,7 @@ impl<'a> Generation<'a> {
             phase: Phase::Running,
             last_rank_ended: None,
             sent_term: false,
+            tally: Tally::default(),
             outcome: Outcome { records: Vec::new(), interrupted_by: None },
         })
     }
@@ -175,9 +177,10 @@ impl<'a> Generation<'a> {
         }
         if let Some(least) = self.job.config.min_ranks {
             let tally = Tally::of(self.family.children(), &self.outcome.records);
+            let before = std::mem::replace(&mut self.tally, tally);
             match &self.watch {
                 Some(watch) => watch.tell_of(tally),
-                None if tally.calls_for_ending(least) => self.begin_ending(),
+                None if tally.calls_for_ending(before, least) => self.begin_ending(),
                 None => {}
             }
         }

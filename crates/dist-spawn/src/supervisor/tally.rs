@@ -24,10 +24,12 @@ impl Tally {
         tally
     }
 
-    /// Too few ranks are left; or enough have finished, and only stopped ones remain, which those
-    /// went on without.
-    pub fn calls_for_ending(self, min_ranks: usize) -> bool {
-        let (Self { running, stopped, succeeded }, least) = (self, min_ranks as u64);
-        running + stopped + succeeded < least || (running == 0 && stopped > 0 && succeeded >= least)
+    /// Too few ranks are left; or the last that ran have ended since `before`, and only stopped ones
+    /// remain. A job whose ranks are merely all stopped is left alone.
+    pub fn calls_for_ending(self, before: Self, min_ranks: usize) -> bool {
+        let Self { running, stopped, succeeded } = self;
+        let has_one_ended = running + stopped < before.running + before.stopped;
+        running + stopped + succeeded < min_ranks as u64
+            || (running == 0 && stopped > 0 && has_one_ended)
     }
 }

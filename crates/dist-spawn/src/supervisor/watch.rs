@@ -63,6 +63,7 @@ fn compare(
     min_ranks: Option<usize>,
 ) -> Result<Communicator> {
     let (mut is_ending, mut is_busy, mut has_rung) = (false, true, false);
+    let mut before = Tally::default();
     loop {
         let first = inbox.recv_timeout(ROUND);
         is_busy &= !matches!(first, Err(RecvTimeoutError::Disconnected));
@@ -78,7 +79,8 @@ fn compare(
                 return Err(error);
             }
             say(crate::Error::nodes(error));
-            supervisors = supervisors.shrink()?;
+            // A minority of the nodes may have most of the ranks, whose own election decides.
+            supervisors = supervisors.shrink().unwrap_or_else(|_| Communicator::alone());
             continue;
         }
         let [ending, busy, running, stopped, succeeded] = sums;
@@ -86,8 +88,11 @@ fn compare(
         if busy == 0 {
             return Ok(supervisors);
         }
-        if !has_rung && (ending > 0 || min_ranks.is_some_and(|least| all.calls_for_ending(least))) {
+        if !has_rung
+            && (ending > 0 || min_ranks.is_some_and(|least| all.calls_for_ending(before, least)))
+        {
             has_rung = ring.write_all(&[0]).is_ok();
         }
+        before = all;
     }
 }

@@ -56,12 +56,19 @@ pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> R
     }
     let mut this_program = Command::new(std::env::current_exe()?);
     this_program.args(std::env::args_os().skip(1));
-    match survivors.spawn(0, this_program, lost) {
-        Ok(children) => Ok(children.merge(false)?),
+    let children = match survivors.spawn(0, this_program, lost) {
+        Ok(children) => children,
         Err(error) => {
-            say(&survivors, format!("no replacement: {}", error.kind())).map(|()| survivors)
+            return say(&survivors, format!("no replacement: {}", error.kind())).map(|()| survivors);
         }
+    };
+    // A merge that a death interrupts may succeed on some ranks only.
+    let merged = children.merge(false);
+    if let Ok(false) = survivors.all(merged.is_ok()) {
+        children.children().iter().for_each(|children| children.kill());
+        return Ok(survivors);
     }
+    Ok(merged?)
 }
 
 /// Ends this process as an out-of-memory kill would.

@@ -14,6 +14,7 @@ use super::{receive_memory, rounds, send_memory};
 use crate::engine::collective::{piece, share};
 use crate::engine::{Reducer, Stop};
 use crate::error::ErrorKind;
+use crate::id::Offshoot;
 use crate::link::Broken;
 use crate::reduce::{Operand, Target};
 use crate::sys::{Mapping, copy_shared};
@@ -67,8 +68,7 @@ impl Buffers {
         let (roster, stride) = (desk.roster, len.max(1).next_multiple_of(ALIGNMENT));
         let total = stride.saturating_mul(roster.size());
         self.made += 1;
-        // Shrinks count up from 1, and these count down.
-        let context = roster.context().successor(!self.made as u64);
+        let context = roster.context().offshoot(Offshoot::Buffer, self.made as u64);
         let created = (roster.rank == 0).then(|| Mapping::create(total)).transpose();
         let memory = match agree_on(desk, created).await? {
             Err(error) => return Ok(Err(error)),

@@ -1,0 +1,203 @@
+//! The control thread's loop: it turns commands, socket events and time into facts, and acts on them.
+
+mod connections;
+mod facts;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::election::Elections;
+use super::handshake::Purpose;
+use super::ledger::Ledger;
+use super::overlay::{Overlay, Ring, Signal};
+use super::survey::{Asker, Surveys};
+use super::switchboard::Switchboard;
+use super::{Command, Fact, Starter, TICK};
+use crate::error::ErrorKind;
+use crate::id::ProcessId;
+use crate::link::Opened;
+use crate::process::{Departure, Node};
+use crate::sys;
+
+/// How long a process that leaves waits for its neighbours to show that they have heard.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) struct Driver {
+    node: Arc<Node>,
+    poll: mio::Poll,
+    commands: Receiver<Command>,
+    opened: Sender<Opened>,
+    switchboard: Switchboard,
+    overlay: Overlay,
+    facts: Ledger,
+    surveys: Surveys,
+    elections: Elections,
+    beat: Duration,
+    last_beat: Duration,
+    /// Goodbyes that came before the link that carries their sender's last words. They wait for it.
+    overtaking: Vec<(ProcessId, Departure)>,
+    when_watched: Vec<Sender<()>>,
+    /// Set once this process is on its way out: when to stop waiting for the neighbours.
+    linger_until: Option<Duration>,
+    exit_code: Option<i32>,
+}
+
+impl Driver {
+    pub(super) fn new(
+        Starter { setup, poll, commands, opened }: Starter,
+        node: Arc<Node>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            overlay: Overlay::new(setup.members.clone(), node.me.world_rank),
+            facts: Ledger::new(setup.members.len() + setup.parents.len()),
+            surveys: Surveys::new(node.me.id),
+            elections: Elections::default(),
+            beat: setup.beat,
+            switchboard: Switchboard::new(
+                node.me.id,
+                setup,
+                node.options.peer_timeout,
+                poll.registry().try_clone()?,
+            )?,
+            node,
+            poll,
+            commands,
+            opened,
+            last_beat: Duration::ZERO,
+            overtaking: Vec::new(),
+            when_watched: Vec::new(),
+            linger_until: None,
+            exit_code: None,
+        })
+    }
+
+    pub(super) fn run(mut self) {
+        let mut events = mio::Events::with_capacity(256);
+        let (mut last_run, mut next_tick) = (Instant::now(), Duration::ZERO);
+        while self
+            .linger_until
+            .is_none_or(|end| self.now() < end && self.overlay.live().next().is_some())
+        {
+            match self.poll.poll(&mut events, Some(next_tick.saturating_sub(self.now()))) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    return self
+                        .node
+                        .condemn(ErrorKind::system("wait for the control connections", error));
+                }
+                _ => {}
+            }
+            let now = Instant::now();
+            self.node.clock.advance(now - std::mem::replace(&mut last_run, now));
+            self.switchboard.now = self.now();
+
+            while let Ok(command) = self.commands.try_recv() {
+                self.obey(command);
+            }
+            for event in &events {
+                match event.token() {
+                    token if self.overlay.neighbours.contains_key(&token) => self.listen(token),
+                    token => self.switchboard.on_ready(token),
+                }
+                self.settle_connections();
+            }
+            if self.now() >= next_tick {
+                next_tick = self.now() + TICK;
+                self.tick();
+            }
+            self.settle_connections();
+            for (process, how) in std::mem::take(&mut self.overtaking) {
+                self.on_departure(process, &how);
+            }
+            self.advance_elections();
+            self.mend();
+            self.report();
+            self.overlay.flush();
+        }
+        if let Some(code) = self.exit_code {
+            sys::exit_at_once(code);
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.node.clock.now()
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Vanish => self.stop_at_once(),
+            _ if self.linger_until.is_some() => {}
+            Command::OpenLink(peer) => self.open_link(peer),
+            Command::Share { context, memory, with } => {
+                let memory = Arc::new(memory);
+                for peer in with
+                    .iter()
+                    .filter_map(|id| self.switchboard.members.get(id).cloned())
+                    .collect::<Vec<_>>()
+                {
+                    self.switchboard.dial(
+                        &peer,
+                        Purpose::Segment(context),
+                        Some(Arc::clone(&memory)),
+                    );
+                }
+            }
+            Command::WhenWatched(signal) => self.when_watched.push(signal),
+            Command::Announce(fact) => self.learn(fact, None),
+            Command::Review(context) => self.review(context),
+            Command::Shrink(candidacy) => {
+                let context = candidacy.ballot.old;
+                self.elections.enter(candidacy);
+                self.review(context);
+            }
+            Command::Admit { ring, own_place, guests, beat } => {
+                self.beat = self.beat.min(beat);
+                self.admit(Ring { members: ring, own_place, guests });
+            }
+            Command::Survey(result) => self.begin_survey(Asker::Call(result)),
+            Command::Leave(how) => {
+                self.overlay.flood(&Signal::Fact(Fact::Departed(self.node.me.id, how)), None);
+                self.linger();
+            }
+        }
+    }
+
+    fn linger(&mut self) {
+        self.switchboard.close();
+        self.linger_until.get_or_insert(self.now() + LINGER);
+    }
+
+    fn stop_at_once(&mut self) {
+        self.linger();
+        self.overlay.neighbours.clear();
+    }
+
+    fn tick(&mut self) {
+        if self.linger_until.is_some() {
+            return;
+        }
+        let (now, timeout) = (self.now(), self.node.options.peer_timeout);
+        let silent = self.overlay.live().filter(|neighbour| now - neighbour.last_heard > timeout);
+        for peer in silent.map(|neighbour| neighbour.peer.id).collect::<Vec<_>>() {
+            self.learn(Fact::Departed(peer, Departure::Silent(timeout)), None);
+        }
+        if now - self.last_beat + TICK > self.beat {
+            self.last_beat = now;
+            self.overlay.flood(&Signal::Beat, None);
+        }
+        self.switchboard.on_tick();
+        self.drain_departed();
+        self.retire_guests();
+    }
+
+    fn drain_departed(&self) {
+        if let Some(mut links) = self.node.links_if_free()
+            && links.drain_departed()
+        {
+            drop(links);
+            self.node.sleep.wake_all();
+        }
+    }
+}
