@@ -127,14 +127,17 @@ const HAS_SHARDS: u8 = 32;
 const USER_OP: u8 = u8::MAX;
 
 impl Fingerprint {
+    #[inline]
     pub(crate) fn new(kind: Kind) -> Self {
         Self { kind: kind as u8, ..Self::zeroed() }
     }
 
+    #[inline]
     pub(crate) fn element(self, element: ElementType) -> Self {
         Self { element_code: element.code, element_size: element.size as u32, ..self }
     }
 
+    #[inline]
     pub(crate) fn count(self, count: usize) -> Self {
         Self { count: count as u64, flags: self.flags | HAS_COUNT, ..self }
     }
@@ -144,6 +147,7 @@ impl Fingerprint {
         Self { count: crate::id::digest(arguments), flags: self.flags | HAS_DIGEST, ..self }
     }
 
+    #[inline]
     pub(crate) fn root(self, root: usize) -> Self {
         Self { root: u32::try_from(root).unwrap_or(u32::MAX), flags: self.flags | HAS_ROOT, ..self }
     }
@@ -153,6 +157,7 @@ impl Fingerprint {
     }
 
     /// `None` stands for an operator of the user's.
+    #[inline]
     pub(crate) fn op(self, op: Option<Op>, order: Order) -> Self {
         let order = if order == Order::Any { ANY_ORDER } else { 0 };
         Self { op: op.map_or(USER_OP, |op| op as u8), flags: self.flags | order, ..self }

@@ -84,18 +84,31 @@ impl Caller<'_> {
         root: Option<usize>,
     ) -> Result<()> {
         let (fingerprint, mut data) = (print::<T>(kind).count(data.len()), Writable::new(data));
-        self.reduce_bytes(fingerprint, data.bytes(), op.resolve(self.order, self.size()), root)
-            .await
+        let (fingerprint, work) =
+            self.reduction(fingerprint, data.bytes(), op.resolve(self.order, self.size()), root);
+        self.perform(fingerprint, work).await
     }
 
+    /// A blocking all-reduce.
     #[inline]
-    pub(super) fn reduce_bytes<'w>(
+    pub(super) fn all_reduce_here(
+        self,
+        fingerprint: Fingerprint,
+        data: &mut [u8],
+        op: Resolved<'_>,
+    ) -> Result<()> {
+        let (fingerprint, work) = self.reduction(fingerprint, data, op, None);
+        self.group.perform_here(fingerprint, self.site, work)
+    }
+
+    #[inline(always)]
+    fn reduction<'w>(
         self,
         fingerprint: Fingerprint,
         data: &'w mut [u8],
         Resolved { op, reducer }: Resolved<'w>,
         root: Option<usize>,
-    ) -> impl Future<Output = Result<()>> {
+    ) -> (Fingerprint, Checked<Collective<'w>>) {
         let fingerprint = root
             .iter()
             .fold(fingerprint.op(op, self.order), |fingerprint, &root| fingerprint.root(root));
@@ -103,7 +116,7 @@ impl Caller<'_> {
             self.group.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
         });
         let reducer = root.map_or(Ok(()), |root| self.check_root(root)).and(reducer);
-        self.perform(fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
+        (fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
     }
 
     pub(super) async fn scan<T: Plain>(

@@ -1,8 +1,10 @@
 //! The blocking collectives.
 
+use super::caller::print;
 use super::operator::resolve_built_in;
-use super::{Communicator, Operator, Plain};
+use super::{Communicator, Operator, Plain, Writable};
 use crate::call::{Fingerprint, Kind};
+use crate::engine::Collective;
 use crate::error::Result;
 use crate::reduce::{Dtype, Op};
 
@@ -12,7 +14,9 @@ impl Communicator {
     /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
     #[track_caller]
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        self.block_on(self.caller().reduce(Kind::AllReduce, data, &op, None))
+        let (fingerprint, op) =
+            (print::<T>(Kind::AllReduce).count(data.len()), op.resolve(self.order, self.size()));
+        self.caller().all_reduce_here(fingerprint, Writable::new(data).bytes(), op)
     }
 
     /// [`all_reduce`](Self::all_reduce) for a tensor whose element type is known only at run time.
@@ -27,7 +31,7 @@ impl Communicator {
             op.reducer =
                 Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
         }
-        self.block_on(self.caller().reduce_bytes(fingerprint, bytes, op, None))
+        self.caller().all_reduce_here(fingerprint, bytes, op)
     }
 
     /// Replaces `data` on `root` with the reduction of all ranks' `data`. The others' stays as it is.
@@ -97,7 +101,11 @@ impl Communicator {
     /// Returns once every rank has called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.block_on(self.caller().barrier())
+        self.group().perform_here(
+            Fingerprint::new(Kind::Barrier),
+            self.caller().site,
+            Ok(Collective::Barrier),
+        )
     }
 
     /// Copies `root`'s `data` to every rank.

@@ -61,6 +61,18 @@ impl Engine {
         }
     }
 
+    /// Returns whether the call is done. If not, [`run`](Self::run) must come next, with the same call.
+    #[inline(always)]
+    pub(crate) fn try_at_once(
+        &mut self,
+        roster: &Roster,
+        call: &Call,
+        work: &mut Collective<'_>,
+    ) -> bool {
+        let Self::Shared(engine) = self else { return false };
+        engine.try_at_once(roster, call.fingerprint, work)
+    }
+
     /// Returns `Ok` only after every rank has entered the same call.
     #[inline]
     pub(crate) async fn run(

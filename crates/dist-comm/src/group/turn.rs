@@ -53,10 +53,50 @@ impl Group {
             let call = lock(&self.journal).record(fingerprint, site);
             return Box::pin(ring.call(self, call).collective(work, is_background)).await;
         }
-        let mut turn = self.queue(fingerprint, site);
+        let Some(turn) = self.queue(fingerprint, site, (!is_background).then_some(work)) else {
+            return Ok(());
+        };
         if is_background && self.roster.size() > 1 {
             progress::step_aside().await;
         }
+        self.take_turn(turn, limit, work).await
+    }
+
+    /// [`perform`](Self::perform) on this thread, for the calls whose latency matters most. One that
+    /// can be made at once builds no future.
+    #[inline(always)]
+    pub(crate) fn perform_here(
+        &self,
+        fingerprint: Fingerprint,
+        site: Site,
+        work: Result<Collective<'_>, String>,
+    ) -> Result<()> {
+        let node = &self.roster.node;
+        let mut work = match work {
+            Ok(work) if self.mlx_ring().is_none() => work,
+            other => return self.block_on(|| self.perform(fingerprint, site, other, false)),
+        };
+        node.inject_fault();
+        match self.queue(fingerprint, site, Some(&mut work)) {
+            None => Ok(()),
+            Some(turn) => {
+                self.block_on(|| self.take_turn(turn, node.options.op_timeout, &mut work))
+            }
+        }
+    }
+
+    /// Keeps the future off its caller's frame.
+    #[inline(never)]
+    fn block_on<F: Future>(&self, start: impl FnOnce() -> F) -> F::Output {
+        progress::block_on(&self.roster.node, start())
+    }
+
+    async fn take_turn(
+        &self,
+        mut turn: Turn<'_>,
+        limit: Option<Duration>,
+        work: &mut Collective<'_>,
+    ) -> Result<()> {
         if turn.engine.is_none() {
             progress::until(|| turn.try_begin()).await;
         }
@@ -71,15 +111,29 @@ impl Group {
         result.map_err(|kind| self.error(kind, Some(turn.call)))
     }
 
+    /// Returns no turn if the call was given its `work`, and could do that at once.
     #[inline]
-    fn queue(&self, fingerprint: Fingerprint, site: Site) -> Turn<'_> {
+    fn queue(
+        &self,
+        fingerprint: Fingerprint,
+        site: Site,
+        work: Option<&mut Collective<'_>>,
+    ) -> Option<Turn<'_>> {
         let mut journal = lock(&self.journal);
         let call = journal.record(fingerprint, site);
+        if journal.tickets == journal.serving
+            && self.failure().is_none()
+            && let Some((engine, work)) = journal.engine.as_mut().zip(work)
+            && engine.try_at_once(&self.roster, &call, work)
+        {
+            journal.last_finished = Some(call);
+            return None;
+        }
         let mut turn =
             Turn { group: self, call, ticket: journal.tickets, engine: None, is_finished: false };
         journal.tickets += 1;
         turn.take_engine(&mut journal);
-        turn
+        Some(turn)
     }
 
     /// A refused call still takes a number. So if all ranks refuse it they stay in step, and if only

@@ -114,8 +114,9 @@ impl Mail {
         self.outcomes.insert(ticket, outcome);
     }
 
+    #[inline]
     pub(super) fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
-        self.outcomes.remove(&ticket)
+        if self.outcomes.is_empty() { None } else { self.outcomes.remove(&ticket) }
     }
 
     pub(super) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {

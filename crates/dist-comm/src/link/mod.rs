@@ -194,7 +194,7 @@ impl Links {
     /// Returns whether a wire came.
     fn adopt(&mut self) -> bool {
         let has_news = !self.opened.is_empty();
-        while let Ok((peer, wire)) = self.opened.try_recv() {
+        while has_news && let Ok((peer, wire)) = self.opened.try_recv() {
             let link = link!(self, &peer);
             if matches!(link.state, State::Unopened | State::Dialing) {
                 link.state = State::Open(wire);

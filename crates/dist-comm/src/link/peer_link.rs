@@ -43,6 +43,7 @@ impl Link {
     /// Writes what it can.
     pub(super) fn flush(&mut self, office: &mut Office) {
         match &mut self.state {
+            State::Open(_) if self.writer.is_idle() => {}
             State::Open(wire) => self.writer.flush(wire, &mut self.channels, &mut office.mail),
             State::Unopened if self.writer.has_output(&mut self.channels) => {
                 office.dial(&self.peer);

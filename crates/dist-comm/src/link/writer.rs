@@ -43,6 +43,11 @@ impl Writer {
         self.current.is_some() || !self.remnant.is_empty()
     }
 
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.ready.is_empty() && !self.is_blocked()
+    }
+
     /// Picks the frame to write next, if there is any.
     pub(super) fn has_output(&mut self, channels: &mut Channels) -> bool {
         while self.current.is_none()

@@ -23,6 +23,7 @@ fn copy_avx2(to: &mut [u8], from: &[u8]) {
     let (from_lines, from_tail) = from.as_chunks::<64>();
     head.copy_from_slice(from_head);
     for (line, bytes) in lines.iter_mut().zip(from_lines) {
+        claim_ahead(line.as_ptr().cast());
         let halves: [__m256i; 2] = bytemuck::cast(*bytes);
         for (place, half) in line.iter_mut().zip(halves) {
             // SAFETY: `place` is a valid reference. Volatile keeps the loop from becoming `memcpy`.
@@ -32,8 +33,54 @@ fn copy_avx2(to: &mut [u8], from: &[u8]) {
     tail.copy_from_slice(from_tail);
 }
 
+/// Moves `shared` to `taken`, and `given` to `shared`, in one trip over its lines.
+pub(crate) fn swap_shared(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if shared.len().is_multiple_of(64) && std::arch::is_x86_feature_detected!("avx2") {
+        // SAFETY: AVX2 was just detected.
+        return unsafe { swap_avx2(taken, shared, given) };
+    }
+    copy_shared(taken, shared);
+    copy_shared(shared, given);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn swap_avx2(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+
+    assert!(taken.len() == shared.len() && given.len() == shared.len());
+    let lines = taken.as_chunks_mut::<64>().0.iter_mut().zip(shared.as_chunks_mut::<64>().0);
+    for ((taken, shared), given) in lines.zip(given.as_chunks::<64>().0) {
+        claim_ahead(shared.as_ptr());
+        // The processor's own prefetcher stops at the end of each page.
+        _mm_prefetch::<_MM_HINT_T1>(given.as_ptr().wrapping_add(4096).cast());
+        *taken = std::mem::replace(shared, *given);
+    }
+}
+
+/// Asks for a later line with the right to write it, which would otherwise take a trip of its own.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn claim_ahead(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault, and every processor with AVX2 accepts it.
+    unsafe {
+        std::arch::asm!("prefetchw [{} + 512]", in(reg) line, options(nostack, preserves_flags, readonly))
+    };
+}
+
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn swaps_whole_lines_and_parts() {
+        for len in [0, 64, 100, 4096] {
+            let fill = |step: usize| (0..len).map(|index| (index * step) as u8).collect::<Vec<_>>();
+            let (mut taken, mut shared) = (fill(1), fill(3));
+            super::swap_shared(&mut taken, &mut shared, &fill(5));
+            assert_eq!((taken, shared), (fill(3), fill(5)));
+        }
+    }
+
     #[test]
     fn copies_at_every_alignment() {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();

@@ -59,7 +59,8 @@ pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> R
     let children = match survivors.spawn(0, this_program, lost) {
         Ok(children) => children,
         Err(error) => {
-            return say(&survivors, format!("no replacement: {}", error.kind())).map(|()| survivors);
+            return say(&survivors, format!("no replacement: {}", error.kind()))
+                .map(|()| survivors);
         }
     };
     // A merge that a death interrupts may succeed on some ranks only.

@@ -3,6 +3,7 @@
 //! All access to data goes through here. Each slice borrows the desk and ending a round needs it
 //! exclusively, so no slice outlives the round in which [`Lockstep`] makes it safe.
 
+use std::ops::Range;
 use std::slice;
 
 use super::lockstep::Lockstep;
@@ -23,6 +24,10 @@ pub(super) struct Desk<'a> {
     pub step: &'a mut Lockstep,
     pub roster: &'a Roster,
     pub call: Fingerprint,
+    /// How often to look for the peers before a wait begins in earnest.
+    pub spins: u32,
+    /// Set while the call's first round is published already, by an attempt to make it at once.
+    pub is_ahead: &'a mut bool,
 }
 
 /// Where the peers' operands of a fold lie.
@@ -40,12 +45,14 @@ pub(super) enum Own<'a> {
 }
 
 impl Desk<'_> {
+    #[inline]
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         let (rank, size) = (self.step.rank, self.step.size);
         // Each begins after itself, so that all do not read the same peer's lines at once.
-        (rank + 1..size).chain(0..rank)
+        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
     }
 
+    #[inline]
     fn only_peer(&self) -> Option<usize> {
         (self.step.size == 2).then(|| 1 - self.step.rank)
     }
@@ -53,27 +60,47 @@ impl Desk<'_> {
     /// Ends the round, and waits until every rank has, in the same call.
     #[inline]
     pub(super) async fn next_round(&mut self) -> Result<(), Stop> {
-        let Self { segment, step, roster, call } = self;
+        if std::mem::take(self.is_ahead) || !self.publish() {
+            until(|| look_for_peers(self.step, self.segment, self.roster)).await?;
+        }
+        pace::progress();
+        self.find_mismatch().map_or(Ok(()), |(rank, theirs)| Err(Stop::Mismatch { rank, theirs }))
+    }
+
+    /// [`next_round`](Self::next_round), if it needs no real wait and no error. If it does, the call
+    /// must be run again from its start, and no cell is written until it has come this far.
+    #[inline(always)]
+    pub(super) fn try_next_round(&mut self) -> bool {
+        *self.is_ahead = !self.publish() || self.find_mismatch().is_some();
+        !*self.is_ahead
+    }
+
+    /// Returns whether every rank has published too, within a moment.
+    #[inline(always)]
+    fn publish(&mut self) -> bool {
+        let Self { segment, step, roster, call, spins, .. } = self;
         // SAFETY: the board is this rank's to write until it publishes.
         unsafe { segment.fingerprint(step.own_board()).write(*call) };
         step.publish(*segment);
         let is_late = step.missing(*segment).is_some();
         step.wake_sleepers(*segment, |sleeper| wake(roster, sleeper));
-        if is_late {
-            until(|| look_for_peers(step, segment, roster)).await?;
-        }
-        pace::progress();
+        let has_all_come = |_| step.missing(*segment).inspect(|_| std::hint::spin_loop()).is_none();
+        !is_late || (0..*spins).any(has_all_come)
+    }
+
+    #[inline(always)]
+    fn find_mismatch(&self) -> Option<(usize, Fingerprint)> {
         for rank in self.peers() {
             // SAFETY: every rank has published, so its board is complete and stays so for this round.
             let theirs = unsafe { self.segment.fingerprint(self.step.board_of(rank)).read() };
             if theirs != self.call {
-                return Err(Stop::Mismatch { rank, theirs });
+                return Some((rank, theirs));
             }
         }
-        Ok(())
+        None
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_place(&self, board: usize, len: usize) -> *mut u8 {
         match self.only_peer().filter(|_| len > LONG_POST) {
             Some(peer) => self.segment.tray(self.step.tray(peer), 0, len),
@@ -82,8 +109,11 @@ impl Desk<'_> {
     }
 
     /// Leaves `bytes` for all to read next round. Call it after reading this round's posts.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, bytes: &[u8]) {
+        if *self.is_ahead {
+            return;
+        }
         let place = self.post_place(self.step.own_board(), bytes.len());
         // SAFETY: the cell is this rank's to write, and `&mut self` ends every other view of it.
         sys::copy_shared(unsafe { slice::from_raw_parts_mut(place, bytes.len()) }, bytes);
@@ -105,9 +135,20 @@ impl Desk<'_> {
         }
     }
 
+    /// Leaves each peer its piece of `input` for next round.
+    #[inline]
+    pub(super) fn hand_out(&mut self, input: &[u8], piece: impl Fn(usize) -> Range<usize>) {
+        for peer in self.peers() {
+            if !*self.is_ahead {
+                let piece = &input[piece(peer)];
+                sys::copy_shared(self.tray(peer, 0, piece.len()), piece);
+            }
+        }
+    }
+
     /// Folds the first `ranks` ranks' operands. With `should_share`, the result also goes where
     /// [`shared_result`](Self::shared_result) finds it next round.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fold(
         &mut self,
         reducer: &Reducer<'_>,

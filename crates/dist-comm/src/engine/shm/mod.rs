@@ -3,6 +3,7 @@
 //! Each is a few rounds of the protocol in `lockstep`. A small one is a single round, with no
 //! allocation and no system call. Every round compares the ranks' fingerprints.
 
+mod at_once;
 mod buffers;
 mod desk;
 mod lockstep;
@@ -32,12 +33,16 @@ use desk::Desk;
 use lockstep::Lockstep;
 use segment::{Layout, Segment};
 
+/// About a microsecond or two.
+const SPINS: u32 = 64;
+
 pub(crate) struct Engine {
     segment: Segment,
     step: Lockstep,
     buffers: Buffers,
     /// Ranks take turns on the cores, so a round costs far more than the bytes that it moves.
     is_crowded: bool,
+    is_ahead: bool,
 }
 
 impl Engine {
@@ -59,7 +64,29 @@ impl Engine {
             step: Lockstep::new(roster.rank, roster.size()),
             buffers: Buffers::default(),
             is_crowded,
+            is_ahead: false,
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn try_at_once(
+        &mut self,
+        roster: &Roster,
+        call: Fingerprint,
+        work: &mut Collective<'_>,
+    ) -> bool {
+        !self.is_crowded && at_once::attempt(&mut self.desk(roster, call).0, work)
+    }
+
+    #[inline(always)]
+    fn desk<'a>(
+        &'a mut self,
+        roster: &'a Roster,
+        call: Fingerprint,
+    ) -> (Desk<'a>, &'a mut Buffers) {
+        let Self { segment, step, buffers, is_crowded, is_ahead } = self;
+        let spins = if *is_crowded { 0 } else { SPINS };
+        (Desk { segment, step, roster, call, spins, is_ahead }, buffers)
     }
 
     #[inline]
@@ -70,11 +97,11 @@ impl Engine {
         work: &mut Collective<'_>,
     ) -> Result<(), Stop> {
         let is_crowded = self.is_crowded;
-        let desk = &mut Desk { segment: &self.segment, step: &mut self.step, roster, call };
+        let (desk, buffers) = &mut self.desk(roster, call);
         match work {
             Collective::Compound(_) => unreachable!("it runs as its parts"),
             Collective::Allocate { len, portion } => {
-                **portion = Some(Box::pin(self.buffers.allocate(desk, *len)).await?);
+                **portion = Some(Box::pin(buffers.allocate(desk, *len)).await?);
                 Ok(())
             }
             Collective::Barrier => desk.next_round().await,
@@ -85,8 +112,8 @@ impl Engine {
             }
             Collective::Reduce { data, reducer, root } => {
                 if root.is_none()
-                    && self.buffers.are_in_use()
-                    && self.buffers.try_all_reduce(desk, data, reducer).await?
+                    && buffers.are_in_use()
+                    && buffers.try_all_reduce(desk, data, reducer).await?
                 {
                     return Ok(());
                 }

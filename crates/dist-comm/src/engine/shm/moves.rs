@@ -1,5 +1,7 @@
 //! Collectives in shared memory that only move data.
 
+use std::ops::Range;
+
 use super::desk::Desk;
 use super::rounds;
 use crate::engine::collective::piece;
@@ -43,14 +45,24 @@ pub(super) async fn all_gather(
     for round in 0..rounds(parts.longest(), per_round) {
         let own = &input[piece(0..input.len(), round, per_round)];
         desk.post(own);
-        desk.next_round().await?;
+        // While it is still in the nearest cache.
         copy_shared(&mut output[parts.piece(desk.step.rank, round, per_round)], own);
-        for peer in desk.peers() {
-            let theirs = &mut output[parts.piece(peer, round, per_round)];
-            copy_shared(theirs, desk.posted(peer, theirs.len()));
-        }
+        desk.next_round().await?;
+        collect_posts(desk, output, |peer| parts.piece(peer, round, per_round));
     }
     Ok(())
+}
+
+#[inline]
+pub(super) fn collect_posts(
+    desk: &Desk<'_>,
+    output: &mut [u8],
+    piece: impl Fn(usize) -> Range<usize>,
+) {
+    for peer in desk.peers() {
+        let theirs = &mut output[piece(peer)];
+        copy_shared(theirs, desk.posted(peer, theirs.len()));
+    }
 }
 
 pub(super) async fn exchange(
@@ -59,21 +71,26 @@ pub(super) async fn exchange(
     (output, receives): (&mut [u8], &Parts),
     longest: usize,
 ) -> Result<(), Stop> {
-    let (rank, per_round) = (desk.step.rank, desk.segment.layout.tray);
+    let per_round = desk.segment.layout.tray;
     for round in 0..rounds(longest, per_round) {
-        for peer in desk.peers() {
-            let part = &input[sends.piece(peer, round, per_round)];
-            copy_shared(desk.tray(peer, 0, part.len()), part);
-        }
+        desk.hand_out(input, |peer| sends.piece(peer, round, per_round));
         desk.next_round().await?;
-        copy_shared(
-            &mut output[receives.piece(rank, round, per_round)],
-            &input[sends.piece(rank, round, per_round)],
-        );
-        for peer in desk.peers() {
-            let part = &mut output[receives.piece(peer, round, per_round)];
-            copy_shared(part, desk.tray(peer, 0, part.len()));
-        }
+        let own = &input[sends.piece(desk.step.rank, round, per_round)];
+        collect_trays(desk, own, output, |peer| receives.piece(peer, round, per_round));
     }
     Ok(())
+}
+
+#[inline]
+pub(super) fn collect_trays(
+    desk: &mut Desk<'_>,
+    own: &[u8],
+    output: &mut [u8],
+    piece: impl Fn(usize) -> Range<usize>,
+) {
+    copy_shared(&mut output[piece(desk.step.rank)], own);
+    for peer in desk.peers() {
+        let theirs = &mut output[piece(peer)];
+        copy_shared(theirs, desk.tray(peer, 0, theirs.len()));
+    }
 }

@@ -4,7 +4,7 @@ use super::desk::{Desk, Operands, Own};
 use super::rounds;
 use crate::engine::collective::{piece, share};
 use crate::engine::{Parts, Reducer, Stop};
-use crate::sys::copy_shared;
+use crate::sys::{copy_shared, swap_shared};
 
 const LINE: usize = 64;
 
@@ -63,6 +63,14 @@ pub(super) async fn reduce_striped(
             );
         }
         for peer in desk.peers() {
+            // Between two ranks, an operand takes the very place of a result. The last stripe may be shorter.
+            if desk.shares_by_tray() && wants_result && (2..chunks - 1).contains(&round) {
+                let (earlier, later) = data.split_at_mut(round * chunk_len);
+                let (result, operand) =
+                    (&mut earlier[stripe(round - 2, peer)], &later[stripe(0, peer)]);
+                swap_shared(result, desk.tray(peer, offset(round), operand.len()), operand);
+                continue;
+            }
             if let Some(chunk) = round.checked_sub(2).filter(|_| wants_result) {
                 let result = &mut data[stripe(chunk, peer)];
                 copy_shared(result, desk.shared_result(peer, offset(chunk), result.len()));
@@ -88,10 +96,7 @@ pub(super) async fn reduce_scatter(
 ) -> Result<(), Stop> {
     let per_round = whole_elements(desk.segment.layout.tray, reducer);
     for round in 0..rounds(parts.longest(), per_round) {
-        for peer in desk.peers() {
-            let operand = &input[parts.piece(peer, round, per_round)];
-            copy_shared(desk.tray(peer, 0, operand.len()), operand);
-        }
+        desk.hand_out(input, |peer| parts.piece(peer, round, per_round));
         desk.next_round().await?;
         let result = piece(0..output.len(), round, per_round);
         let own =
