@@ -36,7 +36,8 @@ impl Contestant {
         let tcp = case.transport == Transport::Tcp;
         let plays = |peer: &Peer| match peer {
             Peer::OpenMpi => true,
-            Peer::Mpich => !tcp,
+            // It never yields, so with more ranks than cores one call can take minutes.
+            Peer::Mpich => !tcp && (case.pinned || case.row == Row::Start),
             Peer::Gloo => tcp,
             Peer::Mlx => tcp && matches!(case.collective, AllReduce | AllGather | PingPong),
         };

@@ -33,6 +33,34 @@ fn copy_avx2(to: &mut [u8], from: &[u8]) {
     tail.copy_from_slice(from_tail);
 }
 
+/// [`copy_shared`] past the caches, which saves reading `to` from memory first.
+pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("avx2") {
+        // SAFETY: AVX2 was just detected.
+        return unsafe { stream_avx2(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn stream_avx2(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    assert_eq!(to.len(), from.len());
+    let (head, vectors, tail) = bytemuck::pod_align_to_mut::<u8, __m256i>(to);
+    let (from_head, from) = from.split_at(head.len());
+    let (from_vectors, from_tail) = from.as_chunks::<32>();
+    head.copy_from_slice(from_head);
+    tail.copy_from_slice(from_tail);
+    for (place, bytes) in vectors.iter_mut().zip(from_vectors) {
+        // SAFETY: `place` is a valid reference, and nothing touches it before the fence below.
+        unsafe { _mm256_stream_si256(place, bytemuck::cast(*bytes)) };
+    }
+    _mm_sfence();
+}
+
 /// Moves `shared` to `taken`, and `given` to `shared`, in one trip over its lines.
 pub(crate) fn swap_shared(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
     #[cfg(target_arch = "x86_64")]
@@ -85,9 +113,12 @@ mod tests {
     fn copies_at_every_alignment() {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();
         for offset in 0..70 {
-            for len in [0, 1, 2047, 2048, 4099] {
+            let copies = [super::copy_shared, super::copy_past_cache];
+            for (len, copy) in
+                [0, 1, 2047, 2048, 4099].into_iter().flat_map(|len| copies.map(|copy| (len, copy)))
+            {
                 let mut to = vec![0xff; 5000];
-                super::copy_shared(&mut to[offset..][..len], &from[3..][..len]);
+                copy(&mut to[offset..][..len], &from[3..][..len]);
                 assert_eq!(to[offset..][..len], from[3..][..len]);
                 assert!(to[..offset].iter().chain(&to[offset + len..]).all(|&byte| byte == 0xff));
             }

@@ -48,6 +48,19 @@ fn count(from: usize, to: usize, scale: usize) -> usize {
 }
 
 #[test]
+fn outputs_larger_than_the_caches_arrive_whole() {
+    crate::world::run(crate::world::Layout::Shm, 2, |world| {
+        let (each, rank) = ((9 << 20) + 3, world.rank() as u8);
+        let part = |from: u8, to: u8| [from, to, 7].repeat(each / 3);
+        let mut output = vec![0; 2 * each];
+        world.all_gather(&part(rank, 9), &mut output).unwrap();
+        assert!(output == [part(0, 9), part(1, 9)].concat());
+        world.all_to_all(&[part(rank, 0), part(rank, 1)].concat(), &mut output).unwrap();
+        assert!(output == [part(0, rank), part(1, rank)].concat());
+    });
+}
+
+#[test]
 fn float_reductions_follow_the_tree() {
     everywhere(&[1, 2, 3, 4, 7], |world| {
         let (rank, size) = (world.rank(), world.size());

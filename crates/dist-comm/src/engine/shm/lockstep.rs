@@ -70,7 +70,7 @@ impl Lockstep {
 
     /// Follows every `publish`, before this rank waits or returns. It is separate so that a first
     /// look at the peers' flags can overlap with the store that its fence waits for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_sleepers(&self, flags: &impl Flags, mut wake: impl FnMut(usize)) {
         // Pairs with the fence in `ask_to_be_woken`: we see its bit, or its next look sees our round.
         flags.fence(Ordering::SeqCst);
@@ -86,7 +86,7 @@ impl Lockstep {
     }
 
     /// The first rank that has not published this round.
-    #[inline]
+    #[inline(always)]
     pub(super) fn missing(&mut self, flags: &impl Flags) -> Option<usize> {
         while self.seen < self.size {
             let flag = Flag::Round { board: self.board_of(self.seen) };

@@ -6,7 +6,20 @@ use super::desk::Desk;
 use super::rounds;
 use crate::engine::collective::piece;
 use crate::engine::{Parts, Stop};
-use crate::sys::copy_shared;
+use crate::sys::{copy_past_cache, copy_shared};
+
+/// An output this long has left the caches by the time that its last part is written.
+const BEYOND_CACHE: usize = 16 << 20;
+
+/// Fills the part `range` of `output`.
+#[inline]
+fn deliver(output: &mut [u8], range: Range<usize>, bytes: &[u8]) {
+    if output.len() < BEYOND_CACHE {
+        copy_shared(&mut output[range], bytes);
+    } else {
+        copy_past_cache(&mut output[range], bytes);
+    }
+}
 
 /// The root writes one piece while the rest read the last, so even a modest buffer goes in several.
 pub(super) async fn broadcast(
@@ -46,7 +59,7 @@ pub(super) async fn all_gather(
         let own = &input[piece(0..input.len(), round, per_round)];
         desk.post(own);
         // While it is still in the nearest cache.
-        copy_shared(&mut output[parts.piece(desk.step.rank, round, per_round)], own);
+        deliver(output, parts.piece(desk.step.rank, round, per_round), own);
         desk.next_round().await?;
         collect_posts(desk, output, |peer| parts.piece(peer, round, per_round));
     }
@@ -60,8 +73,7 @@ pub(super) fn collect_posts(
     piece: impl Fn(usize) -> Range<usize>,
 ) {
     for peer in desk.peers() {
-        let theirs = &mut output[piece(peer)];
-        copy_shared(theirs, desk.posted(peer, theirs.len()));
+        deliver(output, piece(peer), desk.posted(peer, piece(peer).len()));
     }
 }
 
@@ -88,9 +100,8 @@ pub(super) fn collect_trays(
     output: &mut [u8],
     piece: impl Fn(usize) -> Range<usize>,
 ) {
-    copy_shared(&mut output[piece(desk.step.rank)], own);
+    deliver(output, piece(desk.step.rank), own);
     for peer in desk.peers() {
-        let theirs = &mut output[piece(peer)];
-        copy_shared(theirs, desk.tray(peer, 0, theirs.len()));
+        deliver(output, piece(peer), desk.tray(peer, 0, piece(peer).len()));
     }
 }
