@@ -35,7 +35,7 @@ pub enum Dtype {
     F32,
     /// [`f64`]
     F64,
-    /// One byte. A reduction reads any nonzero byte as true, and writes 0 or 1.
+    /// One byte. A reduction over two or more ranks reads any nonzero byte as true, and writes 0 or 1.
     Bool,
     /// Two `f32`: the real part, then the imaginary part.
     ComplexF32,

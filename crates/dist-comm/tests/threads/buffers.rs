@@ -28,6 +28,11 @@ fn any_part_of_a_buffer_sums_in_the_tree_order() {
 }
 
 #[test]
+fn two_ranks_read_a_long_buffer_in_place() {
+    run(Layout::Shm, 2, |world| check_sum(&world, &mut world.allocate(1_100_001).unwrap()));
+}
+
+#[test]
 fn ranks_may_pass_buffers_of_different_kinds() {
     run(Layout::Shm, 3, |world| {
         let [mut first, mut second] = [0; 2].map(|_| world.allocate::<f32>(50_000).unwrap());

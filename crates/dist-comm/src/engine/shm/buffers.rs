@@ -24,6 +24,9 @@ const ALIGNMENT: usize = 64 << 10;
 /// A rank's stripe of one chunk. It is still in that rank's cache when the others copy it.
 const STRIPE: usize = 128 << 10;
 
+/// Two ranks' trays move as few lines between their caches as reading in place does, in fewer rounds.
+const IN_CACHE: usize = 4 << 20;
+
 /// This rank's portion of an allocation.
 pub(crate) struct Portion {
     pub memory: Arc<Mapping>,
@@ -54,9 +57,10 @@ impl Drop for Presence<'_> {
 }
 
 impl Buffers {
+    /// Whether it pays to ask if all ranks have passed one. The same on all of them.
     #[inline]
-    pub(super) fn are_in_use(&self) -> bool {
-        self.made > 0
+    pub(super) fn may_help(&self, desk: &Desk<'_>, len: usize) -> bool {
+        self.made > 0 && (len >= IN_CACHE || !desk.shares_by_tray())
     }
 
     /// If any rank cannot have the memory, all get its error, and stay in step.

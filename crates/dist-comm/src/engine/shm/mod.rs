@@ -112,7 +112,7 @@ impl Engine {
             }
             Collective::Reduce { data, reducer, root } => {
                 if root.is_none()
-                    && buffers.are_in_use()
+                    && buffers.may_help(desk, data.len())
                     && buffers.try_all_reduce(desk, data, reducer).await?
                 {
                     return Ok(());
