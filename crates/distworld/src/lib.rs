@@ -33,7 +33,14 @@ mod start;
 pub mod testing;
 
 pub use comm::Comm;
-pub use dist_comm::*;
+#[doc(no_inline)]
+pub use dist_comm::device;
+pub use dist_comm::{
+    ANY_SOURCE, ANY_TAG, Communicator, Complex, Dtype, Element, Error, ErrorKind,
+    InterCommunicator, Mesh, Nonblocking, Op, Operator, Order, Peer, Plain, Progress, Request,
+    Result, Root, Samples, ShardReducer, Shards, SharedBuffer, Side, Status, Transport, bf16,
+    check_backend, f16, is_available, whereabouts,
+};
 pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
 pub use dist_spawn::{Bind, Children, Config, Devices, RankExit, Report};
 pub use inter::InterComm;

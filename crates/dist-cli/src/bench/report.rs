@@ -22,7 +22,7 @@ impl Report {
         let (collective, dtype, order) =
             (name(args.collective), name(args.dtype), name(args.order));
         let (ranks, transport, vectors) =
-            (world.size(), world.transport(), distworld::vector_level());
+            (world.size(), world.transport(), dist_comm::vector_level());
         if cfg!(debug_assertions) {
             eprintln!("distworld: this is a debug build; measure with a release build");
         }

@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use dist_comm::Options;
 use dist_env::{Settings, Vars, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
-use distworld::{Backend, Communicator, Devices, Op, Options};
+use distworld::{Backend, Communicator, Devices, Op};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Finding, optional};
 
 pub fn check(settings: &Settings, vars: &Vars) -> Vec<Finding> {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    let vectors = distworld::vector_level();
+    let vectors = dist_comm::vector_level();
     let mut findings = vec![
         Finding::ok("host", format!("{}, with {cpus} CPU(s) for this process", host_name())),
         Finding::ok("vector level", vectors),

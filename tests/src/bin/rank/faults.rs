@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::time::{Duration, SystemTime};
 
+use dist_comm::Options;
 use dist_env::{Contract, Settings, Vars};
-use distworld::{Communicator, Config, Op, Options, Order, Result, bf16};
+use distworld::{Communicator, Config, Op, Order, Result, bf16};
 
 use crate::{Outcome, Scenario};
 

@@ -75,7 +75,7 @@ impl Engine {
         call: Fingerprint,
         work: &mut Collective<'_>,
     ) -> bool {
-        !self.is_crowded && at_once::attempt(&mut self.desk(roster, call).0, work)
+        at_once::attempt(&mut self.desk(roster, call).0, work)
     }
 
     #[inline(always)]
