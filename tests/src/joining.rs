@@ -10,6 +10,7 @@ pub fn free_port() -> u16 {
     let address = listener.local_addr().expect("the listener is bound");
     let _client = TcpStream::connect(address).expect("the listener accepts");
     drop(listener.accept());
+    stop_listening(listener);
     address.port()
 }
 
@@ -39,6 +40,11 @@ impl HostFile {
     pub fn hosts(&self) -> Vec<String> {
         self.rows.iter().map(|row| row.join(",")).collect()
     }
+}
+
+/// Closing is not enough: a child that another test is starting has a copy until its exec.
+pub fn stop_listening(listener: TcpListener) {
+    let _ = rustix::net::shutdown(&listener, rustix::net::Shutdown::Both);
 }
 
 /// Panics unless `output` has the line that scenario `join-sum` prints, exactly `times` for each

@@ -110,7 +110,11 @@ fn mlx_launch_starts_a_mixed_ring() {
     let text = r#"if [ "$MLX_RANK" = 1 ]; then exec "$1" join-sum; else exec "$2" -c "$SUM"; fi"#;
     std::fs::write(&script, text).unwrap();
     // mlx.launch counts up from its first port.
-    let is_free = |port: u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let is_free = |port: u16| {
+        std::net::TcpListener::bind(("127.0.0.1", port))
+            .map(dist_tests::joining::stop_listening)
+            .is_ok()
+    };
     let port = std::iter::repeat_with(|| free_port() / 8 + 10_000)
         .find(|&port| (port..port + 6).all(is_free));
     let mut launch = need!(peer("mlx", "mlx.launch"));
