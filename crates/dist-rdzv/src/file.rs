@@ -73,7 +73,16 @@ impl FileStore {
     pub fn remove(self) -> Result<()> {
         self.check_in_place()?;
         // Moved aside first, so that a new run finds either all of the old folder or none.
-        let aside = format!(".distworld-removed-{}", hex::encode(crate::random::<8>()?));
+        let job = file_name(&self.path.file_name().unwrap_or_default().to_string_lossy());
+        let prefix = format!(".distworld-removed-{job}-");
+        // What an earlier run of this job left, if it was killed in the midst of this.
+        let siblings = fs::read_dir(self.path.with_file_name(".")).into_iter().flatten().flatten();
+        for stale in
+            siblings.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        {
+            let _ = fs::remove_dir_all(stale.path());
+        }
+        let aside = prefix + &hex::encode(crate::random::<8>()?);
         let aside = self.path.with_file_name(aside);
         fs::rename(&self.path, &aside).map_err(|error| self.failed(error))?;
         let mut backoff = Backoff::new();
@@ -84,6 +93,7 @@ impl FileStore {
                 Err(error)
                     if error.kind() == io::ErrorKind::DirectoryNotEmpty
                         && backoff.pause(deadline) => {}
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 result => {
                     return result.map_err(|error| {
                         Error::io(format!("removing {}", aside.display()), error)

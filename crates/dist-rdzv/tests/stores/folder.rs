@@ -33,6 +33,18 @@ fn only_its_user_can_read_it() {
 }
 
 #[test]
+fn an_interrupted_removal_is_finished_by_the_same_job_only() {
+    let parent = tempfile::tempdir().unwrap();
+    let [ours, theirs] = ["distworld-job", "distworld-other"].map(|folder| {
+        let aside = format!(".distworld-removed-{}-00", blake3::hash(folder.as_bytes()));
+        fs::create_dir_all(parent.path().join(&aside).join("values")).unwrap();
+        aside
+    });
+    open(parent.path()).unwrap().remove().unwrap();
+    assert_eq!(entries(parent.path()), [theirs], "{ours} should be gone");
+}
+
+#[test]
 fn a_folder_that_others_can_write_is_refused() {
     let parent = tempfile::tempdir().unwrap();
     let path = open(parent.path()).unwrap().path().to_owned();
