@@ -137,8 +137,13 @@ impl<T> Request<T> {
     /// Those of the blocking call.
     pub fn cancel(self) -> Result<Option<T>> {
         self.is_cancelled.store(true, Ordering::Relaxed);
+        let is_receive = !self.task.is_owed;
         match self.wait() {
             Err(error) if matches!(error.kind(), ErrorKind::Cancelled) => Ok(None),
+            // Whether its sender went before this call or after is a race.
+            Err(error) if is_receive && matches!(error.kind(), ErrorKind::PeerLeft { .. }) => {
+                Ok(None)
+            }
             result => result.map(Some),
         }
     }

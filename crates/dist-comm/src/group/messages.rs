@@ -10,6 +10,7 @@ use crate::call::{Call, ElementType};
 use crate::engine::Stop;
 use crate::error::{ErrorKind, Result};
 use crate::link::{Broken, Envelope, Filter, Letter, Links, Loans, Outcome, Sink, Source, Ticket};
+use crate::process::Member;
 use crate::progress::until;
 
 /// Which message a receive waits for; `None` is any.
@@ -208,17 +209,36 @@ impl Group {
 
     /// Moves traffic with `peer`, or with everyone. Returns who is gone, if nobody is left to send.
     fn pump(&self, links: &mut Links, peer: Option<usize>) -> Option<Stop> {
-        let (members, own) = (&self.roster.members, self.roster.rank);
-        let mut pump =
-            |rank: usize| links.pump(&members[rank]).map(|link: Broken| Stop::Gone { rank, link });
-        if let Some(peer) = peer {
-            return if peer == own { None } else { pump(peer) };
+        let context = self.roster.context();
+        let gone = self.partners(peer).try_fold(None, |_, rank| {
+            let member = &self.roster.members[rank];
+            let ended = (peer.is_some() || member.has_departed()).then(|| links.pump(member));
+            let left = links.has_closed(member, context).then_some(Broken::Left);
+            left.or(ended.flatten()).map(|link| Some(Stop::Gone { rank, link }))
+        });
+        if peer.is_none() {
+            links.sweep(false);
         }
-        let mut others = self.roster.remote().filter(|&rank| rank != own);
-        let gone = others
-            .try_fold(None, |_, rank| members[rank].has_departed().then(|| pump(rank))?.map(Some));
-        links.sweep(false);
         gone.flatten()
+    }
+
+    /// For a wait that has stalled, and would last for ever if its peers have closed the communicator.
+    /// One that is still there is reason enough to wait, so only one at a time is asked.
+    pub(super) fn inquire_after(&self, peer: Option<usize>) {
+        let (context, mut links) = (self.roster.context(), self.roster.node.links());
+        let mut members = self.partners(peer).map(|rank| &self.roster.members[rank]);
+        let is_there =
+            |member: &Member| !member.has_departed() && !links.has_closed(member, context);
+        if let Some(member) = members.find(|member| is_there(member)) {
+            links.inquire(member, context);
+        }
+    }
+
+    /// The other ranks that could end a wait on `peer`, or on anyone. Each rank's list begins with its
+    /// successor, so that they do not all inquire after the same one.
+    fn partners(&self, peer: Option<usize>) -> impl Iterator<Item = usize> {
+        let (own, all) = (self.roster.rank, peer.map_or(self.roster.remote(), |it| it..it + 1));
+        ((own + 1).max(all.start)..all.end).chain(all.start..own.min(all.end))
     }
 
     fn filter(&self, wanted: Wanted<'_>) -> Filter {

@@ -134,6 +134,9 @@ impl Group {
         } else {
             node.settle(Some(context));
         }
+        if self.failure().is_none() {
+            node.links().bid_farewell(context);
+        }
         self.fail_here(ErrorKind::Closed);
         let entered = lock(&self.journal).entered;
         lock(&node.closed).insert(context, (*rank, entered));

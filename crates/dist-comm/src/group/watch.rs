@@ -79,11 +79,11 @@ impl Group {
             Stop::Gone { rank, link } => {
                 let member = &self.roster.members[rank];
                 self.wait_for_explanation(|| member.has_departed() || link != Broken::Closed).await;
-                let how = member
-                    .departure
-                    .get()
-                    .cloned()
-                    .unwrap_or_else(|| Departure::Unreachable(link.to_string()));
+                let how = match (link, member.departure.get()) {
+                    (Broken::Left, _) => Departure::Left,
+                    (_, Some(how)) => how.clone(),
+                    (_, None) => Departure::Unreachable(link.to_string()),
+                };
                 match awaiting {
                     Awaiting::Message { .. } if !how.is_fatal() && self.failure().is_none() => {
                         how.blame(self.roster.peer(rank))
@@ -139,6 +139,9 @@ impl Vigil<'_> {
                 None if self.call.seq > 0 => self.group.report(self.call),
                 None => {}
             }
+        }
+        if let Awaiting::Message { peer, .. } = self.awaiting {
+            self.group.inquire_after(peer);
         }
         if let Some(cause) = self.find_early_leaver() {
             return Some(self.group.fail(cause));

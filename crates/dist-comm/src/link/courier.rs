@@ -3,6 +3,8 @@
 //! A small message goes at once and costs credit, which comes back when it has been received. Any
 //! other is only offered, and travels when a receive accepts it. So a receiver holds at most a
 //! window of bytes and [`MAX_OFFERS`] envelopes for each sender.
+//!
+//! Closing a communicator sends nothing, except to the peers that have waited long enough to inquire.
 
 use std::collections::VecDeque;
 
@@ -10,7 +12,7 @@ use super::frame::{FrameKind, MAX_PAYLOAD};
 use super::mail::{Body, Delivery, Ending, Envelope, Mail, Outcome, Ticket};
 use super::{Broken, MAX_WINDOW, Sink, Source};
 use crate::call::ElementType;
-use crate::id::IdMap;
+use crate::id::{IdMap, ProcessId};
 
 /// Further sends wait their turn, so a receive cannot pick out a message behind this many.
 const MAX_OFFERS: usize = 16_384;
@@ -46,6 +48,18 @@ pub(super) struct Courier {
     open_offers: usize,
     to_accept: VecDeque<u32>,
     pub incoming: IdMap<u32, Incoming>,
+
+    inquiry: Inquiry,
+    pub peer_has_inquired: bool,
+    pub peer_has_closed: bool,
+}
+
+#[derive(Default, PartialEq)]
+enum Inquiry {
+    #[default]
+    None,
+    Due,
+    Made,
 }
 
 /// A frame to write, and the send that is over once it is written.
@@ -55,6 +69,12 @@ impl Courier {
     pub(super) fn post(&mut self, ticket: Ticket, letter: Letter, window: usize) {
         self.window = window;
         self.queued.push_back((ticket, letter));
+    }
+
+    pub(super) fn inquire(&mut self) {
+        if self.inquiry == Inquiry::None {
+            self.inquiry = Inquiry::Due;
+        }
     }
 
     /// Whether only a lack of credit keeps a message of `len` bytes from going at once.
@@ -70,6 +90,10 @@ impl Courier {
     pub(super) fn next_urgent(&mut self) -> Option<Dispatch> {
         if let Some(id) = self.to_accept.pop_front() {
             return Some((FrameKind::Accept { id }, Source::EMPTY, None));
+        }
+        if self.inquiry == Inquiry::Due {
+            self.inquiry = Inquiry::Made;
+            return Some((FrameKind::Inquiry, Source::EMPTY, None));
         }
         let Some(len) = self.queued.front().map(|(_, letter)| letter.source.len()) else {
             return self.is_refund_due().then_some((FrameKind::Refund, Source::EMPTY, None));
@@ -165,6 +189,9 @@ impl Courier {
                 self.on_consumed(bytes.len());
                 mail.finish(ticket, Outcome::Received(envelope));
             }
+            Body::AtSender { .. } if self.peer_has_closed => {
+                mail.sever(ticket, (envelope.from, Broken::Left));
+            }
             Body::AtSender { id } => {
                 self.open_offers = self.open_offers.saturating_sub(1);
                 self.to_accept.push_back(id);
@@ -173,14 +200,23 @@ impl Courier {
         }
     }
 
+    /// An accepted message goes on, since the writer may hold a piece of it. The peer drops the rest.
+    pub(super) fn on_farewell(&mut self, peer: ProcessId, mail: &mut Mail) {
+        self.peer_has_closed = true;
+        self.sever_waiting((peer, Broken::Left), mail);
+    }
+
     /// Ends every transfer under way, and so returns every loan.
     pub(super) fn sever(&mut self, ending: Ending, mail: &mut Mail) {
+        self.accepted.drain(..).for_each(|(_, ticket, _)| mail.sever(ticket, ending));
+        self.sever_waiting(ending, mail);
+    }
+
+    /// Ends the transfers that need the peer to act.
+    fn sever_waiting(&mut self, ending: Ending, mail: &mut Mail) {
         let queued = self.queued.drain(..).map(|(ticket, _)| ticket);
         let offered = self.offered.drain().map(|(_, (ticket, _))| ticket);
-        let accepted = self.accepted.drain(..).map(|(_, ticket, _)| ticket);
         let incoming = self.incoming.drain().map(|(_, incoming)| incoming.ticket);
-        for ticket in queued.chain(offered).chain(accepted).chain(incoming) {
-            mail.sever(ticket, ending);
-        }
+        queued.chain(offered).chain(incoming).for_each(|ticket| mail.sever(ticket, ending));
     }
 }

@@ -48,6 +48,10 @@ pub(super) enum FrameKind {
         id: u32,
     },
     Refund,
+    /// Asks for a `Farewell` when the communicator closes, or at once if it has.
+    Inquiry,
+    /// Its sender has closed the communicator in good order. Every message of its is ahead of this.
+    Farewell,
 }
 
 /// In the byte order of the host: ranks that differ in it refuse each other when they join.
@@ -75,6 +79,8 @@ impl Frame {
             FrameKind::Accept { id } => (5, [pair(0, id), 0, 0]),
             FrameKind::Body { id } => (6, [pair(0, id), 0, 0]),
             FrameKind::Refund => (7, [0; 3]),
+            FrameKind::Inquiry => (8, [0; 3]),
+            FrameKind::Farewell => (9, [0; 3]),
         };
         bytemuck::cast(Header {
             kind,
@@ -97,6 +103,8 @@ impl Frame {
             5 => (FrameKind::Accept { id }, 0..=0),
             6 => (FrameKind::Body { id }, 0..=MAX_PAYLOAD),
             7 => (FrameKind::Refund, 0..=0),
+            8 => (FrameKind::Inquiry, 0..=0),
+            9 => (FrameKind::Farewell, 0..=0),
             _ => return Err(Broken::Protocol("a frame of unknown kind")),
         };
         if !lengths.contains(&(len as usize)) {

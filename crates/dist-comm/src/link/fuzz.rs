@@ -51,7 +51,7 @@ pub fn link_frames(mut script: &[u8]) {
             }
             // A header that is nearly right, which mutation alone would seldom find.
             2 => {
-                let (kind, id) = (u64::from(step >> 3 & 7), u64::from(b >> 1 & 3));
+                let (kind, id) = (u64::from(step >> 3 & 15), u64::from(b >> 1 & 3));
                 let has_payload = matches!(kind, 1 | 3 | 6);
                 let first = kind | if has_payload { (len as u64) << 32 } else { 0 };
                 let detail = match kind {
@@ -75,7 +75,11 @@ pub fn link_frames(mut script: &[u8]) {
             }
             6 => drop(theirs.write(&vec![!UNTOUCHED; len])),
             _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),
+            _ if a < 210 => links.inquire(&peer, route.context),
             _ => {
+                if tag == 0 {
+                    links.bid_farewell(route.context);
+                }
                 links.close(route.context);
                 sends.retain(|(context, _)| *context != route.context);
                 for (context, loan, bytes) in &mut buffers {

@@ -43,11 +43,13 @@ const MAX_WINDOW: usize = 256 << 10;
 /// A wire that the control thread has opened, and to whom.
 pub(crate) type Opened = (Arc<Member>, Wire);
 
-/// Why a link ended.
+/// Why a link ended, or a communicator's part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Broken {
     #[error("its connection closed")]
     Closed,
+    #[error("it closed the communicator")]
+    Left,
     #[error("it sent {0}")]
     Protocol(&'static str),
     #[error("RDMA to it failed ({0}); see the cables, and DIST_RDMA_DEVICES")]
@@ -89,8 +91,15 @@ type Channels = IdMap<ContextId, Channel>;
 struct Office {
     mail: Mail,
     /// Frames that were under way when their communicator closed are dropped.
-    closed: Recent<ContextId, ()>,
+    closed: Recent<ContextId, Closing>,
     control: Option<Control>,
+}
+
+#[derive(PartialEq)]
+enum Closing {
+    Orderly,
+    /// The control plane tells the peers why, and a farewell must not overtake that.
+    AfterFailure,
 }
 
 impl Office {
@@ -178,11 +187,22 @@ impl Links {
         interests
     }
 
+    /// Says that a communicator is about to close in good order, to the peers that inquire.
+    pub(crate) fn bid_farewell(&mut self, context: ContextId) {
+        self.office.closed.insert(context, Closing::Orderly);
+        for link in self.links.values_mut() {
+            if link.channels.get(&context).is_some_and(|it| it.courier.peer_has_inquired) {
+                link.writer.bid_farewell(context);
+                link.flush(&mut self.office);
+            }
+        }
+    }
+
     /// Forgets a communicator. Afterwards no loan made on it is held.
     pub(crate) fn close(&mut self, context: ContextId) {
         self.links.values_mut().for_each(|link| link.close(context));
         self.office.mail.close(context);
-        self.office.closed.insert(context, ());
+        self.office.closed.insert(context, Closing::AfterFailure);
     }
 
     /// Forgets a process that has ended, and is in no communicator.
@@ -259,6 +279,8 @@ impl Links {
             self.office.mail.finish(ticket, Outcome::Sent);
         } else if peer.has_departed() {
             self.office.mail.sever(ticket, (peer.id, Broken::Closed));
+        } else if self.has_closed(peer, route.context) {
+            self.office.mail.sever(ticket, (peer.id, Broken::Left));
         } else {
             let link = link!(self, peer);
             if link.channel(route.context).courier.lacks_credit(letter.source.len()) {
@@ -309,6 +331,20 @@ impl Links {
 
     pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
         self.office.mail.peek(context, filter)
+    }
+
+    /// Has `peer` say when it closes the communicator. Only the first call does anything.
+    pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
+        let link = link!(self, peer);
+        link.channel(context).courier.inquire();
+        link.flush(&mut self.office);
+    }
+
+    /// Whether `peer` has answered an inquiry, so that all its messages have come.
+    #[inline]
+    pub(crate) fn has_closed(&self, peer: &Member, context: ContextId) -> bool {
+        let channel = self.links.get(&peer.id).and_then(|link| link.channels.get(&context));
+        channel.is_some_and(|channel| channel.courier.peer_has_closed)
     }
 
     fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {

@@ -5,7 +5,7 @@ use super::frame::{Frame, FrameKind, HEADER_LEN};
 use super::mail::{Arrival, Body, Ending, Envelope, Outcome};
 use super::wire::Wire;
 use super::writer::Writer;
-use super::{Broken, Channels, Office};
+use super::{Broken, Channels, Closing, Office};
 use crate::call::Fingerprint;
 use crate::id::{ContextId, ProcessId};
 use crate::progress::pace;
@@ -116,6 +116,9 @@ fn admit(
     Frame { context, len, credit, kind }: Frame,
     link: &mut Surroundings<'_>,
 ) -> Result<Destination, Broken> {
+    if kind == FrameKind::Inquiry && link.office.closed.get(&context) == Some(&Closing::Orderly) {
+        link.writer.bid_farewell(context);
+    }
     if !link.channels.contains_key(&context) {
         if link.office.closed.contains(&context) {
             return Ok(Destination::Nowhere);
@@ -134,6 +137,14 @@ fn admit(
     Ok(match kind {
         FrameKind::Stream(call) => Destination::Stream(call),
         FrameKind::Grant | FrameKind::Refund => Destination::Nowhere,
+        FrameKind::Inquiry => {
+            channel.courier.peer_has_inquired = true;
+            Destination::Nowhere
+        }
+        FrameKind::Farewell => {
+            channel.courier.on_farewell(from, mail);
+            Destination::Nowhere
+        }
         FrameKind::Message { tag, element, window } => {
             channel.courier.on_message(len, window)?;
             let envelope = Envelope { from, tag, element, bytes: len };

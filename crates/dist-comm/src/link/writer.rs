@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{Frame, HEADER_LEN};
+use super::frame::{Frame, FrameKind, HEADER_LEN};
 use super::mail::{Ending, Mail, Outcome, Ticket};
 use super::wire::Wire;
 use super::{Channel, Channels, Source};
@@ -16,10 +16,13 @@ pub(super) struct Writer {
     current: Option<Outgoing>,
     /// The rest of a frame whose communicator has closed. The peer still expects that many bytes.
     remnant: Vec<u8>,
+    /// Closed communicators whose peer is yet to be told.
+    farewells: VecDeque<ContextId>,
 }
 
 struct Outgoing {
-    context: ContextId,
+    /// The channel that it came from. A farewell has none, and so outlasts the closing.
+    channel: Option<ContextId>,
     header: [u8; HEADER_LEN],
     header_written: usize,
     payload: Source,
@@ -38,6 +41,12 @@ impl Writer {
         }
     }
 
+    pub(super) fn bid_farewell(&mut self, context: ContextId) {
+        if !self.farewells.contains(&context) {
+            self.farewells.push_back(context);
+        }
+    }
+
     /// Whether a frame waits for room on the wire.
     pub(super) fn is_blocked(&self) -> bool {
         self.current.is_some() || !self.remnant.is_empty()
@@ -45,11 +54,14 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.ready.is_empty() && !self.is_blocked()
+        self.ready.is_empty() && self.farewells.is_empty() && !self.is_blocked()
     }
 
     /// Picks the frame to write next, if there is any.
     pub(super) fn has_output(&mut self, channels: &mut Channels) -> bool {
+        if self.current.is_none() {
+            self.current = self.farewells.pop_front().map(farewell);
+        }
         while self.current.is_none()
             && let Some(context) = self.ready.pop_front()
         {
@@ -85,9 +97,9 @@ impl Writer {
             }
             match frame.completes {
                 Completion::StreamBytes(len) => {
-                    channels
-                        .entry(frame.context)
-                        .and_modify(|channel| channel.stream.sent += len as u64);
+                    if let Some(channel) = frame.channel.and_then(|id| channels.get_mut(&id)) {
+                        channel.stream.sent += len as u64;
+                    }
                 }
                 Completion::Send(Some(ticket)) => mail.finish(ticket, Outcome::Sent),
                 Completion::Send(None) => {}
@@ -98,7 +110,7 @@ impl Writer {
 
     /// Returns the loan that the current frame holds, if it belongs to `context`.
     pub(super) fn close(&mut self, context: ContextId) {
-        if let Some(frame) = self.current.take_if(|frame| frame.context == context)
+        if let Some(frame) = self.current.take_if(|frame| frame.channel == Some(context))
             && frame.header_written > 0
         {
             self.remnant.extend_from_slice(&frame.header[frame.header_written..]);
@@ -131,5 +143,11 @@ fn next_frame(
         }
     };
     let header = Frame { context, len: payload.len(), credit, kind }.encode();
-    Some(Outgoing { context, header, header_written: 0, payload, completes })
+    Some(Outgoing { channel: Some(context), header, header_written: 0, payload, completes })
+}
+
+fn farewell(context: ContextId) -> Outgoing {
+    let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Farewell }.encode();
+    let (payload, completes) = (Source::EMPTY, Completion::Send(None));
+    Outgoing { channel: None, header, header_written: 0, payload, completes }
 }

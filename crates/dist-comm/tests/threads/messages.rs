@@ -1,10 +1,11 @@
 //! Tagged messages.
 
+use std::sync::Barrier;
 use std::time::Duration;
 
-use dist_comm::{ANY_SOURCE, ANY_TAG, ErrorKind};
+use dist_comm::{ANY_SOURCE, ANY_TAG, Communicator, Error, ErrorKind};
 
-use crate::world::everywhere;
+use crate::world::{Layout, everywhere, run};
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|index| (index * 31 + index / 251 + seed) as u8).collect()
@@ -85,6 +86,63 @@ fn what_was_sent_arrives_after_its_sender_has_left() {
             world.health().unwrap();
         }
         _ => {}
+    });
+}
+
+#[test]
+fn a_peer_that_closed_the_communicator_ends_the_wait_though_it_runs_on() {
+    type Wait = fn(&Communicator) -> Error;
+    let waits: [Wait; 4] = [
+        |part| part.recv(&mut [0u8], 1, 1).unwrap_err(),
+        |part| part.recv_vec::<u8>(ANY_SOURCE, 1).unwrap_err(),
+        |part| part.probe(1, 1).unwrap_err(),
+        |part| part.send(&[0u8; 1 << 20], 1, 1).unwrap_err(),
+    ];
+    // Before the inquiry, or after it.
+    let pauses = [Duration::ZERO, Duration::from_millis(600)];
+    let check = |layout, wait: Wait, pause| {
+        // The peers stay out of every call meanwhile, so their control threads must answer.
+        let is_over = Barrier::new(3);
+        run(layout, 3, move |world| {
+            let part = world.duplicate().unwrap();
+            if part.rank() == 0 {
+                let error = wait(&part);
+                assert!(matches!(error.kind(), ErrorKind::PeerLeft { .. }), "{error}");
+                assert_eq!(part.recv_vec::<u8>(2, 0).unwrap().0, [7]);
+                part.health().unwrap();
+            } else {
+                if part.rank() == 2 {
+                    part.send(&[7u8], 0, 0).unwrap();
+                }
+                std::thread::sleep(pause);
+                part.close();
+            }
+            is_over.wait();
+            world.barrier().unwrap();
+        });
+    };
+    std::thread::scope(|cases| {
+        for (wait, pause) in waits.into_iter().flat_map(|wait| pauses.map(|pause| (wait, pause))) {
+            cases
+                .spawn(move || [Layout::Shm, Layout::Tcp].map(|layout| check(layout, wait, pause)));
+        }
+    });
+}
+
+#[test]
+fn a_receive_from_anyone_waits_for_the_last_peer_that_has_not_closed() {
+    run(Layout::Pairs, 4, |world| {
+        let part = world.duplicate().unwrap();
+        match part.rank() {
+            0 => assert_eq!(part.recv(&mut [0u8], ANY_SOURCE, 0).unwrap().source, 3),
+            3 => {
+                std::thread::sleep(Duration::from_millis(1200));
+                part.send(&[1u8], 0, 0).unwrap();
+            }
+            _ => {}
+        }
+        drop(part);
+        world.barrier().unwrap();
     });
 }
 

@@ -110,7 +110,7 @@ impl Driver {
             return self.overtaking.push((process, how.clone()));
         }
         let _ = member.departure.set(how.clone());
-        self.drain_departed();
+        self.tend_links();
         self.node.sleep.wake_all();
     }
 

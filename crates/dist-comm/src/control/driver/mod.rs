@@ -20,6 +20,7 @@ use crate::error::ErrorKind;
 use crate::id::ProcessId;
 use crate::link::Opened;
 use crate::process::{Departure, Node};
+use crate::progress::pace;
 use crate::sys;
 
 /// How long a process that leaves waits for its neighbours to show that they have heard.
@@ -188,15 +189,18 @@ impl Driver {
             self.overlay.flood(&Signal::Beat, None);
         }
         self.switchboard.on_tick();
-        self.drain_departed();
+        self.tend_links();
         self.retire_guests();
     }
 
-    fn drain_departed(&self) {
-        if let Some(mut links) = self.node.links_if_free()
-            && links.drain_departed()
-        {
-            drop(links);
+    /// Serves the peers that would otherwise wait for this process's next call: those that are
+    /// leaving, and those that inquire after a communicator which it has closed.
+    fn tend_links(&self) {
+        let Some(mut links) = self.node.links_if_free() else { return };
+        let has_drained = links.drain_departed();
+        links.sweep(false);
+        drop(links);
+        if pace::take().is_news() || has_drained {
             self.node.sleep.wake_all();
         }
     }
