@@ -88,10 +88,10 @@ pub enum ErrorKind {
     #[error("ranks disagree: {theirs}, but {ours}; they must agree")]
     #[non_exhaustive]
     Mismatch {
-        /// The side that differs from this rank.
-        theirs: Box<Side>,
+        /// A rank that differs from this one.
+        theirs: Box<Party>,
         /// This rank, or another that differs from `theirs`.
-        ours: Box<Side>,
+        ours: Box<Party>,
     },
     /// An operation outlasted `DIST_OP_TIMEOUT`, or joining outlasted `DIST_INIT_TIMEOUT`.
     #[error("timed out after {after:.1?}: {}", describe_missing(missing))]
@@ -124,8 +124,12 @@ pub enum ErrorKind {
         absent: Vec<Peer>,
     },
     /// Children could not be spawned. Every parent gets the same text.
-    #[error("spawn failed: {0}")]
-    Spawn(String),
+    #[error("spawn failed: {reason}")]
+    #[non_exhaustive]
+    Spawn {
+        /// What the root saw.
+        reason: String,
+    },
     /// This rank has closed the communicator.
     #[error("the communicator is closed")]
     Closed,
@@ -153,13 +157,14 @@ pub enum ErrorKind {
     /// The ranks could not meet.
     #[error(transparent)]
     Rendezvous(Arc<dist_rdzv::Error>),
-    /// The ranks could not be started or supervised.
+    /// The ranks could not be started or supervised. Unless it is bare text, it downcasts to
+    /// dist-spawn's `Error`, which the facade calls `LaunchError`.
     #[error(transparent)]
     Launch(Arc<dyn std::error::Error + Send + Sync>),
 }
 
 /// A rank that an error names.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Peer {
     /// Its rank.
@@ -173,7 +178,7 @@ pub struct Peer {
 /// What one of two disagreeing ranks did.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Side {
+pub struct Party {
     /// Who did it.
     pub peer: Peer,
     /// Such as `called all_reduce(1000 x f32, sum)`.
@@ -228,6 +233,7 @@ impl Error {
     }
 
     /// Wraps an error of a layer that starts processes.
+    #[doc(hidden)]
     pub fn launch(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         ErrorKind::Launch(error.into().into()).into()
     }
@@ -237,9 +243,15 @@ impl Error {
         &self.0.kind
     }
 
-    /// The rank at fault, or the first of them, if the cause lies with a rank.
+    /// The rank at fault, or the first of them, if the cause lies with a rank. On an
+    /// intercommunicator it may be a rank of either side; [`peer`](Self::peer) says which.
     pub fn culprit(&self) -> Option<usize> {
         self.0.kind.culprit()
+    }
+
+    /// The [`culprit`](Self::culprit) with its host and side. One that never joined has neither.
+    pub fn peer(&self) -> Option<&Peer> {
+        self.0.kind.blamed()
     }
 
     /// The name of the call that failed, such as `all_reduce`.
@@ -295,7 +307,7 @@ impl fmt::Display for Peer {
     }
 }
 
-impl fmt::Display for Side {
+impl fmt::Display for Party {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.peer, self.action)?;
         self.location.as_ref().map_or(Ok(()), |location| write!(f, " at {location}"))
@@ -319,5 +331,9 @@ fn list(peers: &[Peer]) -> String {
 }
 
 fn advise(cause: &std::io::Error) -> &'static str {
-    if cause.raw_os_error() == Some(libc::EMFILE) { "; raise `ulimit -n`" } else { "" }
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::EFBIG) => "; raise `ulimit -f`",
+        _ => "",
+    }
 }

@@ -14,9 +14,9 @@ pub(crate) struct ProcessId(pub u64);
 pub(crate) struct ContextId(pub u64);
 
 impl ProcessId {
-    /// The communicator that this process is the first rank of, and gave the number `serial`.
-    pub(crate) fn context(self, serial: u64) -> ContextId {
-        ContextId(digest(bytemuck::bytes_of(&[self.0, serial])))
+    /// The world that this process joined as rank 0. Every other communicator is an offshoot.
+    pub(crate) fn world_context(self) -> ContextId {
+        ContextId(digest(bytemuck::bytes_of(&self.0)))
     }
 }
 
@@ -28,15 +28,20 @@ impl ContextId {
             Offshoot::Part { colour } => [0, colour],
             Offshoot::Survivors => [1, 0],
             Offshoot::Buffer => [2, 0],
+            Offshoot::WithParents => [3, 0],
         };
         Self(digest(bytemuck::bytes_of(&[self.0, kind, detail, time])))
     }
 }
 
 pub(crate) enum Offshoot {
-    Part { colour: u64 },
+    Part {
+        colour: u64,
+    },
     Survivors,
     Buffer,
+    /// Of a spawned world.
+    WithParents,
 }
 
 /// Eight bytes of a hash that is the same in every process and release.

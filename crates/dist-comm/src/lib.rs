@@ -4,8 +4,8 @@
 //! transport and layout, and a call that cannot finish returns an error that names the rank at fault.
 //!
 //! ```
+//! use dist_comm::dist_rdzv::{MemoryStore, StoreExchange};
 //! use dist_comm::{Communicator, Op, Options};
-//! use dist_rdzv::{MemoryStore, StoreExchange};
 //!
 //! let store = MemoryStore::new();
 //! std::thread::scope(|threads| {
@@ -36,6 +36,7 @@ mod id;
 mod link;
 mod mlx_ring;
 mod options;
+mod plain;
 mod process;
 mod progress;
 mod rdma;
@@ -47,20 +48,30 @@ mod sys;
 #[doc(hidden)]
 pub use api::spawning;
 pub use api::{
-    ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator, Plain,
-    Progress, Request, Root, ShardReducer, SharedBuffer, Status, Transport,
+    ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator,
+    OutputBuffer, Request, Root, ShardReducer, SharedBuffer, SourceFilter, StepAgreement,
+    TagFilter, Transport,
 };
 pub use backend::{check_backend, is_available};
 pub use control::whereabouts;
-pub use error::{Error, ErrorKind, Peer, Result, Side};
+pub use error::{Error, ErrorKind, Party, Peer, Result};
+pub use group::Status;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use options::{Fault, Options, Order};
+pub use plain::Plain;
 pub use reduce::{Dtype, Element, Op, vector_level};
 pub use shards::{Samples, Shards};
+pub use {dist_env, dist_rdzv};
 
 /// Ignores poison. No user code runs under our locks, and closing must work while unwinding.
 #[inline]
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Tells the user on stderr, in one write. Unlike `eprintln!`, it never panics on a closed stream.
+fn notify(text: std::fmt::Arguments<'_>) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
 }

@@ -4,7 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_env::{Backend, Cabling, Key, RdmaPort};
+use dist_env::{Backend, Cabling, Key, RdmaPort, Settings};
+
+/// Longer than any job, and short enough to add to an `Instant`.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// The order in which a reduction combines the ranks' values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -20,7 +23,7 @@ pub enum Order {
 
 /// What a hook set by [`Options::on_call`] does to its rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[doc(hidden)]
 pub enum Fault {
     /// The call goes ahead.
     None,
@@ -53,7 +56,7 @@ impl Default for Options {
         Self {
             backend: Backend::Any,
             deadline: None,
-            peer_timeout: Duration::from_secs(30),
+            peer_timeout: Settings::DEFAULT_PEER_TIMEOUT,
             op_timeout: None,
             key: None,
             interface: None,
@@ -69,7 +72,7 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn join_deadline(&self) -> Instant {
-        self.deadline.unwrap_or_else(|| Instant::now() + Duration::from_secs(120))
+        self.deadline.unwrap_or_else(|| Instant::now() + Settings::DEFAULT_INIT_TIMEOUT)
     }
 
     /// Forces a transport. By default ranks of one host share memory, and the rest use TCP.
@@ -85,7 +88,7 @@ impl Options {
     /// How long a peer may be silent before it counts as lost. The default is 30 s; values under
     /// half a second count as half a second. A peer that computes is never silent.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
-        Self { peer_timeout: timeout.max(Duration::from_millis(500)), ..self }
+        Self { peer_timeout: timeout.clamp(Duration::from_millis(500), LONGEST_TIMEOUT), ..self }
     }
 
     /// How long one call may wait. By default there is no limit.
@@ -120,17 +123,20 @@ impl Options {
     }
 
     /// For tests: ranks that give different numbers act as if on different hosts, and use TCP.
+    #[doc(hidden)]
     pub fn pretend_host(self, host: usize) -> Self {
         Self { pretend_host: host as u64, ..self }
     }
 
     /// For tests: runs at the start of each call that this rank makes, with the number made before.
+    #[doc(hidden)]
     pub fn on_call(self, hook: impl Fn(u64) -> Fault + Send + Sync + 'static) -> Self {
         Self { on_call: Some(Arc::new(hook)), ..self }
     }
 
     /// Runs, on any thread, before a call returns an error that blames a rank. It is given that
     /// process's rank in the joined world, and must not block.
+    #[doc(hidden)]
     pub fn on_failure(self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
         Self { on_failure: Some(Arc::new(hook)), ..self }
     }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use dist_comm::{Communicator, InterCommunicator, Options};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for, var};
+use dist_rdzv::{MemoryStore, StoreExchange};
 
 use crate::blame::{Note, Outbox};
 use crate::devices::Seat;
@@ -47,9 +48,10 @@ impl Member {
             Some(_) => config.local_devices(vars)?[0],
             None => device_for(Some(0), vars)?,
         };
-        let communicator = Communicator::alone();
+        let deadline = join_deadline(&settings);
+        let communicator = alone(own_options(&settings, deadline))?;
         Ok(Self {
-            seat: Seat::take(&communicator, device, &settings, join_deadline(&settings))?,
+            seat: Seat::take(&communicator, device, &settings, deadline)?,
             communicator,
             launcher: None,
             backend: settings.backend.unwrap_or_default(),
@@ -126,7 +128,7 @@ fn join(
         parents = Some(sides);
         world
     } else if contract.world == Some(1) {
-        Communicator::alone()
+        alone(adjust(options(&contract, settings, deadline)))?
     } else if settings.backend == Some(Backend::MlxRing) && !contract.hosts.is_empty() {
         let options = adjust(options(&contract, settings, deadline));
         Communicator::join_mlx_ring(&contract.hosts, contract.rank, options)?
@@ -159,6 +161,11 @@ fn join(
         local_size: contract.local_world.unwrap_or(communicator.local_size().max(local_rank + 1)),
         communicator,
     })
+}
+
+/// Unlike `Communicator::alone` it takes options, and for one rank joining opens nothing.
+fn alone(options: Options) -> dist_comm::Result<Communicator> {
+    Communicator::join(&mut StoreExchange::new(MemoryStore::new(), 0, 1), options)
 }
 
 /// A rank on MLX's wire never comes to the store, and so looks like one that was not started.

@@ -34,8 +34,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// The default of [`grace`](Self::grace).
-    pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+    pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 
     /// The default config.
     pub fn new() -> Self {
@@ -43,9 +42,9 @@ impl Config {
     }
 
     /// The number of ranks; with [`nodes`](Self::nodes), those of this node. It is an error if a
-    /// launcher started another number.
-    pub fn ranks(mut self, ranks: usize) -> Self {
-        self.ranks = Some(ranks);
+    /// launcher started another number. `None` leaves it open, as an optional flag would.
+    pub fn ranks(mut self, ranks: impl Into<Option<usize>>) -> Self {
+        self.ranks = ranks.into();
         self
     }
 
@@ -149,12 +148,12 @@ impl Config {
 
     /// Lets the job live on while this many ranks do, over all nodes, so that survivors can
     /// `shrink`. It succeeds if as many exit with code 0. By default the first failure ends it.
-    pub fn min_ranks(mut self, ranks: usize) -> Self {
-        self.min_ranks = Some(ranks);
+    pub fn min_ranks(mut self, ranks: impl Into<Option<usize>>) -> Self {
+        self.min_ranks = ranks.into();
         self
     }
 
-    /// How long ranks have between SIGTERM and SIGKILL.
+    /// How long ranks have between SIGTERM and SIGKILL; 5 s by default.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.grace = Some(grace);
         self

@@ -34,10 +34,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let config = match args.ranks {
-        Some(ranks) => Config::new().ranks(ranks),
-        None => Config::new().default_ranks(4),
-    };
+    let config = Config::new().default_ranks(4).ranks(args.ranks);
     distworld::launch(config, |world| run(&world, args.size.into(), args.tolerance))
 }
 

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::process::Command;
 use std::sync::{Arc, Weak};
 
-use dist_comm::{Communicator, Mesh, Order, Result};
+use dist_comm::{Communicator, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
 
@@ -24,6 +24,9 @@ pub struct Comm {
     /// Whether the group has the world's ranks, in the world's order.
     is_whole: bool,
 }
+
+/// The groups along the axes of a grid of ranks, from [`Comm::mesh`].
+pub type Mesh = dist_comm::Mesh<Comm>;
 
 impl Comm {
     pub(crate) fn world(member: Arc<Member>) -> Self {
@@ -80,7 +83,7 @@ impl Comm {
     }
 
     /// This rank's index among the group's ranks on its node. In the world, that is the
-    /// launcher's local rank.
+    /// launcher's local rank, whereas [`Communicator::local_rank`] always counts by host.
     pub fn local_rank(&self) -> usize {
         if self.is_whole { self.member.local_rank } else { (**self).local_rank() }
     }
@@ -115,6 +118,9 @@ impl Comm {
     }
 
     /// The survivors of a failure, in their old order. See [`Communicator::shrink`].
+    ///
+    /// Pass the result on: [`init`](crate::init) and [`default_group`](crate::default_group) never
+    /// return it.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
         Ok(self.subgroup((**self).shrink()?))
@@ -152,7 +158,7 @@ impl Comm {
 
     /// See [`Communicator::mesh`].
     #[track_caller]
-    pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh<Self>> {
+    pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
         Ok((**self).mesh(axes)?.map(|part| self.subgroup(part)))
     }
 }

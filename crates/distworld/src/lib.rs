@@ -22,6 +22,13 @@
 //! The launchers are `distworld run`, torchrun, Open MPI's and MPICH's `mpiexec`, `srun` and
 //! `mlx.launch`. The collectives are the methods of [`Communicator`], which a [`Comm`]
 //! dereferences to. [`testing`] runs a world inside an ordinary `#[test]`.
+//!
+//! | Feature | What it adds |
+//! |---|---|
+//! | `serde` | `broadcast_value` and `all_gather_value`, on any serde value |
+//! | `nccl` | Collectives on GPU buffers: `Comm::device_comm`, and the rest of [`device`] |
+//! | `cuda` | The part of [`device`] that needs no NCCL |
+//! | `rdma` | [`Backend::Rdma`], which is experimental |
 
 #![forbid(unsafe_code)]
 
@@ -32,17 +39,20 @@ mod logs;
 mod start;
 pub mod testing;
 
-pub use comm::Comm;
+pub use comm::{Comm, Mesh};
 #[doc(no_inline)]
 pub use dist_comm::device;
 pub use dist_comm::{
     ANY_SOURCE, ANY_TAG, Communicator, Complex, Dtype, Element, Error, ErrorKind,
-    InterCommunicator, Mesh, Nonblocking, Op, Operator, Order, Peer, Plain, Progress, Request,
-    Result, Root, Samples, ShardReducer, Shards, SharedBuffer, Side, Status, Transport, bf16,
-    check_backend, f16, is_available, whereabouts,
+    InterCommunicator, Nonblocking, Op, Operator, Order, OutputBuffer, Party, Peer, Plain, Request,
+    Result, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter, Status, StepAgreement,
+    TagFilter, Transport, bf16, check_backend, f16, is_available,
 };
-pub use dist_env::{Backend, Endpoint, Key, Launcher, Rendezvous};
-pub use dist_spawn::{Bind, Children, Config, Devices, RankExit, Report};
+pub use dist_env::{
+    Backend, Endpoint, Error as EnvironmentError, Key, Launcher, ParseError, Rendezvous,
+};
+pub use dist_rdzv::Error as RendezvousError;
+pub use dist_spawn::{Bind, Children, Config, Devices, Error as LaunchError, RankExit, Report};
 pub use inter::InterComm;
 #[doc(hidden)]
 pub use logs::start_logs;

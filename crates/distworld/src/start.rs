@@ -128,8 +128,12 @@ pub fn init_with(
     Ok(Comm::world(Arc::new(Member::among(hosts, rank, &config)?)))
 }
 
-/// Joins the world that a launcher started. It is an error if there is no launcher, or if it
-/// started another number of ranks than `config` asks for.
+/// Joins the world that a launcher started. If this process has joined it already, that world is
+/// returned, and of `config` only the size and the backend count.
+///
+/// # Errors
+/// Those of [`init`]; and if `config` is faulty, there is no launcher, or it started another number
+/// of ranks than `config` asks for.
 pub fn attach(config: Config) -> Result<Comm> {
     let world = try_attach(&config, &Vars::from_process())?;
     world.ok_or_else(|| dist_spawn::Error::NoLauncher.into())
@@ -155,6 +159,10 @@ pub fn attach(config: Config) -> Result<Comm> {
 /// }
 /// # Ok::<(), distworld::Error>(())
 /// ```
+///
+/// # Errors
+/// On a rank, those of [`attach`]. On the supervisor, if the ranks cannot be started; a rank that
+/// fails later is in the [`Report`].
 pub fn bootstrap(config: Config) -> Result<Role> {
     let vars = Vars::from_process();
     if let Some(world) = try_attach(&config, &vars)? {

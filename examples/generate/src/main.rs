@@ -38,10 +38,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let config = match args.ranks {
-        Some(ranks) => Config::new().ranks(ranks),
-        None => Config::new().default_ranks(2),
-    };
+    let config = Config::new().default_ranks(2).ranks(args.ranks);
     distworld::launch(config, |world| {
         let files = Files::fetch(&world, &args.model)?;
         let model = Gpt2::load(&world, &files)?;
@@ -89,9 +86,7 @@ fn follow(world: &Comm, model: &Gpt2, most: usize) -> Result<()> {
 
 /// Gives every rank the prompt of rank 0. An empty one ends the job.
 fn share(world: &Comm, prompt: &[u32]) -> Result<Vec<u32>> {
-    let (mut prompt, mut len) = (prompt.to_vec(), [prompt.len()]);
-    world.broadcast(&mut len, 0)?;
-    prompt.resize(len[0], 0);
-    world.broadcast(&mut prompt, 0)?;
+    let mut prompt = prompt.to_vec();
+    world.broadcast_vec(&mut prompt, 0)?;
     Ok(prompt)
 }

@@ -63,6 +63,15 @@ fn devices_decide_the_ranks() {
 }
 
 #[test]
+fn a_world_of_one_keeps_the_operation_timeout() {
+    for launcher in [&[][..], &[("RANK", "0"), ("WORLD_SIZE", "1")]] {
+        let mut alone = rank("spawn-unanswered");
+        alone.envs(launcher.iter().copied()).env("DIST_OP_TIMEOUT", "0.3");
+        run(&mut alone).assert_code(1).assert_stderr("timed out after 300");
+    }
+}
+
+#[test]
 fn without_a_launcher_init_is_alone_and_attach_fails() {
     run(&mut rank("spawn-init")).assert_success().assert_stdout("0/1 sum 1");
     run(&mut rank("spawn-attach")).assert_code(1).assert_stderr("no launcher started this process");

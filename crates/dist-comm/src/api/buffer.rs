@@ -5,11 +5,12 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::caller::print;
-use super::{Communicator, Plain};
+use super::Communicator;
+use super::caller::fingerprint_of;
 use crate::call::{Call, Kind};
 use crate::engine::{Collective, Portion};
 use crate::error::{ErrorKind, Result};
+use crate::plain::Plain;
 use crate::sys::Mapping;
 
 /// The smallest usual page, to which every mapping is aligned.
@@ -37,9 +38,13 @@ impl Communicator {
     /// world.all_reduce(&mut gradients, dist_comm::Op::Sum)?;
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::System`] if the memory is not to be had: on every rank if all share a host, and
+    /// otherwise on those that lack it. The communicator stays usable.
     #[track_caller]
     pub fn allocate<T: Plain>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let (caller, fingerprint) = (self.caller(), print::<T>(Kind::Allocate).count(len));
+        let (caller, fingerprint) = (self.caller(), fingerprint_of::<T>(Kind::Allocate).count(len));
         let fits =
             |bytes: &usize| *bytes <= isize::MAX as usize / 2 && align_of::<T>() <= MAX_ALIGNMENT;
         let bytes = len.checked_mul(size_of::<T>()).filter(fits);

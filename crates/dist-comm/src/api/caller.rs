@@ -1,15 +1,17 @@
-//! Every collective, once: checks its arguments, says what peers must agree on, and runs it.
+//! Every collective, once: says what peers must agree on, and runs it.
 
 use std::sync::atomic::AtomicBool;
 
+use super::Operator;
+use super::arguments::Checked;
 use super::operator::sealed::Resolved;
-use super::{Operator, Plain, Writable, bytes_of};
-use crate::call::{ElementType, Fingerprint, Kind, Site};
+use crate::call::{Call, ElementType, Fingerprint, Kind, Site};
 use crate::engine::{Collective, Parts};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::group::Group;
 use crate::mlx_ring::stand_in;
 use crate::options::Order;
+use crate::plain::{Plain, Writable, bytes_of, zeroed_vec};
 
 /// One call by the user.
 #[derive(Clone, Copy)]
@@ -21,10 +23,7 @@ pub(super) struct Caller<'a> {
     pub background: Option<&'a AtomicBool>,
 }
 
-/// Why a call is refused.
-type Checked<T> = Result<T, String>;
-
-pub(super) fn print<T: Plain>(kind: Kind) -> Fingerprint {
+pub(super) fn fingerprint_of<T: Plain>(kind: Kind) -> Fingerprint {
     Fingerprint::new(kind).element(ElementType::of::<T>())
 }
 
@@ -46,21 +45,40 @@ impl Caller<'_> {
         self.group.perform(fingerprint, self.site, work, self.background.is_some())
     }
 
+    /// For a length that a peer chose.
+    pub(super) fn make_room<T: Plain>(&self, kind: Kind, len: usize) -> Result<Vec<T>> {
+        zeroed_vec(len).map_err(|cause| self.fail(kind, cause))
+    }
+
+    /// Fails the communicator between two steps of one call, since the other ranks go on to the next.
+    pub(super) fn fail(&self, kind: Kind, cause: ErrorKind) -> Error {
+        self.group.error(self.group.fail_with(cause), Some(Call::unnumbered(kind, self.site)))
+    }
+
     pub(super) fn barrier(self) -> impl Future<Output = Result<()>> {
         self.perform(Fingerprint::new(Kind::Barrier), Ok(Collective::Barrier))
     }
 
-    pub(super) async fn broadcast<T: Plain>(
-        self,
-        kind: Kind,
-        data: &mut [T],
-        root: usize,
-    ) -> Result<()> {
-        self.broadcast_as(print::<T>(kind).count(data.len()).root(root), data, root).await
+    pub(super) async fn broadcast<T: Plain>(self, data: &mut [T], root: usize) -> Result<()> {
+        self.broadcast_as(fingerprint_of::<T>(Kind::Broadcast).count(data.len()), data, root).await
     }
 
-    /// A broadcast that is part of another call, and goes by that call's name.
-    pub(super) async fn broadcast_as<T: Plain>(
+    /// The length, and then the elements.
+    pub(super) async fn broadcast_vec<T: Plain>(
+        self,
+        kind: Kind,
+        data: &mut Vec<T>,
+        root: usize,
+    ) -> Result<()> {
+        let (fingerprint, mut len) = (fingerprint_of::<T>(kind), [data.len()]);
+        self.broadcast_as(fingerprint, &mut len, root).await?;
+        if data.len() != len[0] {
+            *data = self.make_room(kind, len[0])?;
+        }
+        self.broadcast_as(fingerprint.count(data.len()), data, root).await
+    }
+
+    async fn broadcast_as<T: Plain>(
         self,
         fingerprint: Fingerprint,
         data: &mut [T],
@@ -69,7 +87,7 @@ impl Caller<'_> {
         let mut data = Writable::new(data);
         let data = data.bytes();
         self.perform(
-            fingerprint,
+            fingerprint.root(root),
             self.check_root(root).map(|()| Collective::Broadcast { data, root }),
         )
         .await
@@ -83,7 +101,8 @@ impl Caller<'_> {
         op: &impl Operator<T>,
         root: Option<usize>,
     ) -> Result<()> {
-        let (fingerprint, mut data) = (print::<T>(kind).count(data.len()), Writable::new(data));
+        let (fingerprint, mut data) =
+            (fingerprint_of::<T>(kind).count(data.len()), Writable::new(data));
         let (fingerprint, work) =
             self.reduction(fingerprint, data.bytes(), op.resolve(self.order, self.size()), root);
         self.perform(fingerprint, work).await
@@ -109,9 +128,8 @@ impl Caller<'_> {
         Resolved { op, reducer }: Resolved<'w>,
         root: Option<usize>,
     ) -> (Fingerprint, Checked<Collective<'w>>) {
-        let fingerprint = root
-            .iter()
-            .fold(fingerprint.op(op, self.order), |fingerprint, &root| fingerprint.root(root));
+        let fingerprint = fingerprint.op(op, self.order);
+        let fingerprint = root.map_or(fingerprint, |root| fingerprint.root(root));
         let reducer = reducer.or_else(|why| {
             self.group.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
         });
@@ -129,7 +147,7 @@ impl Caller<'_> {
             op.resolve(self.order, (self.rank() + usize::from(is_inclusive)).max(1));
         let kind = if is_inclusive { Kind::Scan } else { Kind::ExclusiveScan };
         let (fingerprint, mut data) =
-            (print::<T>(kind).count(data.len()).op(op, self.order), Writable::new(data));
+            (fingerprint_of::<T>(kind).count(data.len()).op(op, self.order), Writable::new(data));
         let data = data.bytes();
         self.perform(
             fingerprint,
@@ -259,8 +277,10 @@ impl Caller<'_> {
         output: &mut [T],
         parts: Checked<(Parts, Parts)>,
     ) -> Result<()> {
-        let fingerprint =
-            even.map_or_else(|| print::<T>(kinds[1]), |count| print::<T>(kinds[0]).count(count));
+        let fingerprint = even.map_or_else(
+            || fingerprint_of::<T>(kinds[1]),
+            |count| fingerprint_of::<T>(kinds[0]).count(count),
+        );
         let fingerprint = root.map_or(fingerprint, |root| fingerprint.root(root));
         let (input, mut output, longest) =
             (bytes_of(input), Writable::new(output), even.map(|count| count * size_of::<T>()));
@@ -283,79 +303,7 @@ fn shape<T: Plain>(
     counts: Option<&[usize]>,
 ) -> Fingerprint {
     counts.map_or_else(
-        || print::<T>(even).count(own),
-        |counts| print::<T>(varying).digest(bytes_of(counts)),
+        || fingerprint_of::<T>(even).count(own),
+        |counts| fingerprint_of::<T>(varying).digest(bytes_of(counts)),
     )
-}
-
-/// A buffer's name and its number of elements.
-type Buffer = (&'static str, usize);
-
-/// Checks of arguments.
-impl Caller<'_> {
-    #[inline]
-    pub(super) fn check_root(&self, root: usize) -> Checked<()> {
-        if root < self.size() {
-            Ok(())
-        } else {
-            Err(format!("root {root} is no rank of a communicator of {}", self.size()))
-        }
-    }
-
-    /// Divides `whole` among the ranks, given this rank's `own` part.
-    fn divide<T>(
-        &self,
-        whole: Buffer,
-        counts: Option<&[usize]>,
-        (own_name, own): Buffer,
-    ) -> Checked<Parts> {
-        let Some(counts) = counts else { return self.even::<T>(whole, own) };
-        let parts = self.varying::<T>(whole, counts)?;
-        match counts[self.rank()] {
-            count if count == own => Ok(parts),
-            count => {
-                Err(format!("the {own_name} has {own} elements, but this rank's count is {count}"))
-            }
-        }
-    }
-
-    /// The parts of a buffer that only the root has, and those of the buffer that each rank has.
-    fn divide_at<T>(
-        &self,
-        root: usize,
-        whole: Buffer,
-        counts: Option<&[usize]>,
-        own: Buffer,
-    ) -> Checked<(Parts, Parts)> {
-        self.check_root(root)?;
-        let whole =
-            if self.rank() == root { self.divide::<T>(whole, counts, own)? } else { Parts::NONE };
-        Ok((whole, Parts::Only { rank: root, len: own.1 * size_of::<T>() }))
-    }
-
-    fn even<T>(&self, (name, len): Buffer, each: usize) -> Checked<Parts> {
-        if each.checked_mul(self.size()) == Some(len) {
-            Ok(Parts::Even(each * size_of::<T>()))
-        } else {
-            Err(format!(
-                "the {name} has {len} elements, but needs {each} for each of {} ranks",
-                self.size()
-            ))
-        }
-    }
-
-    fn varying<T>(&self, (name, len): Buffer, counts: &[usize]) -> Checked<Parts> {
-        let total: u128 = counts.iter().map(|&count| count as u128).sum();
-        if counts.len() != self.size() {
-            return Err(format!(
-                "there are {} counts for the {name}, but {} ranks",
-                counts.len(),
-                self.size()
-            ));
-        }
-        if total != len as u128 {
-            return Err(format!("the {name} has {len} elements, but its counts add up to {total}"));
-        }
-        Ok(Parts::of_lengths(counts.iter().map(|count| count * size_of::<T>())))
-    }
 }

@@ -1,11 +1,12 @@
 //! The blocking collectives.
 
-use super::caller::print;
+use super::caller::fingerprint_of;
 use super::operator::resolve_built_in;
-use super::{Communicator, Operator, Plain, Writable};
+use super::{Communicator, Operator};
 use crate::call::{Fingerprint, Kind};
 use crate::engine::Collective;
 use crate::error::Result;
+use crate::plain::{Plain, Writable};
 use crate::reduce::{Dtype, Op};
 
 /// Reductions. By default they follow [`Order::Tree`](crate::Order::Tree), so their bits depend on
@@ -14,8 +15,10 @@ impl Communicator {
     /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
     #[track_caller]
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        let (fingerprint, op) =
-            (print::<T>(Kind::AllReduce).count(data.len()), op.resolve(self.order, self.size()));
+        let (fingerprint, op) = (
+            fingerprint_of::<T>(Kind::AllReduce).count(data.len()),
+            op.resolve(self.order, self.size()),
+        );
         self.caller().all_reduce_here(fingerprint, Writable::new(data).bytes(), op)
     }
 
@@ -111,7 +114,13 @@ impl Communicator {
     /// Copies `root`'s `data` to every rank.
     #[track_caller]
     pub fn broadcast<T: Plain>(&self, data: &mut [T], root: usize) -> Result<()> {
-        self.block_on(self.caller().broadcast(Kind::Broadcast, data, root))
+        self.block_on(self.caller().broadcast(data, root))
+    }
+
+    /// [`broadcast`](Self::broadcast) when only `root` knows the length. The others' `data` is replaced.
+    #[track_caller]
+    pub fn broadcast_vec<T: Plain>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
+        self.block_on(self.caller().broadcast_vec(Kind::BroadcastVec, data, root))
     }
 
     /// Gives every rank all ranks' `input`. `output` is `size()` times as long.

@@ -89,6 +89,7 @@ impl Communicator {
     }
 
     /// A world of one. It starts no thread and opens no socket.
+    #[track_caller]
     pub fn alone() -> Self {
         let (roster, lease) = process::alone(Options::default());
         let call = Call::unnumbered(Kind::Join, Location::caller());
@@ -146,6 +147,24 @@ impl Communicator {
     /// The name of the host of `rank`, if there is such a rank.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
         self.group().roster.members.get(rank).map(|member| &*member.host_name)
+    }
+
+    /// The rank that this communicator's `rank` has in `other`, if it is in both. Communicators of
+    /// separate joins have only this process in common.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let survivors = world.shrink()?;
+    /// let lost = (0..world.size()).filter(|&rank| world.translate_rank(rank, &survivors).is_none());
+    /// # assert_eq!(lost.count(), 0);
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    pub fn translate_rank(&self, rank: usize, other: &Self) -> Option<usize> {
+        // A world of one takes a new id in order to spawn.
+        if rank == self.rank() {
+            return Some(other.rank());
+        }
+        other.group().rank_of(self.group().roster.members.get(rank)?.id)
     }
 
     /// What carries this communicator's data.

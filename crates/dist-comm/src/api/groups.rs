@@ -29,6 +29,7 @@ impl<C> Mesh<C> {
     }
 
     /// Wraps each communicator in another type.
+    #[doc(hidden)]
     pub fn map<D>(self, mut wrap: impl FnMut(C) -> D) -> Mesh<D> {
         Mesh {
             axes: self

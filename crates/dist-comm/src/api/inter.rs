@@ -6,11 +6,13 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::caller::print;
-use super::{Communicator, Operator, Plain, Status, Writable};
+use super::caller::fingerprint_of;
+use super::{Communicator, Operator, SourceFilter, TagFilter};
 use crate::call::{Call, Fingerprint, Kind};
 use crate::engine::{Collective, Compound};
 use crate::error::{ErrorKind, Result};
+use crate::group::Status;
+use crate::plain::{Plain, Writable};
 
 /// The root's neighbours drop a broadcast's data, in pieces of this many bytes.
 const BROADCAST_PIECE: usize = 4 << 20;
@@ -45,7 +47,7 @@ impl InterCommunicator {
     }
 
     /// The number of ranks on this side.
-    pub fn local_size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.local().len()
     }
 
@@ -75,8 +77,8 @@ impl InterCommunicator {
     pub fn recv<T: Plain>(
         &self,
         buffer: &mut [T],
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         Ok(self.status(self.both.recv(buffer, self.source(Kind::Recv, source.into())?, tag)?))
     }
@@ -85,8 +87,8 @@ impl InterCommunicator {
     #[track_caller]
     pub fn recv_vec<T: Plain>(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<(Vec<T>, Status)> {
         let (data, status) = self.both.recv_vec(self.source(Kind::Recv, source.into())?, tag)?;
         Ok((data, self.status(status)))
@@ -96,8 +98,8 @@ impl InterCommunicator {
     #[track_caller]
     pub fn probe(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         Ok(self.status(self.both.probe(self.source(Kind::Probe, source.into())?, tag)?))
     }
@@ -106,8 +108,8 @@ impl InterCommunicator {
     #[track_caller]
     pub fn try_probe(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Option<Status>> {
         let status = self.both.try_probe(self.source(Kind::Probe, source.into())?, tag)?;
         Ok(status.map(|status| self.status(status)))
@@ -130,7 +132,11 @@ impl InterCommunicator {
         };
         let Some(root) = side.clone().nth(number) else {
             let reason = format!("there is no {name} rank {number} on a side of {}", side.len());
-            return Err(both.group().refuse(print::<T>(Kind::Broadcast), caller.site, reason));
+            return Err(both.group().refuse(
+                fingerprint_of::<T>(Kind::Broadcast),
+                caller.site,
+                reason,
+            ));
         };
         let run = |fingerprint: Fingerprint, data: &mut [u8]| {
             both.block_on(
@@ -138,7 +144,7 @@ impl InterCommunicator {
             )
         };
         let mut roots_count = data.len();
-        run(print::<T>(Kind::Broadcast), bytemuck::bytes_of_mut(&mut roots_count))?;
+        run(fingerprint_of::<T>(Kind::Broadcast), bytemuck::bytes_of_mut(&mut roots_count))?;
         let is_bystander = both.rank() != root && side.contains(&both.rank());
         let count = if is_bystander { roots_count } else { data.len() };
         let (len, mut data, mut dropped) =
@@ -151,7 +157,7 @@ impl InterCommunicator {
             } else {
                 &mut data.bytes()[piece]
             };
-            run(print::<T>(Kind::Broadcast).count(count), place)?;
+            run(fingerprint_of::<T>(Kind::Broadcast).count(count), place)?;
         }
         Ok(())
     }
@@ -163,7 +169,8 @@ impl InterCommunicator {
         let both = &self.both;
         let [first, second] =
             both.group().roster.sides().map(|side| op.resolve(both.order, side.len()));
-        let fingerprint = print::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
+        let fingerprint =
+            fingerprint_of::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
         let mut data = Writable::new(data);
         let (data, reducers) =
             (data.bytes(), first.reducer.and_then(|first| Ok([first, second.reducer?])));
@@ -228,9 +235,9 @@ impl InterCommunicator {
     }
 
     #[track_caller]
-    fn source(&self, kind: Kind, source: Option<usize>) -> Result<Option<usize>> {
-        let Some(rank) = source else { return Ok(None) };
-        self.address(kind, rank).map(Some)
+    fn source(&self, kind: Kind, source: SourceFilter) -> Result<SourceFilter> {
+        let Some(rank) = source.0 else { return Ok(source) };
+        self.address(kind, rank).map(SourceFilter::from)
     }
 
     fn status(&self, status: Status) -> Status {
@@ -242,7 +249,7 @@ impl fmt::Debug for InterCommunicator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("InterCommunicator")
             .field("rank", &self.rank())
-            .field("local_size", &self.local_size())
+            .field("size", &self.size())
             .field("remote_size", &self.remote_size())
             .finish()
     }

@@ -4,28 +4,47 @@ use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
+use super::Communicator;
 use super::caller::Caller;
-use super::{Communicator, Plain};
 use crate::call::{Call, Kind};
 use crate::error::Result;
-use crate::group::Wanted;
+use crate::group::{Status, Wanted};
+use crate::plain::Plain;
 use crate::progress::{poll_once, until};
 
 /// Receives from whichever rank sends first.
-pub const ANY_SOURCE: Option<usize> = None;
+pub const ANY_SOURCE: SourceFilter = SourceFilter(None);
 /// Receives a message whatever its tag.
-pub const ANY_TAG: Option<u32> = None;
+pub const ANY_TAG: TagFilter = TagFilter(None);
 
-/// Describes a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank that sent it.
-    pub source: usize,
-    /// Its tag.
-    pub tag: u32,
-    /// Its number of elements.
-    pub count: usize,
+/// Whom a receive listens to: a rank, or [`ANY_SOURCE`].
+///
+/// An `Option` is none, so that a neighbour which does not exist is never taken for any rank:
+///
+/// ```compile_fail,E0277
+/// # let world = dist_comm::Communicator::alone();
+/// world.recv(&mut [0.0], world.rank().checked_sub(1), 0);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SourceFilter(pub(super) Option<usize>);
+
+/// Which messages a receive takes: those of one tag, or of [`ANY_TAG`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TagFilter(pub(super) Option<u32>);
+
+// Each converts from one type of integer only, so that a literal needs no suffix.
+impl From<usize> for SourceFilter {
+    #[inline]
+    fn from(rank: usize) -> Self {
+        Self(Some(rank))
+    }
+}
+
+impl From<u32> for TagFilter {
+    #[inline]
+    fn from(tag: u32) -> Self {
+        Self(Some(tag))
+    }
 }
 
 /// Messages. Those from one sender that match one receive arrive in the order in which they were
@@ -46,20 +65,20 @@ impl Communicator {
     pub fn recv<T: Plain>(
         &self,
         buffer: &mut [T],
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        self.block_on(self.caller().recv(buffer, source.into(), tag.into()))
+        self.block_on(self.caller().recv(buffer, source.into().0, tag.into().0))
     }
 
     /// Receives a message of any length.
     #[track_caller]
     pub fn recv_vec<T: Plain>(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<(Vec<T>, Status)> {
-        self.block_on(self.caller().recv_vec(source.into(), tag.into()))
+        self.block_on(self.caller().recv_vec(source.into().0, tag.into().0))
     }
 
     /// Sends and receives at once, so that a ring of these calls cannot deadlock.
@@ -70,13 +89,14 @@ impl Communicator {
         dest: usize,
         send_tag: u32,
         buffer: &mut [R],
-        source: impl Into<Option<usize>>,
-        recv_tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        recv_tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         let (group, call) = (self.group(), Call::unnumbered(Kind::SendRecv, self.caller().site));
-        let (source, has_send_failed) = (source.into(), AtomicBool::new(false));
+        let (source, has_send_failed) = (source.into().0, AtomicBool::new(false));
         group.check_ranks([Some(dest), source], &call)?;
-        let wanted = Wanted { source, tag: recv_tag.into(), is_cancelled: Some(&has_send_failed) };
+        let wanted =
+            Wanted { source, tag: recv_tag.into().0, is_cancelled: Some(&has_send_failed) };
         let (mut receive, mut send) = (
             pin!(group.receive(buffer, wanted, &call)),
             pin!(group.send(data, dest, send_tag, &call)),
@@ -101,24 +121,26 @@ impl Communicator {
     #[track_caller]
     pub fn probe(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         let caller = self.caller();
         let call = Call::unnumbered(Kind::Probe, caller.site);
-        self.block_on(self.group().probe(caller.wanted(source.into(), tag.into()), &call))
+        self.block_on(self.group().probe(caller.wanted(source.into().0, tag.into().0), &call))
     }
 
     /// Describes a matching message if one has arrived.
     #[track_caller]
     pub fn try_probe(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Result<Option<Status>> {
         let caller = self.caller();
-        let (wanted, call) =
-            (caller.wanted(source.into(), tag.into()), Call::unnumbered(Kind::Probe, caller.site));
+        let (wanted, call) = (
+            caller.wanted(source.into().0, tag.into().0),
+            Call::unnumbered(Kind::Probe, caller.site),
+        );
         self.block_on(async { self.group().try_probe(wanted, &call) })
     }
 }

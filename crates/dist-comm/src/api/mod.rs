@@ -1,6 +1,7 @@
 //! What users call. Each operation is written once, in `caller`; the blocking and the nonblocking
 //! faces differ only in who drives it.
 
+mod arguments;
 mod buffer;
 mod caller;
 mod collectives;
@@ -12,8 +13,8 @@ mod inter;
 mod messages;
 mod nonblocking;
 mod operator;
-mod plain;
 mod request;
+mod scope;
 mod shards;
 mod shrink;
 pub mod spawning;
@@ -24,11 +25,9 @@ pub use buffer::SharedBuffer;
 pub use communicator::{Communicator, Transport};
 pub use groups::Mesh;
 pub use inter::{InterCommunicator, Root};
-pub use messages::{ANY_SOURCE, ANY_TAG, Status};
-pub use nonblocking::Nonblocking;
+pub use messages::{ANY_SOURCE, ANY_TAG, SourceFilter, TagFilter};
+pub use nonblocking::{Nonblocking, OutputBuffer};
 pub use operator::Operator;
-pub use plain::Plain;
-pub(crate) use plain::{Writable, bytes_of, zeroed_vec};
 pub use request::Request;
 pub use shards::ShardReducer;
-pub use shrink::Progress;
+pub use shrink::StepAgreement;

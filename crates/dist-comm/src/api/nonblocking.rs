@@ -4,16 +4,17 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use super::caller::Caller;
-use super::request::Scoped;
-use super::{Communicator, Operator, Plain, Request, Status};
+use super::scope::Scoped;
+use super::{Communicator, Operator, Request, SharedBuffer, SourceFilter, TagFilter};
 use crate::call::{Kind, Site};
 use crate::error::Result;
 use crate::group::Group;
-use crate::lock;
+use crate::group::Status;
 use crate::options::Order;
+use crate::plain::Plain;
 
 /// Starts calls that progress while the caller computes. Each takes its buffers, and its [`Request`]
 /// gives them back. Otherwise they are the [`Communicator`]'s calls of the same names, and match them.
@@ -25,6 +26,23 @@ pub struct Nonblocking<'env> {
     scoped: Option<Arc<Scoped>>,
     invariant: PhantomData<fn(&'env ()) -> &'env ()>,
 }
+
+/// What a nonblocking call writes to: a `Vec`, a boxed slice, a [`SharedBuffer`], a mutable reference
+/// to anything that lends a slice, or a type of your own.
+///
+/// An array is none, since a forgotten `&mut` would have the call fill a copy:
+///
+/// ```compile_fail,E0277
+/// # let world = dist_comm::Communicator::alone();
+/// let sum = [1.0];
+/// world.scope(|scope| Ok(drop(scope.all_reduce(sum, dist_comm::Op::Sum))));
+/// ```
+pub trait OutputBuffer<T>: AsMut<[T]> {}
+
+impl<T> OutputBuffer<T> for Vec<T> {}
+impl<T> OutputBuffer<T> for Box<[T]> {}
+impl<T> OutputBuffer<T> for SharedBuffer<T> {}
+impl<T, B: AsMut<[T]> + ?Sized> OutputBuffer<T> for &mut B {}
 
 impl std::fmt::Debug for Nonblocking<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -45,59 +63,8 @@ impl Communicator {
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
     pub fn nonblocking(&self) -> Nonblocking<'static> {
-        Nonblocking { communicator: self.clone(), scoped: None, invariant: PhantomData }
-    }
-
-    /// Starts calls on borrowed buffers, and returns when all of them are over. A panic in `work` fails
-    /// the communicator, so that unwinding waits for no peer. An error from `work` cancels the receives
-    /// that no message has matched, since their senders may be waiting for what it left undone.
-    ///
-    /// ```
-    /// # let world = dist_comm::Communicator::alone();
-    /// let (right, left) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
-    /// let (edge, mut halo) = ([1.0f64; 8], [0.0f64; 8]);
-    /// world.scope(|scope| {
-    ///     scope.recv(&mut halo, left, 0);
-    ///     scope.send(&edge, right, 0);
-    ///     // ... update the interior ...
-    ///     Ok(())
-    /// })?;
-    /// # assert_eq!(halo, edge);
-    /// # Ok::<(), dist_comm::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// That of `work`, or else that of a call whose request was dropped.
-    pub fn scope<'env, R>(&self, work: impl FnOnce(&Nonblocking<'env>) -> Result<R>) -> Result<R> {
-        let scoped = Arc::new(Scoped::default());
-        let scope = Nonblocking {
-            communicator: self.clone(),
-            scoped: Some(Arc::clone(&scoped)),
-            invariant: PhantomData,
-        };
-        let result = {
-            let _wait = WaitForAll(self, &scoped);
-            work(&scope).inspect_err(|_| {
-                let tasks = lock(&scoped.tasks);
-                tasks.iter().for_each(|(_, cancel)| cancel.store(true, Ordering::Relaxed));
-            })
-        };
-        let unclaimed = lock(&scoped.unclaimed).take();
-        result.and_then(|value| unclaimed.map_or(Ok(value), Err))
-    }
-}
-
-/// Ends a scope, however it is left.
-struct WaitForAll<'a>(&'a Communicator, &'a Scoped);
-
-impl Drop for WaitForAll<'_> {
-    fn drop(&mut self) {
-        let mut tasks = std::mem::take(&mut *lock(&self.1.tasks));
-        tasks.retain(|(task, _)| !task.is_done());
-        if std::thread::panicking() && !tasks.is_empty() {
-            self.0.group().fail_by_panic();
-        }
-        tasks.iter().for_each(|(task, _)| self.0.block_on(task.finish()));
+        // SAFETY: the lifetime is `'static`.
+        unsafe { Nonblocking::new(self, None) }
     }
 }
 
@@ -132,6 +99,12 @@ macro_rules! start {
 }
 
 impl<'env> Nonblocking<'env> {
+    /// # Safety
+    /// Either `'env` is `'static`, or the tasks of `scoped` are all done before it ends.
+    pub(super) unsafe fn new(communicator: &Communicator, scoped: Option<Arc<Scoped>>) -> Self {
+        Self { communicator: communicator.clone(), scoped, invariant: PhantomData }
+    }
+
     #[track_caller]
     fn start<R: Send + 'env, F>(
         &self,
@@ -146,7 +119,7 @@ impl<'env> Nonblocking<'env> {
             (Arc::clone(communicator.group()), communicator.order, Location::caller());
         let operation =
             operation(Background { group, order, site, is_cancelled: Arc::clone(&is_cancelled) });
-        // SAFETY: either `'env` is `'static`, or this is a scope, which waits for its tasks before `'env` ends.
+        // SAFETY: the operation lives for `'env`, which the caller of `new` has vouched for.
         unsafe {
             Request::start(communicator, is_owed, self.scoped.clone(), is_cancelled, operation)
         }
@@ -165,13 +138,13 @@ impl<'env> Nonblocking<'env> {
 
     /// Starts [`Communicator::recv`].
     #[track_caller]
-    pub fn recv<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn recv<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut buffer: B,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Request<(B, Status)> {
-        let (source, tag) = (source.into(), tag.into());
+        let (source, tag) = (source.into().0, tag.into().0);
         self.start(false, |background| async move {
             let status = background.caller().recv(buffer.as_mut(), source, tag).await?;
             Ok((buffer, status))
@@ -182,10 +155,10 @@ impl<'env> Nonblocking<'env> {
     #[track_caller]
     pub fn recv_vec<T: Plain>(
         &self,
-        source: impl Into<Option<usize>>,
-        tag: impl Into<Option<u32>>,
+        source: impl Into<SourceFilter>,
+        tag: impl Into<TagFilter>,
     ) -> Request<(Vec<T>, Status)> {
-        let (source, tag) = (source.into(), tag.into());
+        let (source, tag) = (source.into().0, tag.into().0);
         self.start(
             false,
             |background| async move { background.caller().recv_vec(source, tag).await },
@@ -200,17 +173,17 @@ impl<'env> Nonblocking<'env> {
 
     /// Starts [`Communicator::broadcast`].
     #[track_caller]
-    pub fn broadcast<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn broadcast<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut data: B,
         root: usize,
     ) -> Request<B> {
-        start!(self, |caller| caller.broadcast(Kind::Broadcast, data.as_mut(), root), data)
+        start!(self, |caller| caller.broadcast(data.as_mut(), root), data)
     }
 
     /// Starts [`Communicator::all_reduce`].
     #[track_caller]
-    pub fn all_reduce<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn all_reduce<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut data: B,
         op: impl Operator<T> + Send + 'env,
@@ -220,7 +193,7 @@ impl<'env> Nonblocking<'env> {
 
     /// Starts [`Communicator::reduce`].
     #[track_caller]
-    pub fn reduce<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn reduce<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut data: B,
         op: impl Operator<T> + Send + 'env,
@@ -231,7 +204,7 @@ impl<'env> Nonblocking<'env> {
 
     /// Starts [`Communicator::scan`].
     #[track_caller]
-    pub fn scan<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn scan<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut data: B,
         op: impl Operator<T> + Send + 'env,
@@ -241,7 +214,7 @@ impl<'env> Nonblocking<'env> {
 
     /// Starts [`Communicator::exclusive_scan`].
     #[track_caller]
-    pub fn exclusive_scan<T: Plain, B: AsMut<[T]> + Send + 'env>(
+    pub fn exclusive_scan<T: Plain, B: OutputBuffer<T> + Send + 'env>(
         &self,
         mut data: B,
         op: impl Operator<T> + Send + 'env,
@@ -259,7 +232,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         start!(
             self,
@@ -279,7 +252,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
         start!(
@@ -294,7 +267,7 @@ impl<'env> Nonblocking<'env> {
     pub fn all_gather<T: Plain, A, B>(&self, input: A, mut output: B) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         start!(
             self,
@@ -313,7 +286,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
         start!(
@@ -328,7 +301,7 @@ impl<'env> Nonblocking<'env> {
     pub fn gather<T: Plain, A, B>(&self, input: A, mut output: B, root: usize) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         start!(
             self,
@@ -348,7 +321,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
         start!(
@@ -363,7 +336,7 @@ impl<'env> Nonblocking<'env> {
     pub fn scatter<T: Plain, A, B>(&self, input: A, mut output: B, root: usize) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         start!(
             self,
@@ -383,7 +356,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
         start!(
@@ -398,7 +371,7 @@ impl<'env> Nonblocking<'env> {
     pub fn all_to_all<T: Plain, A, B>(&self, input: A, mut output: B) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         start!(
             self,
@@ -418,7 +391,7 @@ impl<'env> Nonblocking<'env> {
     ) -> Request<(A, B)>
     where
         A: AsRef<[T]> + Send + 'env,
-        B: AsMut<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
     {
         let (sends, receives) = (input_counts.to_vec(), output_counts.to_vec());
         start!(

@@ -2,9 +2,9 @@
 
 use bytemuck::Pod;
 
-use super::Plain;
 use crate::engine::{MAX_USER_ELEMENT, Reducer, UserOp};
 use crate::options::Order;
+use crate::plain::Plain;
 use crate::reduce::{Dtype, Element, Kernel, Op};
 
 /// An operator that reduces elements of type `T`.

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use super::Communicator;
-use crate::error::{Error, ErrorKind, Result};
+use super::scope::Scoped;
+use crate::error::{ErrorKind, Result};
 use crate::group::Group;
 use crate::lock;
 use crate::progress::{Task, Tasks, poll_once, until};
@@ -30,26 +31,6 @@ struct Slot<T> {
     outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
     group: Arc<Group>,
     scoped: Option<Arc<Scoped>>,
-}
-
-/// What a scope knows of the calls that were started in it.
-#[derive(Default)]
-pub(super) struct Scoped {
-    /// Each with the flag that cancels it, if it is a receive.
-    pub tasks: Mutex<Vec<(Arc<Task>, Arc<AtomicBool>)>>,
-    /// The first error that nobody waited for.
-    pub unclaimed: Mutex<Option<Error>>,
-}
-
-impl Scoped {
-    fn add(&self, task: &Arc<Task>, is_cancelled: &Arc<AtomicBool>) {
-        let mut tasks = lock(&self.tasks);
-        // A scope may span a whole run.
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|(task, _)| !task.is_done());
-        }
-        tasks.push((Arc::clone(task), Arc::clone(is_cancelled)));
-    }
 }
 
 impl<T: Send> Request<T> {
@@ -84,7 +65,9 @@ impl<T: Send> Request<T> {
         let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
             unsafe { std::mem::transmute(operation) };
         let task = Task::new(group.roster.context(), is_owed, operation);
-        slot.scoped.iter().for_each(|scoped| scoped.add(&task, &is_cancelled));
+        if let Some(scoped) = &slot.scoped {
+            scoped.add(&task, &is_cancelled);
+        }
         if let Err(cause) = Tasks::start(&group.roster.node, &task) {
             group.fail_with(ErrorKind::system("start the progress thread", cause));
         }
@@ -182,9 +165,9 @@ impl<T> Drop for Slot<T> {
             && !matches!(error.kind(), ErrorKind::Cancelled)
         {
             self.group.fail_with(error.kind().clone());
-            self.scoped
-                .iter()
-                .for_each(|scoped| _ = lock(&scoped.unclaimed).get_or_insert(error.clone()));
+            if let Some(scoped) = &self.scoped {
+                lock(&scoped.unclaimed).get_or_insert(error);
+            }
         }
     }
 }

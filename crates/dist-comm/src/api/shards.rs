@@ -4,13 +4,14 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::caller::print;
+use super::caller::fingerprint_of;
 use super::operator::sealed::Resolved;
-use super::{Communicator, Operator, Plain, Writable, bytes_of};
+use super::{Communicator, Operator};
 use crate::call::Kind;
 use crate::engine::{Collective, Compound, Forest, Values, subtrees};
 use crate::error::{ErrorKind, Result};
 use crate::options::Order;
+use crate::plain::{Plain, Writable, bytes_of};
 use crate::shards::Shards;
 
 /// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
@@ -95,19 +96,14 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
             self.folded.push((shard..shard + 1, buffer));
             return Ok(());
         }
-        self.folded
-            .last_mut()
-            .into_iter()
-            .for_each(|(_, last)| reducer.accumulate(last, value, false));
-        while self.folded.len() > whole.len() {
-            let (_, right) = self.folded.remove(self.folded.len() - 1);
-            self.folded
-                .last_mut()
-                .into_iter()
-                .for_each(|(_, left)| reducer.accumulate(left, &right, true));
-            self.spare.push(right);
+        let (mut leaves, mut right) = self.folded.pop().expect("at least one subtree is whole");
+        reducer.accumulate(&mut right, value, false);
+        for (left_leaves, mut left) in self.folded.drain(whole.len() - 1..).rev() {
+            reducer.accumulate(&mut left, &right, true);
+            self.spare.push(std::mem::replace(&mut right, left));
+            leaves = left_leaves;
         }
-        self.folded.last_mut().into_iter().for_each(|(leaves, _)| leaves.end = shard + 1);
+        self.folded.push((leaves.start..shard + 1, right));
         Ok(())
     }
 
@@ -117,7 +113,8 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
         let Resolved { op, reducer } = self.op.resolve(Order::Tree, count);
-        let fingerprint = print::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
+        let fingerprint =
+            fingerprint_of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
         let reducer = match self.next_shard() {
             shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
             _ => self.check_len("output", output.len()).and(reducer),

@@ -6,9 +6,9 @@ use crate::error::Result;
 use crate::group::Group;
 
 /// How far the ranks have come, from [`Communicator::agree_on_step`]. It is the same on all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct Progress {
+pub struct StepAgreement {
     /// The last step that every rank has completed.
     pub earliest: u64,
     /// The last step that any rank has completed.
@@ -30,8 +30,12 @@ impl Communicator {
     /// # use dist_comm::{Communicator, Op};
     /// let mut world = Communicator::alone();
     /// let mut ranks = [1u32];
-    /// while world.all_reduce(&mut ranks, Op::Sum).is_err() {
-    ///     (world, ranks) = (world.shrink()?, [1]);
+    /// while let Err(error) = world.all_reduce(&mut ranks, Op::Sum) {
+    ///     let survivors = world.shrink()?;
+    ///     if survivors.size() == world.size() {
+    ///         return Err(error); // Nobody was lost, so it would only happen again.
+    ///     }
+    ///     (world, ranks) = (survivors, [1]);
     /// }
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
@@ -56,14 +60,14 @@ impl Communicator {
     ///
     /// A call that a failure interrupts may succeed on some ranks and fail on others, so after a
     /// [`shrink`](Self::shrink) some survivors can be a step ahead. Either go back to the
-    /// [`earliest`](Progress::earliest) step, or fetch the state of the rank that is
-    /// [`ahead`](Progress::ahead).
+    /// [`earliest`](StepAgreement::earliest) step, or fetch the state of the rank that is
+    /// [`ahead`](StepAgreement::ahead).
     #[track_caller]
-    pub fn agree_on_step(&self, completed: u64) -> Result<Progress> {
+    pub fn agree_on_step(&self, completed: u64) -> Result<StepAgreement> {
         let (fingerprint, mut steps) = (Fingerprint::new(Kind::AgreeOnStep), vec![0; self.size()]);
         self.block_on(self.caller().all_gather_as(fingerprint, &[completed], &mut steps, None))?;
         let ahead = (0..steps.len()).rev().max_by_key(|&rank| steps[rank]).unwrap_or(0);
-        Ok(Progress {
+        Ok(StepAgreement {
             earliest: steps.iter().fold(completed, |a, &b| a.min(b)),
             latest: steps[ahead],
             ahead,

@@ -12,13 +12,14 @@ use std::time::Instant;
 use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
 
 use super::caller::Caller;
-use super::{Communicator, InterCommunicator, zeroed_vec};
+use super::{Communicator, InterCommunicator};
 use crate::call::{Call, Fingerprint, Kind};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::options::Options;
 use crate::process::{self, Invitation, Lease, Reply, Roster};
 
 pub use crate::process::leave_all;
+pub use crate::sys::at_exit;
 
 /// The root's way to its children. An error is the text that every parent gets.
 pub trait Nursery {
@@ -94,7 +95,7 @@ pub fn join(
     let limit = deadline.saturating_duration_since(Instant::now());
     let world = Communicator::form(roster, Arc::clone(&lease), call, Some(limit))?;
     let own = &world.group().roster;
-    reply(&Reply::new(&invitation, own).encode())?;
+    reply(&Reply::new(own).encode())?;
     let parents = connect(invitation.accept(own), lease, call, deadline)?;
     Ok((world, parents))
 }
@@ -126,19 +127,12 @@ impl Talk<'_> {
         let said = if parents.rank() == root { step() } else { Ok(Vec::new()) };
         let is_error = said.is_err();
         let mut bytes = said.unwrap_or_else(String::into_bytes);
-        let mut header = [u64::from(is_error), bytes.len() as u64];
-        parents.block_on(caller.broadcast_as(call.fingerprint, &mut header, root))?;
-        let fail = |kind| -> Error { parents.group().error(kind, Some(call)) };
-        if parents.rank() != root {
-            bytes = zeroed_vec(header[1] as usize)
-                .map_err(|kind| fail(parents.group().fail_with(kind)))?;
+        bytes.push(is_error.into());
+        parents.block_on(caller.broadcast_vec(Kind::Spawn, &mut bytes, root))?;
+        if bytes.pop() == Some(0) {
+            return Ok(bytes);
         }
-        if !bytes.is_empty() {
-            parents.block_on(caller.broadcast_as(call.fingerprint, &mut bytes, root))?;
-        }
-        match header[0] {
-            0 => Ok(bytes),
-            _ => Err(fail(ErrorKind::Spawn(String::from_utf8_lossy(&bytes).into_owned()))),
-        }
+        let reason = String::from_utf8_lossy(&bytes).into_owned();
+        Err(parents.group().error(ErrorKind::Spawn { reason }, Some(call)))
     }
 }

@@ -3,10 +3,11 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Communicator;
 use super::caller::Caller;
-use super::{Communicator, bytes_of, zeroed_vec};
-use crate::call::{Call, Fingerprint, Kind};
+use crate::call::{Fingerprint, Kind};
 use crate::error::{ErrorKind, Result};
+use crate::plain::bytes_of;
 
 /// Collectives on serde values, with the feature `serde`.
 impl Communicator {
@@ -19,12 +20,7 @@ impl Communicator {
     ) -> Result<()> {
         let (caller, kind) = (self.caller(), Kind::BroadcastValue);
         let mut bytes = if self.rank() == root { caller.encode(kind, value)? } else { Vec::new() };
-        let mut len = [bytes.len()];
-        self.block_on(caller.broadcast(kind, &mut len, root))?;
-        if self.rank() != root {
-            bytes = caller.make_room(kind, len[0])?;
-        }
-        self.block_on(caller.broadcast(kind, &mut bytes, root))?;
+        self.block_on(caller.broadcast_vec(kind, &mut bytes, root))?;
         if self.rank() != root {
             *value = caller.decode(kind, &bytes, root)?;
         }
@@ -33,8 +29,8 @@ impl Communicator {
 
     /// Every rank's `value`, in rank order.
     #[track_caller]
-    pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let (caller, kind) = (self.caller(), Kind::AllGatherValues);
+    pub fn all_gather_value<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let (caller, kind) = (self.caller(), Kind::AllGatherValue);
         let own = caller.encode(kind, value)?;
         let mut lens = vec![0; self.size()];
         self.block_on(caller.all_gather_as(Fingerprint::new(kind), &[own.len()], &mut lens, None))?;
@@ -72,13 +68,5 @@ impl Caller<'_> {
             let reason = format!("its value is no {}: {error}", std::any::type_name::<T>());
             self.fail(kind, ErrorKind::PeerFailed { peer: self.group.roster.peer(from), reason })
         })
-    }
-
-    fn make_room(&self, kind: Kind, len: usize) -> Result<Vec<u8>> {
-        zeroed_vec(len).map_err(|error| self.fail(kind, error))
-    }
-
-    fn fail(&self, kind: Kind, error: ErrorKind) -> crate::Error {
-        self.group.error(self.group.fail_with(error), Some(Call::unnumbered(kind, self.site)))
     }
 }

@@ -126,6 +126,10 @@ impl Connection {
                 self.attachment = descriptors.last();
             }
         }
+        if let Some(attachment) = self.attachment.as_ref().filter(|_| sys::RECEIVE_FLAGS.is_empty())
+        {
+            rustix::io::fcntl_setfd(attachment, rustix::io::FdFlags::CLOEXEC)?;
+        }
         Ok(read)
     }
 }

@@ -26,6 +26,7 @@ const MAX_REPORT: usize = 64 << 10;
 ///
 /// # Errors
 /// [`ErrorKind::InvalidArgument`] if that process is no rank; [`ErrorKind::System`] if it does not answer.
+#[doc(hidden)]
 pub fn whereabouts(pid: u32) -> Result<String> {
     let prefix = format!("{SOCKET_PREFIX}.{pid}.");
     let mut doors =

@@ -17,7 +17,7 @@ use super::session::{Owner, Scratch};
 use super::{Gpu, driver};
 use crate::api::Communicator;
 use crate::call::Call;
-use crate::error::{ErrorKind, Result, Side};
+use crate::error::{ErrorKind, Party, Result};
 use crate::id::digest;
 use crate::process::Roster;
 
@@ -48,8 +48,7 @@ impl DeviceOptions {
 
     /// How long forming may take as a whole. The default is 120 s.
     pub fn timeout(self, timeout: Duration) -> Self {
-        const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
-        Self { timeout: timeout.min(YEAR), ..self }
+        Self { timeout: timeout.min(crate::options::LONGEST_TIMEOUT), ..self }
     }
 
     /// How much of the GPU's memory to keep for reductions in tree order, which go in rounds of this
@@ -151,7 +150,7 @@ fn judge(roster: &Roster, cards: Vec<Result<Card, String>>) -> Result<UniqueId, 
     let agree = |describe: fn(&Card) -> String| {
         let side = |rank: usize| {
             let (peer, action) = (roster.peer(rank), describe(&cards[rank]));
-            Box::new(Side { peer, action, location: None })
+            Box::new(Party { peer, action, location: None })
         };
         let ours = side(roster.rank);
         let theirs = (0..cards.len()).map(side).find(|theirs| theirs.action != ours.action);

@@ -93,6 +93,12 @@ impl Parts {
         Self::Ends(ends.collect())
     }
 
+    /// [`of`](Self::of), counted in elements rather than bytes.
+    pub(crate) fn elements(&self, rank: usize, element_size: usize) -> Range<usize> {
+        let bytes = self.of(rank);
+        bytes.start / element_size..bytes.end / element_size
+    }
+
     #[inline]
     pub(crate) fn of(&self, rank: usize) -> Range<usize> {
         match *self {

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use crate::options::Order;
-use crate::reduce::{Kernel, Operand, Target};
+use crate::reduce::{Kernel, Operand, Target, left_subtree};
 
 /// The largest element of a user's operator. Every engine can stage at least one of these.
 pub(crate) const MAX_USER_ELEMENT: usize = 2048;
@@ -147,9 +147,4 @@ fn tree<T>(
     }
     let left = left_subtree(len);
     operator(tree(first, left, leaf, operator), tree(first + left, len - left, leaf, operator))
-}
-
-/// How many of `leaves`, two or more, the pairwise tree has to the left of its root.
-pub(crate) fn left_subtree(leaves: usize) -> usize {
-    leaves.next_power_of_two() / 2
 }

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::collective::piece;
-use super::reducer::left_subtree;
 use super::{Collective, Compound, Engine, Parts, Reducer, Stop};
 use crate::call::Call;
 use crate::process::Roster;
+use crate::reduce::left_subtree;
 
 /// About the most that a rank stages, and is sent, for one chunk.
 const SCRATCH: usize = 2 << 20;

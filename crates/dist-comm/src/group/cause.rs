@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{Call, Fingerprint};
 use crate::control::Report;
-use crate::error::{ErrorKind, Side};
+use crate::error::{ErrorKind, Party};
 use crate::id::ProcessId;
 use crate::process::{Departure, Roster};
 
@@ -93,12 +93,12 @@ impl Cause {
                 let [first, second] = &**claims;
                 let (ours, theirs) =
                     if is_like_ours(second) { (second, first) } else { (first, second) };
-                let side = |claim: &Claim| Side {
+                let party = |claim: &Claim| Party {
                     peer: roster.peer(claim.rank),
                     action: claim.action.clone(),
                     location: claim.location.clone(),
                 };
-                ErrorKind::Mismatch { theirs: side(theirs).into(), ours: side(ours).into() }
+                ErrorKind::Mismatch { theirs: party(theirs).into(), ours: party(ours).into() }
             }
         }
     }

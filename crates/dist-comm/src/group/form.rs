@@ -25,6 +25,7 @@ impl Group {
         call: Call,
         limit: Option<Duration>,
     ) -> (Arc<Self>, Result<(), ErrorKind>) {
+        let (rank, size) = (roster.rank, roster.size());
         let ranks =
             roster.members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
         let group = Arc::new(Self {
@@ -49,8 +50,9 @@ impl Group {
             let mut journal = lock(&group.journal);
             (journal.engine, journal.running) = (Some(engine), None);
         });
-        if result.is_err() {
-            group.spread_failure();
+        match result {
+            Ok(()) => tracing::debug!(rank, size, by = %call, "formed a communicator"),
+            Err(_) => group.spread_failure(),
         }
         (group, result)
     }

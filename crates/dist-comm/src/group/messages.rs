@@ -5,13 +5,25 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::watch::Awaiting;
 use super::{Cause, Claim, Group};
-use crate::api::{Plain, Status, Writable, bytes_of, zeroed_vec};
 use crate::call::{Call, ElementType};
 use crate::engine::Stop;
 use crate::error::{ErrorKind, Result};
 use crate::link::{Broken, Envelope, Filter, Letter, Links, Loans, Outcome, Sink, Source, Ticket};
+use crate::plain::{Plain, Writable, bytes_of, zeroed_vec};
 use crate::process::Member;
 use crate::progress::until;
+
+/// Describes a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that sent it.
+    pub source: usize,
+    /// Its tag.
+    pub tag: u32,
+    /// Its number of elements.
+    pub count: usize,
+}
 
 /// Which message a receive waits for; `None` is any.
 #[derive(Clone, Copy)]
@@ -200,9 +212,7 @@ impl Group {
             links.collect(ticket).map(Ok).or_else(|| give_up(&mut links, gone).map(Err))
         });
         match outcome.await? {
-            Outcome::Severed(process, link) => {
-                Err(Stop::Gone { rank: self.rank_of(process), link })
-            }
+            Outcome::Severed(process, link) => Err(Stop::Gone { rank: self.sender(process), link }),
             outcome => Ok(outcome),
         }
     }
@@ -246,12 +256,12 @@ impl Group {
     }
 
     /// Only members know the context, so every message on it is from one.
-    fn rank_of(&self, process: crate::id::ProcessId) -> usize {
-        self.ranks.get(&process).copied().unwrap_or(self.roster.rank)
+    fn sender(&self, process: crate::id::ProcessId) -> usize {
+        self.rank_of(process).unwrap_or(self.roster.rank)
     }
 
     fn status(&self, envelope: Envelope) -> Status {
-        Status { source: self.rank_of(envelope.from), tag: envelope.tag, count: envelope.count() }
+        Status { source: self.sender(envelope.from), tag: envelope.tag, count: envelope.count() }
     }
 
     #[cold]
@@ -269,7 +279,7 @@ impl Group {
                 location: Some(call.place()),
                 call: None,
             },
-            Claim { rank: self.rank_of(envelope.from), action: sent, location: None, call: None },
+            Claim { rank: self.sender(envelope.from), action: sent, location: None, call: None },
         ]))))
     }
 }

@@ -15,6 +15,7 @@ use std::sync::{Mutex, OnceLock};
 
 pub(crate) use cause::{Cause, Claim};
 pub(crate) use journal::describe_recent_calls;
+pub use messages::Status;
 pub(crate) use messages::Wanted;
 
 use crate::call::Call;
@@ -51,9 +52,9 @@ impl Group {
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
         let (roster, local, kind) = (&self.roster, self.roster.local(), self.take_sides(kind));
-        kind.blamed()
-            .and_then(|peer| roster.member(peer))
-            .inspect(|culprit| roster.node.blame(culprit));
+        if let Some(culprit) = kind.blamed().and_then(|peer| roster.member(peer)) {
+            roster.node.blame(culprit);
+        }
         let caveat = self.mlx_ring().and(kind.culprit()).map(|_| mlx_ring::CAVEAT);
         Error::witnessed(kind, roster.rank - local.start, local.len(), call).with_caveat(caveat)
     }
@@ -89,10 +90,17 @@ impl Group {
 
     /// Fails it on this rank alone.
     pub(crate) fn fail_here(&self, kind: ErrorKind) -> ErrorKind {
-        let first = self.failure.get_or_init(|| kind).clone();
-        self.mlx_ring().inspect(|ring| ring.close());
+        let is_first = self.failure.set(kind).is_ok();
+        let first = self.failure.wait();
+        if let Some(ring) = self.mlx_ring() {
+            ring.close();
+        }
         self.roster.node.sleep.wake_all();
-        first
+        if is_first && !matches!(first, ErrorKind::Closed) {
+            let (rank, size) = (self.roster.rank, self.roster.size());
+            tracing::info!(rank, size, cause = %first, "a communicator failed");
+        }
+        first.clone()
     }
 
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
@@ -105,19 +113,21 @@ impl Group {
         self.fail_here(kind)
     }
 
-    pub(crate) fn contains(&self, process: ProcessId) -> bool {
-        self.ranks.contains_key(&process)
+    pub(crate) fn rank_of(&self, process: ProcessId) -> Option<usize> {
+        self.ranks.get(&process).copied()
     }
 
     pub(crate) fn on_fatal_departure(&self, process: ProcessId, how: &Departure) {
-        if let Some(&rank) = self.ranks.get(&process) {
+        if let Some(rank) = self.rank_of(process) {
             self.fail_here(how.blame(self.roster.peer(rank)));
         }
     }
 
     /// Catches up with what happened before this group was registered.
     pub(crate) fn check_members(&self) {
-        self.roster.node.fate.get().into_iter().for_each(|fate| drop(self.fail_here(fate.clone())));
+        if let Some(fate) = self.roster.node.fate.get() {
+            self.fail_here(fate.clone());
+        }
         for member in &self.roster.members {
             if let Some(how) = member.departure.get().filter(|how| how.is_fatal()) {
                 self.on_fatal_departure(member.id, how);

@@ -49,6 +49,7 @@ impl Group {
             reason: REVOKED.into(),
         });
         let left_out = verdict.inspect_err(|kind| _ = shrinks.refusal.set(kind.clone()))?;
+        tracing::info!(rank, size = members.len(), ?left_out, "agreed on the survivors");
         let ranks = (0..members.len()).filter(|rank| left_out.binary_search(rank).is_err());
         Ok(self.roster.select(ballot.new, ranks))
     }

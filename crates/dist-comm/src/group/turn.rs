@@ -9,7 +9,7 @@ use crate::control::Command;
 use crate::engine::{Collective, Engine};
 use crate::error::{ErrorKind, Result};
 use crate::lock;
-use crate::progress::{self};
+use crate::progress;
 
 /// A collective's place in the queue. Dropping it hands the engine to the next.
 struct Turn<'a> {

@@ -134,6 +134,7 @@ impl Vigil<'_> {
     #[cold]
     fn on_stall(&mut self, waited: Duration) -> Option<ErrorKind> {
         if !std::mem::replace(&mut self.has_reported, true) {
+            tracing::trace!(rank = self.group.roster.rank, call = %self.call, "waiting");
             match self.describe_message() {
                 Some(description) => lock(&self.group.journal).stalled.push(description),
                 None if self.call.seq > 0 => self.group.report(self.call),
@@ -223,10 +224,9 @@ impl Drop for Vigil<'_> {
             && let Some(description) = self.describe_message()
         {
             let stalled = &mut lock(&self.group.journal).stalled;
-            stalled
-                .iter()
-                .position(|other| *other == description)
-                .map(|index| stalled.swap_remove(index));
+            if let Some(index) = stalled.iter().position(|other| *other == description) {
+                stalled.swap_remove(index);
+            }
         }
     }
 }

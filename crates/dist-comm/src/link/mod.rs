@@ -7,15 +7,16 @@ mod courier;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod leaving;
 mod loan;
 mod mail;
+mod messages;
 mod peer_link;
 mod reader;
 mod stream;
 mod wire;
 mod writer;
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crossbeam_channel::Receiver;
@@ -26,14 +27,14 @@ pub(crate) use loan::{Loans, Sink, Source};
 pub(crate) use mail::{Arrival, Envelope, Filter, Outcome, Ticket};
 pub(crate) use wire::{Pipe, Rdma, Tcp, Wire};
 
-use crate::call::{ElementType, Fingerprint};
+use crate::call::Fingerprint;
 use crate::control::{Command, Control};
 use crate::id::{ContextId, IdMap, ProcessId};
 use crate::process::Member;
 use crate::progress::{Interest, pace};
 use crate::recent::Recent;
 use courier::Courier;
-use mail::{Body, Delivery, Mail, Receive};
+use mail::Mail;
 use peer_link::{Link, State};
 use stream::Stream;
 
@@ -104,7 +105,9 @@ enum Closing {
 
 impl Office {
     fn dial(&self, peer: &Member) {
-        self.control.iter().for_each(|control| control.send(Command::OpenLink(peer.id)));
+        if let Some(control) = &self.control {
+            control.send(Command::OpenLink(peer.id));
+        }
     }
 }
 
@@ -115,11 +118,10 @@ pub(crate) struct Links {
     opened: Receiver<Opened>,
 }
 
-/// The link to `peer`, made if need be. A macro, so that the other fields stay free to borrow.
-macro_rules! link {
-    ($links:expr, $peer:expr) => {
-        $links.links.entry($peer.id).or_insert_with(|| Link::new(Arc::clone($peer)))
-    };
+/// The link to `peer`, made if need be. No method, so that the other fields stay free to borrow.
+#[inline]
+fn link_to<'a>(links: &'a mut IdMap<ProcessId, Link>, peer: &Arc<Member>) -> &'a mut Link {
+    links.entry(peer.id).or_insert_with(|| Link::new(Arc::clone(peer)))
 }
 
 impl Links {
@@ -132,7 +134,7 @@ impl Links {
     pub(crate) fn pump(&mut self, peer: &Arc<Member>) -> Option<Broken> {
         let has_departed = peer.has_departed();
         self.adopt();
-        let link = link!(self, peer);
+        let link = link_to(&mut self.links, peer);
         link.pump(&mut self.office, has_departed);
         if let State::Ended(broken) = link.state { Some(broken) } else { None }
     }
@@ -215,7 +217,7 @@ impl Links {
     fn adopt(&mut self) -> bool {
         let has_news = !self.opened.is_empty();
         while has_news && let Ok((peer, wire)) = self.opened.try_recv() {
-            let link = link!(self, &peer);
+            let link = link_to(&mut self.links, &peer);
             if matches!(link.state, State::Unopened | State::Dialing) {
                 link.state = State::Open(wire);
                 pace::news();
@@ -235,7 +237,7 @@ impl Links {
         call: Fingerprint,
         source: Source,
     ) -> u64 {
-        let link = link!(self, peer);
+        let link = link_to(&mut self.links, peer);
         let stream = &mut link.channel(route.context).stream;
         stream.begin(call, route.window);
         let end = stream.post_send(source);
@@ -251,7 +253,7 @@ impl Links {
         call: Fingerprint,
         sink: Sink,
     ) -> u64 {
-        let stream = &mut link!(self, peer).channel(route.context).stream;
+        let stream = &mut link_to(&mut self.links, peer).channel(route.context).stream;
         stream.begin(call, route.window);
         stream.post_receive(sink)
     }
@@ -263,153 +265,5 @@ impl Links {
             received: stream.received,
             mismatch: stream.mismatch,
         })
-    }
-}
-
-/// Tagged messages.
-impl Links {
-    pub(crate) fn send(&mut self, peer: &Arc<Member>, route: Route, letter: Letter) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
-        if peer.id == self.own {
-            let Letter { tag, element, source } = letter;
-            let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
-            let arrival = Arrival { envelope, body: Body::Here(source.bytes().to_vec()) };
-            let delivery = self.office.mail.arrive(route.context, arrival);
-            self.deliver(route.context, delivery);
-            self.office.mail.finish(ticket, Outcome::Sent);
-        } else if peer.has_departed() {
-            self.office.mail.sever(ticket, (peer.id, Broken::Closed));
-        } else if self.has_closed(peer, route.context) {
-            self.office.mail.sever(ticket, (peer.id, Broken::Left));
-        } else {
-            let link = link!(self, peer);
-            if link.channel(route.context).courier.lacks_credit(letter.source.len()) {
-                link.pump(&mut self.office, false);
-            }
-            link.channel(route.context).courier.post(ticket, letter, route.window);
-            link.flush(&mut self.office);
-        }
-        pace::news();
-        ticket
-    }
-
-    /// With no `sink`, the outcome is a claim on the message.
-    pub(crate) fn receive(
-        &mut self,
-        context: ContextId,
-        filter: Filter,
-        element: ElementType,
-        sink: Option<Sink>,
-    ) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
-        let delivery = self.office.mail.post(context, Receive { ticket, filter, element, sink });
-        self.deliver(context, delivery);
-        ticket
-    }
-
-    /// `sink` has the length of the claimed message.
-    pub(crate) fn receive_claimed(
-        &mut self,
-        context: ContextId,
-        arrival: Arrival,
-        sink: Sink,
-    ) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
-        self.deliver(context, Some(Delivery { ticket, sink, arrival }));
-        ticket
-    }
-
-    /// Once this gives the outcome, the transfer holds no loan.
-    pub(crate) fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
-        self.office.mail.collect(ticket)
-    }
-
-    /// Takes back a receive and its loan. Returns false if it has found its message.
-    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: Ticket) -> bool {
-        self.office.mail.withdraw(context, ticket)
-    }
-
-    pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
-        self.office.mail.peek(context, filter)
-    }
-
-    /// Has `peer` say when it closes the communicator. Only the first call does anything.
-    pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
-        let link = link!(self, peer);
-        link.channel(context).courier.inquire();
-        link.flush(&mut self.office);
-    }
-
-    /// Whether `peer` has answered an inquiry, so that all its messages have come.
-    #[inline]
-    pub(crate) fn has_closed(&self, peer: &Member, context: ContextId) -> bool {
-        let channel = self.links.get(&peer.id).and_then(|link| link.channels.get(&context));
-        channel.is_some_and(|channel| channel.courier.peer_has_closed)
-    }
-
-    fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
-        let Some(delivery) = delivery else { return };
-        pace::news();
-        match self.links.get_mut(&delivery.arrival.envelope.from) {
-            Some(link) => {
-                link.channel(context).courier.deliver(delivery, &mut self.office.mail);
-                link.flush(&mut self.office);
-            }
-            // From this process itself.
-            None => Courier::default().deliver(delivery, &mut self.office.mail),
-        }
-    }
-}
-
-/// Leaving.
-impl Links {
-    /// Reads what departed peers have sent, so that they need not wait for this process to compute.
-    /// Returns whether there was any such link.
-    pub(crate) fn drain_departed(&mut self) -> bool {
-        let is_leaving = |link: &&mut Link| {
-            matches!(link.state, State::Open(Wire::Tcp(_)))
-                && link.peer.departure.get().is_some_and(|how| !how.is_fatal())
-        };
-        let has_adopted = self.adopt();
-        let drained = self
-            .links
-            .values_mut()
-            .filter(is_leaving)
-            .map(|link| link.drain(&mut self.office))
-            .count();
-        has_adopted || drained > 0
-    }
-
-    /// Tells each peer on a network that nothing more will come.
-    pub(crate) fn stop_writing(&mut self) {
-        self.adopt();
-        for link in self.links.values_mut() {
-            match &mut link.state {
-                State::Open(Wire::Tcp(tcp)) => {
-                    tcp.is_write_closed = true;
-                    let _ = tcp.socket.shutdown(std::net::Shutdown::Write);
-                }
-                State::Open(Wire::Rdma(rdma)) => rdma.stop_writing(),
-                _ => {}
-            }
-        }
-    }
-
-    /// Whether closing now could lose bytes that a live peer has yet to get.
-    pub(crate) fn has_undelivered(&self) -> bool {
-        self.links.values().any(|link| match &link.state {
-            // The end of the stream counts as one byte, and its acknowledgement is often delayed.
-            State::Open(Wire::Tcp(tcp)) if !link.peer.has_departed() => {
-                crate::sys::unacknowledged_bytes(tcp.socket.as_fd()).is_none_or(|bytes| bytes > 1)
-            }
-            State::Open(Wire::Rdma(rdma)) => !link.peer.has_departed() && rdma.has_undelivered(),
-            _ => false,
-        })
-    }
-
-    pub(crate) fn end_all(&mut self) {
-        self.adopt();
-        self.office.control = None;
-        self.links.values_mut().for_each(|link| link.end(Broken::Closed, &mut self.office));
     }
 }

@@ -10,11 +10,10 @@ use super::fold::Fold;
 use super::layout::{Lane, Side};
 use super::sockets::{Broken, Sockets, Streams};
 use super::transfer::{Pass, advance_stripes};
-use crate::api::Status;
 use crate::call::{Call, Kind};
 use crate::engine::Collective;
 use crate::error::{Error, ErrorKind, Result};
-use crate::group::{Group, Wanted};
+use crate::group::{Group, Status, Wanted};
 use crate::progress::{step_aside, until};
 
 /// A waiting call is polled more often than this, so a longer gap was a pause of this process.

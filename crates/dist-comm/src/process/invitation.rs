@@ -10,7 +10,7 @@ use super::record::{self, OTHER_BUILD};
 use super::{Member, Roster};
 use crate::control::{Command, Secret};
 use crate::error::{ErrorKind, Result};
-use crate::id::ContextId;
+use crate::id::Offshoot;
 
 /// From the root to the children.
 #[derive(Serialize, Deserialize)]
@@ -19,8 +19,6 @@ pub(crate) struct Invitation {
     pub(super) beat: Duration,
     pub(super) parents: Vec<Arc<Member>>,
     root: usize,
-    /// Of the communicator of both sides.
-    context: ContextId,
 }
 
 /// From the children to every parent.
@@ -28,16 +26,13 @@ pub(crate) struct Invitation {
 pub(crate) struct Reply {
     beat: Duration,
     children: Vec<Arc<Member>>,
-    context: ContextId,
 }
 
 impl Invitation {
     /// `parents` is the root's roster, on a node that listens.
     pub(crate) fn new(parents: &Roster) -> Self {
-        let node = &parents.node;
-        let (secret, beat) = node.terms();
-        let context = node.me.id.context(node.next_serial());
-        Self { secret, beat, parents: parents.members.clone(), root: parents.rank, context }
+        let (secret, beat) = parents.node.terms();
+        Self { secret, beat, parents: parents.members.clone(), root: parents.rank }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -56,14 +51,14 @@ impl Invitation {
     /// The roster of both sides, for a child. Its join has admitted the parents already.
     pub(crate) fn accept(self, children: &Roster) -> Roster {
         let rank = self.parents.len() + children.rank;
-        connect(children, self.context, rank, [&self.parents, &children.members], self.beat)
+        connect(children, rank, [&self.parents, &children.members], self.beat)
     }
 }
 
 impl Reply {
-    pub(crate) fn new(invitation: &Invitation, children: &Roster) -> Self {
+    pub(crate) fn new(children: &Roster) -> Self {
         let (_, beat) = children.node.terms();
-        Self { beat, children: children.members.clone(), context: invitation.context }
+        Self { beat, children: children.members.clone() }
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -71,12 +66,12 @@ impl Reply {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
-        decode(bytes, "children", |this: &Self| Some(&this.children))
+        decode(bytes, "children", |this: &Self| this.children.first().map(|_| &this.children))
     }
 
     /// The roster of both sides, for a parent.
     pub(crate) fn admit(self, parents: &Roster) -> Roster {
-        connect(parents, self.context, parents.rank, [&parents.members, &self.children], self.beat)
+        connect(parents, parents.rank, [&parents.members, &self.children], self.beat)
     }
 }
 
@@ -88,17 +83,12 @@ fn decode<T: DeserializeOwned>(
     let can_be_called = |value: &T| {
         members(value).is_some_and(|all| all.iter().all(|member| !member.addresses.is_empty()))
     };
-    let refusal = || ErrorKind::Spawn(format!("the {from} have {OTHER_BUILD}")).into();
+    let refusal = || ErrorKind::Spawn { reason: format!("the {from} have {OTHER_BUILD}") }.into();
     record::decode(bytes).filter(can_be_called).ok_or_else(refusal)
 }
 
-fn connect(
-    own: &Roster,
-    context: ContextId,
-    rank: usize,
-    sides: [&[Arc<Member>]; 2],
-    beat: Duration,
-) -> Roster {
+fn connect(own: &Roster, rank: usize, sides: [&[Arc<Member>]; 2], beat: Duration) -> Roster {
+    let context = sides[1][0].id.world_context().offshoot(Offshoot::WithParents, 0);
     let mut both = Roster::new(Arc::clone(&own.node), context, rank, sides.concat());
     both.border = Some(sides[0].len());
     let (ring, guests) = (both.members.clone(), both.remote());

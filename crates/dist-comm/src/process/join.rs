@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use dist_env::Backend;
+use dist_env::{Backend, MAX_WORLD};
 use dist_rdzv::Exchange;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,15 +19,13 @@ use super::member::{bell_name, door_name};
 use super::record::{self, OTHER_BUILD};
 use super::{Invitation, Lease, Member, Node, Roster};
 use crate::control::{self, Secret};
-use crate::error::{Error, ErrorKind, Peer, Result, Side};
+use crate::error::{Error, ErrorKind, Party, Peer, Result};
 use crate::id::{ProcessId, digest};
 use crate::link::Links;
 use crate::options::Options;
 use crate::progress::Doorbell;
 use crate::rdma::{self, Fabric, Reach};
 use crate::{lock, sys};
-
-const MAX_RANKS: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
@@ -86,7 +84,7 @@ pub(crate) fn alone(options: Options) -> (Roster, Arc<Lease>) {
     let links = Links::new(me.id, None, crossbeam_channel::never());
     let node = Arc::new(Node::new(Arc::clone(&me), options, None, links));
     let lease = Lease::new(&node);
-    (Roster::new(node, me.id.context(0), 0, vec![me]), lease)
+    (Roster::new(node, me.id.world_context(), 0, vec![me]), lease)
 }
 
 /// Children that were spawned bring their `invitation`. They take its root's place in the network.
@@ -97,8 +95,8 @@ pub(crate) fn join(
     invitation: Option<&Invitation>,
 ) -> Result<(Roster, Arc<Lease>)> {
     let (rank, size) = (exchange.rank(), exchange.size());
-    if rank >= size || size > MAX_RANKS {
-        let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_RANKS} ranks");
+    if rank >= size || size > MAX_WORLD {
+        let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_WORLD} ranks");
         return Err(ErrorKind::InvalidArgument(reason).into());
     }
 
@@ -170,7 +168,7 @@ pub(crate) fn join(
     *lock(&node.control_thread) =
         Some(starter.start(&node).map_err(system("start the control thread"))?);
     let lease = Lease::new(&node);
-    Ok((Roster::new(node, everyone[0].id.context(0), rank, members), lease))
+    Ok((Roster::new(node, everyone[0].id.world_context(), rank, members), lease))
 }
 
 fn system(action: &'static str) -> impl FnOnce(io::Error) -> Error {
@@ -232,14 +230,15 @@ fn check_agreement(
     describe: &dyn Fn(usize) -> String,
 ) -> Result<()> {
     let mine = describe(rank);
-    let side = |rank: usize| Side {
+    let party = |rank: usize| Party {
         peer: everyone[rank].peer(rank),
         action: describe(rank),
         location: None,
     };
     match (0..everyone.len()).find(|&other| describe(other) != mine) {
         Some(other) => {
-            Err(ErrorKind::Mismatch { theirs: side(other).into(), ours: side(rank).into() }.into())
+            Err(ErrorKind::Mismatch { theirs: party(other).into(), ours: party(rank).into() }
+                .into())
         }
         None => Ok(()),
     }
@@ -299,9 +298,9 @@ fn enrol(
         }
         if let Some(obstacle) = card.obstacle.as_ref().filter(|_| may_share) {
             if rank == 0 && hosts_on_tcp.is_empty() {
-                eprintln!(
-                    "distworld: {peer} cannot share memory ({obstacle}), so the ranks of its host use TCP"
-                );
+                crate::notify(format_args!(
+                    "{peer} cannot share memory ({obstacle}), so the ranks of its host use TCP"
+                ));
             }
             hosts_on_tcp.push(introduction.host());
         }

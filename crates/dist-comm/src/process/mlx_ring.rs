@@ -62,7 +62,7 @@ pub(crate) fn join_mlx_ring(
     let links = Links::new(me.id, None, crossbeam_channel::never());
     let mut node = Node::new(Arc::clone(me), options, None, links);
     (node.sleep, node.mlx_ring) = (Sleep::new(Some(Arc::new(doorbell))), Some(Box::new(ring)));
-    let (node, context) = (Arc::new(node), me.id.context(0));
+    let (node, context) = (Arc::new(node), me.id.world_context());
     let lease = Lease::new(&node);
     Ok((Roster::new(node, context, rank, members), lease))
 }

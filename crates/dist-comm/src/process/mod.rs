@@ -8,11 +8,13 @@ mod member;
 mod mlx_ring;
 mod node;
 pub(crate) mod record;
+mod roster;
 
 pub(crate) use invitation::{Invitation, Reply};
 pub(crate) use join::{alone, join};
 pub(crate) use lease::Lease;
 pub use lease::leave_all;
-pub(crate) use member::{Departure, Member, Roster, SOCKET_PREFIX};
+pub(crate) use member::{Departure, Member, SOCKET_PREFIX};
 pub(crate) use mlx_ring::join_mlx_ring;
 pub(crate) use node::Node;
+pub(crate) use roster::Roster;

@@ -43,7 +43,6 @@ pub(crate) struct Node {
     links: Mutex<Links>,
     groups: Mutex<IdMap<ContextId, Weak<Group>>>,
     calls: AtomicU64,
-    serials: AtomicU64,
     leaving: Once,
 }
 
@@ -73,7 +72,6 @@ impl Node {
             links: Mutex::new(links),
             groups: Mutex::default(),
             calls: AtomicU64::new(0),
-            serials: AtomicU64::new(1),
             leaving: Once::new(),
         }
     }
@@ -106,13 +104,11 @@ impl Node {
 
     /// Runs the hook for failures, which knows only the ranks of this process's own world.
     pub(crate) fn blame(&self, culprit: &Member) {
-        let hook = self.options.on_failure.as_ref().filter(|_| culprit.world == self.me.world);
-        hook.into_iter().for_each(|hook| hook(culprit.world_rank));
-    }
-
-    /// A number for a new communicator. The joined world has 0.
-    pub(crate) fn next_serial(&self) -> u64 {
-        self.serials.fetch_add(1, Ordering::Relaxed)
+        if let Some(hook) = &self.options.on_failure
+            && culprit.world == self.me.world
+        {
+            hook(culprit.world_rank);
+        }
     }
 
     pub(crate) fn register(&self, group: &Arc<Group>) {
@@ -164,6 +160,7 @@ impl Node {
     /// `Died` skips the courtesies.
     pub(crate) fn leave(&self, how: Departure) {
         self.leaving.call_once(|| {
+            tracing::debug!(rank = self.me.world_rank, ?how, "leaving the job");
             if how == Departure::Left {
                 self.settle(None);
             }
@@ -188,11 +185,10 @@ impl Node {
     /// Ends every process of the job with `code`.
     pub(crate) fn abort(&self, code: i32) -> ! {
         let Member { id, world_rank, host_name, .. } = &*self.me;
-        let notice = format!(
-            "distworld: rank {world_rank} on {host_name} aborts the job with code {code}\n"
-        );
-        // Not `eprintln!`, which would unwind if the stream is closed.
-        let _ = (io::stdout().flush(), io::stderr().write_all(notice.as_bytes()));
+        let _ = io::stdout().flush();
+        crate::notify(format_args!(
+            "rank {world_rank} on {host_name} aborts the job with code {code}"
+        ));
         let mut worlds = BTreeSet::from([self.me.world]);
         for group in self.groups() {
             worlds.extend(group.roster.members.iter().map(|member| member.world));

@@ -65,7 +65,7 @@ pub(crate) fn settle(
             Err(ErrorKind::Unsupported(format!("{peer} cannot use the rdma backend: {why}")))
         }
         Err(why) if !std::mem::replace(&mut is_told, true) => {
-            eprintln!("distworld: {peer} cannot use RDMA ({why}), so it does without");
+            crate::notify(format_args!("{peer} cannot use RDMA ({why}), so it does without"));
             Ok(Reach::Nobody)
         }
         found => Ok(found.unwrap_or_default()),

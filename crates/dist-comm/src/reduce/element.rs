@@ -6,10 +6,10 @@ use std::fmt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-/// An element type chosen at run time, for callers that hold bytes.
+/// An element type chosen at run time, for callers that hold bytes. The variants' numbers are no
+/// part of the API.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum Dtype {
     /// [`u8`]
     U8 = 1,

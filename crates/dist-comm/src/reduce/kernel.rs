@@ -238,7 +238,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// Folds two or more operands from `first` into `target`, as two subtrees.
     unsafe fn join(&self, first: usize, len: usize, tiles: *mut u8, target: Target) {
-        let left_len = len.next_power_of_two() / 2;
+        let left_len = super::left_subtree(len);
         let next_tiles = tiles.wrapping_add(self.tile_bytes);
         // SAFETY: the left subtree's result takes the first tile, and the right
         // subtree, which has at most half the operands, gets all the others.

@@ -13,6 +13,7 @@ use super::{Dtype, Op};
 
 /// The vector instructions that reductions use on this machine: `avx512`,
 /// `avx2`, `neon` or `portable`. The choice never changes a result.
+#[doc(hidden)]
 pub fn vector_level() -> &'static str {
     Supported::best().name
 }

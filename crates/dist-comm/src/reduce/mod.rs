@@ -19,3 +19,9 @@ pub use element::{Dtype, Element};
 pub(crate) use kernel::{Kernel, Operand, Target};
 pub use level::vector_level;
 pub use op::Op;
+
+/// How many of `leaves`, two or more, the pairwise tree has to the left of its root.
+#[inline]
+pub(crate) fn left_subtree(leaves: usize) -> usize {
+    leaves.next_power_of_two() / 2
+}

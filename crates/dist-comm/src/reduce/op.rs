@@ -10,10 +10,9 @@ use std::fmt;
 /// | Floats | `Sum`, `Product`, `Min`, `Max`, `Mean` |
 /// | Complex | `Sum`, `Product`, `Mean` |
 ///
-/// Any other pair is refused.
+/// Any other pair is refused. The variants' numbers are no part of the API.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[repr(u8)]
 pub enum Op {
     /// Integers wrap. For `bool`, or. Half types are added as `f32` and rounded once.
     Sum = 1,
@@ -23,7 +22,7 @@ pub enum Op {
     Min,
     /// The greatest. Any NaN gives NaN, and +0 is above -0.
     Max,
-    /// The sum times the reciprocal of the number of ranks.
+    /// The sum times the reciprocal of the number of values that were summed.
     Mean,
     /// Bitwise and.
     BitAnd,

@@ -14,7 +14,7 @@ use crate::error::{ErrorKind, Result};
 /// ```
 /// let shards = dist_comm::Shards::new(8)?;
 /// assert_eq!([0, 1, 2].map(|rank| shards.of_rank(rank, 3)), [0..2, 2..5, 5..8]);
-/// assert_eq!(shards.samples(1, 640..704), 648..656);
+/// assert_eq!(shards.positions(1, 640..704), 648..656);
 /// # Ok::<(), dist_comm::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,14 +44,16 @@ impl Shards {
     }
 
     /// The run of shards that `rank` holds in a world of `size`. Runs differ in length by at most one.
-    /// With more ranks than shards, some hold none.
+    /// With more ranks than shards, some hold none, and so does a rank past the last.
     pub fn of_rank(self, rank: usize, size: usize) -> Range<usize> {
         let run = even_part(0..self.count as u64, rank, size);
         run.start as usize..run.end as usize
     }
 
-    /// The part of a `batch` of samples that belongs to `shard`, whichever rank holds it.
-    pub fn samples(self, shard: usize, batch: Range<u64>) -> Range<u64> {
+    /// The part of a `batch` of positions that belongs to `shard`, whichever rank holds it; empty for
+    /// a shard past the last. [`Samples::shuffled`] gives the sample at each. The parts are the same
+    /// in every release.
+    pub fn positions(self, shard: usize, batch: Range<u64>) -> Range<u64> {
         even_part(batch, shard, self.count)
     }
 }

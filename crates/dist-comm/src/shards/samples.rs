@@ -1,16 +1,15 @@
 //! The order and the seeds of a data set's samples, as pure functions of the job's seed.
-//!
-//! These values are the same on every machine and in every release, since users' results depend on them.
 
 use crate::id::digest;
 
 /// A data set's samples, shuffled anew in each epoch, with a seed for each. It knows no rank.
+/// Orders and seeds are the same on every machine and in every release.
 ///
 /// ```
 /// # use dist_comm::{Samples, Shards};
 /// let (samples, shards) = (Samples::new(50_000, 42), Shards::new(8)?);
 /// let (epoch, shard, batch) = (3, 5, 128..192);
-/// for position in shards.samples(shard, batch) {
+/// for position in shards.positions(shard, batch) {
 ///     let index = samples.shuffled(epoch, position).unwrap();
 ///     let seed_for_dropout = samples.seed(epoch, index);
 /// }
@@ -18,7 +17,7 @@ use crate::id::digest;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Samples {
-    count: u64,
+    count: usize,
     seed: u64,
 }
 
@@ -28,20 +27,21 @@ const SAMPLE_SEED: u64 = 0;
 
 impl Samples {
     /// A data set of `count` samples, in a job with this `seed`.
-    pub fn new(count: u64, seed: u64) -> Self {
+    pub fn new(count: usize, seed: u64) -> Self {
         Self { count, seed }
     }
 
     /// How many there are.
-    pub fn count(self) -> u64 {
+    pub fn count(self) -> usize {
         self.count
     }
 
     /// The index of the sample at `position` in the epoch's order, or `None` past its end. Each sample
     /// comes once in an epoch, and no table is kept.
-    pub fn shuffled(self, epoch: u64, position: u64) -> Option<u64> {
+    pub fn shuffled(self, epoch: u64, position: u64) -> Option<usize> {
         // A Feistel network permutes a power of four; values past the end go through it again.
-        let half = self.count.checked_ilog2()? / 2 + 1;
+        let count = self.count as u64;
+        let half = count.checked_ilog2()? / 2 + 1;
         let mask = (1 << half) - 1;
         let permute = |value: u64| {
             let round =
@@ -50,12 +50,13 @@ impl Samples {
             left << half | right
         };
         let walk = std::iter::successors(Some(position), |&value| Some(permute(value)));
-        (position < self.count).then_some(walk)?.skip(1).find(|&index| index < self.count)
+        let index = (position < count).then_some(walk)?.skip(1).find(|&index| index < count)?;
+        Some(index as usize)
     }
 
     /// The seed for whatever is random about the sample with this global `index` in this epoch.
-    pub fn seed(self, epoch: u64, index: u64) -> u64 {
-        self.hash(SAMPLE_SEED, epoch, index)
+    pub fn seed(self, epoch: u64, index: usize) -> u64 {
+        self.hash(SAMPLE_SEED, epoch, index as u64)
     }
 
     fn hash(self, purpose: u64, epoch: u64, value: u64) -> u64 {
@@ -69,7 +70,7 @@ impl Samples {
 mod tests {
     use super::*;
 
-    fn order(count: u64, seed: u64, epoch: u64) -> Vec<u64> {
+    fn order(count: usize, seed: u64, epoch: u64) -> Vec<usize> {
         (0..).map_while(|position| Samples::new(count, seed).shuffled(epoch, position)).collect()
     }
 
@@ -80,7 +81,7 @@ mod tests {
             all.sort_unstable();
             assert!(all.into_iter().eq(0..count), "{count}");
         }
-        assert!(Samples::new(u64::MAX, 0).shuffled(0, u64::MAX - 1).is_some());
+        assert!(Samples::new(usize::MAX, 0).shuffled(0, usize::MAX as u64 - 1).is_some());
         assert!(order(100, 7, 0) != order(100, 7, 1) && order(100, 7, 0) != order(100, 8, 0));
     }
 

@@ -5,11 +5,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::CpuSet;
 use socket2::SockAddr;
 
 /// Zeroed memory that no mount's size limits. It is sealed, so no peer can shrink it into a SIGBUS.
 pub(super) fn shared_memory(len: usize) -> io::Result<OwnedFd> {
+    // Past this limit the kernel would end the process with SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|most| len as u64 > most) {
+        return Err(io::Error::from_raw_os_error(libc::EFBIG));
+    }
     let fd =
         rustix::fs::memfd_create("distworld", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&fd, len as u64)?;

@@ -1,4 +1,4 @@
-//! The operating system, behind one portable face.
+//! The operating system behind one portable face, and copies tuned to the processor.
 //!
 //! Linux-only calls stay in `linux`; `portable` does the same jobs with what every Unix has.
 
@@ -17,7 +17,7 @@ pub(crate) use os::{
 };
 
 /// Runs `hook` when the process exits normally. Returns whether the C library took it.
-pub(crate) fn at_exit(hook: extern "C" fn()) -> bool {
+pub fn at_exit(hook: extern "C" fn()) -> bool {
     // SAFETY: `hook` is a plain function with the signature that `atexit` expects.
     unsafe { libc::atexit(hook) == 0 }
 }

@@ -2,7 +2,7 @@
 
 use dist_comm::{Communicator, ErrorKind, Op};
 
-use crate::shards::{tree, value};
+use crate::model::{tree, value};
 use crate::world::{Layout, everywhere, run};
 
 fn check_sum(world: &Communicator, data: &mut [f32]) {

@@ -2,6 +2,7 @@
 
 use dist_comm::{Complex, Dtype, ErrorKind, Op, Order, Transport, bf16, f16};
 
+use crate::model::tree;
 use crate::world::{Layout, everywhere, run};
 
 /// Empty, inside a line, around each engine's thresholds, and several chunks with a ragged end.
@@ -24,15 +25,8 @@ fn float(rank: usize, index: usize) -> f32 {
     (bits >> 8) as f32 / (1 << (12 + bits % 12)) as f32 * if bits & 16 == 0 { 1.0 } else { -1.0 }
 }
 
-fn tree<T: Copy>(mut level: Vec<T>, op: impl Fn(T, T) -> T) -> T {
-    while level.len() > 1 {
-        level = level.chunks(2).map(|pair| pair.iter().copied().reduce(&op).unwrap()).collect();
-    }
-    level[0]
-}
-
 fn float_sum(ranks: usize, index: usize) -> f32 {
-    tree((0..ranks).map(|rank| float(rank, index)).collect(), |left, right| left + right)
+    tree((0..ranks).map(|rank| float(rank, index)), |left, right| left + right)
 }
 
 #[track_caller]
@@ -49,7 +43,7 @@ fn count(from: usize, to: usize, scale: usize) -> usize {
 
 #[test]
 fn outputs_larger_than_the_caches_arrive_whole() {
-    crate::world::run(crate::world::Layout::Shm, 2, |world| {
+    run(Layout::Shm, 2, |world| {
         let (each, rank) = ((9 << 20) + 3, world.rank() as u8);
         let part = |from: u8, to: u8| [from, to, 7].repeat(each / 3);
         let mut output = vec![0; 2 * each];
@@ -98,7 +92,7 @@ fn half_types_are_widened_and_rounded_once() {
         for len in [3, 1000, 150_001] {
             let narrow = |rank, index| bf16::from_f32(float(rank, index));
             let wide_sum = |ranks, index| {
-                tree((0..ranks).map(|rank| narrow(rank, index).to_f32()).collect(), |a, b| a + b)
+                tree((0..ranks).map(|rank| narrow(rank, index).to_f32()), |a, b| a + b)
             };
             let own: Vec<_> = (0..len).map(|index| narrow(rank, index)).collect();
             let (mut sums, mut prefixes) = (own.clone(), own);
@@ -282,15 +276,34 @@ fn the_transport_follows_the_layout() {
     assert_eq!(describe(Layout::Dealt), (Transport::Mixed, 1, 2));
 }
 
+#[test]
+fn a_vec_takes_the_length_of_the_roots() {
+    everywhere(&[1, 3], |world| {
+        for (root, len) in LENGTHS.into_iter().enumerate() {
+            let root = root % world.size();
+            let mut data = values(world.rank(), if world.rank() == root { len } else { 9 });
+            world.broadcast_vec(&mut data, root).unwrap();
+            assert!(data == values(root, len));
+        }
+        let refused = world.broadcast_vec(&mut vec![0u8], world.size()).unwrap_err();
+        assert!(matches!(refused.kind(), ErrorKind::InvalidArgument(_)), "{refused}");
+        if world.size() > 1 {
+            let error = match world.rank() {
+                0 => world.broadcast_vec(&mut vec![1u32], 0).unwrap_err(),
+                _ => world.broadcast_vec(&mut vec![1f32], 0).unwrap_err(),
+            };
+            assert!(error.to_string().contains("broadcast_vec(n x f32, root 0)"), "{error}");
+        }
+    });
+}
+
 #[cfg(feature = "serde")]
 #[test]
 fn serde_values_travel() {
     everywhere(&[1, 3], |world| {
         let own = |rank: usize| (format!("rank {rank}"), vec![Some(rank as f64); rank * 1000]);
         let mut value = own(world.rank());
-        assert!(
-            world.all_gather_values(&value).unwrap().into_iter().eq((0..world.size()).map(own))
-        );
+        assert!(world.all_gather_value(&value).unwrap().into_iter().eq((0..world.size()).map(own)));
         world.broadcast_value(&mut value, world.size() - 1).unwrap();
         assert_eq!(value, own(world.size() - 1));
     });

@@ -9,6 +9,10 @@ fn members(world: &Communicator, group: &Communicator) -> Vec<usize> {
     let mut ranks = vec![0; group.size()];
     group.all_gather(&[world.rank()], &mut ranks).unwrap();
     assert_eq!(ranks[group.rank()], world.rank());
+    for rank in 0..=world.size() {
+        assert_eq!(group.translate_rank(rank, world), ranks.get(rank).copied());
+        assert_eq!(world.translate_rank(rank, group), ranks.iter().position(|&it| it == rank));
+    }
     ranks
 }
 

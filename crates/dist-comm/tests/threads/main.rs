@@ -5,6 +5,7 @@ mod collectives;
 mod faults;
 mod groups;
 mod messages;
+mod model;
 mod nonblocking;
 mod shards;
 mod shrink;

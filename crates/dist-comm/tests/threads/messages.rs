@@ -72,7 +72,7 @@ fn what_was_sent_arrives_after_its_sender_has_left() {
             (0..3).for_each(|index| {
                 assert!(world.recv_vec::<u8>(0, 0).unwrap().0 == pattern(index, 50_000))
             });
-            for source in [Some(0), ANY_SOURCE] {
+            for source in [0.into(), ANY_SOURCE] {
                 let error = world.recv(&mut [0u8], source, 0).unwrap_err();
                 assert!(
                     matches!(

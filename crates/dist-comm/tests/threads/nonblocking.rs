@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Barrier};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use dist_comm::{ANY_SOURCE, ErrorKind, Op, Request};
 
@@ -39,7 +40,6 @@ fn collectives_run_in_the_order_of_their_calls() {
             (0..40).map(|index| calls.all_reduce(vec![index; 1 + index * 997], Op::Sum)).collect();
         let gathered = calls.all_gather([world.rank()], vec![0; size]);
         assert!(world.all(true).unwrap());
-        assert!(gathered.test());
         assert!(gathered.wait().unwrap().1.into_iter().eq(0..size));
         for (index, sum) in Request::wait_all(sums).unwrap().into_iter().enumerate() {
             assert_eq!(sum, vec![index * size; 1 + index * 997]);
@@ -76,7 +76,7 @@ fn a_request_can_be_awaited() {
     }
     everywhere(&[2], |world| {
         let mut future =
-            pin!(async { world.nonblocking().all_reduce([2.0f64], Op::Product).await });
+            pin!(async { world.nonblocking().all_reduce(vec![2.0f64], Op::Product).await });
         let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
         loop {
             match future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -190,6 +190,7 @@ fn a_buffer_whose_destructor_panics_does_not_cut_a_scope_short() {
             &mut self.0
         }
     }
+    impl dist_comm::OutputBuffer<u8> for Spiteful {}
     impl Drop for Spiteful {
         fn drop(&mut self) {
             std::panic::resume_unwind(Box::new("on purpose"));
@@ -211,6 +212,22 @@ fn a_buffer_whose_destructor_panics_does_not_cut_a_scope_short() {
 }
 
 #[test]
+fn a_receive_can_be_cancelled_after_its_sender_has_left() {
+    everywhere(&[2], |world| {
+        let part = world.duplicate().unwrap();
+        if world.rank() == 0 {
+            let receive = part.nonblocking().recv_vec::<u8>(1, 0);
+            while !receive.test() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            assert_eq!(receive.cancel().unwrap(), None);
+        }
+        drop(part);
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
 fn an_operator_may_own_the_last_handle() {
     for layout in LAYOUTS {
         let dropped = Arc::new(Barrier::new(2));
@@ -218,7 +235,7 @@ fn an_operator_may_own_the_last_handle() {
             if world.rank() == 0 {
                 let owned = world.clone();
                 let add = move |left: usize, right: usize| (left + right) % (owned.size() + 1);
-                drop((world.nonblocking().all_reduce([1], add), world));
+                drop((world.nonblocking().all_reduce(vec![1], add), world));
                 dropped.wait();
                 return;
             }

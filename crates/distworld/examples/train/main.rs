@@ -64,11 +64,9 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let config = Config::new().seed(args.seed).default_ranks(DEFAULT_RANKS);
-    let config = args.ranks.into_iter().fold(config, Config::ranks);
     let min_ranks = args.min_ranks.or((args.kill_at.is_some() || args.replace).then_some(1));
-    let config = min_ranks.into_iter().fold(config, Config::min_ranks);
-    distworld::launch(config, |world| run(world, &args).map_err(|error| format!("{error:#}")))
+    let config = Config::new().default_ranks(DEFAULT_RANKS).ranks(args.ranks).min_ranks(min_ranks);
+    distworld::launch(config.seed(args.seed), |world| run(world, &args))
 }
 
 fn run(mut world: Comm, args: &Args) -> Result<()> {
@@ -131,7 +129,7 @@ impl Job<'_> {
             for shard in reducer.shards() {
                 sums.fill(0.0);
                 let (gradient, loss) = sums.split_at_mut(WEIGHTS);
-                for position in shards.samples(shard, step * batch..(step + 1) * batch) {
+                for position in shards.positions(shard, step * batch..(step + 1) * batch) {
                     loss[0] +=
                         state.model.backward(text::sample(text, world.seed(), position), gradient);
                 }
@@ -153,16 +151,15 @@ impl Job<'_> {
 fn share_text(world: &Comm, own: &[u8], path: Option<&Path>) -> Result<Vec<u8>> {
     let read =
         if world.rank() == 0 && own.is_empty() { text::read(path) } else { Ok(own.to_vec()) };
-    let mut len = [read.as_ref().map_or(0, Vec::len)];
-    world.broadcast(&mut len, 0)?;
-    let mut text = read?;
-    if len == [0] {
+    let (mut text, error) =
+        read.map_or_else(|error| (Vec::new(), Err(error)), |text| (text, Ok(())));
+    world.broadcast_vec(&mut text, 0)?;
+    error?;
+    if text.is_empty() {
         // Rank 0 has an error to tell. The others wait for it to leave, and add nothing.
         let _ = world.barrier();
         std::process::exit(1);
     }
-    text.resize(len[0], 0);
-    world.broadcast(&mut text, 0)?;
     Ok(text)
 }
 

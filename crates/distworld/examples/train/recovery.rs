@@ -66,7 +66,9 @@ pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> R
     // A merge that a death interrupts may succeed on some ranks only.
     let merged = children.merge(false);
     if let Ok(false) = survivors.all(merged.is_ok()) {
-        children.children().iter().for_each(|children| children.kill());
+        if let Some(processes) = children.children() {
+            processes.kill();
+        }
         return Ok(survivors);
     }
     Ok(merged?)

@@ -49,9 +49,10 @@ fn clean(bytes: &[u8]) -> Result<Vec<u8>> {
 /// The sample at `position` in the whole run, which goes through the text in shuffled epochs. No
 /// rank enters into the choice.
 pub fn sample(text: &[u8], seed: u64, position: u64) -> &Sample {
-    let starts = (text.len() - size_of::<Sample>() + 1) as u64;
-    let start = Samples::new(starts, seed).shuffled(position / starts, position % starts);
-    let sample = start.and_then(|start| text[start as usize..].first_chunk());
+    let starts = Samples::new(text.len() - size_of::<Sample>() + 1, seed);
+    let per_epoch = starts.count() as u64;
+    let start = starts.shuffled(position / per_epoch, position % per_epoch);
+    let sample = start.and_then(|start| text[start..].first_chunk());
     sample.expect("every start leaves room for a sample")
 }
 

@@ -12,7 +12,8 @@
 //! ```
 //!
 //! Each call makes a world of its own, so tests run in parallel under `cargo test` and nextest.
-//! If a rank panics, the call panics with that rank's message. Inside the closure,
+//! If a rank panics, the call panics with that rank's message. An `Err` is a result like any other,
+//! and fails no test by itself. Inside the closure,
 //! [`init`](crate::init) returns the test's world. [`World`] adds delays and deaths.
 
 mod faults;
@@ -78,8 +79,7 @@ pub struct World {
 }
 
 impl World {
-    /// How long a call may wait, unless [`timeout`](Self::timeout) or `DIST_OP_TIMEOUT` says.
-    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+    const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
     /// A world of this many ranks, with no faults.
     pub fn new(ranks: usize) -> Self {
@@ -92,7 +92,8 @@ impl World {
         self
     }
 
-    /// How long one call may wait, so that a deadlock fails the test.
+    /// How long one call may wait, so that a deadlock fails the test. The default is
+    /// `DIST_OP_TIMEOUT`, or 60 s.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

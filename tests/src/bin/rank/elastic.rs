@@ -60,7 +60,7 @@ fn family(args: &[String]) -> Outcome {
     };
     let root = parents.size() - 1;
     let children = parents.spawn(root, this_program(&["family-child", how]), args[0].parse()?)?;
-    assert_eq!((children.rank(), children.local_size()), (parents.rank(), parents.size()));
+    assert_eq!((children.rank(), children.size()), (parents.rank(), parents.size()));
     let transport = children.transport();
     exercise(&children, true)?;
     assert_eq!(children.children().is_some(), parents.rank() == root);
@@ -74,7 +74,7 @@ fn family(args: &[String]) -> Outcome {
 fn child(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     let parents = world.parent().ok_or("no parent")?;
-    assert_eq!((parents.rank(), parents.local_size()), (world.rank(), world.size()));
+    assert_eq!((parents.rank(), parents.size()), (world.rank(), world.size()));
     assert_eq!(world.transport() == Transport::None, world.size() == 1);
     for name in [
         "RANK",
@@ -97,7 +97,7 @@ fn child(args: &[String]) -> Outcome {
 
 /// Every call of an intercommunicator, down to disconnecting.
 fn exercise(other: &InterComm, is_parent: bool) -> Outcome {
-    let (rank, local, remote) = (other.rank(), other.local_size(), other.remote_size());
+    let (rank, local, remote) = (other.rank(), other.size(), other.remote_size());
     let (ours, theirs) = if is_parent { (100, 200) } else { (200, 100) };
     other.barrier()?;
 

@@ -20,6 +20,7 @@ pub const SCENARIOS: &[Scenario] = &[
     ("spawn-signals", signals),
     ("spawn-terminal", terminal),
     ("spawn-stuck", stuck),
+    ("spawn-unanswered", unanswered),
 ];
 
 /// A config from arguments such as `ranks=3 seed=7`. Others are left to the scenario.
@@ -27,16 +28,19 @@ fn config(args: &[String]) -> Result<Config, Box<dyn std::error::Error>> {
     let mut config = Config::new();
     for setting in args.iter().filter_map(|arg| arg.split_once('=')) {
         config = match setting {
-            ("ranks", count) => config.ranks(count.parse()?),
+            ("ranks", count) => config.ranks(count.parse::<usize>()?),
             ("default", count) => config.default_ranks(count.parse()?),
             ("devices", devices) => config.devices(devices.parse()?),
             ("seed", seed) => config.seed(seed.parse()?),
             ("job", id) => config.job_id(id),
-            ("rendezvous", place) => config.rendezvous(place.parse()?),
             _ => config,
         };
     }
     Ok(config)
+}
+
+fn unanswered(_: &[String]) -> Outcome {
+    Ok(distworld::init()?.recv(&mut [0u8], distworld::ANY_SOURCE, 0).map(drop)?)
 }
 
 /// Sums the ranks, and prints what this one knows.

@@ -97,6 +97,12 @@ impl Driver {
                 )?)
             }
         };
+        tracing::debug!(
+            rank = self.node.me.world_rank,
+            peer = peer.world_rank,
+            ?purpose,
+            "opened a link"
+        );
         let _ = self.opened.send((peer, wire));
         Ok(())
     }
@@ -159,7 +165,9 @@ impl Driver {
     pub(super) fn retire_guests(&mut self) {
         let groups = if self.overlay.has_guests() { self.node.groups() } else { return };
         let Some(mut links) = self.node.links_if_free() else { return };
-        for guest in self.overlay.retire(|guest| groups.iter().any(|group| group.contains(guest))) {
+        for guest in
+            self.overlay.retire(|guest| groups.iter().any(|group| group.rank_of(guest).is_some()))
+        {
             self.switchboard.remove(guest);
             self.facts.remove_guest(guest);
             links.remove(guest);

@@ -25,7 +25,9 @@ impl Driver {
     }
 
     pub(super) fn review(&mut self, context: ContextId) {
-        self.node.group(context).iter().for_each(|group| group.check_members());
+        if let Some(group) = self.node.group(context) {
+            group.check_members();
+        }
         let facts = self.facts.select(|fact| fact.is_about(context));
         facts.into_iter().for_each(|fact| self.act_on(fact));
     }
@@ -59,7 +61,9 @@ impl Driver {
             Fact::Departed(process, _) if process == self.node.me.id => self.fence(),
             Fact::Departed(process, how) => self.on_departure(process, &how),
             Fact::Failed(context, cause) => {
-                drop(self.node.group(context).map(|group| group.on_failure(&cause)))
+                if let Some(group) = self.node.group(context) {
+                    group.on_failure(&cause);
+                }
             }
             Fact::Waiting(context, report) => {
                 let closed = || {
@@ -72,7 +76,9 @@ impl Driver {
                     Some(group) => group.contradict(&report),
                     None => closed().map(|(rank, _)| Cause::Departed(rank, Departure::Left)),
                 };
-                cause.into_iter().for_each(|cause| self.learn(Fact::Failed(context, cause), None));
+                if let Some(cause) = cause {
+                    self.learn(Fact::Failed(context, cause), None);
+                }
             }
             Fact::Vote(ballot, note) => {
                 let decision = Fact::Vote(ballot, Note::Decide { left_out: Vec::new() });
@@ -89,7 +95,9 @@ impl Driver {
             Fact::Aborted(.., worlds) if !worlds.contains(&self.node.me.world) => {}
             Fact::Aborted(process, code, _) => {
                 // All ranks exit alike, so only this tells a supervisor which one was the cause.
-                self.switchboard.members.get(&process).inspect(|culprit| self.node.blame(culprit));
+                if let Some(culprit) = self.switchboard.members.get(&process) {
+                    self.node.blame(culprit);
+                }
                 self.exit_code = Some(code);
                 self.overlay
                     .flood(&Signal::Fact(Fact::Departed(self.node.me.id, Departure::Left)), None);

@@ -3,7 +3,6 @@
 //! NCCL's endings can block, and so can freeing device memory. They run only here, and those who
 //! wait for them give up in time.
 
-use std::io::Write;
 use std::ops::Deref;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once, Weak};
@@ -89,7 +88,7 @@ impl Owner {
             && !std::thread::panicking()
             && let Err(error) = session.health()
         {
-            warn(format_args!("GPU calls that nobody waited for failed: {error}"));
+            crate::notify(format_args!("GPU calls that nobody waited for failed: {error}"));
         }
         session.is_closing.store(true, Ordering::Release);
         session.wake_watchdog();
@@ -168,7 +167,9 @@ impl Session {
         };
         if !poll_for(self.patience(), end) {
             let cause = self.failure().unwrap_or(&ErrorKind::Closed);
-            warn(format_args!("a call is stuck inside NCCL, which cannot be aborted: {cause}"));
+            crate::notify(format_args!(
+                "a call is stuck inside NCCL, which cannot be aborted: {cause}"
+            ));
             poll_until(end);
         }
     }
@@ -184,9 +185,4 @@ impl Session {
             std::mem::forget(scratch);
         }
     }
-}
-
-/// One write, and no panic if the stream is closed.
-fn warn(text: std::fmt::Arguments<'_>) {
-    let _ = std::io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
 }

@@ -196,7 +196,8 @@ impl<'a, P: Port> Executor<'a, P> {
         );
         for (span, region) in spans.iter().zip(regions) {
             assert!(
-                span.len == into.len
+                span.area != Area::Token
+                    && span.len == into.len
                     && (!region.overlaps(target)
                         || (region.ptr, region.len) == (target.ptr, target.len))
             );

@@ -52,7 +52,8 @@ pub(super) enum Step {
 /// A collective for all ranks, cut into independent blocks of which a few are under way at once.
 ///
 /// A block is a series of stages, the same number for every rank and block. Both ends of a transfer
-/// are in one stage and in the same order, and a step depends only on transfers of earlier stages.
+/// are in one stage and in the same order, and a step depends only on transfers of earlier stages
+/// (but for doubling's relay, which is a tree).
 /// That makes a schedule free of deadlock even if nothing is buffered.
 pub(super) struct Schedule<'a> {
     pub blocks: usize,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::engine::reducer::left_subtree;
+use crate::reduce::left_subtree;
 
 /// Beyond this many ranks, even a flat world works in two levels, to keep a rank's links near 2√N.
 const MOST_DIRECT_PEERS: usize = 32;

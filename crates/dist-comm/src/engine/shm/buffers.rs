@@ -73,7 +73,9 @@ impl Buffers {
         let total = stride.saturating_mul(roster.size());
         self.made += 1;
         let context = roster.context().offshoot(Offshoot::Buffer, self.made as u64);
-        let created = (roster.rank == 0).then(|| Mapping::create(total)).transpose();
+        // Only a private mapping is checked against the memory that the host has.
+        let create = || Mapping::private(total).map(drop).and_then(|()| Mapping::create(total));
+        let created = (roster.rank == 0).then(create).transpose();
         let memory = match agree_on(desk, created).await? {
             Err(error) => return Ok(Err(error)),
             Ok(Some((memory, fd))) => {
@@ -127,6 +129,7 @@ impl Buffers {
             if let Some(chunk) = round.checked_sub(1) {
                 for (peer, range) in desk.peers().map(|peer| (peer, stripe(chunk, peer))) {
                     // SAFETY: the range is mapped, and its owner wrote it for the last time a round ago.
+                    // One that gives up may write meanwhile, but then this call fails too.
                     let result =
                         unsafe { std::slice::from_raw_parts(of_peer(peer, &range), range.len()) };
                     copy_shared(&mut data[range], result);
@@ -156,7 +159,7 @@ impl Buffers {
     }
 }
 
-/// Takes a round. Gives this rank's value if no rank has an error, and else the lowest rank's error.
+/// Takes a round. Gives this rank's error, or else the lowest failing rank's, or else this rank's value.
 async fn agree_on<T>(
     desk: &mut Desk<'_>,
     result: io::Result<T>,
@@ -165,10 +168,14 @@ async fn agree_on<T>(
         result.as_ref().map_or_else(|error| error.raw_os_error().unwrap_or(libc::ENOMEM), |_| 0);
     desk.post(bytemuck::bytes_of(&code));
     desk.next_round().await?;
-    let mut codes = (0..desk.step.size)
+    let codes = (0..desk.step.size)
         .map(|rank| bytemuck::pod_read_unaligned(desk.posted(rank, size_of_val(&code))));
-    let agreed = codes
-        .find(|&code| code != 0)
-        .map_or(result, |code| Err(io::Error::from_raw_os_error(code)));
+    let agreed = match codes.enumerate().find(|&(_, code)| code != 0) {
+        Some((rank, code)) if result.is_ok() => {
+            let (peer, cause) = (desk.roster.peer(rank), io::Error::from_raw_os_error(code));
+            Err(io::Error::new(cause.kind(), format!("{peer} could not: {cause}")))
+        }
+        _ => result,
+    };
     Ok(agreed.map_err(|cause| ErrorKind::system("allocate a buffer in shared memory", cause)))
 }

@@ -132,8 +132,8 @@ impl Engine {
                 moves::all_gather(desk, input, output, parts).await
             }
             Collective::Exchange { input, sends, output, receives, longest } => {
-                moves::exchange(desk, (input, sends), (output, receives), longest.unwrap_or(0))
-                    .await
+                let longest = longest.expect("the audit has found it");
+                moves::exchange(desk, (input, sends), (output, receives), longest).await
             }
         }
     }

@@ -3,6 +3,7 @@
 //! At distance d, two sibling subtrees swap their values. If the right one is short of ranks, the
 //! left ranks that it cannot serve get its value from each other.
 
+use super::distances;
 use crate::engine::collective::piece;
 use crate::engine::schedule::step::{Area, Block, Schedule, Span};
 
@@ -16,7 +17,7 @@ pub(in crate::engine::schedule) fn reduce(
     let write = move |index, block: &mut Block| {
         let output = Area::Output.at(piece(0..count, index, chunk));
         let mut value = output;
-        for distance in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
+        for distance in distances(size) {
             let operands = swap_with_sibling(block, size, distance, value);
             match operands {
                 Some((left, right)) if 2 * distance < size => value = block.combine(left, right),

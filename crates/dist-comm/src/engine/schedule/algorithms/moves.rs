@@ -1,5 +1,6 @@
 //! Collectives that only move data. Their elements are bytes.
 
+use super::distances;
 use crate::engine::Parts;
 use crate::engine::collective::piece;
 use crate::engine::schedule::step::{Area, Block, Schedule};
@@ -7,10 +8,6 @@ use crate::engine::schedule::topology::Topology;
 
 /// How many peers an exchange talks to at once.
 const PEERS_AT_ONCE: usize = 16;
-
-fn distances(size: usize) -> impl Iterator<Item = usize> {
-    (0..size.next_power_of_two().ilog2()).map(|level| 1 << level)
-}
 
 /// The dissemination barrier, which also spreads `len` bytes from `root`: its messages include a
 /// binomial tree, so those carry the data in place of a token.

@@ -42,7 +42,7 @@ impl Relay {
     ) -> Schedule<'_> {
         let write = move |index: usize, block: &mut Block| {
             let (owner, round) = (index % self.size, index / self.size);
-            let part = parts.of(owner).start / element_size..parts.of(owner).end / element_size;
+            let part = parts.elements(owner, element_size);
             let own = Area::Input.at(piece(part, round, self.chunk));
             let target = Span { area: Area::Output, start: round * self.chunk, len: own.len };
             self.there_and_back(block, own, target, owner..owner + 1);

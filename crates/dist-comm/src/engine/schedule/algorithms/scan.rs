@@ -1,5 +1,6 @@
 //! Prefix reductions by recursive doubling. Each prefix is folded in the tree order of its own length.
 
+use super::distances;
 use crate::engine::collective::piece;
 use crate::engine::schedule::step::{Area, Block, Schedule};
 
@@ -13,7 +14,7 @@ pub(in crate::engine::schedule) fn scan(
         let (rank, output) = (block.rank, Area::Output.at(piece(0..count, index, chunk)));
         // The fold of this rank's whole subtree, and that of its ranks up to this one.
         let (mut total, mut prefix) = (output, is_inclusive.then_some(output));
-        for distance in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
+        for distance in distances(size) {
             let (partner, is_right) = (rank ^ distance, rank & distance != 0);
             // Only ranks further right ever need the total of the two subtrees.
             let is_total_needed = (rank / (2 * distance) + 1) * 2 * distance < size;

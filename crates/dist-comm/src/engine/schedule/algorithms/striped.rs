@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use crate::engine::Parts;
 use crate::engine::collective::{piece, share};
-use crate::engine::reducer::left_subtree;
 use crate::engine::schedule::step::{Area, Block, Schedule, Span};
 use crate::engine::schedule::topology::{Instruction, Recipe, Topology};
+use crate::reduce::left_subtree;
 
 #[derive(Clone, Copy)]
 pub(in crate::engine::schedule) struct Striped<'a> {
@@ -76,8 +76,7 @@ impl<'a> Striped<'a> {
         element_size: usize,
     ) -> Schedule<'a> {
         let (size, len) = (self.topology.size(), self.stripe_len);
-        let part =
-            move |rank| parts.of(rank).start / element_size..parts.of(rank).end / element_size;
+        let part = move |rank| parts.elements(rank, element_size);
         let write = move |index, block: &mut Block| {
             let stripes: Vec<_> = (0..size)
                 .map(|owner| Stripe { owner, range: piece(part(owner), index, len) })

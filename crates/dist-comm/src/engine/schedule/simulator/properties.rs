@@ -56,11 +56,7 @@ fn shape() -> Reducer<'static> {
 }
 
 fn parts(counts: impl Iterator<Item = usize>) -> Parts {
-    Parts::Ends(
-        counts
-            .scan(0, |end, count| Some(*end + count * WORD).inspect(|next| *end = *next))
-            .collect(),
-    )
+    Parts::of_lengths(counts.map(|count| count * WORD))
 }
 
 impl Case {

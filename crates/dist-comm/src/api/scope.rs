@@ -1,0 +1,82 @@
+//! Nonblocking calls on borrowed buffers. Invariant: a scope ends only when all its tasks are done.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::{Communicator, Nonblocking};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::progress::Task;
+
+/// What a scope knows of the calls that were started in it.
+#[derive(Default)]
+pub(super) struct Scoped {
+    /// Each with the flag that cancels it, if it is a receive.
+    tasks: Mutex<Vec<(Arc<Task>, Arc<AtomicBool>)>>,
+    /// The first error that nobody waited for.
+    pub unclaimed: Mutex<Option<Error>>,
+}
+
+impl Scoped {
+    pub(super) fn add(&self, task: &Arc<Task>, is_cancelled: &Arc<AtomicBool>) {
+        let mut tasks = lock(&self.tasks);
+        // A scope may span a whole run.
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|(task, _)| !task.is_done());
+        }
+        tasks.push((Arc::clone(task), Arc::clone(is_cancelled)));
+    }
+}
+
+impl Communicator {
+    /// Starts calls on borrowed buffers, and returns when all of them are over. A panic in `work` fails
+    /// the communicator, so that unwinding waits for no peer. An error from `work` cancels the receives
+    /// that no message has matched, since their senders may be waiting for what it left undone.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let (right, left) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
+    /// let (edge, mut halo) = ([1.0f64; 8], [0.0f64; 8]);
+    /// world.scope(|scope| {
+    ///     scope.recv(&mut halo, left, 0);
+    ///     scope.send(&edge, right, 0);
+    ///     // ... update the interior ...
+    ///     Ok(())
+    /// })?;
+    /// # assert_eq!(halo, edge);
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    ///
+    /// For an error of your own, return `Ok(Err(..))` and end in `??`. That cancels no receive.
+    ///
+    /// # Errors
+    /// That of `work`, or else that of a call whose request was dropped.
+    pub fn scope<'env, R>(&self, work: impl FnOnce(&Nonblocking<'env>) -> Result<R>) -> Result<R> {
+        let scoped = Arc::new(Scoped::default());
+        // SAFETY: `WaitForAll` waits for every task before this returns, and `work` only borrows it.
+        let scope = unsafe { Nonblocking::new(self, Some(Arc::clone(&scoped))) };
+        let result = {
+            let _wait = WaitForAll(self, &scoped);
+            work(&scope).inspect_err(|_| {
+                let tasks = lock(&scoped.tasks);
+                tasks.iter().for_each(|(_, cancel)| cancel.store(true, Ordering::Relaxed));
+            })
+        };
+        let unclaimed = lock(&scoped.unclaimed).take();
+        result.and_then(|value| unclaimed.map_or(Ok(value), Err))
+    }
+}
+
+/// Ends a scope, however it is left.
+struct WaitForAll<'a>(&'a Communicator, &'a Scoped);
+
+impl Drop for WaitForAll<'_> {
+    fn drop(&mut self) {
+        let mut tasks = std::mem::take(&mut *lock(&self.1.tasks));
+        tasks.retain(|(task, _)| !task.is_done());
+        if std::thread::panicking() && !tasks.is_empty() {
+            self.0.group().fail_by_panic();
+        }
+        tasks.iter().for_each(|(task, _)| self.0.block_on(task.finish()));
+    }
+}

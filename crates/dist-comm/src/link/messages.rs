@@ -1,0 +1,107 @@
+//! The links' face for tagged messages.
+
+use std::sync::Arc;
+
+use super::courier::Courier;
+use super::mail::{Body, Delivery, Receive};
+use super::{
+    Arrival, Broken, Envelope, Filter, Letter, Links, Outcome, Route, Sink, Ticket, link_to,
+};
+use crate::call::ElementType;
+use crate::id::ContextId;
+use crate::process::Member;
+use crate::progress::pace;
+
+impl Links {
+    pub(crate) fn send(&mut self, peer: &Arc<Member>, route: Route, letter: Letter) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        if peer.id == self.own {
+            let Letter { tag, element, source } = letter;
+            let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
+            let arrival = Arrival { envelope, body: Body::Here(source.bytes().to_vec()) };
+            let delivery = self.office.mail.arrive(route.context, arrival);
+            self.deliver(route.context, delivery);
+            self.office.mail.finish(ticket, Outcome::Sent);
+        } else if peer.has_departed() {
+            self.office.mail.sever(ticket, (peer.id, Broken::Closed));
+        } else if self.has_closed(peer, route.context) {
+            self.office.mail.sever(ticket, (peer.id, Broken::Left));
+        } else {
+            let link = link_to(&mut self.links, peer);
+            if link.channel(route.context).courier.lacks_credit(letter.source.len()) {
+                link.pump(&mut self.office, false);
+            }
+            link.channel(route.context).courier.post(ticket, letter, route.window);
+            link.flush(&mut self.office);
+        }
+        pace::news();
+        ticket
+    }
+
+    /// With no `sink`, the outcome is a claim on the message.
+    pub(crate) fn receive(
+        &mut self,
+        context: ContextId,
+        filter: Filter,
+        element: ElementType,
+        sink: Option<Sink>,
+    ) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        let delivery = self.office.mail.post(context, Receive { ticket, filter, element, sink });
+        self.deliver(context, delivery);
+        ticket
+    }
+
+    /// `sink` has the length of the claimed message.
+    pub(crate) fn receive_claimed(
+        &mut self,
+        context: ContextId,
+        arrival: Arrival,
+        sink: Sink,
+    ) -> Ticket {
+        let ticket = self.office.mail.new_ticket();
+        self.deliver(context, Some(Delivery { ticket, sink, arrival }));
+        ticket
+    }
+
+    /// Once this gives the outcome, the transfer holds no loan.
+    pub(crate) fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
+        self.office.mail.collect(ticket)
+    }
+
+    /// Takes back a receive and its loan. Returns false if it has found its message.
+    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: Ticket) -> bool {
+        self.office.mail.withdraw(context, ticket)
+    }
+
+    pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
+        self.office.mail.peek(context, filter)
+    }
+
+    /// Has `peer` say when it closes the communicator. Only the first call does anything.
+    pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
+        let link = link_to(&mut self.links, peer);
+        link.channel(context).courier.inquire();
+        link.flush(&mut self.office);
+    }
+
+    /// Whether `peer` has answered an inquiry, so that all its messages have come.
+    #[inline]
+    pub(crate) fn has_closed(&self, peer: &Member, context: ContextId) -> bool {
+        let channel = self.links.get(&peer.id).and_then(|link| link.channels.get(&context));
+        channel.is_some_and(|channel| channel.courier.peer_has_closed)
+    }
+
+    fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
+        let Some(delivery) = delivery else { return };
+        pace::news();
+        match self.links.get_mut(&delivery.arrival.envelope.from) {
+            Some(link) => {
+                link.channel(context).courier.deliver(delivery, &mut self.office.mail);
+                link.flush(&mut self.office);
+            }
+            // From this process itself.
+            None => Courier::default().deliver(delivery, &mut self.office.mail),
+        }
+    }
+}
