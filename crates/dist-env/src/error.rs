@@ -46,7 +46,9 @@ impl Error {
 pub struct ParseError(String);
 
 impl ParseError {
-    pub(crate) fn new(reason: impl Into<String>) -> Self {
+    /// For the sibling crates' own `FromStr` types.
+    #[doc(hidden)]
+    pub fn new(reason: impl Into<String>) -> Self {
         Self(reason.into())
     }
 }

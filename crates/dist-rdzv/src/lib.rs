@@ -45,6 +45,8 @@ pub use exchange::{Exchange, MAX_EXCHANGE_LEN, StoreExchange};
 pub use file::FileStore;
 pub use join::join;
 pub use memory::MemoryStore;
+#[doc(hidden)]
+pub use pmix::probe_pmix;
 pub use prefix::PrefixStore;
 pub use reserved::declare_exited;
 pub use store::{MAX_KEY_LEN, MAX_VALUE_LEN, Store};

@@ -11,12 +11,28 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use dist_env::Meeting;
+
 use self::library::{Library, Proc, Status};
 use crate::deadline::{run_until, with_grace};
 use crate::{Error, Exchange, Result};
 
 const ERR_UNREACHABLE: Status = -25;
 const ERR_NOT_FOUND: Status = -46;
+
+/// Loads libpmix as joining would: from the folders of `meeting` if that is PMIx, or else the
+/// system's. For `distworld doctor`.
+///
+/// # Errors
+/// [`Error::Protocol`], with the loader's own words.
+#[doc(hidden)]
+pub fn probe_pmix(meeting: Option<&Meeting>) -> Result<()> {
+    let dirs = match meeting {
+        Some(Meeting::Pmix { library_dirs, .. }) => library_dirs.as_slice(),
+        _ => &[],
+    };
+    Library::load(dirs).map(drop).map_err(|error| Error::Protocol(error.to_string()))
+}
 
 pub(crate) struct PmixExchange {
     library: Library,
