@@ -43,6 +43,7 @@ impl fmt::Display for Warning {
 /// A contract, or the lack of one, with the reasons for it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Detection {
     /// The contract, or `None` if this process is no rank.
     pub contract: Option<Contract>,

@@ -3,6 +3,7 @@
 use crate::{Result, Vars, var};
 
 /// How many devices `CUDA_VISIBLE_DEVICES` shows, or `None` if it is not set.
+#[doc(hidden)]
 pub fn visible_devices(vars: &Vars) -> Option<usize> {
     // CUDA stops at the first entry that names no device, such as -1 or Slurm's NoDevFiles.
     let names_device = |entry: &&str| {
@@ -14,10 +15,10 @@ pub fn visible_devices(vars: &Vars) -> Option<usize> {
 
 /// The index, among the devices that this process can see, of the one that it should use.
 ///
-/// `DIST_DEVICE` decides if it is set. Otherwise local ranks take the devices in
-/// `CUDA_VISIBLE_DEVICES` in turn, so a rank that is shown one device takes index 0; without that
-/// variable the index is the local rank. The answer is `None` if no device is visible, or if it
-/// depends on a local rank that is not known.
+/// `DIST_DEVICE` decides if it is set, except that under our supervisor a rank that is shown one
+/// device always takes index 0. Otherwise local ranks take the devices in `CUDA_VISIBLE_DEVICES` in
+/// turn; without that variable the index is the local rank. The answer is `None` if no device is
+/// visible, or if it depends on a local rank that is not known.
 pub fn device_for(local_rank: Option<usize>, vars: &Vars) -> Result<Option<usize>> {
     Ok(match (vars.number(var::DEVICE)?, visible_devices(vars)) {
         // A wrapper script narrowed the list after the supervisor had chosen.

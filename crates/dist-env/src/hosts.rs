@@ -4,13 +4,16 @@ use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::{Contract, Endpoint, Launcher, MAX_WORLD, Meeting, ParseError, Rendezvous, Settings};
+use crate::{
+    Contract, Endpoint, Launcher, MAX_WORLD, Meeting, ParseError, Rendezvous, Settings, json_file,
+};
 
 impl Contract {
     /// The contract that a host file with these rows gives `rank`.
     ///
     /// # Errors
     /// If there is no such rank, or a rank has no address.
+    #[doc(hidden)]
     pub fn from_hosts(
         hosts: Vec<Vec<Endpoint>>,
         rank: usize,
@@ -56,22 +59,10 @@ fn name_of(address: &Endpoint) -> String {
     if address.is_loopback() { "localhost".to_owned() } else { address.host.to_ascii_lowercase() }
 }
 
-/// The rows of a host file, which is blank for one rank. An error names the line.
-pub(crate) fn parse(text: &str) -> Result<Vec<Vec<Endpoint>>, String> {
-    // `mlx.launch` writes a line end even then, so this is a write that failed.
-    if text.is_empty() {
-        return Err("the file is empty; list each rank's addresses in it".to_owned());
-    }
-    if text.trim().is_empty() {
-        return Ok(Vec::new());
-    }
-    match serde_json::from_str::<List<List<Address>>>(text) {
-        Ok(List(rows)) => {
-            Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
-        }
-        Err(error) if error.is_data() => Err(error.to_string()),
-        Err(error) => Err(format!("the file is not JSON: {error}")),
-    }
+/// The rows of a host file. There are none for one rank.
+pub(crate) fn parse(file: &[u8]) -> Result<Vec<Vec<Endpoint>>, String> {
+    let rows = json_file::parse::<List<List<Address>>>(file)?.map_or(Vec::new(), |list| list.0);
+    Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
 }
 
 // The checks run inside visitors, because only there does serde_json know the line.

@@ -24,7 +24,11 @@ mod contract;
 mod detect;
 mod device;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod hosts;
+mod json_file;
 mod launchers;
 mod meeting;
 mod node_list;
@@ -34,12 +38,13 @@ pub mod var;
 mod vars;
 
 pub use contract::{Contract, Launcher, MAX_WORLD};
-pub use detect::{Detection, Warning};
-pub use device::{device_for, visible_devices};
+pub use detect::Warning;
+pub use device::device_for;
 pub use error::{Error, ParseError, Result};
 pub use launchers::is_rank_variable;
 pub use meeting::{Endpoint, Meeting, Rendezvous};
-pub use node_list::{expand_node_list, expand_task_counts};
 pub use rdma::{Cabling, RdmaPort};
 pub use settings::{Backend, JobId, Key, LogLevel, Settings, parse_timeout};
 pub use vars::Vars;
+#[doc(hidden)]
+pub use {detect::Detection, device::visible_devices};

@@ -7,6 +7,9 @@ use std::str::FromStr;
 
 use crate::ParseError;
 
+/// How many ports a [`Meeting::Derived`] tries.
+pub(crate) const DERIVED_PORTS: usize = 8;
+
 /// A host, by name or address, and a port. Written `host:port` or `[::1]:port`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Endpoint {
@@ -166,7 +169,9 @@ impl Meeting {
         let hash = launch.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
         });
-        let ports = (0..8).map(|i| (FIRST + (hash % SPAN + i * 1_123) % SPAN) as u16).collect();
+        let ports = (0..DERIVED_PORTS as u64)
+            .map(|i| (FIRST + (hash % SPAN + i * 1_123) % SPAN) as u16)
+            .collect();
         Self::Derived { host: host.into(), ports, launch, serve }
     }
 }

@@ -8,13 +8,7 @@ const MAX_BYTES: usize = 64 << 20;
 /// Expands a Slurm node list, keeping its order and its zero padding.
 ///
 /// Refuses a list of more than [`MAX_WORLD`] names or 64 MiB.
-///
-/// ```
-/// let nodes = dist_env::expand_node_list("head,gpu[007,009],tail")?;
-/// assert_eq!(nodes, ["head", "gpu007", "gpu009", "tail"]);
-/// # Ok::<(), dist_env::ParseError>(())
-/// ```
-pub fn expand_node_list(list: &str) -> Result<Vec<String>, ParseError> {
+pub(crate) fn expand_node_list(list: &str) -> Result<Vec<String>, ParseError> {
     let patterns = parse_patterns(list)?;
     let (mut names, mut bytes) = (0_usize, 0_usize);
     for pattern in &patterns {
@@ -31,8 +25,7 @@ pub fn expand_node_list(list: &str) -> Result<Vec<String>, ParseError> {
 }
 
 /// Expands Slurm's tasks per node: `3,1(x2)` is 3, 1, 1. Refuses more than [`MAX_WORLD`] nodes.
-#[doc(hidden)]
-pub fn expand_task_counts(list: &str) -> Result<Vec<usize>, ParseError> {
+pub(crate) fn expand_task_counts(list: &str) -> Result<Vec<usize>, ParseError> {
     let malformed = || ParseError::new("expected counts such as 3,1(x2)");
     let mut counts = Vec::new();
     for item in list.split(',').map(str::trim) {
@@ -135,5 +128,76 @@ fn parse_range(text: &str) -> Result<Range, ParseError> {
     match (number(low), number(high)) {
         (Some(first), Some(last)) if first <= last => Ok(Range { first, last, width: low.len() }),
         _ => Err(ParseError::new(format!("[{text:.80}] is no number or rising range"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn node_lists_expand() {
+        let cases = [
+            ("head,gpu[007,009],tail", "head gpu007 gpu009 tail"),
+            (
+                "gpu[08-10,12],r[1-2]n[1-2],login",
+                "gpu08 gpu09 gpu10 gpu12 r1n1 r1n2 r2n1 r2n2 login",
+            ),
+            ("a[9-11]", "a9 a10 a11"),
+            ("a[1-2]-ib, b", "a1-ib a2-ib b"),
+        ];
+        for (list, nodes) in cases {
+            assert_eq!(expand_node_list(list).unwrap().join(" "), nodes);
+        }
+        assert_eq!(expand_node_list("n[1-100000]").unwrap().len(), 100_000);
+        assert_eq!(expand_task_counts("3,1(x2)").unwrap(), [3, 1, 1]);
+    }
+
+    #[test]
+    fn malformed_or_huge_lists_are_refused() {
+        let long_names = format!("{}[1-1000000]", "n".repeat(1000));
+        for list in [
+            "",
+            "a,,b",
+            "a[",
+            "a]",
+            "a[]",
+            "a[2-1]",
+            "a[1-]",
+            "a[x]",
+            "a[[1]]",
+            "a b",
+            "a[0-4294967295]",
+            "a[0-9999][0-9999][0-9999][0-9999][0-9999]",
+            &long_names,
+        ] {
+            assert!(expand_node_list(list).is_err(), "{list:.40}");
+        }
+        for list in ["", "2(x", "2(x0)", "x", "1(x99999999999)", "1(x1048576),1"] {
+            assert!(expand_task_counts(list).is_err(), "{list}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(3),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_compressed_list_expands_to_its_names(
+            groups in prop::collection::vec(("[a-z]{1,3}", 0..1200_u32, 0..4_u32, 1..5_usize), 1..5),
+        ) {
+            let (mut list, mut names) = (Vec::new(), Vec::new());
+            for (stem, first, more, width) in groups {
+                list.push(format!("{stem}[{first:0width$}-{:0width$}]", first + more));
+                names.extend((first..=first + more).map(|number| format!("{stem}{number:0width$}")));
+            }
+            prop_assert_eq!(expand_node_list(&list.join(",")).unwrap(), names);
+        }
     }
 }

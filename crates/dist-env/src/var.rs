@@ -13,8 +13,12 @@ pub struct Variable {
 }
 
 macro_rules! variables {
-    ($($name:ident, $default:literal, $meaning:literal;)*) => {
-        $(#[doc = $meaning] pub const $name: &str = concat!("DIST_", stringify!($name));)*
+    ($($(#[$attribute:meta])* $name:ident, $default:literal, $meaning:literal;)*) => {
+        $(
+            #[doc = $meaning]
+            $(#[$attribute])*
+            pub const $name: &str = concat!("DIST_", stringify!($name));
+        )*
 
         /// Every variable that distworld reads or sets.
         pub const ALL: &[Variable] =
@@ -43,7 +47,10 @@ variables! {
     LOCAL_WORLD, "none", "The number of ranks on this host. The supervisor sets it.";
     NODE, "none", "This host's index in the job. The supervisor sets it.";
     DEVICE, "follows the local rank", "This rank's index among the visible devices.";
-    SUPERVISOR_FD, "none", "The pipe on which a rank tells the supervisor which peer it blames. The supervisor sets it.";
-    SPAWNED, "none", "Marks a child of `spawn`, which has parents to meet. Its root sets it.";
-    TEST_CASE, "none", "The test that this process is a rank of. `distworld::testing` sets it.";
+    #[doc(hidden)]
+    SUPERVISOR_FD, "none", "The pipe on which a rank tells the supervisor which peer it blames. The supervisor sets it. Internal; its form may change.";
+    #[doc(hidden)]
+    SPAWNED, "none", "Marks a child of `spawn`, which has parents to meet. Its root sets it. Internal; its form may change.";
+    #[doc(hidden)]
+    TEST_CASE, "none", "The test that this process is a rank of. `distworld::testing` sets it. Internal; its form may change.";
 }

@@ -17,7 +17,7 @@ pub fn start_logs() {
         Some(LogLevel::Warn) => LevelFilter::WARN,
         Some(LogLevel::Info) => LevelFilter::INFO,
         Some(LogLevel::Debug) => LevelFilter::DEBUG,
-        Some(LogLevel::Trace) => LevelFilter::TRACE,
+        Some(_) => LevelFilter::TRACE,
     };
     let printer = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)

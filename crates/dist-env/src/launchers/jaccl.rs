@@ -4,8 +4,8 @@
 
 use serde_json::Value;
 
-use super::mlx::{listed_in, read_rows};
-use crate::{Cabling, Contract, Endpoint, RdmaPort, Result, Vars};
+use super::mlx::listed_in;
+use crate::{Cabling, Contract, Endpoint, MAX_WORLD, RdmaPort, Result, Vars, json_file};
 
 // Each has two names, and JACCL's own wins.
 pub(super) const RANK: [&str; 2] = ["JACCL_RANK", "MLX_RANK"];
@@ -17,9 +17,8 @@ const RING: [&str; 2] = ["JACCL_RING", "MLX_JACCL_RING"];
 pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<Endpoint>)> {
     let rank_name = vars.first_set(&RANK).unwrap_or(RANK[1]);
     let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, file))?;
-    let rows = read_rows(vars, file)?;
-    let mut contract = listed_in(vars, file, (rank_name, rank), rows.len())?;
-    let matrix = parse_matrix(&rows).map_err(|why| vars.invalid(file, why))?;
+    let matrix = json_file::read(vars, file, parse_matrix)?;
+    let mut contract = listed_in(vars, file, (rank_name, rank), matrix.len())?;
     let prefers_ring = vars.first_set(&RING).is_some();
     contract.cabling =
         matrix.into_iter().nth(rank).map(|towards| Cabling { towards, prefers_ring });
@@ -29,7 +28,13 @@ pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<
     Ok((contract, endpoint))
 }
 
-fn parse_matrix(rows: &[Value]) -> Result<Vec<Vec<Vec<RdmaPort>>>, String> {
+/// The rows of a device file. There are none for one rank.
+pub(crate) fn parse_matrix(file: &[u8]) -> Result<Vec<Vec<Vec<RdmaPort>>>, String> {
+    let rows = match json_file::parse(file)? {
+        None => Vec::new(),
+        Some(Value::Array(rows)) if (1..=MAX_WORLD).contains(&rows.len()) => rows,
+        Some(_) => return Err("expected a JSON list with one entry for each rank".to_owned()),
+    };
     let size = rows.len();
     let parse_row = |(from, row): (usize, &Value)| {
         let cells = row.as_array().filter(|cells| cells.len() == size).ok_or_else(|| {

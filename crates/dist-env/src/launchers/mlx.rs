@@ -1,13 +1,8 @@
 //! `mlx.launch`, whose three backends each describe the world in their own way.
 
-use std::fs::File;
-use std::io::Read;
-
-use serde_json::Value;
-
 use super::{Reading, jaccl, read_endpoint, read_identity, read_size};
 use crate::{
-    Backend, Contract, Endpoint, Launcher, MAX_WORLD, Meeting, Rendezvous, Result, Vars, hosts,
+    Backend, Contract, Endpoint, Launcher, Meeting, Rendezvous, Result, Vars, hosts, json_file,
 };
 
 const RANK: &str = "MLX_RANK";
@@ -24,8 +19,6 @@ pub(super) const VARIABLES: &[&str] = &[
     jaccl::COORDINATOR[0],
     jaccl::COORDINATOR[1],
 ];
-
-const MAX_FILE_BYTES: u64 = 16 << 20;
 
 pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
     let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
@@ -60,8 +53,7 @@ pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
 }
 
 fn ring(vars: &Vars, rank: usize) -> Result<Reading> {
-    let hosts = hosts::parse(&read_text(vars, HOST_FILE)?);
-    let hosts = hosts.map_err(|why| vars.invalid(HOST_FILE, why))?;
+    let hosts = json_file::read(vars, HOST_FILE, hosts::parse)?;
     let mut contract = listed_in(vars, HOST_FILE, (RANK, rank), hosts.len())?;
     let meeting = contract.place_among(hosts);
     Ok(Reading::rank(contract, Ok(meeting)))
@@ -83,34 +75,4 @@ pub(super) fn listed_in(
         return Err(vars.invalid(WORLD, format!("{file} lists {rows} ranks")));
     }
     Ok(Contract::new(Launcher::Mlx, rank, Some(world)))
-}
-
-/// The text of the file that `name` points to.
-fn read_text(vars: &Vars, name: &'static str) -> Result<String> {
-    let path = vars.text(name)?.unwrap_or_default();
-    let mut bytes = Vec::new();
-    let length = File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| vars.invalid(name, format!("cannot read this file: {error}")))?;
-    if length as u64 > MAX_FILE_BYTES {
-        return Err(vars.invalid(name, format!("the file is over {} MiB", MAX_FILE_BYTES >> 20)));
-    }
-    let text = str::from_utf8(&bytes).map_err(|error| {
-        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-        vars.invalid(name, format!("line {line} is not UTF-8 text; save the file as UTF-8"))
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// The rows of the JSON list in the file that `name` points to. For one rank the file is blank.
-pub(super) fn read_rows(vars: &Vars, name: &'static str) -> Result<Vec<Value>> {
-    let text = read_text(vars, name)?;
-    if text.trim().is_empty() {
-        return Ok(Vec::new());
-    }
-    match serde_json::from_str(&text) {
-        Ok(Value::Array(rows)) if (1..=MAX_WORLD).contains(&rows.len()) => Ok(rows),
-        Ok(_) => Err(vars.invalid(name, "expected a JSON list with one entry for each rank")),
-        Err(error) => Err(vars.invalid(name, format!("the file is not JSON: {error}"))),
-    }
 }

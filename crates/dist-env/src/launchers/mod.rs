@@ -4,7 +4,7 @@
 //! launchers use the same names.
 
 mod hydra;
-mod jaccl;
+pub(crate) mod jaccl;
 mod mlx;
 mod open_mpi;
 mod own;
@@ -126,8 +126,17 @@ fn read_local(
         (_, Some(local), Some(world)) if local > world => {
             Err(vars.invalid(world_name, format!("this is more than the whole world of {world}")))
         }
-        _ => Ok(()),
+        _ => check_local_rank(contract, vars, rank_name),
     }
+}
+
+/// Bounds the local rank where no local world does. A world of one ignores its local rank.
+fn check_local_rank(contract: &Contract, vars: &Vars, name: &'static str) -> Result<()> {
+    let world = contract.world.unwrap_or(MAX_WORLD);
+    if world > 1 && contract.local_rank.is_some_and(|rank| rank >= world) {
+        return Err(vars.invalid(name, format!("a local rank must be below the world of {world}")));
+    }
+    Ok(())
 }
 
 fn read_endpoint(

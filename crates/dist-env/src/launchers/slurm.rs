@@ -1,12 +1,10 @@
 //! A step that `srun` started. A batch script or a salloc shell has some of the same variables,
 //! but is no rank.
 
-use super::{Reading, pmi_fd, pmix, read_identity};
-use crate::meeting::parse_port;
-use crate::{
-    Contract, JobId, Launcher, Meeting, ParseError, Result, Vars, expand_node_list,
-    expand_task_counts,
-};
+use super::{Reading, check_local_rank, pmi_fd, pmix, read_identity};
+use crate::meeting::{DERIVED_PORTS, parse_port};
+use crate::node_list::{expand_node_list, expand_task_counts};
+use crate::{Contract, JobId, Launcher, Meeting, ParseError, Result, Vars};
 
 const RANK: &str = "SLURM_PROCID";
 const WORLD: &str = "SLURM_STEP_NUM_TASKS";
@@ -61,6 +59,7 @@ pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
     {
         return Err(vars.invalid(LOCAL_RANK, format!("this node has only {local} tasks")));
     }
+    check_local_rank(&contract, vars, LOCAL_RANK)?;
 
     let launch = vars.text("SLURM_JOB_ID")?.map(|job| format!("slurm-{job}.{step}"));
     contract.job_id = launch.as_deref().and_then(JobId::lossy);
@@ -107,7 +106,7 @@ fn first_ports(list: &str) -> Result<Vec<u16>, ParseError> {
     let mut ports = Vec::new();
     for range in list.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        ports.extend((parse_port(first)?..=parse_port(last)?).take(8 - ports.len()));
+        ports.extend((parse_port(first)?..=parse_port(last)?).take(DERIVED_PORTS - ports.len()));
     }
     if ports.is_empty() { Err(ParseError::new("this names no port")) } else { Ok(ports) }
 }

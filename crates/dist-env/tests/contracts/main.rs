@@ -1,6 +1,6 @@
 //! Contracts from real launchers' environments, and from hand-made ones.
 
 mod captures;
-mod lists;
+mod files;
 mod rdma;
 mod typed;

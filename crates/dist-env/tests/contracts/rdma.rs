@@ -35,7 +35,9 @@ fn a_rank_gets_its_own_row() {
         assert_eq!(row(&found), ["", "a0 a1", "", "b:2"]);
         assert!(!found.cabling.unwrap().prefers_ring);
     }
-    assert_eq!(detect("[[null]]", &MLX).unwrap().world, Some(1));
+    for alone in ["[[null]]", "\n"] {
+        assert_eq!(detect(alone, &MLX).unwrap().world, Some(1));
+    }
 }
 
 #[test]
@@ -77,6 +79,8 @@ fn a_half_set_contract_names_what_is_missing() {
 #[test]
 fn a_faulty_matrix_is_explained() {
     for (matrix, message) in [
+        ("", "the file is empty"),
+        ("[]", "one entry for each rank"),
         (r#"[[null, "a"], ["b"]]"#, "the row of rank 1: expected a list of 2 entries"),
         (r#"[[null, 3], ["b", null]]"#, "the entry of rank 0 for rank 1: expected null"),
         (r#"[[null, "a"], ["", null]]"#, "the entry of rank 1 for rank 0: \"\""),

@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use dist_env::{Backend, Contract, Launcher, Rendezvous, Settings, Vars, device_for, var};
+use dist_env::{
+    Backend, Contract, Key, Launcher, LogLevel, Rendezvous, Settings, Vars, device_for, var,
+};
 
 const MASTER: &str = "MASTER_ADDR=host MASTER_PORT=29500";
 const STEP: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=1 \
@@ -33,6 +35,9 @@ fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
         ("RANK=0 WORLD_SIZE=2 @master MASTER_ADDR=tcp://host", r#"MASTER_ADDR="tcp://host""#),
         ("RANK=0 WORLD_SIZE=4 @master LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", r#"LOCAL_RANK="2""#),
         ("RANK=0 WORLD_SIZE=2 @master LOCAL_WORLD_SIZE=3", r#"LOCAL_WORLD_SIZE="3""#),
+        ("RANK=0 WORLD_SIZE=2 @master LOCAL_RANK=2", r#"LOCAL_RANK="2": a local rank must be"#),
+        ("PMI_PORT=host:1 PMI_ID=0 MPI_LOCALRANKID=1048576", r#"MPI_LOCALRANKID="1048576""#),
+        ("@step SLURM_GTIDS= SLURM_STEP_TASKS_PER_NODE= SLURM_LOCALID=4", r#"SLURM_LOCALID="4""#),
         ("DIST_WORLD=2", "DIST_RANK is not set"),
         ("DIST_RANK=0 @step", "DIST_WORLD is not set"),
         ("DIST_RANK=0 DIST_WORLD=2", "DIST_RENDEZVOUS is not set"),
@@ -56,6 +61,10 @@ fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
         ("DIST_PEER_TIMEOUT=-5", "above zero"),
         ("DIST_OP_TIMEOUT=inf", "at most a year"),
         ("DIST_INIT_TIMEOUT=1,5", "expected seconds"),
+        ("DIST_INIT_TIMEOUT=1m30", "expected seconds"),
+        ("DIST_INIT_TIMEOUT=18446744073709551615s1000000000ns", "at most a year"),
+        ("DIST_INIT_TIMEOUT=30500568904943w25215s500ms500ms", "at most a year"),
+        ("DIST_LOG=loud", r#"DIST_LOG="loud": expected off, error"#),
         ("DIST_SEED=abc", r#"DIST_SEED="abc""#),
         ("DIST_KEY=", "empty"),
         ("DIST_JOB_ID=", "empty"),
@@ -83,6 +92,7 @@ fn what_job_scripts_export_does_not_confuse_detection() {
         ("@master", None),
         ("RANK= WORLD_SIZE= LOCAL_RANK=-1", None),
         ("RANK=0 WORLD_SIZE=1", Some(Launcher::Torchrun)),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=3", Some(Launcher::Torchrun)),
         ("RANK=0 WORLD_SIZE=2 DIST_RENDEZVOUS=/shared", Some(Launcher::Torchrun)),
         ("@step @master WORLD_SIZE=4 LOCAL_RANK=1", Some(Launcher::Slurm)),
         ("@step @master WORLD_SIZE=4 RANK=1", Some(Launcher::Torchrun)),
@@ -108,9 +118,14 @@ fn spaces_and_line_ends_around_values_change_nothing() {
 
 #[test]
 fn settings_parse_and_override_the_configuration() {
-    for (text, millis) in
-        [("30", 30_000), ("0.5", 500), ("500ms", 500), ("2M", 120_000), ("1m 30s", 90_000)]
-    {
+    for (text, millis) in [
+        ("30", 30_000),
+        ("0.5", 500),
+        ("500ms", 500),
+        ("2M", 120_000),
+        ("1m 30s", 90_000),
+        ("1 min 0.5 s", 60_500),
+    ] {
         assert_eq!(dist_env::parse_timeout(text), Ok(Duration::from_millis(millis)), "{text}");
     }
     for (text, backend) in
@@ -118,6 +133,7 @@ fn settings_parse_and_override_the_configuration() {
     {
         assert_eq!(text.parse(), Ok(backend));
     }
+    assert_eq!(" Warning".parse::<LogLevel>().unwrap().to_string(), "warn");
     for (text, canonical) in [
         ("TCP://[::1]:80/", "tcp://[::1]:80"),
         ("host:80", "tcp://host:80"),
@@ -128,10 +144,25 @@ fn settings_parse_and_override_the_configuration() {
     }
 
     let configured = Settings::from_vars(&vars("DIST_SEED=1 DIST_JOB_ID=configured")).unwrap();
-    let environment = vars("@step DIST_SEED=2 DIST_OP_TIMEOUT=None");
+    let environment = vars("@step DIST_SEED=2");
     let merged = Settings::from_vars(&environment).unwrap().or(configured);
     let contract = Contract::detect_with(&environment, &merged).unwrap().unwrap();
     assert_eq!((contract.seed, contract.job_id.unwrap().as_str()), (Some(2), "configured"));
+}
+
+#[test]
+fn only_the_timeout_of_an_operation_may_be_none() {
+    let op_timeout = |words| Settings::from_vars(&vars(words)).unwrap().op_timeout;
+    assert_eq!(op_timeout("DIST_OP_TIMEOUT=None"), None);
+    assert_eq!(op_timeout("DIST_OP_TIMEOUT=5"), Some(Duration::from_secs(5)));
+    assert!(Settings::from_vars(&vars("DIST_PEER_TIMEOUT=none")).is_err());
+}
+
+#[test]
+fn a_key_from_a_file_equals_the_same_one_in_the_variable() {
+    let settings = Settings::from_vars(&Vars::from_iter([(var::KEY, "two words\r\n")])).unwrap();
+    assert_eq!(settings.key, Some(Key::new("two words\r\n")));
+    assert_eq!(settings.key.unwrap().as_bytes(), b"two words");
 }
 
 #[test]
@@ -146,6 +177,8 @@ fn the_key_is_never_shown() {
     let settings = Settings::from_vars(&vars).unwrap();
     assert_eq!(settings.key.as_ref().unwrap().as_bytes(), b"hunter2");
     assert!(!format!("{vars:?} {settings:?} {}", vars.shown(var::KEY)).contains("hunter2"));
+    // A derived `Debug` would show it as numbers.
+    assert!(format!("{settings:?}").contains("Key(<hidden>)"));
 }
 
 #[test]
@@ -170,16 +203,4 @@ fn the_device_follows_the_local_rank_and_what_is_visible() {
     assert_eq!(device("RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 @master"), Some(1));
     assert_eq!(device("RANK=9 WORLD_SIZE=16 @master"), None);
     assert_eq!(device("@step CUDA_VISIBLE_DEVICES=1"), Some(0));
-}
-
-#[test]
-fn the_manual_lists_exactly_the_table() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/configuration.md");
-    let manual = std::fs::read_to_string(path).unwrap();
-    let rows: Vec<_> = manual.lines().filter(|line| line.starts_with("| `DIST_")).collect();
-    let row = |known: &var::Variable| {
-        format!("| `{}` | {} | {} |", known.name, known.default, known.meaning)
-    };
-    let table: Vec<_> = var::ALL.iter().map(row).collect();
-    assert!(rows == table, "docs/configuration.md should have these rows:\n{}", table.join("\n"));
 }

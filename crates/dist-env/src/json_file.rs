@@ -1,0 +1,48 @@
+//! The JSON files that `mlx.launch` names, each a list with one entry for each rank.
+
+use std::fs::File;
+use std::io::Read;
+
+use serde::de::DeserializeOwned;
+
+use crate::{Result, Vars};
+
+const MAX_BYTES: u64 = 16 << 20;
+
+/// What `decode` makes of the file that the variable `name` points to.
+pub(crate) fn read<T>(
+    vars: &Vars,
+    name: &'static str,
+    decode: fn(&[u8]) -> Result<T, String>,
+) -> Result<T> {
+    let path = vars.text(name)?.unwrap_or_default();
+    let mut bytes = Vec::new();
+    let length = File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| vars.invalid(name, format!("cannot read this file: {error}")))?;
+    if length as u64 > MAX_BYTES {
+        return Err(vars.invalid(name, format!("the file is over {} MiB", MAX_BYTES >> 20)));
+    }
+    decode(&bytes).map_err(|why| vars.invalid(name, why))
+}
+
+/// A file's JSON, or `None` if it is blank, as it is for one rank. An error names the line.
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, String> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        format!("line {line} is not UTF-8 text; save the file as UTF-8")
+    })?;
+    let text = text.trim_start_matches('\u{feff}');
+    // `mlx.launch` writes a line end even for one rank, so this is a write that failed.
+    if text.is_empty() {
+        return Err("the file is empty; it needs one entry for each rank".to_owned());
+    }
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    match serde_json::from_str(text) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.is_data() => Err(error.to_string()),
+        Err(error) => Err(format!("the file is not JSON: {error}")),
+    }
+}
