@@ -135,6 +135,7 @@ pub enum Meeting {
     AgentStore(Endpoint),
     /// The launcher gave no port, so one rank serves on the first free one of several that every
     /// rank works out alike.
+    #[non_exhaustive]
     Derived {
         /// The serving rank's host.
         host: String,

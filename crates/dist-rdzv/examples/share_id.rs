@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use dist_env::{Contract, Settings, Vars};
+use dist_rdzv::dist_env::{Contract, Settings, Vars};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let vars = Vars::from_process();

@@ -50,11 +50,11 @@ pub fn check_store<S: Store>(connect: impl Fn() -> S + Sync) {
 pub fn check_exchange(exchange: &mut dyn Exchange) {
     let (rank, size) = (exchange.rank(), exchange.size());
     assert!(rank < size, "the rank is below the size");
-    // Every byte value, lengths that differ by rank, and both sides of the points where PMI splits.
+    // Every byte value, lengths that differ by rank, both sides of where PMI splits, and the limit.
     let value = |rank: usize, length: usize| -> Vec<u8> {
         (0..length + rank % 3).map(|index| (index * 7 + rank + length) as u8).collect()
     };
-    for length in [0, 1, 254, 4094] {
+    for length in [0, 1, 254, 4094, MAX_EXCHANGE_LEN - 2] {
         let values = exchange.all_gather(&value(rank, length), later()).expect("all_gather");
         let expected: Vec<_> = (0..size).map(|rank| value(rank, length)).collect();
         assert!(values == expected, "values of about {length} bytes arrive whole, in rank order");

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 /// What a request that waits for nobody is still allowed once its deadline has passed.
 const GRACE: Duration = Duration::from_secs(2);
+/// The longest that dropping an exchange waits for others to finish with it.
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
 pub(crate) fn with_grace(deadline: Instant) -> Instant {
     deadline.max(Instant::now() + GRACE)

@@ -85,8 +85,12 @@ pub enum Error {
         /// Which side has a key.
         detail: &'static str,
     },
-    /// The store went away while it was in use.
-    #[error("the store at {0} is gone; the process that held it has ended or given up")]
+    /// The store went away while it was in use, or a TCP store refused a request, which its
+    /// protocol can only do by hanging up.
+    #[error(
+        "the store at {0} is gone, as the process that held it has ended or given up; or it hung \
+         up on a request past its limits, or on an add to a key that holds no number"
+    )]
     Closed(String),
     /// The caller asked for something that no store can do, such as a value past the limit.
     #[error("{0}")]
@@ -109,13 +113,17 @@ pub enum Error {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Warning {
-    /// A store without a key listens at this address, which other hosts can reach.
-    OpenStore(SocketAddr),
+    /// A store without a key listens where other hosts can reach it.
+    #[non_exhaustive]
+    OpenStore {
+        /// Where it listens.
+        address: SocketAddr,
+    },
 }
 
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::OpenStore(address) = self;
+        let Self::OpenStore { address } = self;
         write!(
             f,
             "the job's store listens on {address} without a key, so anybody who can reach it may \
@@ -128,6 +136,12 @@ impl Error {
     /// An [`Error::Io`]. A user's own store can wrap any error in one with [`io::Error::other`].
     pub fn io(doing: impl Into<String>, cause: io::Error) -> Self {
         Self::Io { doing: doing.into(), cause: Arc::new(cause) }
+    }
+
+    /// An [`Error::Missing`], with which a user's own exchange names the ranks that never came.
+    pub fn missing(mut ranks: Vec<usize>, size: usize) -> Self {
+        ranks.sort_unstable();
+        Self::Missing { ranks, refused: Vec::new(), size }
     }
 
     /// The first rank at fault, where one is known.

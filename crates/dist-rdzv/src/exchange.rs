@@ -3,8 +3,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use crate::generation::Generation;
-use crate::{Error, PrefixStore, Result, Store};
+use crate::{Error, Result, Store};
 
 /// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
 pub const MAX_EXCHANGE_LEN: usize = 64 << 10;
@@ -22,7 +21,12 @@ pub trait Exchange: Send {
     /// The number of ranks.
     fn size(&self) -> usize;
 
-    /// Every rank's value in rank order. Called a few times per join, with values under 4 KiB.
+    /// Every rank's value in rank order. Joining a communicator calls this a few times, with values
+    /// under 4 KiB.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a value of over [`MAX_EXCHANGE_LEN`] bytes. At the deadline,
+    /// [`Error::missing`] if the absent ranks are known, and otherwise [`Error::Timeout`].
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>>;
 
     /// Returns once every rank has called it.
@@ -40,6 +44,8 @@ pub trait Exchange: Send {
 #[derive(Debug)]
 pub struct StoreExchange<S> {
     store: S,
+    /// Starts every key.
+    prefix: String,
     rank: usize,
     size: usize,
     round: u64,
@@ -47,23 +53,14 @@ pub struct StoreExchange<S> {
 
 impl<S: Store> StoreExchange<S> {
     /// An exchange over a store that no earlier exchange has used. If one may have, use
-    /// [`fresh`](Self::fresh).
+    /// [`fresh`](Self::fresh): a rank that finds another value under its own key fails, but one
+    /// that repeats its old value cannot tell, and may read the others' old ones.
     pub fn new(store: S, rank: usize, size: usize) -> Self {
-        Self { store, rank, size, round: 0 }
+        Self::below(String::new(), store, rank, size)
     }
 
-    /// An exchange over a store that may hold the keys of earlier runs of `job`, crashed ones
-    /// included. Waits for all ranks, which agree on a namespace that nobody has used.
-    pub fn fresh(
-        mut store: S,
-        job: &str,
-        rank: usize,
-        size: usize,
-        deadline: Instant,
-    ) -> Result<StoreExchange<PrefixStore<S>>> {
-        let mut generation = Generation::new(job, rank, size)?;
-        generation.agree(&mut store, deadline)?;
-        Ok(generation.exchange(store))
+    pub(crate) fn below(prefix: String, store: S, rank: usize, size: usize) -> Self {
+        Self { store, prefix, rank, size, round: 0 }
     }
 
     /// Publishes `value`, waits for everybody's, and returns their keys.
@@ -71,9 +68,9 @@ impl<S: Store> StoreExchange<S> {
         check_rank(self.rank, self.size)?;
         check_value(value)?;
         self.round += 1;
-        let keys: Vec<_> = (0..self.size).map(|rank| format!("{}/{rank}", self.round)).collect();
-        // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
-        self.store.set(&keys[self.rank], &[b"=", value].concat(), deadline)?;
+        let key = |rank| format!("{}{}/{rank}", self.prefix, self.round);
+        let keys: Vec<_> = (0..self.size).map(key).collect();
+        self.publish(&keys[self.rank], value, deadline)?;
         match self.store.wait(&keys, deadline) {
             Err(Error::Timeout(what)) => {
                 let found =
@@ -93,11 +90,23 @@ impl<S: Store> StoreExchange<S> {
         Ok(keys)
     }
 
-    fn check_present(&self, absent: Vec<usize>) -> Result<()> {
-        if absent.is_empty() {
-            return Ok(());
+    /// Overwrites nothing, so that a used store is noticed, and rank 0's mark of absence stands.
+    fn publish(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
+        // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
+        let mine = [b"=", value].concat();
+        match self.store.compare_set(key, b"", &mine, deadline)? {
+            found if found == mine => Ok(()),
+            found if found == ABSENT => self.check_present(vec![self.rank]),
+            _ => Err(Error::Invalid(format!(
+                "the store already has a value of rank {}: that rank was started twice, or an \
+                 earlier exchange used this store (see StoreExchange::fresh)",
+                self.rank
+            ))),
         }
-        Err(Error::Missing { ranks: absent, refused: Vec::new(), size: self.size })
+    }
+
+    fn check_present(&self, absent: Vec<usize>) -> Result<()> {
+        if absent.is_empty() { Ok(()) } else { Err(Error::missing(absent, self.size)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Feeds arbitrary bytes to each decoder, for the fuzz targets. Not part of a normal build.
 
-use std::io::{BufReader, Write};
+use std::io::Write;
 use std::net::{Ipv4Addr, Shutdown};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -11,8 +11,8 @@ use socket2::Socket;
 
 use crate::link::Link;
 use crate::pmi::PmiExchange;
-use crate::tcp::sessions::Sessions;
-use crate::tcp::wire::{MAGIC, Request};
+use crate::stores::tcp::sessions::Sessions;
+use crate::stores::tcp::wire::{MAGIC, Request};
 use crate::{Access, Exchange, Store, StoreExchange, TcpStore, reserved};
 
 fn deadline() -> Instant {
@@ -61,11 +61,11 @@ pub fn store_replies(data: &[u8]) {
         let mut link = Link::new(socket, deadline());
         if choice % 4 == 0 {
             let access = Access::job("job", Some(Key::new("key")));
-            let greeted = crate::tcp::dial::greet(&mut link, &access, true);
+            let greeted = crate::stores::tcp::dial::greet(&mut link, &access, true);
             return assert!(greeted.is_err(), "a server without the key was believed");
         }
         let ip = Ipv4Addr::LOCALHOST.into();
-        let mut store = TcpStore::new(BufReader::new(link), (ip, 1).into(), ip);
+        let mut store = TcpStore::new(link, (ip, 1).into(), ip);
         if choice % 4 == 1 {
             let _ = store.delete("key", deadline());
             let _ = store.compare_set("key", b"old", b"new", deadline());
@@ -84,7 +84,7 @@ pub fn pmi_lines(data: &[u8]) {
         with_replies(replies, |socket| {
             let pmi = PmiExchange::new(socket, 1, 3, deadline()).init(deadline());
             let _ = pmi.and_then(|pmi| {
-                crate::reunion::FirstMeeting::new(pmi, None).all_gather(b"", deadline())
+                crate::join::reunion::FirstMeeting::new(pmi, None).all_gather(b"", deadline())
             });
         });
     }

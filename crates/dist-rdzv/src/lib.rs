@@ -7,7 +7,7 @@
 //!
 //! ```no_run
 //! use std::time::{Duration, Instant};
-//! use dist_env::{Contract, Vars};
+//! use dist_rdzv::dist_env::{Contract, Vars};
 //!
 //! let contract = Contract::detect(&Vars::from_process())?.ok_or("no launcher started this")?;
 //! let deadline = Instant::now() + Duration::from_secs(60);
@@ -23,40 +23,30 @@ pub mod conformance;
 mod deadline;
 mod error;
 mod exchange;
-mod file;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod generation;
 mod join;
 mod link;
-mod memory;
 mod pmi;
 mod pmix;
-mod prefix;
 mod reserved;
-mod reunion;
-mod slurm;
-mod store;
-mod tcp;
+mod stores;
 
+pub use dist_env;
 pub use error::{Error, Result, Warning};
 pub use exchange::{Exchange, MAX_EXCHANGE_LEN, StoreExchange};
-pub use file::FileStore;
 pub use join::join;
-pub use memory::MemoryStore;
+pub use stores::tcp::{Access, TcpServer, TcpStore};
+pub use stores::{FileStore, MAX_KEY_LEN, MAX_VALUE_LEN, MemoryStore, PrefixStore, Store};
 #[doc(hidden)]
-pub use pmix::probe_pmix;
-pub use prefix::PrefixStore;
-pub use reserved::declare_exited;
-pub use store::{MAX_KEY_LEN, MAX_VALUE_LEN, Store};
-pub use tcp::{Access, TcpServer, TcpStore};
+pub use {pmix::probe_pmix, reserved::declare_exited};
 
 /// For dist-comm's MLX ring, which dials the same addresses. No part of the stable API.
 #[doc(hidden)]
 pub mod dial {
     pub use crate::deadline::Backoff;
-    pub use crate::tcp::dial::{greeting, open, resolve};
+    pub use crate::stores::tcp::dial::{greeting, open, resolve};
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use crate::{Error, Result, Store};
+use crate::{Error, Result, Store, TcpStore};
 
 /// Ranks that are joining keep their keys below this.
 pub(crate) const JOIN: &str = "/distworld/join/";
@@ -32,7 +32,7 @@ pub(crate) fn refused(rank: usize) -> String {
 /// [`Error::Exited`], which quotes `how`. Nothing else is affected, so a supervisor may call this
 /// for every rank that ends, without knowing whether it had joined. The first declaration stands.
 pub fn declare_exited(
-    store: &mut (impl Store + ?Sized),
+    store: &mut TcpStore,
     rank: usize,
     how: &str,
     deadline: Instant,

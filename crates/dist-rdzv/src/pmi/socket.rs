@@ -8,7 +8,7 @@ use dist_env::Endpoint;
 use socket2::{Socket, Type};
 
 use crate::deadline::time_left;
-use crate::tcp::dial;
+use crate::stores::tcp::dial;
 use crate::{Error, Result};
 
 /// A copy of `PMI_FD`. The original is left open, since we do not own it, but no child inherits it.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::{Line, PmiExchange};
 use crate::conformance::check_exchange;
-use crate::reunion::FirstMeeting;
+use crate::join::reunion::FirstMeeting;
 use crate::{Error, Exchange};
 
 fn later() -> Instant {

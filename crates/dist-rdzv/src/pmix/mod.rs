@@ -14,7 +14,7 @@ use std::time::Instant;
 use dist_env::Meeting;
 
 use self::library::{Library, Proc, Status};
-use crate::deadline::{run_until, with_grace};
+use crate::deadline::{LINGER, run_until, with_grace};
 use crate::{Error, Exchange, Result};
 
 const ERR_UNREACHABLE: Status = -25;
@@ -141,7 +141,7 @@ impl Exchange for PmixExchange {
         }
         self.round += 1;
         self.gather(value, deadline).map_err(|error| {
-            let missing = |ranks| Error::Missing { ranks, refused: Vec::new(), size: self.size };
+            let missing = |ranks| Error::missing(ranks, self.size);
             let absent = matches!(error, Error::Timeout(_)).then(|| self.absent()).flatten();
             self.failure.insert(absent.map_or(error, missing)).clone()
         })
@@ -152,7 +152,7 @@ impl Drop for PmixExchange {
     fn drop(&mut self) {
         if self.failure.is_none() {
             let library = self.library;
-            let _ = run_until(Instant::now() + crate::join::LINGER, move || library.finalize());
+            let _ = run_until(Instant::now() + LINGER, move || library.finalize());
         }
     }
 }

@@ -33,7 +33,7 @@ fn memory() {
 #[test]
 fn file() {
     let parent = tempfile::tempdir().unwrap();
-    check(|| FileStore::open(&parent, &"job".parse().unwrap()).unwrap());
+    check(|| FileStore::open(&parent, "job").unwrap());
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn entries(folder: &Path) -> Vec<String> {
 }
 
 fn open(parent: &Path) -> dist_rdzv::Result<FileStore> {
-    FileStore::open(parent, &"job".parse().unwrap())
+    FileStore::open(parent, "job")
 }
 
 fn url(parent: &Path) -> String {
@@ -42,6 +42,16 @@ fn an_interrupted_removal_is_finished_by_the_same_job_only() {
     });
     open(parent.path()).unwrap().remove().unwrap();
     assert_eq!(entries(parent.path()), [theirs], "{ours} should be gone");
+}
+
+#[test]
+fn a_name_that_is_no_job_id_is_refused() {
+    let parent = tempfile::tempdir().unwrap();
+    for job in ["", "..", "a/b"] {
+        let error = FileStore::open(&parent, job).unwrap_err();
+        assert!(error.to_string().starts_with(&format!("{job:?}: a job id cannot")), "{error}");
+    }
+    assert_eq!(entries(parent.path()), [""; 0]);
 }
 
 #[test]

@@ -132,10 +132,10 @@ fn a_derived_meeting_passes_over_busy_ports() {
     let ports = vec![other_step.local_addr().port(), free_address().port()];
     on_ranks(0..3, |rank| {
         let mut contract = Contract::detect(&rank_vars(rank, 3, "/unused")).unwrap().unwrap();
-        let (host, launch) = ("localhost".into(), "slurm-7.1".into());
         // Under srun the rank that serves need not be rank 0.
-        contract.meeting =
-            Meeting::Derived { host, ports: ports.clone(), launch, serve: rank == 2 };
+        contract.meeting = Meeting::derived("localhost", "slurm-7.1", rank == 2);
+        let Meeting::Derived { ports: derived, .. } = &mut contract.meeting else { unreachable!() };
+        derived.clone_from(&ports);
         assert_one_world(&mut *dist_rdzv::join(&contract, None, later(), drop).unwrap(), "step");
     });
 }
@@ -167,7 +167,7 @@ fn a_loopback_address_binds_only_loopback() {
 
 #[test]
 fn rank_0_serves_under_an_alias_that_it_does_not_know_and_warns_without_a_key() {
-    for key in [None, Some(Key::new("secret"))] {
+    for (key, expected) in [(None, 1), (Some(Key::new(" ")), 1), (Some(Key::new("secret")), 0)] {
         let port = free_address().port();
         let warnings = on_ranks(0..2, |rank| {
             // The alias is no valid DNS name, so a lookup would fail without asking any server.
@@ -178,7 +178,7 @@ fn rank_0_serves_under_an_alias_that_it_does_not_know_and_warns_without_a_key() 
             assert_one_world(&mut *exchange.unwrap(), "alias");
             warnings
         });
-        assert_eq!(warnings, [usize::from(key.is_none()), 0]);
+        assert_eq!(warnings, [expected, 0]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The stores, through their public interface, on real sockets and folders. Ranks are threads.
 
 mod conformance;
+mod exchange;
 mod folder;
 mod joining;
 mod restarts;

@@ -132,3 +132,17 @@ fn a_finishing_server_serves_its_clients_until_they_leave() {
     drop(store);
     finishing.join().unwrap();
 }
+
+#[test]
+fn a_server_may_linger_without_limit() {
+    loopback_server(Access::open()).finish(Duration::MAX);
+}
+
+#[test]
+fn a_refused_request_is_not_only_blamed_on_the_servers_end() {
+    let server = loopback_server(Access::open());
+    let mut store = server.connect(later()).unwrap();
+    store.set("key", b"text", later()).unwrap();
+    let error = store.add("key", 1, later()).unwrap_err();
+    assert!(error.to_string().contains("a key that holds no number"), "{error}");
+}

@@ -61,7 +61,8 @@ fn the_key_never_travels_and_a_recording_is_worthless() {
     for bytes in [&from_client, &from_server] {
         assert!(!bytes.windows(SECRET.len()).any(|window| window == SECRET.as_bytes()));
     }
-    assert!(!format!("{server:?}").contains("horse"));
+    let shown = format!("{server:?}");
+    assert!(shown.contains("Key(<hidden>)") && !shown.contains("horse"), "{shown}");
 
     read_until_closed(raw_client(&server, &from_client));
     assert_eq!(server.connect(later()).unwrap().add("visits", 0, later()).unwrap(), 1);
@@ -102,6 +103,7 @@ fn a_key_mismatch_is_reported_at_once_with_the_side_that_lacks_one() {
         (key("one"), key("two"), "both have one"),
         (key("one"), None, "this process has none"),
         (None, key("two"), "the store has none"),
+        (key(""), key("two"), "the store has none"),
     ];
     for (servers, clients, detail) in cases {
         let server = loopback_server(Access::job("job", servers));

@@ -4,11 +4,11 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use crate::deadline::run_until;
-use crate::tcp::dial::resolve;
+use crate::stores::tcp::dial::resolve;
 
 /// The node's `NodeAddr`, if its name does not resolve. The controller is asked only then, because
 /// a request from every rank of a large job would burden it.
-pub(crate) fn address_of_label(node: &str, deadline: Instant) -> Option<String> {
+pub(super) fn address_of_label(node: &str, deadline: Instant) -> Option<String> {
     resolve(node, deadline).err()?;
     let mut scontrol = Command::new("scontrol");
     scontrol.args(["--", "show", "node", node]).stdin(Stdio::null());

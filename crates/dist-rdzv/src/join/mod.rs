@@ -1,28 +1,27 @@
 //! From a launcher's contract to an exchange: picks the store, serves it if this rank should, and
 //! tidies up when the exchange is dropped.
 
-use std::net::IpAddr;
+mod folder;
+mod generation;
+mod hosting;
+pub(crate) mod reunion;
+mod slurm;
+
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::generation::Generation;
+use self::folder::InFolder;
+use self::hosting::Hosting;
+use self::reunion::{FirstMeeting, Reunion};
+use crate::deadline::Backoff;
 use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
-use crate::reunion::{self, FirstMeeting, Reunion};
-use crate::slurm;
-use crate::tcp::dial::Dial;
+use crate::stores::tcp::dial::Dial;
 use crate::{
-    Access, Error, Exchange, FileStore, MemoryStore, PrefixStore, Result, Store, StoreExchange,
-    TcpServer, TcpStore, Warning,
+    Access, Error, Exchange, MemoryStore, Result, Store, StoreExchange, TcpStore, Warning,
 };
-
-/// The longest that dropping an exchange waits for others to finish with it.
-pub(crate) const LINGER: Duration = Duration::from_secs(5);
-/// The same once the deadline has passed, when they only need to learn why.
-const LINGER_AFTER_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Meets the other ranks in the way that `contract` says.
 ///
@@ -33,6 +32,10 @@ const LINGER_AFTER_DEADLINE: Duration = Duration::from_secs(1);
 /// Drop the exchange on every rank as soon as it has served. That finalizes PMI and removes a file
 /// store, and a rank that serves a TCP store waits there, for up to 5 s, until the others have
 /// dropped theirs.
+///
+/// # Errors
+/// If the store cannot be served or reached, or refuses the key, or if some rank is absent at the
+/// deadline. [`Error::culprit`] gives the rank at fault, where that is known.
 pub fn join(
     contract: &Contract,
     key: Option<&Key>,
@@ -45,7 +48,8 @@ pub fn join(
         rank: contract.rank,
         size: contract.world.unwrap_or(0),
         job: contract.job_id.as_ref(),
-        key: key.cloned(),
+        // An empty key is none, and must not take the place of a reunion's.
+        key: key.filter(|key| !key.as_bytes().is_empty()).cloned(),
         deadline,
         warn: &mut warn,
     };
@@ -59,7 +63,7 @@ pub fn join(
         if !uses_pmi {
             return joiner.meet(&contract.meeting);
         }
-        joiner.key.get_or_insert(reunion.key);
+        joiner.key = joiner.key.or(reunion.key);
         return joiner.meet(&reunion.meeting);
     }
 
@@ -81,8 +85,8 @@ pub fn join(
         (meeting, source) => {
             if let Some(endpoint) = source {
                 joiner.size = PmiExchange::dial(endpoint, rank, deadline)?.size();
-                let (size, key) = (joiner.size, Key::new(""));
-                reunion::remember(Reunion { rank, size, meeting: meeting.clone(), key });
+                let (size, meeting) = (joiner.size, meeting.clone());
+                reunion::remember(Reunion { rank, size, meeting, key: None });
             }
             joiner.meet(meeting)?
         }
@@ -116,7 +120,7 @@ impl Joiner<'_> {
                 };
                 self.at_a_rank(&dial, self.rank == 0)?
             }
-            Meeting::Derived { host, ports, launch, serve } => {
+            Meeting::Derived { host, ports, launch, serve, .. } => {
                 let access = self.access(&format!("{}/{launch}", self.job()));
                 let address = (self.launcher == Launcher::Slurm && !serve)
                     .then(|| slurm::address_of_label(host, self.deadline));
@@ -154,146 +158,55 @@ impl Joiner<'_> {
         Access::job(job, self.key.clone()).for_rank(self.rank)
     }
 
-    fn agree(&self, mut store: TcpStore) -> Result<StoreExchange<PrefixStore<TcpStore>>> {
+    fn agree(&self, mut store: TcpStore) -> Result<StoreExchange<TcpStore>> {
         // A Python process that serves the store may block until this counts every rank.
         store.add("init/", 1, self.deadline)?;
         StoreExchange::fresh(store, self.job(), self.rank, self.size, self.deadline)
     }
 
-    /// Tries again if the store goes away. It may have been that of the previous join, or of a rank
-    /// that is being restarted.
-    fn persist<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        loop {
-            match attempt() {
-                Err(Error::Closed(_)) if Instant::now() < self.deadline => {}
-                result => return result,
-            }
-        }
-    }
-
     fn at_a_rank(&mut self, dial: &Dial<'_>, serve: bool) -> Result<Box<dyn Exchange>> {
+        let deadline = self.deadline;
         if !serve {
-            return Ok(Box::new(self.persist(|| self.agree(dial.connect(self.deadline)?))?));
+            return Ok(Box::new(persist(deadline, || self.agree(dial.connect(deadline)?))?));
         }
-        allow_descriptors(self.size);
-        let server = serve_on_first_free(dial)?;
+        let server = hosting::serve(dial, self.size)?;
         server.warning().map(&mut *self.warn);
-        let store = server.connect(self.deadline)?;
-        let host = Host { server: Some(server), deadline: self.deadline };
-        Ok(Box::new(Hosting { exchange: self.agree(store)?, host }))
+        Ok(Box::new(Hosting::meet(server, deadline, |store| self.agree(store))?))
     }
 
     fn in_folder(&self, parent: &Path) -> Result<InFolder> {
-        let unnamed = "job".parse().expect("this is a valid id");
-        self.persist(|| {
-            let store = FileStore::open(parent, self.job.unwrap_or(&unnamed))?;
-            let generation = Generation::new("", self.rank, self.size)?;
-            let mut tenant = Tenant { store, generation, agreed: false };
-            tenant.generation.agree(&mut tenant.store, self.deadline)?;
-            tenant.agreed = true;
-            Ok(InFolder {
-                exchange: tenant.generation.exchange(tenant.store.clone()),
-                _tenant: tenant,
-            })
-        })
+        let job = self.job.map_or("job", JobId::as_str);
+        persist(self.deadline, || InFolder::meet(parent, job, self.rank, self.size, self.deadline))
     }
 }
 
-fn serve_on_first_free(dial: &Dial<'_>) -> Result<TcpServer> {
-    let mut busy = Vec::new();
-    for &port in dial.ports {
-        match TcpServer::serve(&Endpoint { host: dial.host.into(), port }, dial.access.clone()) {
-            Err(Error::PortBusy { address }) => busy.push(address),
+/// Tries again if the store goes away. It may have been that of the previous join, or of a rank
+/// that is being restarted. The pause is for a store that stays, but hangs up on every request.
+fn persist<T>(deadline: Instant, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut backoff = Backoff::new();
+    loop {
+        match attempt() {
+            Err(Error::Closed(_)) if backoff.pause(deadline) => {}
             result => return result,
         }
     }
-    Err(Error::PortBusy { address: busy.join(", ") })
 }
 
-/// Raises the soft limit on descriptors if it is too low for a connection from every rank.
-fn allow_descriptors(ranks: usize) {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let needed = ranks as u64 + 256;
-    if current.is_some_and(|current| current < needed) {
-        let current = Some(needed.min(maximum.unwrap_or(needed)));
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-    }
-}
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
 
-/// Keeps a rank's server up until the others have had their last replies.
-struct Host {
-    server: Option<TcpServer>,
-    deadline: Instant,
-}
+    use super::*;
 
-impl Drop for Host {
-    fn drop(&mut self) {
-        let linger = crate::deadline::time_left(self.deadline).clamp(LINGER_AFTER_DEADLINE, LINGER);
-        if let Some(server) = self.server.take() {
-            server.finish(linger);
-        }
-    }
-}
-
-/// The exchange of the rank that serves. Its own connection is first, so it closes first.
-struct Hosting {
-    exchange: StoreExchange<PrefixStore<TcpStore>>,
-    host: Host,
-}
-
-impl Exchange for Hosting {
-    fn rank(&self) -> usize {
-        self.exchange.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.exchange.size()
-    }
-
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.host.deadline = deadline;
-        self.exchange.all_gather(value, deadline)
-    }
-
-    /// This rank reaches its own store over loopback, which is of no use to other hosts.
-    fn local_ip(&self) -> Option<IpAddr> {
-        self.host.server.as_ref().and_then(TcpServer::reached_at).or(self.exchange.local_ip())
-    }
-}
-
-/// A rank's stay in a folder. The last one to leave removes it.
-struct Tenant {
-    store: FileStore,
-    generation: Generation,
-    agreed: bool,
-}
-
-impl Drop for Tenant {
-    fn drop(&mut self) {
-        let deadline = Instant::now() + LINGER;
-        if let Ok(true) = self.generation.leave(&mut self.store, self.agreed, deadline)
-            && let Err(error) = self.store.clone().remove()
-        {
-            tracing::debug!(%error, "the file store was not removed");
-        }
-    }
-}
-
-struct InFolder {
-    exchange: StoreExchange<PrefixStore<FileStore>>,
-    _tenant: Tenant,
-}
-
-impl Exchange for InFolder {
-    fn rank(&self) -> usize {
-        self.exchange.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.exchange.size()
-    }
-
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.exchange.all_gather(value, deadline)
+    #[test]
+    fn a_store_that_keeps_hanging_up_is_not_redialled_flat_out() {
+        let mut attempts = 0;
+        let result = persist::<()>(Instant::now() + Duration::from_millis(100), || {
+            attempts += 1;
+            Err(Error::Closed("here".into()))
+        });
+        assert!(matches!(result, Err(Error::Closed(_))));
+        // A slow machine only makes fewer.
+        assert!(attempts <= 20, "{attempts} attempts");
     }
 }

@@ -1,15 +1,17 @@
 //! The server's side of the protocol: bytes in from each client, bytes out to each.
 //!
 //! Owns no socket and reads no clock. Invariant: a client that has not been admitted reads no
-//! value and writes none, and costs a bounded amount of memory.
+//! value, writes none beyond the mark that its key was wrong, and costs a bounded amount of memory.
+
+mod waits;
 
 use std::collections::HashMap;
 
+use self::waits::Wait;
 use super::access::{Access, Verdict};
 use super::database::{Database, Refused};
 use super::wire::{self, Request, Undecoded, put_string};
 use crate::reserved;
-use crate::store::counter_sum;
 
 pub(crate) type ClientId = usize;
 
@@ -31,13 +33,6 @@ enum Stage {
     Admitted,
     /// To be closed, after one attempt to send its output.
     Ended,
-}
-
-/// What a blocked client waits for. It watches one key at a time: the last of `keys`.
-struct Wait {
-    keys: Vec<Vec<u8>>,
-    /// For a barrier: the count that the key must reach.
-    count: Option<i64>,
 }
 
 #[derive(Default)]
@@ -263,73 +258,6 @@ impl Sessions {
         change(&mut self.database)?;
         self.wake(key);
         Ok(())
-    }
-
-    fn begin_wait(&mut self, id: ClientId, wait: Wait) -> Result<(), Refused> {
-        if self.is_waiting(id) {
-            return Err(Refused("the client is already waiting"));
-        }
-        self.advance(id, wait);
-        Ok(())
-    }
-
-    /// Answers a wait, or files it under the next key that it lacks.
-    fn advance(&mut self, id: ClientId, mut wait: Wait) {
-        let database = &self.database;
-        let is_ready = |key: &mut Vec<u8>| match wait.count {
-            None => database.has(key),
-            Some(count) => counter_sum(database.get(key), 0).is_some_and(|sum| sum >= count),
-        };
-        while wait.keys.pop_if(is_ready).is_some() {}
-        let reply = match wait.keys.last() {
-            None => vec![wire::READY],
-            Some(key) => match self.hopeless(key) {
-                Some(reply) => reply,
-                None => {
-                    self.watchers.entry(key.clone()).or_default().push(id);
-                    return self.session(id).wait = Some(wait);
-                }
-            },
-        };
-        self.session(id).output.extend(reply);
-        self.woken.push(id);
-    }
-
-    /// The reply to a joining rank that waits for `key`, if there is no point in waiting.
-    fn hopeless(&self, key: &[u8]) -> Option<Vec<u8>> {
-        if key.starts_with(reserved::JOIN.as_bytes())
-            && self.database.has(reserved::EXITED.as_bytes())
-        {
-            return Some(vec![wire::ABANDONED]);
-        }
-        // A rank keeps one connection from the handshake through the last round.
-        let gone = reserved::round_owner(key).filter(|owner| self.ranks.get(owner) == Some(&0))?;
-        Some([&[wire::HUNG_UP][..], &(gone as u32).to_le_bytes()].concat())
-    }
-
-    fn wake(&mut self, key: &[u8]) {
-        let watchers = if key == reserved::EXITED.as_bytes() {
-            self.watchers.drain().flat_map(|(_, watchers)| watchers).collect()
-        } else {
-            self.watchers.remove(key).unwrap_or_default()
-        };
-        for id in watchers {
-            if let Some(wait) = self.session(id).wait.take() {
-                self.advance(id, wait);
-            }
-        }
-    }
-
-    fn cancel_wait(&mut self, id: ClientId) {
-        if let Some(wait) = self.session(id).wait.take()
-            && let Some(key) = wait.keys.last()
-            && let Some(watchers) = self.watchers.get_mut(key)
-        {
-            watchers.retain(|&watcher| watcher != id);
-            if watchers.is_empty() {
-                self.watchers.remove(key);
-            }
-        }
     }
 }
 

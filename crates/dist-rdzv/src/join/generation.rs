@@ -15,7 +15,27 @@
 use std::time::Instant;
 
 use crate::exchange::check_rank;
-use crate::{Error, PrefixStore, Result, Store, StoreExchange, reserved};
+use crate::{Error, Result, Store, StoreExchange, reserved};
+
+impl<S: Store> StoreExchange<S> {
+    /// An exchange over a store that may hold the keys of earlier runs of `job`, crashed ones
+    /// included. Waits for all ranks, which agree on a namespace that nobody has used.
+    ///
+    /// # Errors
+    /// [`Error::Missing`] at the deadline, [`Error::SizeMismatch`] if ranks disagree on `size`,
+    /// [`Error::Invalid`] unless `rank` is below it, and whatever the store fails with.
+    pub fn fresh(
+        mut store: S,
+        job: &str,
+        rank: usize,
+        size: usize,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let mut generation = Generation::new(job, rank, size)?;
+        generation.agree(&mut store, deadline)?;
+        Ok(generation.exchange(store))
+    }
+}
 
 /// What a rank writes on its seat.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -76,7 +96,7 @@ fn decode(bytes: &[u8]) -> Vec<u64> {
 
 /// One rank's part in the handshake.
 #[derive(Debug)]
-pub(crate) struct Generation {
+pub(super) struct Generation {
     root: String,
     rank: usize,
     seat: Seat,
@@ -108,9 +128,9 @@ impl Generation {
     }
 
     /// An exchange in the namespace that was agreed.
-    pub fn exchange<S: Store>(&self, store: S) -> StoreExchange<PrefixStore<S>> {
-        let prefix = format!("{}/{}/{}", self.root, self.number, reserved::ROUND);
-        StoreExchange::new(PrefixStore::new(prefix, store), self.rank, self.seat.size)
+    pub fn exchange<S: Store>(&self, store: S) -> StoreExchange<S> {
+        let prefix = format!("{}/{}/{}/", self.root, self.number, reserved::ROUND);
+        StoreExchange::below(prefix, store, self.rank, self.seat.size)
     }
 
     /// Says that this rank is done with the store. True for the last of those that came, unless a
@@ -239,8 +259,8 @@ impl Generation {
 
     fn latest(&self, store: &mut impl Store, deadline: Instant) -> Result<i64> {
         let text = store.get(&self.counter(), deadline)?;
-        crate::store::counter_sum(text.as_deref(), 0)
-            .ok_or_else(|| crate::store::not_a_counter(&self.counter()))
+        crate::stores::counter_sum(text.as_deref(), 0)
+            .ok_or_else(|| crate::stores::not_a_counter(&self.counter()))
     }
 
     fn counter(&self) -> String {

@@ -1,7 +1,7 @@
 //! Finds a store: tries every address of its name and every candidate port, over and over, until
 //! the right server answers or the deadline passes.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
@@ -118,8 +118,8 @@ impl Dial<'_> {
 
     fn attempt(&self, address: SocketAddr, deadline: Instant) -> Result<TcpStore, Miss> {
         let (socket, local) = open(address, deadline)?;
-        let mut link = BufReader::new(Link::new(socket, deadline));
-        greet(&mut Duplex(&mut link), self.access, self.accept_open)?;
+        let mut link = Link::new(socket, deadline);
+        greet(&mut link, self.access, self.accept_open)?;
         let mut store = TcpStore::new(link, address, local.ip().to_canonical());
         store.server = self.server;
         Ok(store)
@@ -151,25 +151,6 @@ pub fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, Socke
     Ok((socket, local.ok_or(io::ErrorKind::ConnectionRefused)?))
 }
 
-/// Reads through a buffer, and writes past it.
-struct Duplex<'a>(&'a mut BufReader<Link>);
-
-impl Read for Duplex<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
-    }
-}
-
-impl Write for Duplex<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.get_mut().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// The first bytes that a rank sends to its job's store.
 pub fn greeting() -> Vec<u8> {
     let mut opening = Vec::new();
@@ -178,11 +159,7 @@ pub fn greeting() -> Vec<u8> {
     opening
 }
 
-pub(crate) fn greet(
-    link: &mut (impl Read + Write),
-    access: &Access,
-    accept_open: bool,
-) -> Result<(), Miss> {
+pub(crate) fn greet(link: &mut Link, access: &Access, accept_open: bool) -> Result<(), Miss> {
     let foreign = |error: io::Error| match error.kind() {
         io::ErrorKind::InvalidData => Miss::OtherStore("some other program"),
         _ => Miss::Io(error),

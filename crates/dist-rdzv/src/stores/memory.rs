@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use crate::store::{check_limits, counter_sum, not_a_counter, wait_timed_out};
+use crate::deadline::time_left;
+use crate::stores::{check_limits, counter_sum, not_a_counter, wait_timed_out};
 use crate::{Result, Store};
 
 type Map = HashMap<String, Vec<u8>>;
@@ -52,7 +53,7 @@ impl Store for MemoryStore {
         let mut map = self.lock();
         for key in keys {
             while !map.contains_key(key) {
-                let left = deadline.saturating_duration_since(Instant::now());
+                let left = time_left(deadline);
                 if left.is_zero() {
                     return Err(wait_timed_out(keys));
                 }

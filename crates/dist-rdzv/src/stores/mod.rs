@@ -1,8 +1,16 @@
-//! The full key-value store, and the rules that every implementation shares.
+//! The full key-value store, the rules that every implementation shares, and ours.
+
+mod file;
+mod memory;
+mod prefix;
+pub(crate) mod tcp;
 
 use std::net::IpAddr;
 use std::time::Instant;
 
+pub use self::file::FileStore;
+pub use self::memory::MemoryStore;
+pub use self::prefix::PrefixStore;
 use crate::{Error, Result};
 
 /// The longest key, in bytes. This is PyTorch's limit, and all our stores keep to it.
@@ -27,6 +35,10 @@ pub trait Store: Send {
     fn wait(&mut self, keys: &[String], deadline: Instant) -> Result<()>;
 
     /// Adds to a counter that is kept as decimal text and starts at 0. Returns the sum.
+    ///
+    /// # Errors
+    /// If the key holds other text, or the sum overflows. The handle may then be spent: a TCP
+    /// store has no way to refuse but to hang up, which is [`Error::Closed`].
     fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64>;
 
     /// Stores `desired` if the value equals `expected`, and returns the value afterwards. As in

@@ -30,7 +30,8 @@ pub(crate) struct Reunion {
     pub rank: usize,
     pub size: usize,
     pub meeting: Meeting,
-    pub key: Key,
+    /// The secret of the first meeting, if that was through PMI.
+    pub key: Option<Key>,
 }
 
 /// Claims this process's one use of PMI with `None`, or says how to meet instead.
@@ -83,7 +84,8 @@ impl<E: Exchange> FirstMeeting<E> {
         let (host, rest) = rest.split_at_checked(length.into())?;
         let launch = hex::encode(blake3::derive_key("distworld reunion 1", secret));
         let meeting = Meeting::derived(String::from_utf8_lossy(host), launch, self.rank() == 0);
-        remember(Reunion { rank: self.rank(), size: self.size(), meeting, key: Key::new(secret) });
+        let key = Some(Key::new(secret));
+        remember(Reunion { rank: self.rank(), size: self.size(), meeting, key });
         Some(rest.to_vec())
     }
 }

@@ -15,7 +15,7 @@ use dist_env::JobId;
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::deadline::{Backoff, with_grace};
-use crate::store::{check_limits, counter_sum, not_a_counter, wait_timed_out};
+use crate::stores::{check_limits, counter_sum, not_a_counter, wait_timed_out};
 use crate::{Error, MAX_VALUE_LEN, Result, Store};
 
 /// A store in a folder that only its user can enter.
@@ -34,8 +34,12 @@ pub struct FileStore {
 impl FileStore {
     /// Opens the folder `distworld-<job>` in `parent`, and creates either if it is absent.
     ///
-    /// Refuses a folder that is a link, is another user's, or lets other users in.
-    pub fn open(parent: impl AsRef<Path>, job: &JobId) -> Result<Self> {
+    /// # Errors
+    /// If `job` is no valid [`JobId`], or the folder cannot be made, is a link, is another user's,
+    /// or lets other users in.
+    pub fn open(parent: impl AsRef<Path>, job: &str) -> Result<Self> {
+        let invalid = |why| Error::Invalid(format!("{:?}: {why}", format!("{job:.80}")));
+        let job = job.parse::<JobId>().map_err(invalid)?;
         let parent = parent.as_ref();
         let path = parent.join(format!("distworld-{job}"));
         let failed = |cause| Error::io(format!("opening the store {}", path.display()), cause);

@@ -16,10 +16,11 @@ use crate::{Access, Error, Result, TcpStore, Warning};
 ///
 /// ```
 /// use std::time::{Duration, Instant};
+/// use dist_rdzv::dist_env::Key;
 /// use dist_rdzv::{Access, Store, TcpServer, TcpStore};
 ///
 /// let deadline = Instant::now() + Duration::from_secs(10);
-/// let access = Access::job("demo", Some(dist_env::Key::new("secret")));
+/// let access = Access::job("demo", Some(Key::new("secret")));
 /// let server = TcpServer::bind("127.0.0.1:0".parse()?, access.clone())?;
 ///
 /// let mut client = TcpStore::connect(&server.local_addr().into(), &access, deadline)?;
@@ -37,6 +38,9 @@ pub struct TcpServer {
 
 impl TcpServer {
     /// Listens at exactly `address`. Port 0 takes a free port, and `[::]` takes IPv4 clients too.
+    ///
+    /// # Errors
+    /// [`Error::PortBusy`] if the port is taken, and [`Error::Io`] if the system refuses otherwise.
     pub fn bind(address: SocketAddr, access: Access) -> Result<Self> {
         Self::start(address, access).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => Error::PortBusy { address: address.to_string() },
@@ -47,6 +51,7 @@ impl TcpServer {
     /// Listens so that clients which dial `endpoint` arrive: on loopback only if that is what it
     /// names, and otherwise on every interface, since a host cannot always recognise the name or
     /// address by which others reach it.
+    #[doc(hidden)]
     pub fn serve(endpoint: &Endpoint, access: Access) -> Result<Self> {
         let choices: [IpAddr; 2] = match endpoint.host.parse::<IpAddr>() {
             Ok(ip) if endpoint.is_loopback() => [ip.to_canonical(); 2],
@@ -85,12 +90,16 @@ impl TcpServer {
     }
 
     /// What to tell the user if this store has no key and listens beyond loopback.
+    #[doc(hidden)]
     pub fn warning(&self) -> Option<Warning> {
         let exposed = !self.access.has_key() && !self.address.ip().to_canonical().is_loopback();
-        exposed.then_some(Warning::OpenStore(self.address))
+        exposed.then_some(Warning::OpenStore { address: self.address })
     }
 
     /// A client of this server.
+    ///
+    /// # Errors
+    /// As for [`TcpStore::connect`].
     pub fn connect(&self, deadline: Instant) -> Result<TcpStore> {
         let mut address = self.address;
         if address.ip().is_unspecified() {
@@ -101,7 +110,10 @@ impl TcpServer {
 
     /// Stops listening at once, but serves the present clients until they disconnect, for at most
     /// `linger`. Clients that are blocked in a wait are disconnected.
+    #[doc(hidden)]
     pub fn finish(self, linger: Duration) {
+        // Over a century, yet within what an `Instant` holds.
+        let linger = linger.min(Duration::from_secs(u32::MAX.into()));
         let _ = self.shared.stop_by.set(Instant::now() + linger);
     }
 

@@ -23,7 +23,9 @@ impl Access {
     }
 
     /// Only processes that name the same job and, if there is a key, prove that they hold it.
+    /// An empty key counts as none.
     pub fn job(id: &str, key: Option<Key>) -> Self {
+        let key = key.filter(|key| !key.as_bytes().is_empty());
         Self(Some(Guard { job: *blake3::hash(id.as_bytes()).as_bytes(), key, rank: None }))
     }
 

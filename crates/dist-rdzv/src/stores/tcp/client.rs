@@ -11,7 +11,7 @@ use super::dial::Dial;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::with_grace;
 use crate::link::{Link, is_hang_up};
-use crate::store::{check_limits, wait_timed_out};
+use crate::stores::{check_limits, wait_timed_out};
 use crate::{Access, Error, MAX_VALUE_LEN, Result, Store, reserved};
 
 /// The most keys that we put in one request.
@@ -38,13 +38,17 @@ pub struct TcpStore {
 
 impl TcpStore {
     /// Connects to the store at `endpoint`, waiting until the deadline for it to come up.
+    ///
+    /// # Errors
+    /// [`Error::KeyMismatch`] at once if the job's store has another key, and [`Error::NoStore`] at
+    /// the deadline if nothing there has answered as that store.
     pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
         let (host, ports) = (&endpoint.host, &[endpoint.port]);
         Dial { host, ports, access, accept_open: false, server: None }.connect(deadline)
     }
 
-    pub(crate) fn new(link: BufReader<Link>, address: SocketAddr, local_ip: IpAddr) -> Self {
-        Self { link: Ok(link), address, server: None, local_ip }
+    pub(crate) fn new(link: Link, address: SocketAddr, local_ip: IpAddr) -> Self {
+        Self { link: Ok(BufReader::new(link)), address, server: None, local_ip }
     }
 
     /// Sends `requests` in one write, and has `read` take their replies.
@@ -119,13 +123,10 @@ impl TcpStore {
         let is_unsure = |&index: &usize| values[index].as_ref().is_some_and(Vec::is_empty);
         let unsure: Vec<_> = (0..keys.len()).filter(is_unsure).collect();
         for indices in unsure.chunks(64) {
-            let ask =
-                |&index: &usize| [Request::Check(vec![keys[index]]), Request::Get(keys[index])];
-            self.call(&indices.iter().flat_map(ask).collect::<Vec<_>>(), deadline, |link| {
+            let requests: Vec<_> = indices.iter().flat_map(|&index| ask(keys[index])).collect();
+            self.call(&requests, deadline, |link| {
                 for &index in indices {
-                    let present = read_array(link)? == [wire::READY];
-                    let value = read_string(link, MAX_VALUE_LEN)?;
-                    values[index] = (present || !value.is_empty()).then_some(value);
+                    values[index] = read_answer(link)?;
                 }
                 Ok(())
             })?;
@@ -136,6 +137,18 @@ impl TcpStore {
 
 fn as_bytes(keys: &[String]) -> Result<Vec<&[u8]>> {
     keys.iter().map(|key| check_limits(key, &[]).map(|()| key.as_bytes())).collect()
+}
+
+/// The requests for a value that may be absent, which a get alone would give as empty.
+fn ask(key: &[u8]) -> [Request<'_>; 2] {
+    [Request::Check(vec![key]), Request::Get(key)]
+}
+
+/// Reads the replies to [`ask`].
+fn read_answer(link: &mut BufReader<Link>) -> io::Result<Option<Vec<u8>>> {
+    let present = read_array(link)? == [wire::READY];
+    let value = read_string(link, MAX_VALUE_LEN)?;
+    Ok((present || !value.is_empty()).then_some(value))
 }
 
 fn read_i64(link: &mut BufReader<Link>) -> io::Result<i64> {
@@ -152,12 +165,7 @@ impl Store for TcpStore {
 
     fn get(&mut self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>> {
         check_limits(key, &[])?;
-        let requests = [Request::Check(vec![key.as_bytes()]), Request::Get(key.as_bytes())];
-        self.call(&requests, deadline, |link| {
-            let present = read_array(link)? == [wire::READY];
-            let value = read_string(link, MAX_VALUE_LEN)?;
-            Ok((present || !value.is_empty()).then_some(value))
-        })
+        self.call(&ask(key.as_bytes()), deadline, read_answer)
     }
 
     fn get_many(&mut self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>> {
