@@ -1,7 +1,7 @@
 //! The mlx-ring backend among Rust ranks and plain sockets. `interop` has the rings with real MLX.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Barrier;
 use std::time::Duration;
 
@@ -10,7 +10,9 @@ use dist_tests::{Process, Signal, eventually, rank};
 use distworld::{ANY_SOURCE, Backend, Comm, Complex, Config, ErrorKind, Key, Op, init_with};
 
 fn config() -> Config {
-    Config::new().backend(Backend::MlxRing).init_timeout(Duration::from_secs(45))
+    // These ranks are threads of the test, which the harness's deadline does not reach.
+    let ring = Config::new().backend(Backend::MlxRing);
+    ring.init_timeout(Duration::from_secs(45)).op_timeout(Duration::from_secs(60))
 }
 
 /// Runs `body` on each rank of a ring of threads.
@@ -29,10 +31,18 @@ fn ring(ranks: usize, connections: usize, config: Config, body: impl Fn(Comm) + 
 fn with_plain_peer(config: Config) -> (Comm, TcpStream, TcpStream) {
     let hosts = HostFile::new(2, 1).hosts();
     let listener = TcpListener::bind(&hosts[1]).unwrap();
+    listener.set_nonblocking(true).unwrap();
     std::thread::scope(|scope| {
         let ours = scope.spawn(|| init_with(&hosts, 0, config).unwrap());
+        let mut accepted = None;
+        eventually("rank 0 dials", || {
+            let has_ended = ours.is_finished();
+            accepted = listener.accept().ok();
+            accepted.is_some() || has_ended
+        });
+        let (accepted, _) = accepted.expect("rank 0 ended before it dialled");
+        accepted.set_nonblocking(false).unwrap();
         // Rank 0 listens before it dials.
-        let accepted = listener.accept().unwrap().0;
         let dialled = TcpStream::connect(&hosts[0]).unwrap();
         accepted.set_read_timeout(Some(Duration::from_secs(45))).unwrap();
         dialled.set_read_timeout(Some(Duration::from_secs(45))).unwrap();
@@ -157,9 +167,9 @@ fn a_closed_rank_fails_every_other_and_they_stay_failed() {
         if world.rank() == 2 {
             world.close();
         }
-        let errors =
-            [(); 2].map(|()| world.all_reduce(&mut vec![0u8; 8 << 20], Op::Sum).unwrap_err());
+        let results = [(); 2].map(|()| world.all_reduce(&mut vec![0u8; 8 << 20], Op::Sum));
         end.wait();
+        let errors = results.map(Result::unwrap_err);
         if world.rank() != 2 {
             assert!(
                 errors.iter().all(|error| matches!(error.kind(), ErrorKind::PeerLeft { .. })),
@@ -173,6 +183,8 @@ fn a_closed_rank_fails_every_other_and_they_stay_failed() {
 #[test]
 fn a_send_to_a_closed_rank_fails() {
     let (world, _dialled, accepted) = with_plain_peer(config());
+    // Closing is not enough: a child that another test is starting has a copy until its exec.
+    accepted.shutdown(Shutdown::Both).unwrap();
     drop(accepted);
     std::thread::sleep(Duration::from_millis(100));
     assert_eq!(world.send(&[1u8], 1, 0).unwrap_err().culprit(), Some(1));
