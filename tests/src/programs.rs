@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
 const LAUNCHER_PREFIXES: &[&str] = &[
     "DIST_",
@@ -61,31 +61,37 @@ pub fn rank(scenario: &str) -> Command {
 pub fn rank_path() -> PathBuf {
     let test = std::env::current_exe().expect("the test has a path");
     let found = test.ancestors().skip(1).take(2).map(|dir| dir.join("rank")).find(|p| p.is_file());
-    found.unwrap_or_else(|| build("--bin", "rank"))
+    found.unwrap_or_else(|| program_path("rank"))
 }
 
 /// The `distworld` program, brought up to date on first use.
 pub fn distworld_path() -> PathBuf {
-    build("--bin", "distworld")
+    program_path("distworld")
 }
 
 /// An example of any crate, brought up to date on first use.
 pub fn example_path(name: &str) -> PathBuf {
-    build("--example", name)
+    // Apart from the programs, so that a test that has begun never waits for an example's build.
+    static EXAMPLES: LazyLock<Built> = LazyLock::new(|| build(&["--examples"]));
+    EXAMPLES.get(name).unwrap_or_else(|| panic!("there is no example named {name}")).clone()
 }
 
-fn build(kind: &str, name: &str) -> PathBuf {
-    static BUILT: LazyLock<Mutex<HashMap<String, PathBuf>>> = LazyLock::new(Mutex::default);
-    let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
-    built.entry(format!("{kind} {name}")).or_insert_with(|| cargo_build(kind, name)).clone()
+fn program_path(name: &str) -> PathBuf {
+    // Selecting an example brings in the tests' dependencies, and so keeps their features.
+    static PROGRAMS: LazyLock<Built> =
+        LazyLock::new(|| build(&["--bin=distworld", "--bin=rank", "--example=my_share"]));
+    PROGRAMS[name].clone()
 }
 
-fn cargo_build(kind: &str, name: &str) -> PathBuf {
+/// Executables by their names.
+type Built = HashMap<String, PathBuf>;
+
+fn build(targets: &[&str]) -> Built {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
-    // The whole workspace and one small example keep every feature as it was built for the tests.
+    // The whole workspace keeps every feature as it was built for the tests.
     cargo.args(["build", "--quiet", "--message-format=json-render-diagnostics", "--workspace"]);
-    cargo.args(["--example", "my_share", kind, name]);
+    cargo.args(targets);
     if !cfg!(debug_assertions) {
         cargo.arg("--release");
     }
@@ -94,7 +100,9 @@ fn cargo_build(kind: &str, name: &str) -> PathBuf {
     serde_json::Deserializer::from_slice(&output.stdout)
         .into_iter::<serde_json::Value>()
         .flatten()
-        .filter(|message| message["target"]["name"] == name)
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .unwrap_or_else(|| panic!("cargo built no program named {name}"))
+        .filter_map(|message| {
+            let (name, path) = (&message["target"]["name"], &message["executable"]);
+            Some((name.as_str()?.to_owned(), path.as_str()?.into()))
+        })
+        .collect()
 }
