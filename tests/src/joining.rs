@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// A loopback port that nothing listens on, and that no other socket will be given for a minute.
 pub fn free_port() -> u16 {
@@ -12,6 +13,22 @@ pub fn free_port() -> u16 {
     drop(listener.accept());
     stop_listening(listener);
     address.port()
+}
+
+/// The first of `count` unused loopback ports in a row, for a launcher that counts up from one.
+///
+/// They lie below those that xtask takes and those that the system hands out.
+pub fn free_ports(count: usize) -> u16 {
+    // Each call moves on, since the last caller may not be listening yet.
+    static USED: AtomicUsize = AtomicUsize::new(0);
+    let is_free = |port| TcpListener::bind(("127.0.0.1", port as u16)).map(stop_listening).is_ok();
+    let first = (0..100).find_map(|_| {
+        let used = USED.fetch_add(count, Ordering::Relaxed);
+        // The process id keeps two runs at once from choosing the same ports.
+        let first = 10_000 + (std::process::id() as usize * 128 + used) % 9_000;
+        (first..first + count).all(is_free).then_some(first)
+    });
+    first.expect("loopback has that many free ports in a row") as u16
 }
 
 /// MLX's host file for a ring on free loopback ports.

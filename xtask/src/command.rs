@@ -24,6 +24,14 @@ pub fn cargo(args: &[&str]) -> Command {
     command
 }
 
+/// Installs `cargo-NAME` if it is absent.
+pub fn install_cargo_tool(name: &str) -> Result<()> {
+    if output(&mut cargo(&[name, "--version"])).is_ok() {
+        return Ok(());
+    }
+    run(&mut cargo(&["install", "--locked", &format!("cargo-{name}")]))
+}
+
 /// Shows a command, runs it, and fails unless it succeeds.
 pub fn run(command: &mut Command) -> Result<()> {
     let shown = show(command);

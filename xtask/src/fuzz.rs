@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::command::{cargo, output, root, run};
+use crate::command::{cargo, install_cargo_tool, output, root, run};
 
 /// Fuzzes each parser and decoder.
 #[derive(clap::Args)]
@@ -17,9 +17,7 @@ pub struct Args {
 }
 
 pub fn main(Args { seconds, mut targets }: Args) -> Result<()> {
-    if output(&mut cargo(&["fuzz", "--version"])).is_err() {
-        run(&mut cargo(&["install", "--locked", "cargo-fuzz"]))?;
-    }
+    install_cargo_tool("fuzz")?;
     if targets.is_empty() {
         targets = output(&mut cargo(&["fuzz", "list"]))?.lines().map(str::to_owned).collect();
     }

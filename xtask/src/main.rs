@@ -12,6 +12,8 @@ mod gpu;
 mod interop;
 mod packaging;
 mod peers;
+mod ports;
+mod published;
 mod soak;
 mod test;
 
@@ -29,7 +31,7 @@ enum Chore {
     Soak(soak::Args),
     Bench(bench::Args),
     Packaging(packaging::Args),
-    /// Rewrites the listings of the public API, `crates/*/public-api.txt`.
+    /// Rewrites the listings of the public API and of the flags, `crates/*/public-api.txt`.
     Api,
 }
 

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 
 use dist_tests::{Process, skip};
 
-use crate::peers::{launcher, need, peer};
+use crate::launchers::torchrun::torchrun;
+use crate::peers::{launcher, need};
 
 /// Prompts, and the 12 tokens that transformers 5.27 adds to them on one process, with
 /// `AutoModelForCausalLM.generate(max_new_tokens=12, do_sample=False)`.
@@ -44,9 +45,7 @@ fn self_spawned(ranks: usize) {
 }
 
 fn under_torchrun(ranks: usize) {
-    let mut torchrun = need!(peer("torch", "torchrun"));
-    torchrun.args(["--standalone", "--no-python", "--local-addr=127.0.0.1", "--nproc-per-node"]);
-    check(torchrun.arg(ranks.to_string()).arg(need!(program())), ranks);
+    check(need!(torchrun(ranks, &["--standalone"])).arg(need!(program())), ranks);
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn the_testing_modules_own_tests_pass() {
         cargo
     };
     if !run(nextest().arg("--version")).status.success() {
-        return skip("cargo-nextest is absent; `cargo install cargo-nextest --locked` installs it");
+        return skip("cargo-nextest is absent; `cargo xtask interop --full` installs it");
     }
     let selection = ["run", "--workspace", "--test=multiproc", "--test-threads=8", "testing::"];
     // It may have to build them first.

@@ -1,11 +1,13 @@
 //! Finds the peers' programs. Each call gives `None`, having said why, if the peer is absent.
 
 use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use dist_tests::joining::assert_sums;
-use dist_tests::{Finished, command, rank_path, run, skip};
+use dist_tests::{command, skip};
+use rustix::process::geteuid;
 
 /// Returns from the calling test if its peer is absent.
 macro_rules! need {
@@ -20,9 +22,23 @@ pub(crate) use need;
 
 /// A program of one of the peers `ompi5`, `mpich5`, `mlx` and `torch`.
 pub fn peer_path(peer: &str, program: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("PEERS");
-    let folder = folder.map_or_else(|| std::env::temp_dir().join("dist-peers"), PathBuf::from);
+    let folder = std::env::var_os("PEERS").map_or_else(default_folder, PathBuf::from);
     present(folder.join(peer).join("bin").join(program))
+}
+
+/// Where `cargo xtask interop` left the peers, for a test that is run without it.
+fn default_folder() -> PathBuf {
+    let folder = std::env::temp_dir().join("dist-peers");
+    // Anybody can take that name, and the tests run the programs in it.
+    let is_ours = |found: Metadata| {
+        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o002 == 0
+    };
+    assert!(
+        folder.symlink_metadata().map_or(true, is_ours),
+        "{} is a link, another user's, or open to all; set PEERS to a folder of your own",
+        folder.display()
+    );
+    folder
 }
 
 /// A program that a Debian package installs.
@@ -49,44 +65,4 @@ pub fn launcher(program: impl AsRef<OsStr>) -> Command {
     command.env("DIST_INIT_TIMEOUT", "45");
     command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
     command
-}
-
-/// Has `launcher` start a scenario of the rank program, and waits for it to end.
-#[track_caller]
-pub fn launch(launcher: &mut Command, scenario: &[&str]) -> Finished {
-    run(launcher.arg(rank_path()).args(scenario))
-}
-
-/// Checks that the ranks which `launcher` starts form one world of 3 and get the right sum.
-#[track_caller]
-pub fn assert_joins(launcher: &mut Command) -> Finished {
-    assert_scenario_sums(launcher, &["join-sum"], 3, 1)
-}
-
-/// Checks that each of `size` ranks prints the right sum `times`.
-#[track_caller]
-pub fn assert_scenario_sums(
-    launcher: &mut Command,
-    scenario: &[&str],
-    size: usize,
-    times: usize,
-) -> Finished {
-    let job = launch(launcher, scenario);
-    assert_sums(&job.assert_success().to_string(), size, times);
-    job
-}
-
-/// Checks that the launcher's own exchange passes the conformance suite on 3 ranks.
-#[track_caller]
-pub fn assert_conforms(launcher: &mut Command) {
-    let job = launch(launcher, &["join-conformance"]);
-    assert_eq!(job.assert_success().stdout.matches("of 3 conforms").count(), 3, "{job}");
-}
-
-/// Checks that when rank 1 stays away, another gives up at its deadline and says `message`.
-#[track_caller]
-pub fn assert_gives_up(launcher: &mut Command, message: &str) {
-    launcher.env("DIST_INIT_TIMEOUT", "5").arg(rank_path()).args(["join-without", "1"]);
-    let job = dist_tests::Process::spawn(launcher);
-    job.wait_for_line(message);
 }

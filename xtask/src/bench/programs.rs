@@ -1,7 +1,6 @@
 //! Builds and starts each contestant, and reads its times. No traffic leaves this machine.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -14,6 +13,7 @@ use super::name;
 use super::row::Row;
 use crate::command::{cargo, output, root, run, target};
 use crate::peers;
+use crate::ports::free_ports;
 
 /// The hosts of [`Row::Links`].
 const HOSTS: u16 = 4;
@@ -128,13 +128,18 @@ impl Programs {
             Peer::Gloo => {
                 command = Command::new(bin.join("torchrun"));
                 command.env("GLOO_SOCKET_IFNAME", "lo").env("OMP_NUM_THREADS", "1");
-                command.args(["--master-addr", "127.0.0.1", "--master-port", &free_ports(1)?]);
+                command.args([
+                    "--master-addr",
+                    "127.0.0.1",
+                    "--master-port",
+                    &free_ports(1)?.to_string(),
+                ]);
                 command.args(["--nproc-per-node", &ranks]).arg(script).arg("gloo");
             }
             Peer::Mlx => {
                 command = Command::new(bin.join("mlx.launch"));
                 command.args(["--backend", "ring", "--hosts", "127.0.0.1", "-n", &ranks]);
-                command.args(["--starting-port", &free_ports(case.ranks)?, "--"]);
+                command.args(["--starting-port", &free_ports(case.ranks)?.to_string(), "--"]);
                 command.arg(bin.join("python")).arg(script).arg("mlx");
             }
         }
@@ -189,17 +194,4 @@ fn play(command: &mut Command, case: &Case, column: usize) -> Result<Vec<Vec<f64
     let mut lines: HashMap<u64, _> = printed.lines().filter_map(parse).collect();
     let lines: Option<_> = case.sizes.iter().map(|size| lines.remove(size)).collect();
     lines.with_context(|| format!("{command:?} left out a size:\n{printed}"))
-}
-
-/// The first of `count` free ports in a row, below those that the system hands out.
-fn free_ports(count: u16) -> Result<String> {
-    // Each call moves on, since the last turn's connections may linger on its ports.
-    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(0);
-    let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
-    let first = (0..100).find_map(|_| {
-        let used = NEXT.fetch_add(count, std::sync::atomic::Ordering::Relaxed);
-        let first = 20_000 + ((std::process::id() * 64 + u32::from(used)) % 9_000) as u16;
-        (first..first.checked_add(count)?).all(is_free).then_some(first)
-    });
-    Ok(first.context("no free ports on loopback")?.to_string())
 }

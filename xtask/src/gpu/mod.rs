@@ -33,7 +33,7 @@ pub fn main(args: Args) -> Result<()> {
     if args.write_ptx {
         Peer::Nvidia.install()?;
         let mut test = cargo(&["test", "--workspace", "--test", "interop", "the_shipped_ptx"]);
-        return run(test.env("INTEROP_WRITE_PTX", "1").env("PEERS", peers::folder()));
+        return run(test.env("INTEROP_WRITE_PTX", "1").env("PEERS", peers::folder()?));
     }
     if let Some(folder) = args.bundle {
         return bundle(&folder).with_context(|| format!("writing {}", folder.display()));

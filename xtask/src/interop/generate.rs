@@ -13,7 +13,10 @@ const MANIFEST: &str = "--manifest-path=examples/generate/Cargo.toml";
 pub fn build() -> Result<PathBuf> {
     let target = target()?.join("generate");
     run(&mut cargo(&["fmt", MANIFEST, "--check"]))?;
-    run(cargo(&["build", MANIFEST, "--target-dir"]).arg(&target))?;
+    // Lints as it builds, since `cargo clippy` would go through all of candle again.
+    let mut build = cargo(&["rustc", MANIFEST, "--target-dir"]);
+    build.arg(&target).env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
+    run(build.args(["--", "-Dwarnings"]))?;
     Ok(target.join("debug/generate"))
 }
 

@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 
 use self::slurm::Slurm;
 use self::soft_roce::Guest;
-use crate::command::{cargo, output, run};
+use crate::command::{cargo, install_cargo_tool, output, run};
 use crate::peers::{self, Peer};
 
 /// Debian packages for the default run.
@@ -22,7 +22,7 @@ const PACKAGES: &[&str] =
 const FULL_PACKAGES: &[&str] = &["openmpi-bin", "mpich", "libpmix-dev"];
 
 /// How the names of the tests begin that run in the soft-RoCE guest.
-const IN_GUEST: &str = "soft_roce::";
+const IN_GUEST: &str = "rdma::soft_roce::";
 
 /// Installs the peers, and runs the tests that need them or need root.
 #[derive(clap::Args)]
@@ -43,7 +43,8 @@ pub fn main(args: Args) -> Result<()> {
         tests.args(&args.filter).args(args.full.then_some("--include-ignored"));
         tests
     };
-    // Builds before anything slow, and shows which peers are needed.
+    let peers = peers::folder()?;
+    // Builds before anything slow. The list shows which of the costly fixtures are needed.
     run(&mut cargo(&["test", "--workspace", "--test", "interop", "--no-run"]))?;
     let listed = output(tests().arg("--list"))?;
     ensure!(listed.contains(": test"), "no interoperation test has that in its name");
@@ -57,11 +58,14 @@ pub fn main(args: Args) -> Result<()> {
     for peer in Peer::ALL {
         optional(peer.install())?;
     }
+    if args.full && listed.lines().any(|test| test.starts_with("nextest::")) {
+        optional(install_cargo_tool("nextest"))?;
+    }
 
     let mut tests = tests();
     // Launchers leave logs and sockets in the temporary folder, so they get one that is removed.
     let scratch = tempfile::tempdir()?;
-    tests.args(&args.runner).env("PEERS", peers::folder()).env("TMPDIR", scratch.path());
+    tests.args(&args.runner).env("PEERS", &peers).env("TMPDIR", scratch.path());
     if listed.lines().any(|test| test.starts_with("generate::")) {
         let program = optional(generate::download(generate::build()?))?;
         tests.envs(program.map(|program| ("INTEROP_GENERATE", program)));
@@ -81,7 +85,7 @@ pub fn main(args: Args) -> Result<()> {
     let mut tests = cargo(&["test", "--workspace", "--test", "interop", "--config"]);
     tests.arg(guest.as_runner()?).args(["--", "--test-threads=1", "--exact"]).args(for_guest);
     tests.args(args.full.then_some("--include-ignored")).args(&args.runner);
-    on_host.and(run(tests.env("PEERS", peers::folder())))
+    on_host.and(run(tests.env("PEERS", &peers)))
 }
 
 /// Outside CI, goes on without something that could not be set up.

@@ -5,7 +5,6 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::TcpListener;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -15,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
 use crate::command::output;
+use crate::ports::free_ports;
 
 /// No valid DNS name has two dots in a row, so looking these up fails without asking any server.
 const LABELS: [&str; 2] = ["label..a", "label..b"];
@@ -149,7 +149,7 @@ impl Drop for Slurm {
 }
 
 fn configuration(folder: &Path, [host, first, second]: [&str; 3]) -> Result<String> {
-    let (folder, port) = (folder.display(), free_ports()?);
+    let (folder, port) = (folder.display(), free_ports(PORTS)?);
     let user = output(Command::new("id").arg("-un"))?;
     let user = user.trim();
     let node = |name: &str, offset: u16| {
@@ -187,14 +187,4 @@ fn configuration(folder: &Path, [host, first, second]: [&str; 3]) -> Result<Stri
         format!("PartitionName=pair Nodes={first},{second}"),
     ];
     Ok(lines.join("\n") + "\n")
-}
-
-/// The first of a block of unused ports, below those that the system hands out.
-fn free_ports() -> Result<u16> {
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    // Starting from our process id keeps two runs at once from choosing the same block.
-    (0..80)
-        .map(|block| 10_000 + ((std::process::id() + block) % 80) as u16 * PORTS)
-        .find(|&first| (first..first + PORTS).all(is_free))
-        .context("no block of ports is free")
 }

@@ -42,12 +42,12 @@ impl Guest {
     pub fn install() -> Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the soft-RoCE guest needs an x86-64 host");
         packages::install(PACKAGES)?;
-        fs::create_dir_all(peers::folder())?;
-        let lock = File::create(peers::folder().join(".soft-roce.lock"))?;
+        let peers = peers::folder()?;
+        let lock = File::create(peers.join(".soft-roce.lock"))?;
         lock.lock()?;
-        let folder = std::path::absolute(peers::folder().join("soft-roce"))?;
+        let folder = peers.join("soft-roce");
         if !folder.exists() {
-            let draft = tempfile::tempdir_in(peers::folder())?;
+            let draft = tempfile::tempdir_in(&peers)?;
             assemble(draft.path()).context("building the soft-RoCE guest")?;
             fs::rename(draft.path().join("guest"), &folder)?;
         }

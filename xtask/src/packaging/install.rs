@@ -107,9 +107,10 @@ fn use_crates(folder: &Path, source: &str) -> Result<()> {
     }
     fs::write(users.join("Cargo.toml"), "[workspace]\nresolver = \"3\"\nmembers = [\"on-*\"]\n")?;
     fs::copy(root().join("Cargo.lock"), users.join("Cargo.lock"))?;
-    run(&mut outsider(&users, &["build"])?)?;
-    // And one with no other beside it to turn on features of the dependencies that they share.
-    run(&mut outsider(&users, &["build", "-p", "on-dist-env"])?)?;
+    // One at a time, or another would turn on features of the dependencies that they share.
+    for (name, _) in USERS {
+        run(&mut outsider(&users, &["build", "-p", &format!("on-{name}")])?)?;
+    }
 
     let distworld = || Command::new(folder.join("bin/distworld"));
     let program = target()?.join("outside/debug/on-distworld");

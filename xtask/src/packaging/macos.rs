@@ -11,7 +11,7 @@ const RUST: &str = "1.96.0";
 const TRIPLE: &str = "aarch64-apple-darwin";
 
 pub fn check() -> Result<()> {
-    let prefix = peers::folder().join(format!("rust-{RUST}-{TRIPLE}"));
+    let prefix = peers::folder()?.join(format!("rust-{RUST}-{TRIPLE}"));
     if !prefix.join("lib/rustlib").join(TRIPLE).exists() {
         let host = format!("rust-std-{}-unknown-linux-gnu", std::env::consts::ARCH);
         let wanted =
@@ -26,5 +26,5 @@ pub fn check() -> Result<()> {
     // rustup's library path would lend this compiler the libraries of another.
     cargo.env_remove("LD_LIBRARY_PATH").env("CARGO_TARGET_DIR", target()?.join("cross"));
     cargo.args(["check", "--locked", "--config=profile.dev.debug=false", "--target", TRIPLE]);
-    run(cargo.args(["--workspace", "--all-features", "--exclude=xtask"]))
+    run(cargo.args(["--workspace", "--all-features", "--all-targets", "--exclude=xtask"]))
 }

@@ -20,9 +20,9 @@ pub struct Args {
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Check {
-    /// `cargo doc` has no warnings, and the public API is the one that is listed
+    /// `cargo doc` has no warnings, and the public API and the flags are those that are listed
     Api,
-    /// Each feature builds alone
+    /// Each crate builds without warnings, with each feature alone
     Features,
     /// From a git URL and from `cargo package`, compiling no C
     Install,

@@ -109,7 +109,7 @@ fn sum_for_ever(_: &[String]) -> Outcome {
     }
 }
 
-/// `backend-mlx-cases FOLDER`: does what `tests/interop/mlx_ring.py check` does.
+/// `backend-mlx-cases FOLDER`: does what `tests/interop/oracles/mlx_ring.py check` does.
 fn mlx_cases(args: &[String]) -> Outcome {
     use Dtype::*;
     let (folder, world) = (Path::new(&args[0]), init()?);

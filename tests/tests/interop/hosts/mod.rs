@@ -1,10 +1,13 @@
 //! Worlds that span several hosts, which are network namespaces on one bridge.
 
 mod containers;
+mod cut_off;
 mod elastic;
+mod key;
 mod layouts;
 mod names;
 mod network;
+mod supervisor;
 
 use std::process::Command;
 

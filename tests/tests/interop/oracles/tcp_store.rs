@@ -65,19 +65,3 @@ fn a_gloo_process_group_forms_on_our_server() {
         rank.finish().assert_success().assert_stdout("gloo sum 3");
     }
 }
-
-#[test]
-fn a_store_that_other_hosts_can_reach_warns_if_it_has_no_key() {
-    let network = need!(dist_tests::hosts::Network::new(2));
-    for has_key in [true, false] {
-        let ranks = network.start(&[0, 1], |rank| {
-            rank.args(["faults", "sum"]);
-            if !has_key {
-                rank.env_remove("DIST_KEY");
-            }
-        });
-        let ranks: Vec<_> = ranks.into_iter().map(Process::finish).collect();
-        ranks.iter().for_each(|rank| _ = rank.assert_success());
-        assert_eq!(ranks[0].stderr.contains("without a key"), !has_key, "{}", ranks[0]);
-    }
-}

@@ -6,10 +6,8 @@ use std::process::Command;
 use dist_tests::joining::assert_sums;
 use dist_tests::{rank_path, run, skip};
 
-use crate::peers::{
-    assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, launcher, need,
-    peer_path, system_path,
-};
+use super::{THEN_MPI4PY, assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums};
+use crate::peers::{launcher, need, peer_path, system_path};
 
 fn in_cluster(program: impl AsRef<OsStr>, args: &[&str]) -> Option<Command> {
     let Some(conf) = std::env::var_os("INTEROP_SLURM_CONF") else {
@@ -78,8 +76,7 @@ fn two_nodes_with_pmi() {
 #[test]
 #[ignore = "--full"]
 fn pmi_can_be_left_for_mpi_init() {
-    let script = r#""$1" "$2" && exec "$0" -c 'from mpi4py import MPI; print(f"mpi sum {MPI.COMM_WORLD.allreduce(1)}")'"#;
-    let mut srun = need!(srun(&["--mpi=pmi2", "-n3", "sh", "-c", script]));
+    let mut srun = need!(srun(&["--mpi=pmi2", "-n3", "sh", "-c", THEN_MPI4PY]));
     let job = assert_joins(srun.env("DIST_PMI", "off").arg(need!(peer_path("mpich5", "python"))));
     assert_eq!(job.stdout.matches("mpi sum 3").count(), 3, "{job}");
 }

@@ -5,11 +5,12 @@ use std::process::Command;
 use dist_tests::elastic::ready_pid;
 use dist_tests::{Process, Signal, rank_path, send_signal};
 
-use crate::mlx::mlx_launch;
-use crate::mpi::{hydra, open_mpi};
-use crate::peers::{launch, need};
-use crate::slurm::srun;
-use crate::torchrun::torchrun;
+use super::launch;
+use super::mlx::mlx_launch;
+use super::mpi::{hydra, open_mpi};
+use super::slurm::srun;
+use super::torchrun::torchrun;
+use crate::peers::need;
 
 /// Each child checks that none of the launcher's variables reached it.
 #[track_caller]

@@ -2,14 +2,16 @@
 
 use std::process::Command;
 
-use dist_tests::joining::free_port;
+use dist_tests::joining::free_ports;
 
-use crate::peers::{assert_joins, assert_scenario_sums, need, peer};
+use super::{assert_joins, assert_scenario_sums};
+use crate::peers::{need, peer};
 
 pub fn mlx_launch(backend: &str, ranks: usize, port_option: &str) -> Option<Command> {
     let mut launch = peer("mlx", "mlx.launch")?;
     launch.args(["--backend", backend, "-n", &ranks.to_string()]);
-    launch.args([port_option, &free_port().to_string(), "--"]);
+    // For a ring, it counts up from this port.
+    launch.args([port_option, &free_ports(ranks).to_string(), "--"]);
     Some(launch)
 }
 

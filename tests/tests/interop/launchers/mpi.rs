@@ -4,10 +4,11 @@ use std::process::Command;
 
 use dist_tests::joining::free_port;
 
-use crate::peers::{
-    assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, launch, launcher, need,
-    peer, peer_path, system_path,
+use super::torchrun::torchrun;
+use super::{
+    THEN_MPI4PY, assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, launch,
 };
+use crate::peers::{launcher, need, peer_path, system_path};
 
 pub fn open_mpi(version: u8) -> Option<Command> {
     let path =
@@ -111,8 +112,6 @@ fn an_absent_rank_ends_the_wait() {
 #[test]
 #[ignore = "--full"]
 fn pmi_can_be_left_for_mpi_init() {
-    // Each rank runs our program, and then an MPI program that needs PMI to be unused.
-    let script = r#""$1" "$2" && exec "$0" -c 'from mpi4py import MPI; print(f"mpi sum {MPI.COMM_WORLD.allreduce(1)}")'"#;
     let cases = [
         ("mpich5", need!(hydra(5, &[])), ("DIST_RENDEZVOUS", rendezvous())),
         ("ompi5", need!(open_mpi(5)), ("DIST_PMI", "off".into())),
@@ -120,7 +119,7 @@ fn pmi_can_be_left_for_mpi_init() {
     for (name, mut mpiexec, (variable, value)) in cases {
         mpiexec
             .env(variable, value)
-            .args(["sh", "-c", script])
+            .args(["sh", "-c", THEN_MPI4PY])
             .arg(need!(peer_path(name, "python")));
         let job = assert_joins(&mut mpiexec);
         assert_eq!(job.stdout.matches("mpi sum 3").count(), 3, "{job}");
@@ -131,13 +130,7 @@ fn pmi_can_be_left_for_mpi_init() {
 #[ignore = "--full"]
 fn mpiexec_inside_torchrun_warns_until_it_is_chosen() {
     let nested = || {
-        let mut torchrun = peer("torch", "torchrun")?;
-        torchrun.args([
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=1",
-            "--no-python",
-        ]);
+        let mut torchrun = torchrun(1, &["--standalone"])?;
         torchrun.arg(peer_path("mpich5", "mpiexec")?).args(["-n", "3"]);
         Some(torchrun)
     };

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use dist_tests::joining::{HostFile, free_port};
+use dist_tests::joining::{HostFile, free_ports};
 use dist_tests::{Process, rank, rank_path, run};
 
 use crate::peers::{need, peer, peer_path};
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/mlx_ring.py");
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/oracles/mlx_ring.py");
 const DTYPES: &str = "bool u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64 complex-f32";
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -109,17 +109,12 @@ fn mlx_launch_starts_a_mixed_ring() {
     let script = folder.path().join("rank.sh");
     let text = r#"if [ "$MLX_RANK" = 1 ]; then exec "$1" join-sum; else exec "$2" -c "$SUM"; fi"#;
     std::fs::write(&script, text).unwrap();
-    // mlx.launch counts up from its first port.
-    let is_free = |port: u16| {
-        std::net::TcpListener::bind(("127.0.0.1", port))
-            .map(dist_tests::joining::stop_listening)
-            .is_ok()
-    };
-    let port = std::iter::repeat_with(|| free_port() / 8 + 10_000)
-        .find(|&port| (port..port + 6).all(is_free));
     let mut launch = need!(peer("mlx", "mlx.launch"));
     launch.args(["--backend", "ring", "-n", "3", "--connections-per-ip", "2", "--starting-port"]);
-    launch.arg(port.unwrap().to_string()).args(["--env", "DIST_BACKEND=mlx-ring"]).env("SUM", SUM);
+    launch
+        .arg(free_ports(3 * 2).to_string())
+        .args(["--env", "DIST_BACKEND=mlx-ring"])
+        .env("SUM", SUM);
     launch
         .args(["--", "/bin/sh"])
         .arg(script)

@@ -4,9 +4,11 @@ use std::process::Command;
 
 use dist_tests::{Finished, distworld, distworld_path, rank_path, run};
 
+use super::torchrun::torchrun;
 use crate::peers::{need, peer, peer_path};
 
-const TORCH_SUM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/torch_sum.py");
+const TORCH_SUM: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/launchers/torch_sum.py");
 
 fn run_pytorch(flags: &[&str], args: &[&str]) -> Option<Finished> {
     let mut command = distworld();
@@ -49,6 +51,5 @@ fn supervisors_under_hydra_form_one_world() {
 #[test]
 #[ignore = "--full"]
 fn supervisors_under_torchrun_form_one_world() {
-    let flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"];
-    assert_one_world(need!(peer("torch", "torchrun")).args(flags));
+    assert_one_world(&mut need!(torchrun(2, &["--standalone"])));
 }

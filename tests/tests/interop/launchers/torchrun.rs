@@ -5,9 +5,8 @@ use std::process::Command;
 use dist_tests::joining::{assert_sums, free_port};
 use dist_tests::{Process, rank_path};
 
-use crate::peers::{
-    assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, need, peer,
-};
+use super::{assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums};
+use crate::peers::{need, peer};
 
 pub fn torchrun(ranks: usize, options: &[&str]) -> Option<Command> {
     let mut torchrun = peer("torch", "torchrun")?;
