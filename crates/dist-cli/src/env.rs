@@ -1,23 +1,27 @@
 //! `distworld env`: what the launcher told this process, and why it was believed. Connects to nothing.
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::process::ExitCode;
 
 use dist_env::{Detection, Settings, Vars, var};
 use serde_json::{Value, json};
 
-/// Show the rank that this process would have, and why. Connects to nothing.
+/// Show the rank that this process would have, and why; connects to nothing
 #[derive(clap::Args)]
 pub struct Args {
-    /// Print one line of JSON.
+    /// Print one line of JSON. Its `meeting`, `reasons` and `warnings` are prose, whose wording may change
     #[arg(long)]
     json: bool,
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let vars = Vars::from_process();
-    let settings = Settings::from_vars(&vars)?;
-    let Detection { contract, reasons, .. } = Detection::run(&vars, &settings)?;
+    let (settings, Detection { contract, reasons, .. }) = detect(&vars).inspect_err(|_| {
+        if !args.json {
+            let _ = std::io::stdout().write_all(set_variables(&vars).trim_start().as_bytes());
+        }
+    })?;
     let contract = contract.as_ref();
 
     let job_id = contract.map_or(settings.job_id.as_ref(), |found| found.job_id.as_ref());
@@ -34,13 +38,14 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         ("meeting", json!(contract.map(|found| found.meeting.to_string()))),
     ];
     let warnings = contract.iter().flat_map(|found| &found.warnings).map(ToString::to_string);
-    let warnings: Vec<_> = warnings.chain(unknown_variables(&vars)).collect();
+    let unknown = |name| format!("{name:?} is set, but distworld has no such variable");
+    let warnings: Vec<_> = warnings.chain(unknown_variables(&vars).map(unknown)).collect();
 
     let report = if args.json {
         let lists = [("reasons", json!(reasons)), ("warnings", json!(warnings))];
         format!("{}\n", Value::from_iter(facts.into_iter().chain(lists)))
     } else {
-        table(&facts, &reasons, &vars)
+        table(&facts, &reasons) + &set_variables(&vars)
     };
     // One write each, so that the lines of several ranks do not mix.
     std::io::stdout().write_all(report.as_bytes())?;
@@ -50,7 +55,13 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn table(facts: &[(&str, Value)], reasons: &[String], vars: &Vars) -> String {
+pub fn detect(vars: &Vars) -> Result<(Settings, Detection), dist_env::Error> {
+    let settings = Settings::from_vars(vars)?;
+    let detection = Detection::run(vars, &settings)?;
+    Ok((settings, detection))
+}
+
+fn table(facts: &[(&str, Value)], reasons: &[String]) -> String {
     let is_rank = !facts[0].1.is_null();
     let mut lines = Vec::new();
     if !is_rank {
@@ -67,20 +78,18 @@ fn table(facts: &[(&str, Value)], reasons: &[String], vars: &Vars) -> String {
     }
     lines.push("\nWhy:".into());
     lines.extend(reasons.iter().map(|reason| format!("  {reason}")));
-
-    let set: Vec<_> =
-        var::ALL.iter().map(|known| known.name).filter(|name| vars.get(name).is_some()).collect();
-    if !set.is_empty() {
-        lines.push("\nSet:".into());
-        lines.extend(set.iter().map(|name| format!("  {name}={:?}", vars.shown(name))));
-    }
     lines.join("\n") + "\n"
 }
 
-/// A misspelled setting is otherwise ignored in silence.
-fn unknown_variables(vars: &Vars) -> impl Iterator<Item = String> {
+fn set_variables(vars: &Vars) -> String {
+    let set = var::ALL.iter().map(|known| known.name).filter(|name| vars.get(name).is_some());
+    let lines: String = set.map(|name| format!("  {name}={:?}\n", vars.shown(name))).collect();
+    if lines.is_empty() { lines } else { format!("\nSet:\n{lines}") }
+}
+
+/// A misspelt setting is otherwise ignored in silence.
+pub fn unknown_variables(vars: &Vars) -> impl Iterator<Item = Cow<'_, str>> {
     let names = vars.iter().map(|(name, _)| name.to_string_lossy());
     names
         .filter(|name| name.starts_with("DIST_") && var::ALL.iter().all(|known| known.name != name))
-        .map(|name| format!("{name:?} is set, but distworld has no such variable"))
 }

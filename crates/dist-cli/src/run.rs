@@ -10,8 +10,8 @@ use dist_spawn::{Bind, Config, Devices};
 
 /// Start a program once per rank, and supervise the ranks
 ///
-/// The first rank to fail ends the rest. The exit code is the root cause's, or 128 plus the
-/// number of the signal that was the cause.
+/// The first rank to fail ends the rest, unless --min-ranks is given. The exit code is the root
+/// cause's, or 128 plus the number of the signal that was the cause.
 #[derive(clap::Args)]
 pub struct Args {
     /// The number of ranks on this node
@@ -25,7 +25,7 @@ pub struct Args {
     bind: Bind,
     /// Start each line of output with its rank
     #[arg(long)]
-    prefix: bool,
+    prefix_output: bool,
     /// Also write each rank's output to DIR/rank-N.log
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
@@ -50,7 +50,7 @@ pub struct Args {
     /// This node's index, from 0
     #[arg(long, value_name = "I", requires = "nodes", help_heading = "Several nodes")]
     node_rank: Option<usize>,
-    /// Where the nodes meet: an address of node 0, or a shared folder
+    /// Where the nodes meet: an address of node 0, or the absolute path of a shared folder
     #[arg(long, value_name = "HOST:PORT", help_heading = "Several nodes")]
     store: Option<Rendezvous>,
     /// The program, and its arguments
@@ -59,7 +59,8 @@ pub struct Args {
 }
 
 fn parse_grace(text: &str) -> Result<Duration, ParseError> {
-    if matches!(text.trim(), "0" | "0s") {
+    // Zero in any unit, which is no timeout but a fine grace period.
+    if text.trim().trim_end_matches(char::is_alphabetic).trim().parse() == Ok(0.0) {
         Ok(Duration::ZERO)
     } else {
         dist_env::parse_timeout(text)
@@ -68,12 +69,13 @@ fn parse_grace(text: &str) -> Result<Duration, ParseError> {
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut vars = Vars::from_process();
-    let mut config =
-        Config::new().bind(args.bind).prefix_output(args.prefix).max_restarts(args.max_restarts);
-    config = args.ranks.into_iter().fold(config, Config::ranks);
+    let mut config = Config::new()
+        .bind(args.bind)
+        .prefix_output(args.prefix_output)
+        .max_restarts(args.max_restarts);
+    config = config.ranks(args.ranks).min_ranks(args.min_ranks);
     config = args.devices.into_iter().fold(config, Config::devices);
     config = args.log_dir.into_iter().fold(config, Config::log_dir);
-    config = args.min_ranks.into_iter().fold(config, Config::min_ranks);
     config = args.grace.into_iter().fold(config, Config::grace);
     config = match (args.nodes, args.node_rank) {
         (Some(count), Some(index)) => config.nodes(count, index),
@@ -95,10 +97,24 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         config = config.rendezvous(store);
     }
 
-    let report = dist_spawn::supervise(&config, &vars, || {
+    let report = dist_spawn::supervise(&config, &vars, |_rank| {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
         command
     })?;
     Ok(report.conclude())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grace_period_may_be_zero() {
+        for text in ["0", "0.0", " 0s ", "0ms", "0 sec"] {
+            assert_eq!(parse_grace(text), Ok(Duration::ZERO), "{text:?}");
+        }
+        assert_eq!(parse_grace("10ms"), Ok(Duration::from_millis(10)));
+        assert!(parse_grace("soon").is_err());
+    }
 }

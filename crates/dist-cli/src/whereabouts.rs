@@ -1,33 +1,44 @@
 //! `distworld where`: asks a running job what each of its ranks is doing.
 
 use std::collections::VecDeque;
+use std::io::Write;
 use std::process::ExitCode;
+
+use distworld::ErrorKind;
 
 /// Show which call every rank of a running job is in
 #[derive(clap::Args)]
 pub struct Args {
-    /// The process id of any rank on this host, or of the supervisor or launcher above it
+    /// The process id of any rank on this host, or on Linux of the supervisor or launcher above it
     pid: u32,
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    // Ranks first: the supervisors of several nodes form a world too, but not the one that is meant.
-    let mut candidates = descendants(args.pid);
-    let is_supervisor = candidates.iter().any(|&pid| is_guardian(pid));
-    candidates.insert(if is_supervisor { candidates.len() } else { 0 }, args.pid);
     let mut refusal = None;
-    for pid in candidates {
+    let candidates = [args.pid].into_iter().chain(descendants(args.pid));
+    for pid in candidates.filter(|&pid| !supervises_a_node(pid)) {
+        // Each would take seconds to tell us no more than the first did.
+        if refusal.is_some() && is_stopped(pid) {
+            continue;
+        }
         match dist_comm::whereabouts(pid) {
             Ok(answer) => {
-                println!("{}", answer.trim_end());
+                writeln!(std::io::stdout(), "{}", answer.trim_end())?;
                 return Ok(ExitCode::SUCCESS);
             }
-            Err(error) if pid == args.pid => refusal = Some(error),
-            Err(_) => {}
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidArgument(_)) => {}
+            Err(error) => _ = refusal.get_or_insert((pid, error)),
         }
     }
-    let why = refusal.map_or_else(String::new, |error| format!(": {error}"));
-    anyhow::bail!("neither process {} nor any that it started answers as a rank{why}", args.pid)
+    match refusal {
+        Some((pid, error)) => {
+            anyhow::bail!("process {pid} is a rank, but does not answer: {error}")
+        }
+        None => anyhow::bail!(
+            "neither process {} nor any that it started is a rank of a world of two or more",
+            args.pid
+        ),
+    }
 }
 
 /// Nearest first. Empty where there is no `/proc`.
@@ -46,8 +57,15 @@ fn descendants(root: u32) -> Vec<u32> {
     found
 }
 
-fn is_guardian(pid: u32) -> bool {
-    status(pid, "Name:").is_some_and(|name| name == "dist-guardian")
+/// The supervisors of several nodes form a world too, but not the one that is meant.
+fn supervises_a_node(pid: u32) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut names = threads.filter_map(|thread| std::fs::read(thread.path().join("comm")).ok());
+    names.any(|name| name == b"dist-nodes\n")
+}
+
+fn is_stopped(pid: u32) -> bool {
+    status(pid, "State:").is_some_and(|state| state.starts_with('T'))
 }
 
 fn status(pid: u32, field: &str) -> Option<String> {

@@ -29,7 +29,7 @@ pub fn check_backend(backend: Backend) -> Result<()> {
         Backend::Tcp | Backend::MlxRing => {
             can_open(Domain::IPV4).or_else(|_| can_open(Domain::IPV6))
         }
-        Backend::Rdma => crate::rdma::probe(),
+        Backend::Rdma => crate::rdma::probe(&[]),
         Backend::Nccl => crate::device::probe(),
         _ => Err("this build does not know it".to_owned()),
     };

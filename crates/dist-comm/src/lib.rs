@@ -60,6 +60,8 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use options::{Fault, Options, Order};
 pub use plain::Plain;
+#[doc(hidden)]
+pub use rdma::probe as probe_rdma;
 pub use reduce::{Dtype, Element, Op, vector_level};
 pub use shards::{Samples, Shards};
 pub use {dist_env, dist_rdzv};

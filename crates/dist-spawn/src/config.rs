@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use dist_env::{Backend, Key, MAX_WORLD, Rendezvous, Settings, Vars};
+use dist_env::{Backend, Key, MAX_WORLD, Rendezvous, Settings, Vars, var};
 
 use crate::{Bind, Devices, Error, MAX_LOCAL_RANKS, output};
 
@@ -22,7 +22,7 @@ pub struct Config {
     job_id: Option<String>,
     settings: Settings,
     pub(crate) bind: Bind,
-    pub(crate) output: output::Settings,
+    pub(crate) output: output::Options,
     pub(crate) max_restarts: usize,
     pub(crate) min_ranks: Option<usize>,
     grace: Option<Duration>,
@@ -103,7 +103,8 @@ impl Config {
         self
     }
 
-    /// A secret that every rank must prove that it knows.
+    /// A secret that every rank must prove that it knows. It cannot be blank. Unlike `DIST_KEY` it is
+    /// taken as it is, so trim the line end of one that was read from a file.
     pub fn key(mut self, key: Key) -> Self {
         self.settings.key = Some(key);
         self
@@ -116,7 +117,7 @@ impl Config {
     }
 
     /// With `false`, leaves PMI and PMIx untouched for a later `MPI_Init`. Under `mpirun` the
-    /// ranks then need a [`rendezvous`](Self::rendezvous).
+    /// ranks then need a [`rendezvous`](Self::rendezvous), except under Open MPI on one host.
     pub fn pmi(mut self, allowed: bool) -> Self {
         self.settings.pmi = Some(allowed);
         self
@@ -189,10 +190,13 @@ impl Config {
     /// Checks the config, and merges it with the variables, which win.
     #[doc(hidden)]
     pub fn settings(&self, vars: &Vars) -> Result<Settings, Error> {
-        let refuse = |why: String| Err(Error::Config(why));
+        let refuse = |why: String| Err(Error::config(why));
         let mut own = self.settings.clone();
         if let Some(id) = &self.job_id {
-            own.job_id = Some(id.parse().map_err(|why| Error::Config(format!("{id:?}: {why}")))?);
+            own.job_id = Some(id.parse().map_err(|why| Error::config(format!("{id:?}: {why}")))?);
+        }
+        if own.key.as_ref().is_some_and(|key| is_blank(key.as_bytes())) {
+            return refuse("the key is empty, and would protect nothing".into());
         }
         let timeouts =
             [("init", own.init_timeout), ("peer", own.peer_timeout), ("op", own.op_timeout)];
@@ -215,6 +219,10 @@ impl Config {
                  {MAX_WORLD}"
             ));
         }
+        // `none` wins too, although it reads as no value.
+        if vars.get(var::OP_TIMEOUT).is_some_and(|value| !is_blank(value.as_encoded_bytes())) {
+            own.op_timeout = None;
+        }
         Ok(Settings::from_vars(vars)?.or(own))
     }
 
@@ -223,18 +231,18 @@ impl Config {
         let Some(devices) = &self.devices else {
             let ranks = self.ranks.or(self.default_ranks).unwrap_or(1);
             if ranks > MAX_LOCAL_RANKS {
-                return Err(Error::Config(format!(
+                return Err(Error::config(format!(
                     "{ranks} ranks are too many: one node runs at most {MAX_LOCAL_RANKS}"
                 )));
             }
             let mut vars = vars.clone();
             // An outer launcher's choice is for this process, not for all of its ranks.
-            vars.remove(dist_env::var::DEVICE);
+            vars.remove(var::DEVICE);
             return (0..ranks).map(|rank| Ok(dist_env::device_for(Some(rank), &vars)?)).collect();
         };
         let list = devices.resolve(vars)?;
         match self.ranks {
-            Some(ranks) if ranks != list.len() => Err(Error::Config(format!(
+            Some(ranks) if ranks != list.len() => Err(Error::config(format!(
                 "{ranks} rank(s) were asked for, but the devices `{devices}` make {}; give only \
                  one of the two",
                 list.len()
@@ -242,6 +250,10 @@ impl Config {
             _ => Ok(list.into_iter().map(Some).collect()),
         }
     }
+}
+
+fn is_blank(text: &[u8]) -> bool {
+    text.trim_ascii().is_empty()
 }
 
 /// Shows the names of added variables but not their values, which may be secret.
@@ -279,6 +291,8 @@ mod tests {
             (new().job_id("a/b"), "separator"),
             (new().init_timeout(Duration::MAX), "init timeout"),
             (new().peer_timeout(Duration::ZERO), "peer timeout"),
+            (new().key(Key::new("")), "key is empty"),
+            (new().key(Key::new("\n")), "key is empty"),
             (new().nodes(2, 2), "no node 2 among 2"),
             (new().ranks(3).devices(Devices::Count(2)), "make 2"),
         ] {
@@ -290,8 +304,18 @@ mod tests {
     }
 
     #[test]
+    fn the_variable_can_lift_the_operation_timeout() {
+        let config = Config::new().op_timeout(Duration::from_secs(3));
+        for (text, seconds) in [("None", None), ("7", Some(7)), (" ", Some(3))] {
+            let settings = config.settings(&Vars::from_iter([(var::OP_TIMEOUT, text)])).unwrap();
+            assert_eq!(settings.op_timeout, seconds.map(Duration::from_secs), "{text:?}");
+        }
+    }
+
+    #[test]
     fn debug_shows_no_secret() {
         let config = Config::new().key(Key::new("hunter2")).env("TOKEN", "hunter2");
-        assert!(!format!("{config:?}").contains("hunter2"));
+        let shown = format!("{config:?}");
+        assert!(shown.contains("Key(<hidden>)") && !shown.contains("hunter2"), "{shown}");
     }
 }

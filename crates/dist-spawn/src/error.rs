@@ -10,11 +10,21 @@ use dist_env::Launcher;
 #[non_exhaustive]
 pub enum Error {
     /// A setting is malformed, out of range, or at odds with another.
-    #[error("{0}")]
-    Config(String),
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Config {
+        /// Which setting, and what is wrong with it.
+        reason: String,
+    },
     /// All GPUs were asked for, and there is none.
-    #[error("all devices were asked for, but there is no GPU: {0}; give a number of ranks instead")]
-    NoGpu(String),
+    #[error(
+        "all devices were asked for, but there is no GPU: {reason}; give a number of ranks instead"
+    )]
+    #[non_exhaustive]
+    NoGpu {
+        /// What the driver or `CUDA_VISIBLE_DEVICES` says.
+        reason: String,
+    },
     /// The program expected a launcher, and none started it.
     #[error(
         "no launcher started this process; run it with `distworld run -n N -- PROGRAM`, torchrun, \
@@ -71,6 +81,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn config(reason: impl Into<String>) -> Self {
+        Self::Config { reason: reason.into() }
+    }
+
     /// For `map_err`: says what could not be done.
     pub(crate) fn io(doing: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::Io { doing: doing.into(), cause }

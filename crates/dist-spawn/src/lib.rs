@@ -2,24 +2,24 @@
 //!
 //! [`supervise`] is the supervisor's side: it runs a command once per rank and returns a
 //! [`Report`]. [`attach`] is a rank's side, under that supervisor or any other launcher. Both
-//! take a [`Config`] and the variables as values, and keep no process-wide world.
+//! take a [`Config`] and the variables as values, and keep no process-wide world. Ranks inherit
+//! this process's real environment, whatever those variables hold.
 //!
 //! ```
 //! use std::process::Command;
 //!
-//! use dist_env::Vars;
+//! use dist_spawn::dist_env::Vars;
 //! use dist_spawn::{Config, supervise};
 //!
-//! let report = supervise(&Config::new().ranks(3), &Vars::new(), || {
+//! let report = supervise(&Config::new().ranks(3), &Vars::new(), |rank| {
 //!     let mut command = Command::new("sh");
-//!     command.args(["-c", "test $DIST_RANK != 2"]);
+//!     command.args(["-c", if rank == 2 { "exit 1" } else { "echo $DIST_RANK" }]);
 //!     command
 //! })?;
 //! assert_eq!(report.culprit().map(|exit| exit.rank()), Some(2));
 //! # Ok::<(), dist_spawn::Error>(())
 //! ```
 
-mod attach;
 mod blame;
 mod config;
 mod devices;
@@ -27,21 +27,33 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod inherit;
+mod member;
 mod offspring;
+mod options;
 mod output;
 mod process;
 mod report;
 mod supervisor;
 mod wait;
 
-pub use attach::{Member, attach, attach_with};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use config::Config;
 pub use devices::Devices;
 pub use error::Error;
+pub use member::{Member, attach, attach_with};
 pub use offspring::Children;
 pub use process::Bind;
 pub use report::{RankExit, Report};
 pub use supervisor::{supervise, supervise_self};
+pub use {dist_comm, dist_env};
 
 /// The most ranks that one supervisor starts.
+#[doc(hidden)]
 pub const MAX_LOCAL_RANKS: usize = 16_384;
+
+/// Ignores poison, since the exit hook and `Drop` must work after a panic too.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

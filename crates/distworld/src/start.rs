@@ -133,7 +133,8 @@ pub fn init_with(
 ///
 /// # Errors
 /// Those of [`init`]; and if `config` is faulty, there is no launcher, or it started another number
-/// of ranks than `config` asks for.
+/// of ranks than `config` asks for. Those are a [`LaunchError`](crate::LaunchError) inside
+/// [`ErrorKind::Launch`], where `downcast_ref` finds it.
 pub fn attach(config: Config) -> Result<Comm> {
     let world = try_attach(&config, &Vars::from_process())?;
     world.ok_or_else(|| dist_spawn::Error::NoLauncher.into())
@@ -144,7 +145,7 @@ pub fn attach(config: Config) -> Result<Comm> {
 /// The supervisor runs this program again once per rank, with the same arguments, and returns
 /// when all have ended. So whatever `main` does before this call, every process does. A world of
 /// one starts no process, thread or socket, unless it asks for a service of the supervisor's, such
-/// as restarts or log files.
+/// as restarts, binding or log files.
 ///
 /// ```no_run
 /// use distworld::{Config, Role};

@@ -43,6 +43,13 @@ fn a_world_of_one_starts_nothing() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn one_rank_that_is_to_be_bound_gets_a_supervisor() {
+    let job = run(rank("spawn-bootstrap").args(["ranks=1", "bind=core"]));
+    job.assert_success().assert_stdout("supervisor: [Some(0)]");
+}
+
+#[test]
 fn launch_reports_the_rank_whose_body_failed() {
     run(rank("spawn-launch").arg("ranks=3")).assert_success().assert_stdout("2/3 sum 6");
     let job = run(rank("spawn-launch").args(["ranks=3", "fail"]));
@@ -56,6 +63,7 @@ fn devices_decide_the_ranks() {
     job.assert_success().assert_stdout("0/2 sum 3 local 0 device Some(5)");
     job.assert_stdout("1/2 sum 3 local 1 device Some(2)");
     run(rank("spawn-launch").arg("devices=cuda:3"))
+        .assert_success()
         .assert_stdout("0/1 sum 1 local 0 device Some(3)");
     let all = |mask| run(rank("spawn-launch").arg("devices=all").env("CUDA_VISIBLE_DEVICES", mask));
     all("7,8,9").assert_success().assert_stdout("2/3 sum 6 local 2 device Some(2)");

@@ -38,8 +38,8 @@ pub struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value_t = Type::F32)]
     dtype: Type,
     /// The order of a reduction
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Contract::Tree)]
-    order: Contract,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = OrderFlag::Tree)]
+    order: OrderFlag,
     /// Use buffers that the library allocates in shared memory
     #[arg(long)]
     shared: bool,
@@ -66,7 +66,7 @@ enum Type {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Contract {
+enum OrderFlag {
     /// The pairwise tree, whose bits are the same everywhere
     Tree,
     /// Whichever is fastest
@@ -129,8 +129,8 @@ fn run<T: Number>(world: &Comm, args: &Args, sizes: &[usize]) -> Result<()> {
     let lonely = args.collective == Collective::PingPong && world.size() < 2;
     ensure!(!lonely, "ping_pong needs at least 2 ranks");
     let world = &world.with_order(match args.order {
-        Contract::Tree => Order::Tree,
-        Contract::Any => Order::Any,
+        OrderFlag::Tree => Order::Tree,
+        OrderFlag::Any => Order::Any,
     });
     let report = (world.rank() == 0).then(|| Report::start(world, args)).transpose()?;
     for &bytes in sizes {

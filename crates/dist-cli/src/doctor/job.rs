@@ -6,11 +6,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use dist_env::{Contract, Settings, Vars};
-use distworld::{Comm, Config, Op, Transport};
+use dist_env::{Contract, Settings, Vars, var};
+use dist_spawn::Member;
+use distworld::{Communicator, Config, Op, Transport};
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, Level, machine};
+use super::{Finding, Level, machine, optional};
 
 /// Far above any packet's size, so that a path that drops full packets shows.
 const BULK: usize = 4 << 20;
@@ -39,8 +40,9 @@ struct Path {
 pub fn check(contract: &Contract, settings: &Settings, vars: &Vars) -> Vec<Finding> {
     let Contract { launcher, rank, meeting, .. } = contract;
     let intro = Finding::ok("launcher", format!("{launcher}; this is rank {rank}; {meeting}"));
-    let checked = match distworld::attach(Config::new().op_timeout(PATIENCE)) {
-        Ok(world) => check_world(&world, settings, vars).map_err(|error| {
+    let check_machine = || machine::check(Some(meeting), settings, vars);
+    let checked = match join(settings, vars) {
+        Ok(member) => check_world(&member.communicator, check_machine).map_err(|error| {
             let fix = "let the hosts open TCP connections to each other on any port, give them one \
                        MTU, and set DIST_IFACE if they have several networks";
             Finding::problem("hosts", format!("{error:#}"), fix)
@@ -53,46 +55,42 @@ pub fn check(contract: &Contract, settings: &Settings, vars: &Vars) -> Vec<Findi
     match checked {
         Ok(findings) if *rank == 0 => [vec![intro], findings].concat(),
         Ok(_) => Vec::new(),
-        Err(problem) if *rank == 0 => {
-            [vec![intro, problem], machine::check(settings, vars)].concat()
-        }
+        Err(problem) if *rank == 0 => [vec![intro, problem], check_machine()].concat(),
         Err(problem) => vec![problem],
     }
 }
 
-fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result<Vec<Finding>> {
+fn join(settings: &Settings, vars: &Vars) -> distworld::Result<Member> {
+    let mut vars = vars.clone();
+    if optional::asks_for_more_than_is_built(settings) {
+        // The hosts can be checked all the same.
+        vars.remove(var::BACKEND);
+    }
+    let member = dist_spawn::attach(&Config::new().op_timeout(PATIENCE), &vars)?;
+    Ok(member.ok_or(dist_spawn::Error::NoLauncher)?)
+}
+
+fn check_world(
+    world: &Communicator,
+    check_machine: impl Fn() -> Vec<Finding>,
+) -> anyhow::Result<Vec<Finding>> {
     if world.transport() == Transport::MlxRing {
         // Only neighbours can talk there, so pairs of hosts cannot be probed.
         check_sum(world)?;
         let summary = format!("{} rank(s) summed correctly; transport mlx-ring", world.size());
-        return Ok([vec![Finding::ok("job", summary)], machine::check(settings, vars)].concat());
+        return Ok([vec![Finding::ok("job", summary)], check_machine()].concat());
     }
     // By what the ranks share, whatever the launcher calls a node.
-    let speaks = (**world).local_rank() == 0;
+    let speaks = world.local_rank() == 0;
     let mut flags = vec![0u8; world.size()];
     world.all_gather(&[u8::from(speaks)], &mut flags)?;
     let speakers: Vec<usize> = (0..world.size()).filter(|&rank| flags[rank] != 0).collect();
 
+    let paths = probe_all(world, &speakers)?;
     let mut report = Vec::new();
-    if let Ok(me) = speakers.binary_search(&world.rank()) {
-        let mut paths = Vec::new();
-        // A round-robin tournament: in each round every host has at most one partner.
-        for round in 0..speakers.len() {
-            let to = (round + speakers.len() - me) % speakers.len();
-            if to != me {
-                let (round_trip, bytes_per_second) =
-                    probe(world, speakers[to]).with_context(|| {
-                        let (name, rank) = (machine::host_name(), world.rank());
-                        format!(
-                            "between {name} (rank {rank}) and the host of rank {}",
-                            speakers[to]
-                        )
-                    })?;
-                paths.extend((me < to).then_some(Path { to, round_trip, bytes_per_second }));
-            }
-        }
-        let findings = machine::check(settings, vars);
-        report = serde_json::to_vec(&Host { name: machine::host_name(), findings, paths })?;
+    if speaks {
+        let host = Host { name: machine::host_name(), findings: check_machine(), paths };
+        report = serde_json::to_vec(&host)?;
     }
     check_sum(world)?;
 
@@ -119,7 +117,28 @@ fn check_world(world: &Comm, settings: &Settings, vars: &Vars) -> anyhow::Result
     Ok([vec![Finding::ok("job", summary)], describe(&hosts, &speakers)].concat())
 }
 
-fn check_sum(world: &Comm) -> anyhow::Result<()> {
+/// A round-robin tournament, in each round of which every host has at most one partner. Returns
+/// the paths to the hosts after this one, if this rank speaks for it.
+fn probe_all(world: &Communicator, speakers: &[usize]) -> anyhow::Result<Vec<Path>> {
+    let (mut paths, rank) = (Vec::new(), world.rank());
+    for round in 0..speakers.len() {
+        if let Ok(me) = speakers.binary_search(&rank)
+            && let to = (round + speakers.len() - me) % speakers.len()
+            && to != me
+        {
+            let (round_trip, bytes_per_second) = probe(world, speakers[to]).with_context(|| {
+                let name = machine::host_name();
+                format!("between {name} (rank {rank}) and the host of rank {}", speakers[to])
+            })?;
+            paths.extend((me < to).then_some(Path { to, round_trip, bytes_per_second }));
+        }
+        // So that no call has to wait for more than one round.
+        world.barrier()?;
+    }
+    Ok(paths)
+}
+
+fn check_sum(world: &Communicator) -> anyhow::Result<()> {
     let mut sum = [world.rank() as u64];
     world.all_reduce(&mut sum, Op::Sum)?;
     ensure!(sum[0] == (0..world.size() as u64).sum::<u64>(), "the ranks got a wrong sum");
@@ -127,7 +146,7 @@ fn check_sum(world: &Comm) -> anyhow::Result<()> {
 }
 
 /// Bounces small messages and then a large one off `peer`, which calls this too.
-fn probe(world: &Comm, peer: usize) -> anyhow::Result<(Duration, f64)> {
+fn probe(world: &Communicator, peer: usize) -> anyhow::Result<(Duration, f64)> {
     let bounce = |sent: &[u8]| {
         let mut echo = vec![0; sent.len()];
         let started = Instant::now();

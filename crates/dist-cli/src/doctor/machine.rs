@@ -3,14 +3,15 @@
 use std::time::{Duration, Instant};
 
 use dist_comm::Options;
-use dist_env::{Settings, Vars, var};
+use dist_env::{Meeting, Settings, Vars, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
 use distworld::{Backend, Communicator, Devices, Op};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Finding, optional};
 
-pub fn check(settings: &Settings, vars: &Vars) -> Vec<Finding> {
+/// `meeting` is the launcher's, if there is one.
+pub fn check(meeting: Option<&Meeting>, settings: &Settings, vars: &Vars) -> Vec<Finding> {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let vectors = dist_comm::vector_level();
     let mut findings = vec![
@@ -27,11 +28,13 @@ pub fn check(settings: &Settings, vars: &Vars) -> Vec<Finding> {
         limits(),
         match Devices::All.resolve(vars) {
             Ok(devices) => Finding::ok("gpus", format!("{} visible", devices.len())),
-            Err(dist_spawn::Error::NoGpu(why)) => Finding::ok("gpus", format!("none: {why}")),
+            Err(dist_spawn::Error::NoGpu { reason, .. }) => {
+                Finding::ok("gpus", format!("none: {reason}"))
+            }
             Err(error) => Finding::problem("gpus", error, "correct CUDA_VISIBLE_DEVICES"),
         },
     ];
-    findings.extend(optional::check(settings));
+    findings.extend(optional::check(meeting, settings));
     findings.extend(unknown_variables(vars));
     findings
 }
@@ -109,12 +112,8 @@ fn limits() -> Finding {
     }
 }
 
-/// A misspelt variable is silently ignored by everything else.
 fn unknown_variables(vars: &Vars) -> Option<Finding> {
-    let names = vars.iter().filter_map(|(name, _)| name.to_str());
-    let is_ours = |name: &str| var::ALL.iter().any(|known| known.name == name);
-    let unknown: Vec<_> =
-        names.filter(|name| name.starts_with("DIST_") && !is_ours(name)).collect();
+    let unknown: Vec<_> = crate::env::unknown_variables(vars).collect();
     let text = format!("set, but not read by distworld: {}", unknown.join(", "));
     (!unknown.is_empty()).then(|| Finding::note("variables", text, "check the spelling"))
 }

@@ -61,22 +61,19 @@ impl fmt::Display for Finding {
 
 pub fn main(_: Args) -> anyhow::Result<ExitCode> {
     let vars = Vars::from_process();
-    let findings = match Settings::from_vars(&vars).and_then(|settings| {
-        let detection = Detection::run(&vars, &settings)?;
-        Ok((detection, settings))
-    }) {
-        Ok((Detection { contract: Some(contract), .. }, settings)) => {
+    let findings = match crate::env::detect(&vars) {
+        Ok((settings, Detection { contract: Some(contract), .. })) => {
             job::check(&contract, &settings, &vars)
         }
-        Ok((detection, settings)) => {
+        Ok((settings, detection)) => {
             let launcher =
                 Finding::ok("launcher", format!("none ({})", detection.reasons.join("; ")));
-            [vec![launcher], machine::check(&settings, &vars)].concat()
+            [vec![launcher], machine::check(None, &settings, &vars)].concat()
         }
         Err(error) => {
             let fix = format!("correct {}; `distworld env` shows what is set", error.variable());
             let launcher = Finding::problem("launcher", error, &fix);
-            [vec![launcher], machine::check(&Settings::default(), &vars)].concat()
+            [vec![launcher], machine::check(None, &Settings::default(), &vars)].concat()
         }
     };
     // One write, so that the reports of several ranks do not mix.

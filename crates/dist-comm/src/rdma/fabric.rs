@@ -21,9 +21,10 @@ pub(crate) struct Fabric {
     cabled: IdMap<ProcessId, Vec<Port>>,
 }
 
-/// Whether some port of this host could carry a link, or else why not.
-pub(crate) fn probe() -> Result<(), String> {
-    Queue::new(&Devices::list()?.open_best(&[])?).map(drop)
+/// Whether the `wanted` ports, or with none some port of this host, could carry a link; or why not.
+pub fn probe(wanted: &[RdmaPort]) -> Result<(), String> {
+    let options = Options::default().backend(Backend::Rdma).rdma_devices(wanted.to_vec());
+    Fabric::open(&options, &[], &[]).map(drop)
 }
 
 impl Fabric {

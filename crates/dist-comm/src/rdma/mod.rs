@@ -12,7 +12,8 @@ mod queue;
 mod rail;
 mod reach;
 
-pub(crate) use fabric::{Fabric, probe};
+pub(crate) use fabric::Fabric;
+pub use fabric::probe;
 pub(crate) use pairing::pair;
 pub(crate) use rail::Rail;
 pub(crate) use reach::{

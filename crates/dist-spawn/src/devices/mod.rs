@@ -5,7 +5,7 @@ mod seat;
 use std::fmt;
 use std::str::FromStr;
 
-use dist_env::Vars;
+use dist_env::{ParseError, Vars};
 
 use crate::{Error, MAX_LOCAL_RANKS};
 pub(crate) use seat::Seat;
@@ -38,7 +38,10 @@ impl Devices {
     /// The device of each local rank.
     ///
     /// `All` counts the entries of `CUDA_VISIBLE_DEVICES`, or else asks NVIDIA's driver.
-    /// Where that variable is set, an index beyond it is an error.
+    ///
+    /// # Errors
+    /// If there is no device, or an index lies beyond that variable's entries.
+    #[doc(hidden)]
     pub fn resolve(&self, vars: &Vars) -> Result<Vec<usize>, Error> {
         self.resolve_with(vars, || dist_comm::device::count_gpus().map_err(reason))
     }
@@ -75,18 +78,18 @@ impl Devices {
             Self::Count(count) => first(*count),
             Self::List(list) => list.clone(),
             Self::All => first(match visible {
-                Some(0) => return Err(Error::NoGpu(shown())),
+                Some(0) => return Err(Error::NoGpu { reason: shown() }),
                 Some(count) => count,
-                None => count_gpus().map_err(Error::NoGpu)?,
+                None => count_gpus().map_err(|reason| Error::NoGpu { reason })?,
             }),
         };
         if !(1..=MAX_LOCAL_RANKS).contains(&list.len()) {
-            return Err(Error::Config(format!("a node needs 1 to {MAX_LOCAL_RANKS} devices")));
+            return Err(Error::config(format!("a node needs 1 to {MAX_LOCAL_RANKS} devices")));
         }
         if let Some(count) = visible
             && let Some(device) = list.iter().find(|&&device| device >= count)
         {
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "there is no device {device}: {}, and its {count} device(s) count from 0",
                 shown()
             )));
@@ -103,11 +106,11 @@ fn reason(error: dist_comm::Error) -> String {
 }
 
 impl FromStr for Devices {
-    type Err = Error;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let invalid = |why: &str| {
-            Error::Config(format!(
+            ParseError::new(format!(
                 "{text:?} is not a choice of devices: {why}; use a count (4), a list (0,2-3), \
                  one device (cuda:2), or `all`"
             ))

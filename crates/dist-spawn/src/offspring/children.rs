@@ -4,12 +4,14 @@
 
 use std::io;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, Once, Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use crate::Config;
+use dist_comm::spawning;
+
 use crate::output::say;
-use crate::process::{Family, at_exit};
+use crate::process::Family;
+use crate::{Config, lock};
 
 /// No signal is ours to take inside a user's program, so we look, at most this far apart.
 const LONGEST_LOOK: Duration = Duration::from_millis(50);
@@ -21,7 +23,8 @@ static BROODS: Mutex<Vec<Weak<Brood>>> = Mutex::new(Vec::new());
 ///
 /// They die with a root that is killed. A root that exits gives them five seconds to follow, and
 /// then kills them. So [`wait`](Self::wait) for children that have more to do, or
-/// [`detach`](Self::detach) them.
+/// [`detach`](Self::detach) them. Unless they are detached, whatever they started and left running
+/// is killed when the last of them has exited.
 #[derive(Clone)]
 pub struct Children(Arc<Brood>);
 
@@ -50,7 +53,7 @@ impl Reaper {
 
     pub fn take_over(self, family: Family) -> Children {
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| at_exit(see_off));
+        HOOK.call_once(|| _ = spawning::at_exit(see_off));
         let pids = family.children().iter().map(|child| child.pid()).collect();
         let state = Mutex::new(State::Running { family, is_detached: false });
         let children = Children(Arc::new(Brood { owner: std::process::id(), pids, state }));
@@ -133,7 +136,7 @@ extern "C" fn see_off() {
             break;
         }
         // They may be waiting for this process.
-        dist_comm::spawning::leave_all();
+        spawning::leave_all();
         std::thread::sleep(Duration::from_millis(2));
     }
     for children in left {
@@ -143,8 +146,4 @@ extern "C" fn see_off() {
         ));
         children.kill();
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

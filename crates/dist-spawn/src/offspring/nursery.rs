@@ -11,9 +11,9 @@ use dist_rdzv::{Access, Store, TcpServer, TcpStore};
 
 use super::children::{Children, Reaper};
 use super::{INVITATION, RELEASE, REPLY, arrival};
+use crate::inherit::{self, job_name, random_text};
 use crate::process::Family;
 use crate::report::fate;
-use crate::supervisor::{environment, random_text};
 use crate::{Error, MAX_LOCAL_RANKS};
 
 /// How long the other parents wait for the root in one call.
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How many children an error lists.
 const NAMED: usize = 8;
 
-pub(super) struct Nursery<'a> {
+pub(crate) struct Nursery<'a> {
     commands: Vec<(Command, usize)>,
     settings: &'a Settings,
     since: Instant,
@@ -45,7 +45,9 @@ impl<'a> Nursery<'a> {
     }
 
     pub fn into_children(self) -> Option<Children> {
-        self.started.map(|started| started.reaper.take_over(started.family))
+        let Started { family, reaper, .. } = self.started?;
+        tracing::info!(size = family.children().len(), "spawned children");
+        Some(reaper.take_over(family))
     }
 
     fn start_all(&mut self, invitation: &[u8]) -> Result<Started, Error> {
@@ -53,26 +55,24 @@ impl<'a> Nursery<'a> {
         let size = counts().fold(0, usize::saturating_add);
         if counts().any(|count| count == 0) || !(1..=MAX_LOCAL_RANKS).contains(&size) {
             let counts: Vec<_> = counts().collect();
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "each command needs a count of at least 1, and all together at most {MAX_LOCAL_RANKS}, \
                  but the counts are {counts:?}"
             )));
         }
-        let job =
-            self.settings.job_id.as_ref().map_or_else(random_text::<6>, |id| Ok(id.to_string()))?;
+        let job = job_name(self.settings.job_id.as_ref())?;
         let key = Key::new(random_text::<32>()?);
         let server =
             TcpServer::bind((Ipv4Addr::LOCALHOST, 0).into(), Access::job(&job, Some(key.clone())))?;
         let mut store = server.connect(Instant::now() + PATIENCE)?;
         store.set(INVITATION, invitation, Instant::now() + PATIENCE)?;
-        let place =
-            Endpoint { host: Ipv4Addr::LOCALHOST.to_string(), port: server.local_addr().port() };
+        let place = Endpoint::from(server.local_addr());
 
         let prepare = || Ok((Family::new()?, Reaper::start()?));
         let (mut family, reaper) = prepare().map_err(Error::io("prepare to start children"))?;
-        let withheld = environment::launcher_descriptors();
+        let withheld = inherit::launcher_descriptors();
         for (command, count) in &mut self.commands {
-            environment::pass_on(command, self.settings);
+            inherit::pass_on(command, self.settings);
             command
                 .env(var::SPAWNED, "1")
                 .env(var::JOB_ID, &job)

@@ -16,21 +16,21 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::Error;
-use relay::{Source, Stream};
+use relay::{Arrival, Source, Stream};
 pub(crate) use terminal::input_for_rank_zero;
 
 /// How long an unfinished line, such as a prompt, is held back.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Settings {
+pub(crate) struct Options {
     pub prefix: bool,
     pub log_dir: Option<PathBuf>,
     /// Print with the standard macros, which a test runner captures.
     pub for_tests: bool,
 }
 
-impl Settings {
+impl Options {
     pub fn relays_stdout(&self) -> bool {
         self.prefix || self.log_dir.is_some()
     }
@@ -54,28 +54,28 @@ impl Settings {
 /// The output of one generation of ranks. A thread of its own copies it, so that a reader
 /// who has stopped reading cannot keep the supervisor from ending the job.
 pub(crate) struct Output {
-    settings: Settings,
-    sources: mpsc::Sender<Source>,
-    /// A byte announces a new source. Closing it asks the thread to finish.
+    options: Options,
+    arrivals: mpsc::Sender<Arrival>,
+    /// A byte announces an arrival. Closing it asks the thread to finish.
     doorbell: Option<PipeWriter>,
     thread: Option<JoinHandle<Vec<Vec<String>>>>,
     stand_in: Option<OwnedFd>,
 }
 
 impl Output {
-    pub fn start(settings: &Settings) -> io::Result<Self> {
-        let (sources, arrivals) = mpsc::channel();
+    pub fn start(options: &Options) -> io::Result<Self> {
+        let (arrivals, inbox) = mpsc::channel();
         let (bell, doorbell) = io::pipe()?;
-        let relay = relay::Relay::new(settings);
+        let relay = relay::Relay::new(options);
         let thread = std::thread::Builder::new().name("dist-output".into());
-        let thread = Some(thread.spawn(move || relay.run(&bell, &arrivals))?);
-        let (settings, doorbell) = (settings.clone(), Some(doorbell));
-        Ok(Self { settings, sources, doorbell, thread, stand_in: None })
+        let thread = Some(thread.spawn(move || relay.run(&bell, &inbox))?);
+        let (options, doorbell) = (options.clone(), Some(doorbell));
+        Ok(Self { options, arrivals, doorbell, thread, stand_in: None })
     }
 
     /// Directs the output of `command`, which is to be started as `rank`.
     pub fn connect(&mut self, rank: usize, command: &mut Command) -> io::Result<()> {
-        if self.settings.relays_stdout() {
+        if self.options.relays_stdout() {
             let (reader, writer) = io::pipe()?;
             command.stdout(writer);
             // C's stdio flushes a pipe in mid-line, and a file's reader is in no hurry.
@@ -83,7 +83,7 @@ impl Output {
             self.add(rank, Stream::Stdout, reader.into(), patience)?;
         }
         if rank == 0
-            && !self.settings.relays_stdout()
+            && !self.options.relays_stdout()
             && let Some((reader, writer)) = terminal::stand_in()
         {
             command.stderr(writer);
@@ -103,8 +103,17 @@ impl Output {
         patience: Option<Duration>,
     ) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&reader, true)?;
-        let source = Source::new(rank, stream, reader, patience, self.settings.log_path(rank));
-        self.sources.send(source).map_err(|_| io::Error::other("the output thread has ended"))?;
+        let source = Source::new(rank, stream, reader, patience, self.options.log_path(rank));
+        self.send(Arrival::Source(source))
+    }
+
+    /// As [`say`], but never waits for whoever reads our stderr.
+    pub fn say(&mut self, message: String) {
+        let _ = self.send(Arrival::Message(message));
+    }
+
+    fn send(&mut self, arrival: Arrival) -> io::Result<()> {
+        self.arrivals.send(arrival).map_err(|_| io::Error::other("the output thread has ended"))?;
         self.doorbell.iter_mut().try_for_each(|doorbell| doorbell.write_all(&[0]))
     }
 
@@ -129,4 +138,8 @@ impl Drop for Output {
 /// Prints a message of our own on stderr, in one write so that no rank's line splits it.
 pub(crate) fn say(message: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("distworld: {message}\n").as_bytes());
+}
+
+pub(crate) fn warn(warning: impl std::fmt::Display) {
+    say(format_args!("warning: {warning}"));
 }

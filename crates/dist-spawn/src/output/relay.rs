@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::lines::{Labeller, Pending, Tail};
-use super::{Settings, say};
+use super::{Options, say, warn};
 use crate::wait;
 
 const CHUNK: usize = 64 << 10;
@@ -24,6 +24,12 @@ const MAX_LAST_BYTES: usize = 2 << 20;
 pub(super) enum Stream {
     Stdout,
     Stderr,
+}
+
+pub(super) enum Arrival {
+    Source(Source),
+    /// One of the supervisor's own.
+    Message(String),
 }
 
 /// One stream of one rank.
@@ -56,7 +62,7 @@ impl Source {
         let Some(path) = &self.log else { return };
         let file = OpenOptions::new().create(true).append(true).open(path);
         if let Err(error) = file.and_then(|mut file| file.write_all(bytes)) {
-            say(format_args!("warning: {} will be incomplete: {error}", path.display()));
+            warn(format_args!("{} will be incomplete: {error}", path.display()));
             self.log = None;
         }
     }
@@ -70,13 +76,13 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    pub fn new(settings: &Settings) -> Self {
-        let labellers = settings.prefix.then(Default::default);
-        Self { labellers, for_tests: settings.for_tests, chunk: vec![0; CHUNK] }
+    pub fn new(options: &Options) -> Self {
+        let labellers = options.prefix.then(Default::default);
+        Self { labellers, for_tests: options.for_tests, chunk: vec![0; CHUNK] }
     }
 
     /// Copies until `doorbell` closes, and returns the tails of the stderr streams.
-    pub fn run(mut self, doorbell: &PipeReader, arrivals: &Receiver<Source>) -> Vec<Vec<String>> {
+    pub fn run(mut self, doorbell: &PipeReader, arrivals: &Receiver<Arrival>) -> Vec<Vec<String>> {
         let mut sources: Vec<Source> = Vec::new();
         let mut open = true;
         while open {
@@ -94,7 +100,12 @@ impl Relay {
             }
             if ready.next() == Some(true) {
                 open = rustix::io::read(doorbell, &mut self.chunk[..]) != Ok(0);
-                sources.extend(arrivals.try_iter());
+                for arrival in arrivals.try_iter() {
+                    match arrival {
+                        Arrival::Source(source) => sources.push(source),
+                        Arrival::Message(message) => say(message),
+                    }
+                }
             }
         }
         for source in &mut sources {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::{fmt, io};
 
-use crate::Error;
+use dist_env::ParseError;
 
 /// Whether the supervisor pins ranks to CPUs. Parses from `none` or `core`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -38,13 +38,13 @@ fn deal(cores: &[Vec<usize>], ranks: usize) -> Vec<Vec<usize>> {
 }
 
 impl FromStr for Bind {
-    type Err = Error;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.trim().to_ascii_lowercase().as_str() {
             "none" => Ok(Self::None),
             "core" => Ok(Self::Core),
-            _ => Err(Error::Config(format!("{text:?} is not a binding; use `core` or `none`"))),
+            _ => Err(ParseError::new(format!("{text:?} is not a binding; use `core` or `none`"))),
         }
     }
 }

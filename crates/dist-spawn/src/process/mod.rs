@@ -18,7 +18,6 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group
 
 pub use bind::Bind;
 use guardian::Guardian;
-pub(crate) use sys::at_exit;
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub(crate) use sys::procfs::fuzz as fuzz_procfs;
 
@@ -182,6 +181,10 @@ impl Family {
 
     /// Kills the children and all their descendants.
     pub fn kill_all(&mut self) {
+        if self.groups.is_empty() {
+            // They were disowned. The id of a child that is not reaped is still its own.
+            self.groups.extend(self.children.iter().filter(|c| c.status.is_none()).map(|c| c.pid));
+        }
         self.signal_all(Signal::KILL);
         // A child may have moved to a group that is not its own.
         self.signal_children(Signal::KILL);
@@ -201,9 +204,23 @@ fn wait_for(pid: Pid) {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
     use std::os::fd::AsFd;
 
     use super::*;
+
+    #[test]
+    fn killing_disowned_children_kills_their_descendants_too() {
+        let (mut output, writer) = io::pipe().unwrap();
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "(echo; sleep 10; echo survived) & wait"]).stdout(writer);
+        let mut family = Family::new().unwrap();
+        family.spawn(shell, &[], io::stderr().as_fd()).unwrap();
+        output.read_exact(&mut [0]).unwrap();
+        family.disown();
+        family.kill_all();
+        assert_eq!(io::read_to_string(output).unwrap(), "");
+    }
 
     #[test]
     fn children_outlive_the_thread_that_started_them() {

@@ -18,7 +18,8 @@ pub struct RankExit(Record);
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub rank: usize,
-    pub pid: u32,
+    /// `None` if its node's supervisor was lost. Its status is then made up.
+    pub pid: Option<u32>,
     /// Set only in a job of several nodes.
     pub host: Option<String>,
     pub wait_status: i32,
@@ -26,8 +27,6 @@ pub(crate) struct Record {
     pub ended_at: u64,
     pub ended_by_supervisor: bool,
     pub was_stopped: bool,
-    /// Its node's supervisor was lost, so its status is made up.
-    pub was_lost: bool,
     /// The job did without it, or a test killed it on purpose.
     pub excused: bool,
     pub blame: Option<Blame>,
@@ -48,7 +47,7 @@ impl Record {
 
     /// What is known of a rank whose node was lost.
     pub fn lost(rank: usize) -> Self {
-        Self { rank, was_lost: true, wait_status: 255 << 8, ..Self::default() }
+        Self { rank, pid: None, wait_status: 1 << 8, ..Self::default() }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -61,7 +60,14 @@ impl Record {
     }
 
     pub fn fate(&self) -> String {
-        if self.was_lost { "was lost with its node".into() } else { fate(self.status()) }
+        if self.pid.is_none() { "was lost with its node".into() } else { fate(self.status()) }
+    }
+
+    /// As in "rank 2 (pid 4711)".
+    pub fn name(&self) -> String {
+        let host = self.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+        let place = self.pid.map(|pid| format!(" (pid {pid}{host})")).unwrap_or_default();
+        format!("rank {}{place}", self.rank)
     }
 
     fn write_tail(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -86,7 +92,7 @@ pub(crate) fn fate(status: ExitStatus) -> String {
     }
 }
 
-fn signal_name(signal: i32) -> String {
+pub(crate) fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), str::to_owned)
 }
 
@@ -96,12 +102,13 @@ impl RankExit {
         self.0.rank
     }
 
-    /// Its process id, on its own host.
-    pub fn pid(&self) -> u32 {
+    /// Its process id, on its own host. `None` if it was lost with its node.
+    pub fn pid(&self) -> Option<u32> {
         self.0.pid
     }
 
-    /// Its exit code, or the signal that ended it.
+    /// Its exit code, or the signal that ended it. A rank that was lost with its node counts as
+    /// having exited with 1.
     pub fn status(&self) -> ExitStatus {
         self.0.status()
     }
@@ -132,6 +139,12 @@ impl Report {
     pub(crate) fn new(records: Vec<Record>, interrupted_by: Option<i32>, restarts: usize) -> Self {
         let cause = cause::find(&records);
         Self { ranks: records.into_iter().map(RankExit).collect(), cause, interrupted_by, restarts }
+    }
+
+    /// The signal is the cause. Ranks on other nodes fail before their supervisors hear of it, and
+    /// with a minimum of ranks the job had done without those that failed earlier.
+    pub(crate) fn blame_no_rank(&mut self) {
+        self.cause = None;
     }
 
     /// The ranks whose last lines `Display` shows.
@@ -192,16 +205,15 @@ impl Report {
 
     fn write_cause(&self, f: &mut fmt::Formatter<'_>, cause: Cause) -> fmt::Result {
         let culprit = &self.ranks[cause.culprit].0;
-        write!(f, "rank {} (pid {}", culprit.rank, culprit.pid)?;
-        culprit.host.iter().try_for_each(|host| write!(f, " on {host}"))?;
+        write!(f, "{} ", culprit.name())?;
         if culprit.was_stopped {
-            write!(f, ") was stopped by a signal")?;
+            write!(f, "was stopped by a signal")?;
         } else if culprit.ended_by_supervisor {
-            write!(f, ") made its peers fail, and was ended by the supervisor")?;
+            write!(f, "made its peers fail, and was ended by the supervisor")?;
         } else if culprit.status().success() {
-            write!(f, ") exited with code 0 while its peers still needed it")?;
+            write!(f, "exited with code 0 while its peers still needed it")?;
         } else {
-            write!(f, ") {}", culprit.fate())?;
+            write!(f, "{}", culprit.fate())?;
         }
         culprit.write_tail(f)?;
         if cause.failed != cause.culprit {
@@ -237,5 +249,17 @@ impl fmt::Display for Report {
             (None, Some(signal)) => write!(f, "the job was ended by {}", signal_name(signal)),
             (None, None) => write!(f, "the job was ended by the supervisor"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_was_lost_with_its_node_has_no_pid() {
+        let report = Report::new(vec![Record::lost(0)], None, 0);
+        assert_eq!(report.to_string(), "rank 0 was lost with its node");
+        assert_eq!((report.ranks()[0].pid(), report.exit_code()), (None, 1));
     }
 }

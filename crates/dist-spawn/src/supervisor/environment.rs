@@ -1,14 +1,14 @@
 //! The variables that make a process one of our ranks, and under the supervisor a torchrun worker too.
 
 use std::ffi::OsStr;
-use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
-use dist_env::{Settings, is_rank_variable, var};
+use dist_env::var;
 
 use super::Job;
 use super::venue::Venue;
+use crate::inherit::{pass_on, sets};
 
 /// Gives `command` the environment of one rank.
 pub(super) fn set(
@@ -59,44 +59,8 @@ pub(super) fn set(
     set_default(command, "PYTHONUNBUFFERED", "1");
 }
 
-/// Hides this process's own launcher from `command`, and gives it the job's settings. What the
-/// command itself sets stays.
-pub(crate) fn pass_on(command: &mut Command, settings: &Settings) {
-    for (name, _) in std::env::vars_os().filter(|(name, _)| is_rank_variable(name)) {
-        if !sets(command, &name) {
-            command.env_remove(name);
-        }
-    }
-    // Unset, these leave the choice to the program's own config.
-    let seconds = |timeout: Option<std::time::Duration>| Some(timeout?.as_secs_f64().to_string());
-    let chosen = [
-        (var::SEED, settings.seed.map(|seed| seed.to_string())),
-        (var::BACKEND, settings.backend.map(|backend| backend.to_string())),
-        (var::IFACE, settings.interface.clone()),
-        (var::INIT_TIMEOUT, seconds(settings.init_timeout)),
-        (var::PEER_TIMEOUT, seconds(settings.peer_timeout)),
-        (var::OP_TIMEOUT, seconds(settings.op_timeout)),
-    ];
-    for (name, value) in chosen {
-        if let Some(value) = value.filter(|_| !sets(command, name.as_ref())) {
-            command.env(name, value);
-        }
-    }
-}
-
-/// The descriptors that this process's launcher gave it. A child that held one would keep the
-/// launcher waiting.
-pub(crate) fn launcher_descriptors() -> Vec<RawFd> {
-    let descriptor = |name| std::env::var(name).ok()?.split(':').next()?.trim().parse().ok();
-    ["PMI_FD", var::SUPERVISOR_FD].into_iter().filter_map(descriptor).filter(|&fd| fd > 2).collect()
-}
-
 fn set_default(command: &mut Command, name: &str, value: &str) {
     if std::env::var_os(name).is_none() && !sets(command, name.as_ref()) {
         command.env(name, value);
     }
-}
-
-fn sets(command: &Command, name: &OsStr) -> bool {
-    command.get_envs().any(|(set, _)| set == name)
 }

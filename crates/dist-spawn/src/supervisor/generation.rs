@@ -17,9 +17,9 @@ use super::venue::Venue;
 use super::watch::Watch;
 use super::{Job, environment};
 use crate::blame::Inbox;
-use crate::output::{Output, input_for_rank_zero, say};
+use crate::output::{Output, input_for_rank_zero};
 use crate::process::Family;
-use crate::report::{Blame, Record};
+use crate::report::{Blame, Record, signal_name};
 use crate::{Error, wait};
 
 /// After a failure, how long the other ranks get to notice it and say so themselves.
@@ -30,16 +30,20 @@ const SETTLE_CULPRIT: Duration = Duration::from_secs(3);
 const SETTLE_LEFTOVERS: Duration = Duration::from_millis(200);
 /// One Ctrl-C can arrive twice, directly and through a wrapper.
 const SAME_INTERRUPT: Duration = Duration::from_millis(200);
-/// How long to wait for killed descendants, which may be stuck in the kernel.
+/// How long to wait for killed processes, which may be stuck in the kernel.
 const GIVE_UP: Duration = Duration::from_secs(5);
 /// How often to look when no signal would tell us.
 const LOOK: Duration = Duration::from_millis(10);
+/// The signals that end a job.
+const INTERRUPTIONS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// What happened on one node.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Outcome {
     pub records: Vec<Record>,
     pub interrupted_by: Option<i32>,
+    /// Nothing else had begun to end the job.
+    pub signal_came_first: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +54,8 @@ enum Phase {
     /// The ranks were asked to end.
     Ending(Instant),
     Killed(Instant),
+    /// Something has outlived SIGKILL.
+    Stuck,
 }
 
 pub(super) struct Generation<'a> {
@@ -57,7 +63,7 @@ pub(super) struct Generation<'a> {
     family: Family,
     venue: Venue,
     inbox: Inbox,
-    /// None inside a test runner, whose signals are not ours to take.
+    /// None inside a test runner, whose signals are not ours to take, and once we are stuck.
     signals: Option<Signals>,
     output: Output,
     watch: Option<Watch>,
@@ -73,19 +79,23 @@ impl<'a> Generation<'a> {
         job: &'a Job<'a>,
         venue: Venue,
         restarts: usize,
-        command: &mut dyn FnMut() -> Command,
+        command: &mut dyn FnMut(usize) -> Command,
     ) -> Result<Outcome, Error> {
         let mut this = Self::new(job, venue).map_err(Error::io("prepare to supervise"))?;
         for local_rank in 0..job.devices.len() {
-            this.start(local_rank, restarts, command())?;
+            this.start(local_rank, restarts, command(job.nodes.first_rank + local_rank))?;
         }
         this.watch =
             job.nodes.watch(job.devices.len()).map_err(Error::io("watch the other nodes"))?;
         this.supervise();
 
         let Self { family, venue, signals, mut output, watch, mut outcome, .. } = this;
-        // What follows can wait on others, so signals act on this process again.
-        drop((family, signals));
+        drop(family);
+        // What follows can wait on others, so signals act on this process again. One that has just
+        // come must still prevent a restart.
+        let late = signals.map(Signals::stop).unwrap_or_default();
+        let interruption = late.into_iter().find(|signal| INTERRUPTIONS.contains(signal));
+        outcome.interrupted_by = outcome.interrupted_by.or(interruption.map(Signal::as_raw));
         for (record, tail) in outcome.records.iter_mut().zip(output.finish()) {
             record.stderr_tail = tail;
         }
@@ -108,7 +118,7 @@ impl<'a> Generation<'a> {
             last_rank_ended: None,
             sent_term: false,
             tally: Tally::default(),
-            outcome: Outcome { records: Vec::new(), interrupted_by: None },
+            outcome: Outcome::default(),
         })
     }
 
@@ -125,7 +135,9 @@ impl<'a> Generation<'a> {
         };
         spawn().map_err(|cause| Error::Spawn { rank, program, cause })?;
         let pid = self.family.children()[local].pid();
-        self.outcome.records.push(Record { rank, pid, ..Record::default() });
+        let (device, cpus) = (self.job.devices[local], &self.job.cpus[local]);
+        tracing::debug!(rank, pid, device, ?cpus, "started a rank");
+        self.outcome.records.push(Record { rank, pid: Some(pid), ..Record::default() });
         Ok(())
     }
 
@@ -136,8 +148,9 @@ impl<'a> Generation<'a> {
             // After the exits, so that we hold every note of the ranks that have exited.
             self.collect_blame();
             signals.into_iter().for_each(|signal| self.forward(signal));
-            let stuck = matches!(self.phase, Phase::Killed(at) if at.elapsed() > GIVE_UP);
-            if self.last_rank_ended.is_some() && (stuck || self.family.is_gone()) {
+            if self.last_rank_ended.is_some()
+                && (self.phase == Phase::Stuck || self.family.is_gone())
+            {
                 return;
             }
             let due = self.escalate();
@@ -158,18 +171,19 @@ impl<'a> Generation<'a> {
                 Phase::Running | Phase::Settling(_) => false,
                 // We have sent no SIGKILL yet, so that is somebody else's doing.
                 Phase::Ending(_) => !killed,
-                Phase::Killed(_) => true,
+                Phase::Killed(_) | Phase::Stuck => true,
             };
-            if !record.ended_by_supervisor {
-                self.venue.declare_exited(record.rank, &format!("it {}", record.fate()));
+            let Record { rank, pid, ended_by_supervisor, .. } = *record;
+            tracing::info!(rank, pid, fate = record.fate(), ended_by_supervisor, "a rank ended");
+            if !ended_by_supervisor {
+                self.venue.declare_exited(rank, &format!("it {}", record.fate()));
             }
             match self.job.config.min_ranks {
                 _ if !record.failed() => {}
                 None => self.begin_ending(),
-                Some(least) if self.phase == Phase::Running => say(format_args!(
-                    "rank {} (pid {}) {}; the job goes on while {least} rank(s) do",
-                    record.rank,
-                    record.pid,
+                Some(least) if self.phase == Phase::Running => self.output.say(format!(
+                    "{} {}; the job goes on while {least} rank(s) do",
+                    record.name(),
                     record.fate()
                 )),
                 Some(_) => {}
@@ -192,6 +206,7 @@ impl<'a> Generation<'a> {
     fn collect_blame(&mut self) {
         let now = micros_now();
         for (order, note) in self.inbox.take().into_iter().enumerate() {
+            tracing::debug!(witness = note.witness, culprit = note.culprit, "a rank blames a peer");
             let local = note.witness.checked_sub(self.job.nodes.first_rank);
             let Some(record) = local.and_then(|l| self.outcome.records.get_mut(l)) else {
                 continue;
@@ -215,7 +230,6 @@ impl<'a> Generation<'a> {
 
     fn forward(&mut self, signal: Signal) {
         match signal {
-            Signal::CHILD => {}
             // Not to their children, which would die of it.
             Signal::USR1 | Signal::USR2 => self.family.signal_children(signal),
             Signal::WINCH => {
@@ -228,7 +242,8 @@ impl<'a> Generation<'a> {
                 let _ = signal_hook::low_level::raise(libc::SIGSTOP);
                 self.family.resume_all();
             }
-            _ => {
+            _ if INTERRUPTIONS.contains(&signal) => {
+                self.outcome.signal_came_first |= self.phase == Phase::Running;
                 let repeated = self.outcome.interrupted_by.is_some();
                 self.outcome.interrupted_by.get_or_insert(signal.as_raw());
                 self.begin_ending();
@@ -241,6 +256,8 @@ impl<'a> Generation<'a> {
                     _ => self.ask_to_end(signal),
                 }
             }
+            // SIGCHLD has done its job by waking us.
+            _ => {}
         }
     }
 
@@ -257,13 +274,19 @@ impl<'a> Generation<'a> {
             Phase::Ending(at) => Some(at + self.job.config.grace_period()),
             _ => None,
         };
+        let give_up_at = match self.phase {
+            Phase::Killed(at) => Some(at + GIVE_UP),
+            _ => None,
+        };
         let now = Instant::now();
-        if kill_at.is_some_and(|at| at <= now) {
+        if give_up_at.is_some_and(|at| at <= now) {
+            self.give_up();
+        } else if kill_at.is_some_and(|at| at <= now) {
             self.kill();
         } else if term_at.is_some_and(|at| at <= now) {
             self.ask_to_end(Signal::TERM);
         }
-        term_at.into_iter().chain(kill_at).min()
+        term_at.into_iter().chain(kill_at).chain(give_up_at).min()
     }
 
     fn awaits_culprit(&self) -> bool {
@@ -282,6 +305,7 @@ impl<'a> Generation<'a> {
                 record.was_stopped = child.stopped && child.status.is_none();
             }
         }
+        tracing::info!(signal = signal_name(signal.as_raw()), "ending the ranks");
         self.sent_term |= signal == Signal::TERM;
         self.family.signal_all(signal);
         // A stopped process cannot act on the signal.
@@ -289,8 +313,24 @@ impl<'a> Generation<'a> {
     }
 
     fn kill(&mut self) {
+        tracing::info!(signal = "SIGKILL", "ending the ranks");
         (self.phase, self.sent_term) = (Phase::Killed(Instant::now()), true);
         self.family.kill_all();
+    }
+
+    /// Descendants are left behind, but a rank is waited for, in a way that the user can end.
+    fn give_up(&mut self) {
+        self.phase = Phase::Stuck;
+        for (record, child) in self.outcome.records.iter().zip(self.family.children()) {
+            if child.status.is_none() {
+                self.signals = None;
+                self.output.say(format!(
+                    "{} has not died {GIVE_UP:?} after SIGKILL; it is stuck in the kernel or held by \
+                     a debugger. Waiting for it; a signal now ends the supervisor",
+                    record.name()
+                ));
+            }
+        }
     }
 
     fn sleep(&mut self, due: Option<Instant>) {

@@ -3,7 +3,7 @@
 //! Every generation gets a new store and a new secret, so nothing of an earlier one can
 //! be read, and none of its stragglers can join.
 
-pub(crate) mod environment;
+mod environment;
 mod generation;
 mod nodes;
 mod signals;
@@ -14,11 +14,12 @@ mod watch;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use dist_env::{Settings, Vars};
+use dist_env::{Contract, Settings, Vars};
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
 
 use crate::output::say;
-use crate::{Config, Error, Report};
+use crate::{Bind, Config, Error, Report};
 use generation::Generation;
 use nodes::Nodes;
 use venue::Venue;
@@ -34,15 +35,25 @@ struct Job<'a> {
     cpus: Vec<Vec<usize>>,
 }
 
-/// Runs `command` once per rank, and waits until the ranks and their children have ended.
+/// Runs a command for each rank, and waits until the ranks and their children have ended.
+///
+/// `command` is given the rank in the whole world, and is called again after a restart. Its stdin
+/// and stderr are replaced, and with an option for output its stdout too.
 ///
 /// `Ok` means that the job ran; the [`Report`] says how well. Settings are read from `vars`, as is
-/// an outer launcher that started one supervisor per node. While this runs, the signals that
-/// would end or stop this process go to the ranks instead.
+/// an outer launcher that started one supervisor per node.
+///
+/// While this runs, the signals that would end or stop this process go to the ranks instead. The
+/// handlers stay installed: afterwards a signal that had its default action keeps it, even if the
+/// program then registers a handler through signal-hook or tokio. So register those first.
+///
+/// # Errors
+/// If `config` or the variables are faulty, a rank cannot be started, or the nodes cannot meet or
+/// lose one of them. No rank is left then.
 pub fn supervise(
     config: &Config,
     vars: &Vars,
-    mut command: impl FnMut() -> Command,
+    mut command: impl FnMut(usize) -> Command,
 ) -> Result<Report, Error> {
     let mut settings = config.settings(vars)?;
     let devices = config.local_devices(vars)?;
@@ -54,6 +65,15 @@ pub fn supervise(
     let mut restarts = 0;
     loop {
         let venue = Venue::open(&job)?;
+        tracing::info!(
+            job_id = job.nodes.job_id,
+            world = job.nodes.world,
+            nodes = job.nodes.count,
+            node = job.nodes.index,
+            restarts,
+            rendezvous = %venue.rendezvous,
+            "starting the ranks"
+        );
         let outcome = Generation::run(&job, venue, restarts, &mut command)?;
         let report = job.nodes.report(outcome, restarts)?;
         if !report.is_retriable() || job.nodes.has_lost_some() || restarts >= config.max_restarts {
@@ -67,9 +87,14 @@ pub fn supervise(
 /// [`supervise`]s this very program, with the arguments that it was given.
 ///
 /// Returns `None`, having started nothing, if the config describes a plain world of one.
+#[doc(hidden)]
 pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Error> {
-    config.settings(vars)?;
+    // Each copy would take its supervisor for an outer launcher, and start more copies.
+    if Contract::detect_with(vars, &config.settings(vars)?)?.is_some() {
+        return Err(Error::config("this process is already a rank; call `attach` first"));
+    }
     let is_plain = config.max_restarts == 0
+        && config.bind == Bind::None
         && config.nodes.is_none_or(|(count, _)| count == 1)
         && !config.output.relays_stdout()
         && config.env.is_empty();
@@ -77,7 +102,7 @@ pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Er
         return Ok(None);
     }
     let program = std::env::current_exe().map_err(Error::io("find this program's file"))?;
-    let this_program = || {
+    let this_program = |_rank| {
         let mut command = Command::new(&program);
         let mut args = std::env::args_os();
         command.arg0(args.next().unwrap_or_default()).args(args);
@@ -98,17 +123,22 @@ fn reserve_descriptors(config: &Config, local_ranks: usize, world: usize) -> Res
     }
     let raised = Rlimit { current: Some(needed), maximum: limit.maximum };
     rustix::process::setrlimit(Resource::Nofile, raised).map_err(|_| {
-        Error::Config(format!(
-            "supervising {local_ranks} rank(s) takes {needed} open files, but the limit is {}; \
-             raise `ulimit -n`",
-            limit.maximum.or(limit.current).unwrap_or_default()
-        ))
+        let most = limit.maximum.or(limit.current).unwrap_or_default();
+        let doing = format!(
+            "supervise {local_ranks} rank(s), which takes {needed} open files of at most {most}"
+        );
+        Error::io(doing)(Errno::MFILE.into())
     })
 }
 
-/// Hexadecimal text of `BYTES` random bytes.
-pub(crate) fn random_text<const BYTES: usize>() -> Result<String, Error> {
-    let mut bytes = [0; BYTES];
-    getrandom::fill(&mut bytes).map_err(|error| Error::io("draw random bytes")(error.into()))?;
-    Ok(hex::encode(bytes))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_does_not_supervise_copies_of_itself() {
+        let vars = Vars::from_iter([("DIST_RANK", "0"), ("DIST_WORLD", "1")]);
+        let error = supervise_self(&Config::new(), &vars).unwrap_err();
+        assert!(error.to_string().contains("already a rank"), "{error}");
+    }
 }

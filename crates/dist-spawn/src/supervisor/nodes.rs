@@ -14,9 +14,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::generation::Outcome;
-use super::random_text;
 use super::watch::Watch;
-use crate::attach::{join_deadline, options, warn};
+use crate::inherit::job_name;
+use crate::options::{join_deadline, options};
+use crate::output::warn;
 use crate::report::Record;
 use crate::{Config, Error, Report};
 
@@ -60,7 +61,7 @@ impl Nodes {
             None => (Communicator::alone(), Vec::new()),
         };
         let named = settings.job_id.as_ref().or(contract.as_ref().and_then(|c| c.job_id.as_ref()));
-        let job_id = named.map_or_else(random_text::<6>, |id| Ok(id.to_string()))?;
+        let job_id = job_name(named)?;
         if contract.is_some() {
             settings.rendezvous = None;
         }
@@ -90,7 +91,7 @@ impl Nodes {
                 odd if odd.min_ranks != all[0].min_ranks => "minimum of ranks",
                 _ => "number of restarts",
             };
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "node {node} was given a different {what} than node 0; give all nodes the same"
             )));
         }
@@ -100,11 +101,11 @@ impl Nodes {
         (nodes.first_rank, nodes.world) = (total(&all[..index]), total(&all));
         nodes.job_id.clone_from(&all[0].job_id);
         if nodes.world > MAX_WORLD {
-            return Err(Error::Config(format!("a world has at most {MAX_WORLD} ranks")));
+            return Err(Error::config(format!("a world has at most {MAX_WORLD} ranks")));
         }
         if let Some(least) = min_ranks.filter(|&least| least > nodes.world) {
             let world = nodes.world;
-            return Err(Error::Config(format!(
+            return Err(Error::config(format!(
                 "a job of {world} rank(s) cannot keep a minimum of {least}"
             )));
         }
@@ -149,6 +150,7 @@ impl Nodes {
         }
         let all = self.gather(&outcome)?;
         let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
+        let signal_came_first = all.iter().any(|node| node.signal_came_first);
         let mut records: Vec<_> = (0..self.world).map(Record::lost).collect();
         for record in all.into_iter().flat_map(|node| node.records) {
             records.get_mut(record.rank).into_iter().for_each(|place| *place = record.clone());
@@ -158,6 +160,9 @@ impl Nodes {
             records.iter_mut().for_each(|record| record.excused = true);
         }
         let mut report = Report::new(records, interrupted_by, restarts);
+        if signal_came_first {
+            report.blame_no_rank();
+        }
         for rank in report.quoted() {
             let mine = rank.checked_sub(self.first_rank).and_then(|local| tails.get(local));
             let tail = self.gather(&mine.cloned())?.into_iter().flatten().next();
@@ -210,7 +215,7 @@ fn find_contract(
         return Ok(None);
     };
     if settings.rendezvous.is_none() {
-        return Err(Error::Config(format!(
+        return Err(Error::config(format!(
             "{count} nodes need a place to meet: give each the same --store HOST:PORT, on node 0"
         )));
     }

@@ -8,12 +8,14 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::process::Signal;
 use signal_hook::consts::*;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
+
+use crate::lock;
 
 const FORWARDED: [c_int; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH];
@@ -27,13 +29,19 @@ struct Defaults {
 
 static DEFAULTS: Mutex<Option<Defaults>> = Mutex::new(None);
 
-pub(super) struct Signals(SignalDelivery<UnixStream, SignalOnly>);
+pub(super) struct Signals {
+    delivery: SignalDelivery<UnixStream, SignalOnly>,
+    listener: Listener,
+}
+
+/// Holds the default actions back.
+struct Listener;
 
 impl Signals {
     /// Listens for the exit of children, and for the signals that ranks should get too.
     pub fn listen() -> io::Result<Self> {
         unblock(SIGCHLD);
-        let mut guard = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = lock(&DEFAULTS);
         let defaults = match &mut *guard {
             Some(defaults) => defaults,
             None => guard.insert(Defaults::install()?),
@@ -43,24 +51,31 @@ impl Signals {
         let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, wanted)?;
         defaults.listeners += 1;
         defaults.apply.store(false, Ordering::SeqCst);
-        Ok(Self(delivery))
+        Ok(Self { delivery, listener: Listener })
     }
 
     /// The signals since the last call, each at most once.
     pub fn pending(&mut self) -> Vec<Signal> {
-        self.0.pending().filter_map(Signal::from_named_raw).collect()
+        self.delivery.pending().filter_map(Signal::from_named_raw).collect()
+    }
+
+    /// Returns the last pending signals. The default actions are back first, so none is lost between.
+    pub fn stop(self) -> Vec<Signal> {
+        let Self { mut delivery, listener } = self;
+        drop(listener);
+        delivery.pending().filter_map(Signal::from_named_raw).collect()
     }
 }
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.get_read().as_fd()
+        self.delivery.get_read().as_fd()
     }
 }
 
-impl Drop for Signals {
+impl Drop for Listener {
     fn drop(&mut self) {
-        let mut guard = DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut guard = lock(&DEFAULTS);
         if let Some(defaults) = guard.as_mut() {
             defaults.listeners -= 1;
             defaults.apply.store(defaults.listeners == 0, Ordering::SeqCst);

@@ -9,8 +9,9 @@ use dist_rdzv::{Access, TcpServer, TcpStore};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-use super::{Job, random_text};
+use super::Job;
 use crate::Error;
+use crate::inherit::random_text;
 
 const LOOPBACK: &str = "127.0.0.1";
 /// How long one address of node 0 gets to answer, and the store to take a declaration.
@@ -75,7 +76,9 @@ impl Venue {
         let mut refusal = None;
         for host in &invitation.hosts {
             let place = Endpoint { host: host.clone(), port: invitation.store_port };
-            let client = TcpStore::connect(&place, &access, Instant::now() + PATIENCE);
+            let client = TcpStore::connect(&place, &access, Instant::now() + PATIENCE).inspect_err(
+                |error| tracing::debug!(host, %error, "node 0's store is not reachable here"),
+            );
             if nodes.all(client.is_ok())? {
                 return Ok(Self {
                     rendezvous: Rendezvous::Store(place),
@@ -89,16 +92,13 @@ impl Venue {
             }
             refusal = refusal.or(client.err());
         }
-        Err(refusal.map_or_else(
-            || {
-                Error::Config(format!(
-                    "some node cannot reach port {} of node 0 at any of {:?}; check the firewall, \
-                     or choose the interface with DIST_IFACE",
-                    invitation.store_port, invitation.hosts
-                ))
-            },
-            Error::Rendezvous,
-        ))
+        let Invitation { store_port, hosts, .. } = invitation;
+        let why = format!(
+            "some node cannot reach port {store_port} of node 0 at any of {hosts:?}; check the \
+             firewall, or choose the interface with DIST_IFACE"
+        );
+        let elsewhere = io::Error::new(io::ErrorKind::HostUnreachable, why);
+        Err(refusal.map_or(Error::io("share the ranks' store")(elsewhere), Error::Rendezvous))
     }
 
     /// Fails the join of the ranks that wait for `rank`. Harmless if it had joined.

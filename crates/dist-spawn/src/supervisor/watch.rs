@@ -35,6 +35,7 @@ impl Watch {
         let ((alarm, ring), (news, inbox)) = (io::pipe()?, mpsc::channel());
         let tally = Tally { running: ranks as u64, ..Tally::default() };
         let compare = move || compare(supervisors, &inbox, ring, tally, min_ranks);
+        // By this name `distworld where` knows that we are no rank.
         let thread = std::thread::Builder::new().name("dist-nodes".into()).spawn(compare)?;
         Ok(Self { alarm, news, thread })
     }

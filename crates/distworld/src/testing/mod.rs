@@ -144,10 +144,12 @@ impl World {
             return Err(format!("a test has 1 to {} ranks", dist_spawn::MAX_LOCAL_RANKS).into());
         }
         self.faults.check(self.ranks)?;
-        let found = Settings::from_vars(&Vars::from_process())?;
+        let found = crate::Config::new()
+            .op_timeout(Self::DEFAULT_TIMEOUT)
+            .settings(&Vars::from_process())?;
         let mut settings = Settings::default();
         settings.backend = self.backend.or(found.backend);
-        settings.op_timeout = self.timeout.or(found.op_timeout).or(Some(Self::DEFAULT_TIMEOUT));
+        settings.op_timeout = self.timeout.or(found.op_timeout);
         (settings.init_timeout, settings.peer_timeout) = (found.init_timeout, found.peer_timeout);
         Ok(settings)
     }

@@ -65,11 +65,11 @@ fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, 
         .seed(plan.faults.seed)
         .backend(settings.backend.unwrap_or_default())
         .init_timeout(settings.init_timeout.unwrap_or(World::DEFAULT_TIMEOUT))
-        .op_timeout(settings.op_timeout.unwrap_or(World::DEFAULT_TIMEOUT))
         .env(var::TEST_CASE, folder.path())
         .inside_test(plan.victims());
+    let config = settings.op_timeout.into_iter().fold(config, Config::op_timeout);
     let program = std::env::current_exe()?;
-    let report = dist_spawn::supervise(&config, &Vars::new(), || {
+    let report = dist_spawn::supervise(&config, &Vars::new(), |_rank| {
         let mut command = Command::new(&program);
         command.args(["--exact", "--include-ignored", "--nocapture", "--quiet", "--", test]);
         command

@@ -84,8 +84,8 @@ impl Run<'_> {
             .deadline(Instant::now() + settings.init_timeout.unwrap_or(World::DEFAULT_TIMEOUT))
             .backend(settings.backend.unwrap_or_default())
             .peer_timeout(settings.peer_timeout.unwrap_or(Settings::DEFAULT_PEER_TIMEOUT))
-            .op_timeout(settings.op_timeout.unwrap_or(World::DEFAULT_TIMEOUT))
             .on_failure(move |_| witness.peer_failed.store(true, Ordering::SeqCst));
+        let options = settings.op_timeout.into_iter().fold(options, Options::op_timeout);
         let options = match plan.faults.is_none() {
             true => options,
             false => options.on_call(plan.faults.hook(rank, plan.ranks, die)),

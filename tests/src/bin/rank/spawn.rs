@@ -1,7 +1,7 @@
 //! Scenarios for the supervisor and for the ways of becoming a world.
 
 use std::io::{BufRead, IsTerminal};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use distworld::{Comm, Config, Op, Role};
@@ -31,6 +31,7 @@ fn config(args: &[String]) -> Result<Config, Box<dyn std::error::Error>> {
             ("ranks", count) => config.ranks(count.parse::<usize>()?),
             ("default", count) => config.default_ranks(count.parse()?),
             ("devices", devices) => config.devices(devices.parse()?),
+            ("bind", bind) => config.bind(bind.parse()?),
             ("seed", seed) => config.seed(seed.parse()?),
             ("job", id) => config.job_id(id),
             _ => config,
@@ -169,9 +170,16 @@ fn terminal(_: &[String]) -> Outcome {
     Ok(())
 }
 
-/// Prints `ready PID`. Then rank 1 sleeps, and the others wait for it in a barrier.
-fn stuck(_: &[String]) -> Outcome {
+/// Prints `ready PID`. Then rank 1 sleeps, and the others wait for it in a barrier. With the
+/// argument `parent`, rank 0 first spawns two children that do the same, and prints `root PID`.
+fn stuck(args: &[String]) -> Outcome {
     let world = distworld::init()?;
+    let mut child = Command::new(std::env::current_exe()?);
+    child.arg("spawn-stuck");
+    let children = (args == ["parent"]).then(|| world.spawn(0, child, 2)).transpose()?;
+    if children.is_some() && world.rank() == 0 {
+        println!("root {}", std::process::id());
+    }
     println!("ready {}", std::process::id());
     if world.rank() == 1 {
         std::thread::sleep(Duration::MAX);

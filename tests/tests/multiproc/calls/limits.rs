@@ -1,7 +1,7 @@
 //! Bounded memory, and containers that forbid a system call.
 
 use dist_tests::calls::{Layout, assert_checked};
-use dist_tests::{distworld_run, run};
+use dist_tests::{command, distworld_path, distworld_run, rank_path, run};
 
 #[test]
 fn no_call_takes_32_mib_beyond_its_buffers() {
@@ -31,6 +31,15 @@ fn a_demand_for_shared_memory_that_cannot_be_met_is_unsupported() {
     let mut job = distworld_run(2);
     let job = run(job.args(["calls-forbidden", "memfd_create", "1"]).env("DIST_BACKEND", "shm"));
     job.assert_failure().assert_stderr("unsupported: rank 1 on ");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_limit_on_the_size_of_files_is_an_error_and_no_sigxfsz() {
+    let line = r#"ulimit -f 1024; exec "$0" run -n 4 "$1" join-sum"#;
+    let mut shell = command("sh");
+    shell.args(["-c", line]).arg(distworld_path()).arg(rank_path());
+    run(shell.env("DIST_BACKEND", "shm")).assert_code(1).assert_stderr("raise `ulimit -f`");
 }
 
 #[test]

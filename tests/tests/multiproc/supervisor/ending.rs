@@ -72,6 +72,23 @@ fn a_rank_that_ignores_sigterm_is_killed_after_the_grace_period() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_rank_that_outlives_sigkill_is_named_and_a_signal_then_ends_the_supervisor() {
+    use std::os::unix::process::ExitStatusExt;
+    let job = Process::spawn(&mut scenario("-n 1 --grace 0", "idle"));
+    let pid = ready(&job, 1)[0];
+    // A parent hears of no death until the tracer has, which this thread never asks for.
+    // SAFETY: this request touches no memory of ours.
+    if unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0usize, 0usize) } != 0 {
+        return dist_tests::skip("holding a rank needs ptrace");
+    }
+    job.signal(Signal::TERM);
+    job.wait_for_line(&format!("rank 0 (pid {pid}) has not died 5s after SIGKILL"));
+    job.signal(Signal::TERM);
+    assert_eq!(job.finish().status.signal(), Some(libc::SIGTERM));
+}
+
+#[test]
 fn a_program_behind_a_wrapper_gets_the_grace_period_too() {
     let inner =
         "trap 'sleep 0.5; echo saved; exit' TERM; echo ready $$; while :; do sleep 0.1; done";
@@ -108,10 +125,10 @@ fn a_missing_program_is_named() {
 fn a_failed_spawn_leaves_no_earlier_rank() {
     use std::io::Read;
     let (mut output, writer) = std::io::pipe().unwrap();
-    let mut programs = ["sleep", "sleep", "/no/such/program"].into_iter();
+    let programs = ["sleep", "sleep", "/no/such/program"];
     let config = dist_spawn::Config::new().ranks(3);
-    let error = dist_spawn::supervise(&config, &dist_env::Vars::new(), move || {
-        let mut command = dist_tests::command(programs.next().unwrap());
+    let error = dist_spawn::supervise(&config, &dist_env::Vars::new(), move |rank| {
+        let mut command = dist_tests::command(programs[rank]);
         command.arg("100").stdout(writer.try_clone().unwrap());
         command
     });
@@ -119,6 +136,7 @@ fn a_failed_spawn_leaves_no_earlier_rank() {
     // The pipe ends only when no rank holds it.
     let reader = std::thread::spawn(move || output.read(&mut [0]).unwrap());
     eventually("the first two ranks end", || reader.is_finished());
+    assert_eq!(reader.join().unwrap(), 0);
 }
 
 #[test]

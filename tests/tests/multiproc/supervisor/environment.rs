@@ -124,7 +124,8 @@ fn binding_gives_each_rank_its_own_cpus() {
 #[test]
 fn many_ranks_fit_in_1024_descriptors() {
     let folder = tempfile::tempdir().unwrap();
-    let line = r#"ulimit -n 1024; exec "$0" run -n 256 --prefix --log-dir . "$1" spawn-init"#;
+    let line =
+        r#"ulimit -n 1024; exec "$0" run -n 256 --prefix-output --log-dir . "$1" spawn-init"#;
     let mut shell = command("sh");
     shell.args(["-c", line]).arg(distworld_path()).arg(rank_path()).current_dir(folder.path());
     let job = dist_tests::Process::spawn(&mut shell).deadline(std::time::Duration::from_secs(240));

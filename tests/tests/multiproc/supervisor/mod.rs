@@ -8,6 +8,8 @@ mod root_cause;
 mod signals;
 #[cfg(target_os = "linux")]
 mod terminal;
+#[cfg(target_os = "linux")]
+mod whereabouts;
 
 use std::process::Command;
 

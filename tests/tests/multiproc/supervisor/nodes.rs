@@ -58,11 +58,16 @@ fn a_failure_on_one_node_restarts_all() {
 
 #[test]
 fn a_signal_for_one_node_ends_all() {
-    let folder = folder();
-    let nodes = start(&folder, &[1, 1], "--max-restarts 1", r#"exec "$0" idle"#);
-    nodes.iter().for_each(|node| _ = ready(node, 1));
-    nodes[1].signal(Signal::TERM);
-    nodes.into_iter().for_each(|node| _ = node.finish().assert_code(143));
+    // A rank that waits for the signalled one fails before its own supervisor hears of the signal.
+    for body in [r#"exec "$0" idle"#, r#"exec "$0" spawn-stuck"#] {
+        let folder = folder();
+        let nodes = start(&folder, &[1, 1], "--max-restarts 1", body);
+        nodes.iter().for_each(|node| _ = ready(node, 1));
+        nodes[1].signal(Signal::TERM);
+        for node in nodes {
+            assert_eq!(report(node.finish().assert_code(143)), "the job was ended by SIGTERM\n");
+        }
+    }
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn rank_zero_gets_piped_input() {
 fn prefixed_lines_stay_whole_and_none_is_lost() {
     let body = r#"i=0; while [ $i -lt 2000 ]; do printf "from "; echo $DIST_RANK; i=$((i + 1)); done
         echo oops >&2"#;
-    let job = run(&mut script("-n 3 --prefix", body));
+    let job = run(&mut script("-n 3 --prefix-output", body));
     for rank in 0..3 {
         let line = format!("[{rank}] from {rank}");
         assert_eq!(job.stdout.lines().filter(|&seen| seen == line).count(), 2000);
@@ -64,15 +64,32 @@ fn an_unusable_log_folder_is_refused_before_any_rank_starts() {
 
 #[test]
 fn a_reader_that_quits_ends_the_job() {
-    let line = r#""$0" run -n 2 --prefix yes | head -n 1"#;
-    run(command("sh").args(["-c", line]).arg(distworld_path())).assert_stdout("] y\n");
+    let line = r#""$0" run -n 2 --prefix-output yes | head -n 1"#;
+    run(command("sh").args(["-c", line]).arg(distworld_path()))
+        .assert_success()
+        .assert_stdout("] y\n");
 }
 
 #[test]
 fn a_reader_that_stalls_does_not_keep_ranks_alive() {
-    let line = r#""$0" run -n 2 --prefix sh -c 'echo ready $$ >&3; exec yes' 3>&2 | sleep 1000"#;
+    let line =
+        r#""$0" run -n 2 --prefix-output sh -c 'echo ready $$ >&3; exec yes' 3>&2 | sleep 1000"#;
     let job = Process::spawn(command("sh").args(["-c", line]).arg(distworld_path()));
     let pids = ready(&job, 2);
     dist_tests::send_signal(pids[0], Signal::KILL);
     eventually("the other rank is ended", || !is_alive(pids[1]));
+}
+
+#[test]
+fn a_stalled_reader_of_the_supervisors_own_words_delays_nothing() {
+    let line = r#""$0" run -n 3 --min-ranks 2 sh -c 'echo ready $$ >&3; exec yes >&2' 3>&2 2>&1 |
+        sleep 1000"#;
+    let job = Process::spawn(command("sh").args(["-c", line]).arg(distworld_path()));
+    let pids = ready(&job, 3);
+    for &pid in &pids[..2] {
+        // Time for the pipe to fill, and then for the first loss to be told of.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        dist_tests::send_signal(pid, Signal::KILL);
+    }
+    eventually("the last rank is ended", || !is_alive(pids[2]));
 }

@@ -61,14 +61,3 @@ fn any_program_gets_its_rank_pid_signal_and_last_lines_reported() {
     assert!(report.starts_with(&format!("rank 1 (pid {pid}) was killed by SIGUSR2")), "{job}");
     assert!(report.contains("| line 50\n") && report.lines().count() <= 12, "{job}");
 }
-
-#[test]
-#[cfg(target_os = "linux")]
-fn where_finds_the_ranks_below_a_supervisor() {
-    let job = Process::spawn(&mut scenario("-n 3", "spawn-stuck"));
-    ready(&job, 3);
-    dist_tests::eventually("the ranks wait in their barrier", || {
-        let answer = run(dist_tests::distworld().args(["where", &job.pid().to_string()]));
-        answer.assert_success().stdout.contains("barrier") && answer.stdout.contains("spawn.rs")
-    });
-}

@@ -2,7 +2,7 @@
 
 use dist_tests::{Process, Signal, command, distworld_path, eventually, is_stopped, rank_path};
 
-use super::{ready, report, scenario};
+use super::{ready, report, scenario, script};
 
 #[test]
 fn warnings_reach_every_rank_and_end_nothing() {
@@ -37,6 +37,24 @@ fn an_interrupt_is_reported_as_the_cause() {
     ready(&job, 2);
     job.signal(Signal::INT);
     assert_eq!(report(job.finish().assert_code(130)), "the job was ended by SIGINT\n");
+}
+
+#[test]
+fn a_loss_that_the_job_survived_is_not_the_cause_of_an_interrupt() {
+    let body = r#"[ $DIST_RANK = 0 ] || exit 3; exec "$0" idle"#;
+    let job = Process::spawn(&mut script("-n 2 --min-ranks 1", body));
+    job.wait_for_line("the job goes on");
+    job.signal(Signal::TERM);
+    assert_eq!(report(job.finish().assert_code(143)), "the job was ended by SIGTERM\n");
+}
+
+#[test]
+fn a_failure_stays_the_cause_when_a_signal_follows_it() {
+    let job = Process::spawn(&mut scenario("-n 2 --grace 600", "spawn-signals SIGHUP"));
+    dist_tests::send_signal(ready(&job, 2)[0], Signal::KILL);
+    job.wait_for_line("got SIGTERM");
+    job.signal(Signal::HUP);
+    job.finish().assert_code(137);
 }
 
 #[test]
@@ -76,7 +94,7 @@ fn under_nohup_a_hangup_is_ignored() {
 #[test]
 #[cfg(target_os = "linux")]
 fn the_supervisor_sleeps_while_ranks_run() {
-    let job = Process::spawn(&mut scenario("-n 3 --prefix", "spawn-stuck"));
+    let job = Process::spawn(&mut scenario("-n 3 --prefix-output", "spawn-stuck"));
     ready(&job, 3);
     let wakeups = || -> Vec<String> {
         let threads = std::fs::read_dir(format!("/proc/{}/task", job.pid())).unwrap();

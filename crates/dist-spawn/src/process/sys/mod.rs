@@ -67,12 +67,6 @@ impl<'a> Prepared<'a> {
     }
 }
 
-/// Runs `hook` when this process exits in good order.
-pub(crate) fn at_exit(hook: extern "C" fn()) {
-    // SAFETY: `hook` is a function of the right type, which lives as long as the program.
-    unsafe { libc::atexit(hook) };
-}
-
 /// Makes a forked process deaf to signals, and lets go of every descriptor but `keep`: a
 /// copy held here would hide the parent's closing of a socket or pipe from its peer.
 pub(super) fn become_guardian(keep: BorrowedFd<'_>, groups: &[rustix::process::Pid]) {

@@ -23,7 +23,7 @@ pub(crate) fn join(
     else {
         let reason =
             format!("{} is set, but no parent has spawned this process; unset it", var::SPAWNED);
-        return Err(Error::Config(reason).into());
+        return Err(Error::config(reason).into());
     };
     let access = Access::job(job.as_str(), settings.key.clone());
     let connect = || TcpStore::connect(place, &access, deadline.min(Instant::now() + PATIENCE));

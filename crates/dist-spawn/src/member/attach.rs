@@ -1,103 +1,31 @@
-//! A rank's side of becoming a world: from variables to a joined communicator.
+//! From variables to a joined communicator.
 
-use std::time::Instant;
-
-use dist_comm::{Communicator, InterCommunicator, Options};
-use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for, var};
+use dist_comm::{Communicator, Options};
+use dist_env::{Backend, Contract, Launcher, Settings, Vars, device_for, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
 
+use super::Member;
 use crate::blame::{Note, Outbox};
 use crate::devices::Seat;
-use crate::output::say;
+use crate::options::{join_deadline, options};
+use crate::output::warn;
 use crate::{Config, Devices, Error, offspring};
-
-/// A process's place in its world.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Member {
-    /// First, so that the GPU's calls finish before the world says goodbye.
-    #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
-    pub(crate) seat: Seat,
-    /// The communicator of the whole world.
-    pub communicator: Communicator,
-    /// What started this process, if anything did.
-    pub launcher: Option<Launcher>,
-    /// The backend that was asked for.
-    pub backend: Backend,
-    /// The job's name, if it has one.
-    pub job_id: Option<JobId>,
-    /// The job's seed; 0 if none was given.
-    pub seed: u64,
-    /// This rank's index among the visible devices.
-    pub device: Option<usize>,
-    /// This rank's index on its node.
-    pub local_rank: usize,
-    /// The number of ranks on this node.
-    pub local_size: usize,
-    /// The way to the ranks that spawned this process, if any did.
-    pub parents: Option<InterCommunicator>,
-    /// What its own children are given.
-    pub(crate) settings: Settings,
-}
-
-impl Member {
-    /// A world of one, which starts no process, thread or socket, unless its backend is `nccl`.
-    pub fn alone(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
-        let settings = config.settings(vars)?;
-        let device = match config.devices {
-            Some(_) => config.local_devices(vars)?[0],
-            None => device_for(Some(0), vars)?,
-        };
-        let deadline = join_deadline(&settings);
-        let communicator = alone(own_options(&settings, deadline))?;
-        Ok(Self {
-            seat: Seat::take(&communicator, device, &settings, deadline)?,
-            communicator,
-            launcher: None,
-            backend: settings.backend.unwrap_or_default(),
-            job_id: settings.job_id.clone(),
-            seed: settings.seed.unwrap_or(0),
-            device,
-            local_rank: 0,
-            local_size: 1,
-            parents: None,
-            settings,
-        })
-    }
-
-    /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
-    pub fn among(
-        hosts: Vec<Vec<Endpoint>>,
-        rank: usize,
-        config: &Config,
-    ) -> dist_comm::Result<Self> {
-        let vars = Vars::new();
-        let settings = config.settings(&vars)?;
-        let contract = Contract::from_hosts(hosts, rank, &settings)
-            .map_err(|why| dist_comm::ErrorKind::InvalidArgument(why.to_string()))?;
-        let member = join(contract, config, &settings, &vars, |options| options)?;
-        Ok(Self { launcher: None, ..member })
-    }
-
-    /// Fails if `config` asks for another number of ranks than the launcher started.
-    #[doc(hidden)]
-    pub fn check_size(&self, config: &Config) -> Result<(), Error> {
-        let launcher = self.launcher.ok_or(Error::NoLauncher)?;
-        if self.parents.is_some() {
-            return Ok(());
-        }
-        check_size(config, launcher, self.communicator.size(), Some(self.local_size))
-    }
-}
 
 /// Joins the world that `vars` describe, or returns `None` if they describe no rank.
 ///
 /// Warnings, such as that launchers are nested, are printed on stderr.
+///
+/// # Errors
+/// If `config` or the variables are faulty, the launcher started another number of ranks than
+/// `config` asks for, or the ranks cannot join. This crate's own [`Error`], such as
+/// [`Error::WrongSize`], comes inside [`ErrorKind::Launch`](dist_comm::ErrorKind::Launch), where
+/// `downcast_ref` finds it.
 pub fn attach(config: &Config, vars: &Vars) -> dist_comm::Result<Option<Member>> {
     attach_with(config, vars, |options| options)
 }
 
 /// [`attach`], with a last say on the communicator's options.
+#[doc(hidden)]
 pub fn attach_with(
     config: &Config,
     vars: &Vars,
@@ -108,7 +36,7 @@ pub fn attach_with(
     join(contract, config, &settings, vars, adjust).map(Some)
 }
 
-fn join(
+pub(super) fn join(
     contract: Contract,
     config: &Config,
     settings: &Settings,
@@ -164,7 +92,7 @@ fn join(
 }
 
 /// Unlike `Communicator::alone` it takes options, and for one rank joining opens nothing.
-fn alone(options: Options) -> dist_comm::Result<Communicator> {
+pub(super) fn alone(options: Options) -> dist_comm::Result<Communicator> {
     Communicator::join(&mut StoreExchange::new(MemoryStore::new(), 0, 1), options)
 }
 
@@ -177,46 +105,6 @@ fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
     }
 }
 
-pub(crate) fn warn(warning: impl std::fmt::Display) {
-    say(format_args!("warning: {warning}"));
-}
-
-pub(crate) fn join_deadline(settings: &Settings) -> Instant {
-    Instant::now() + settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT)
-}
-
-pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {
-    let mut options = own_options(settings, deadline);
-    if let Some(cabling) = &contract.cabling {
-        options = options.cabling(cabling.clone());
-    }
-    if let Some(id) = &contract.job_id {
-        options = options.job_id(id.as_str());
-    }
-    options
-}
-
-/// The options that no launcher has a say in.
-pub(crate) fn own_options(settings: &Settings, deadline: Instant) -> Options {
-    let mut options = Options::default()
-        .deadline(deadline)
-        .backend(settings.backend.unwrap_or_default())
-        .peer_timeout(settings.peer_timeout.unwrap_or(Settings::DEFAULT_PEER_TIMEOUT));
-    if let Some(timeout) = settings.op_timeout {
-        options = options.op_timeout(timeout);
-    }
-    if let Some(key) = &settings.key {
-        options = options.key(key.clone());
-    }
-    if let Some(name) = &settings.interface {
-        options = options.interface(name.as_str());
-    }
-    if let Some(ports) = &settings.rdma_devices {
-        options = options.rdma_devices(ports.clone());
-    }
-    options
-}
-
 /// Tells our supervisor, if we have one, which peer made this rank fail.
 fn blame_hook(contract: &Contract, vars: &Vars) -> impl Fn(usize) + Copy + Send + Sync + use<> {
     let address = vars.get(var::SUPERVISOR_FD).filter(|_| contract.launcher == Launcher::Distworld);
@@ -225,7 +113,7 @@ fn blame_hook(contract: &Contract, vars: &Vars) -> impl Fn(usize) + Copy + Send 
     move |culprit| outbox.iter().for_each(|outbox| outbox.send(&Note { witness, culprit }))
 }
 
-fn check_size(
+pub(super) fn check_size(
     config: &Config,
     launcher: Launcher,
     world: usize,

@@ -1,0 +1,117 @@
+//! A rank's side: its place in a world, and what it can do from there.
+
+mod attach;
+
+use std::process::Command;
+
+use dist_comm::{Communicator, InterCommunicator, spawning};
+use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
+
+use crate::devices::Seat;
+use crate::offspring::Nursery;
+use crate::options::{join_deadline, own_options};
+use crate::{Children, Config, Error};
+pub use attach::{attach, attach_with};
+
+/// A process's place in its world.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Member {
+    /// First, so that the GPU's calls finish before the world says goodbye.
+    #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
+    pub(crate) seat: Seat,
+    /// The communicator of the whole world.
+    pub communicator: Communicator,
+    /// What started this process, if anything did.
+    pub launcher: Option<Launcher>,
+    /// The backend that was asked for.
+    pub backend: Backend,
+    /// The job's name, if it has one.
+    pub job_id: Option<JobId>,
+    /// The job's seed; 0 if none was given.
+    pub seed: u64,
+    /// This rank's index among the visible devices.
+    pub device: Option<usize>,
+    /// This rank's index on its node.
+    pub local_rank: usize,
+    /// The number of ranks on this node.
+    pub local_size: usize,
+    /// The way to the ranks that spawned this process, if any did.
+    pub parents: Option<InterCommunicator>,
+    /// What its own children are given.
+    settings: Settings,
+}
+
+impl Member {
+    /// A world of one, which starts no process, thread or socket, unless its backend is `nccl`.
+    #[doc(hidden)]
+    pub fn alone(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
+        let settings = config.settings(vars)?;
+        let device = match config.devices {
+            Some(_) => config.local_devices(vars)?[0],
+            None => device_for(Some(0), vars)?,
+        };
+        let deadline = join_deadline(&settings);
+        let communicator = attach::alone(own_options(&settings, deadline))?;
+        Ok(Self {
+            seat: Seat::take(&communicator, device, &settings, deadline)?,
+            communicator,
+            launcher: None,
+            backend: settings.backend.unwrap_or_default(),
+            job_id: settings.job_id.clone(),
+            seed: settings.seed.unwrap_or(0),
+            device,
+            local_rank: 0,
+            local_size: 1,
+            parents: None,
+            settings,
+        })
+    }
+
+    /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
+    #[doc(hidden)]
+    pub fn among(
+        hosts: Vec<Vec<Endpoint>>,
+        rank: usize,
+        config: &Config,
+    ) -> dist_comm::Result<Self> {
+        let vars = Vars::new();
+        let settings = config.settings(&vars)?;
+        let contract = Contract::from_hosts(hosts, rank, &settings)
+            .map_err(|why| dist_comm::ErrorKind::InvalidArgument(why.to_string()))?;
+        let member = attach::join(contract, config, &settings, &vars, |options| options)?;
+        Ok(Self { launcher: None, ..member })
+    }
+
+    /// Starts each command its number of times on `root`'s host, all as one new world. Collective
+    /// over `parents`, a communicator of this process; only the root's `commands` are used.
+    ///
+    /// Returns the way to the children and, on the root, their processes.
+    ///
+    /// # Errors
+    /// The same on every parent, if a child cannot be started, or exits or stalls before it has
+    /// joined. No child is left then, and `parents` stays usable.
+    #[track_caller]
+    pub fn spawn(
+        &self,
+        parents: &Communicator,
+        root: usize,
+        commands: impl IntoIterator<Item = (Command, usize)>,
+    ) -> dist_comm::Result<(InterCommunicator, Option<Children>)> {
+        let deadline = join_deadline(&self.settings);
+        let mut nursery = Nursery::new(commands.into_iter().collect(), &self.settings, deadline);
+        let options = own_options(&self.settings, deadline);
+        let children = spawning::accept(parents, root, &mut nursery, options)?;
+        Ok((children, nursery.into_children()))
+    }
+
+    /// Fails if `config` asks for another number of ranks than the launcher started.
+    #[doc(hidden)]
+    pub fn check_size(&self, config: &Config) -> Result<(), Error> {
+        let launcher = self.launcher.ok_or(Error::NoLauncher)?;
+        if self.parents.is_some() {
+            return Ok(());
+        }
+        attach::check_size(config, launcher, self.communicator.size(), Some(self.local_size))
+    }
+}

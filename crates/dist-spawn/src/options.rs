@@ -1,0 +1,42 @@
+//! Turns settings and a launcher's contract into the options of a communicator.
+
+use std::time::Instant;
+
+use dist_comm::Options;
+use dist_env::{Contract, Settings};
+
+pub(crate) fn join_deadline(settings: &Settings) -> Instant {
+    Instant::now() + settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT)
+}
+
+pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {
+    let mut options = own_options(settings, deadline);
+    if let Some(cabling) = &contract.cabling {
+        options = options.cabling(cabling.clone());
+    }
+    if let Some(id) = &contract.job_id {
+        options = options.job_id(id.as_str());
+    }
+    options
+}
+
+/// The options that no launcher has a say in.
+pub(crate) fn own_options(settings: &Settings, deadline: Instant) -> Options {
+    let mut options = Options::default()
+        .deadline(deadline)
+        .backend(settings.backend.unwrap_or_default())
+        .peer_timeout(settings.peer_timeout.unwrap_or(Settings::DEFAULT_PEER_TIMEOUT));
+    if let Some(timeout) = settings.op_timeout {
+        options = options.op_timeout(timeout);
+    }
+    if let Some(key) = &settings.key {
+        options = options.key(key.clone());
+    }
+    if let Some(name) = &settings.interface {
+        options = options.interface(name.as_str());
+    }
+    if let Some(ports) = &settings.rdma_devices {
+        options = options.rdma_devices(ports.clone());
+    }
+    options
+}
