@@ -103,8 +103,7 @@ impl Config {
         self
     }
 
-    /// A secret that every rank must prove that it knows. It cannot be blank. Unlike `DIST_KEY` it is
-    /// taken as it is, so trim the line end of one that was read from a file.
+    /// A secret that every rank must prove that it knows. It cannot be blank.
     pub fn key(mut self, key: Key) -> Self {
         self.settings.key = Some(key);
         self
