@@ -132,7 +132,9 @@ impl Switchboard {
     /// Forgets a process that has ended.
     pub(super) fn remove(&mut self, peer: ProcessId) {
         let lines: Vec<_> = self.dials.keys().copied().filter(|line| line.0 == peer).collect();
-        lines.into_iter().for_each(|line| drop(self.cancel(line)));
+        for line in lines {
+            self.cancel(line);
+        }
         self.connected.retain(|line| line.0 != peer);
         self.members.remove(&peer);
     }
@@ -199,7 +201,9 @@ impl Switchboard {
                         sys::random_secret().map(|nonce| Handshake::answer(self.own, nonce));
                     let added = configure(&socket, &address)
                         .and_then(|()| self.add(socket, handshake?, None));
-                    added.into_iter().for_each(|token| self.converse(token));
+                    if let Ok(token) = added {
+                        self.converse(token);
+                    }
                 }
                 Err(error) if is_exhaustion(&error) => {
                     // A full table of descriptors gives this error even when nobody calls.
@@ -272,7 +276,9 @@ impl Switchboard {
 
     fn retry(&mut self, line: Line, error: &io::Error) {
         let Some(dial) = self.dials.get_mut(&line) else { return };
-        dial.attempt.and_then(|(token, _)| self.pending.remove(&token));
+        if let Some((token, _)) = dial.attempt {
+            self.pending.remove(&token);
+        }
         if dial.fail(error) {
             self.attempt(line);
         }
@@ -280,7 +286,9 @@ impl Switchboard {
 
     fn cancel(&mut self, line: Line) -> Option<Dial> {
         let dial = self.dials.remove(&line)?;
-        dial.attempt.and_then(|(token, _)| self.pending.remove(&token));
+        if let Some((token, _)) = dial.attempt {
+            self.pending.remove(&token);
+        }
         Some(dial)
     }
 
@@ -326,7 +334,9 @@ impl Switchboard {
                 last => return Ok(Some(last)),
             };
             let mut dial = pending.line.and_then(|line| self.dials.get_mut(&line));
-            dial.iter_mut().for_each(|dial| dial.answered());
+            if let Some(dial) = &mut dial {
+                dial.answered();
+            }
             match dial.and_then(|dial| dial.memory.as_ref()) {
                 Some(memory) => pending.connection.send_with(&reply, memory.as_fd())?,
                 None => pending.connection.queue(&reply),

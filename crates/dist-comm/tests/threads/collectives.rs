@@ -287,13 +287,13 @@ fn a_vec_takes_the_length_of_the_roots() {
         }
         let refused = world.broadcast_vec(&mut vec![0u8], world.size()).unwrap_err();
         assert!(matches!(refused.kind(), ErrorKind::InvalidArgument(_)), "{refused}");
-        if world.size() > 1 {
-            let error = match world.rank() {
-                0 => world.broadcast_vec(&mut vec![1u32], 0).unwrap_err(),
-                _ => world.broadcast_vec(&mut vec![1f32], 0).unwrap_err(),
-            };
-            assert!(error.to_string().contains("broadcast_vec(n x f32, root 0)"), "{error}");
-        }
+    });
+    everywhere(&[2], |world| {
+        let error = match world.rank() {
+            0 => world.broadcast_vec(&mut vec![1u32], 0).unwrap_err(),
+            _ => world.broadcast_vec(&mut vec![1f32], 0).unwrap_err(),
+        };
+        assert!(error.to_string().contains("broadcast_vec(n x f32, root 0)"), "{error}");
     });
 }
 

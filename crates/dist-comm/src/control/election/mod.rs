@@ -118,7 +118,9 @@ impl Election {
     /// Notes may come in any order, and more than once.
     fn hear(&mut self, note: Note) {
         let raise = |leaders: &mut [Option<usize>], from: usize, leader: usize| {
-            leaders.get_mut(from).into_iter().for_each(|known| *known = (*known).max(Some(leader)));
+            if let Some(known) = leaders.get_mut(from) {
+                *known = (*known).max(Some(leader));
+            }
         };
         match note {
             Note::Promise { from, leader, accepted } => {

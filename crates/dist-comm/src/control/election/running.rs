@@ -24,8 +24,9 @@ pub(crate) struct Candidacy {
 struct Running {
     call: Candidacy,
     election: Election,
-    /// The caller has an error. The election is kept in case the others count on this rank even so.
-    has_given_up: bool,
+    /// The caller has its verdict. After an error the election is kept, in case the others count on
+    /// this rank even so.
+    has_answered: bool,
 }
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ pub(in crate::control) struct Elections(Vec<Running>);
 impl Elections {
     pub(in crate::control) fn enter(&mut self, call: Candidacy) {
         let election = Election::new(call.rank, call.members.len());
-        self.0.push(Running { call, election, has_given_up: false });
+        self.0.push(Running { call, election, has_answered: false });
     }
 
     /// Returns what to answer for a communicator that this process has closed, and so never shrinks.
@@ -86,7 +87,7 @@ impl Running {
     /// Returns whether the election is still open.
     fn conclude(&mut self, node: &Node, facts: &mut Vec<Fact>) -> bool {
         let Some(verdict) = self.election.verdict() else { return true };
-        if !std::mem::replace(&mut self.has_given_up, true) {
+        if !std::mem::replace(&mut self.has_answered, true) {
             let _ = self.call.verdict.try_send(verdict);
             node.sleep.wake_all();
         } else if let Verdict::GoOn { left_out } = verdict {
