@@ -20,7 +20,12 @@ const USERS: [(&str, &str); 5] = [
     ("dist-env", "dist_env::Contract::detect(&dist_env::Vars::from_process()).unwrap();"),
     ("dist-rdzv", "dist_rdzv::StoreExchange::new(dist_rdzv::MemoryStore::new(), 0, 1);"),
     ("dist-comm", "dist_comm::Communicator::alone().barrier().unwrap();"),
-    ("dist-spawn", "let _ = dist_spawn::Config::new().ranks(2);"),
+    (
+        "dist-spawn",
+        r#"let (config, vars) = (dist_spawn::Config::new(), dist_spawn::dist_env::Vars::new());
+        let report = dist_spawn::supervise(&config, &vars, |_| std::process::Command::new("true"));
+        assert!(report.unwrap().success());"#,
+    ),
     (
         "distworld",
         r#"let world = distworld::init().unwrap();
