@@ -1,8 +1,8 @@
 //! A running world spawns another.
 
 use dist_tests::{
-    Finished, Process, Signal, command, distworld_path, distworld_run, eventually, example_path,
-    is_alive, rank, rank_path, run, send_signal,
+    Finished, Process, Signal, command, distworld_run, eventually, example_path, is_alive, rank,
+    rank_path, run, send_signal,
 };
 
 #[track_caller]
@@ -127,7 +127,7 @@ fn a_thousand_spawns_leak_nothing() {
     for (ranks, backend, times) in [("2", "shm", "1200"), ("2", "tcp", "100"), ("1", "shm", "100")]
     {
         let mut job = command("sh");
-        job.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh"]).arg(distworld_path());
+        job.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh"]).arg(dist_tests::distworld_path());
         job.args(["run", "-n", ranks, "--"]).arg(rank_path()).args(["family-churn", times]);
         let job = Process::spawn(job.env("DIST_BACKEND", backend));
         job.deadline(std::time::Duration::from_secs(600)).finish().assert_success();

@@ -9,6 +9,7 @@ mod command_line;
 mod doctor;
 mod examples;
 mod faults;
+#[cfg(target_os = "linux")]
 mod gpu;
 mod harness;
 mod joining;
