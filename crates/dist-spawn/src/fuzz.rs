@@ -50,6 +50,7 @@ pub fn node_outcomes(bytes: &[u8]) {
 }
 
 /// A process's `stat` line, and a line of its `maps`.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn proc_files(bytes: &[u8]) {
     #[cfg(target_os = "linux")]
     crate::process::fuzz_procfs(bytes);
