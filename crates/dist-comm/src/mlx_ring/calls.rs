@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 use super::Ring;
 use super::fold::Fold;
 use super::layout::{Lane, Side};
-use super::sockets::{Broken, Sockets, Streams};
+use super::sockets::{Fault, Sockets, Streams};
 use super::transfer::{Pass, advance_stripes};
 use crate::call::{Call, Kind};
 use crate::engine::Collective;
@@ -146,7 +146,7 @@ impl RingCall<'_> {
         streams: Streams,
         mut is_cancelled: Option<&AtomicBool>,
         is_background: bool,
-        mut advance: impl FnMut(&mut Sockets) -> Result<bool, Broken>,
+        mut advance: impl FnMut(&mut Sockets) -> Result<bool, Fault>,
     ) -> Result<()> {
         let turn = self.ring.queue(streams);
         if is_background {
@@ -170,8 +170,8 @@ impl RingCall<'_> {
             let cause = match result {
                 Ok(true) => return Some(Ok(())),
                 Ok(false) => self.check_patience(&wait, holdup?)?,
-                Err(Broken::Closed(side)) => ErrorKind::PeerLeft { peer: self.neighbour(side) },
-                Err(Broken::OtherBackend) => super::connect::other_backend(),
+                Err(Fault::Closed(side)) => ErrorKind::PeerLeft { peer: self.neighbour(side) },
+                Err(Fault::OtherBackend) => super::connect::other_backend(),
             };
             Some(Err(self.group.fail_here(cause)))
         });

@@ -12,7 +12,7 @@ use crate::progress::{Interest, pace};
 use crate::sys;
 
 /// Why a transfer cannot go on.
-pub(super) enum Broken {
+pub(super) enum Fault {
     Closed(Side),
     /// What connected is a rank that looks for its job's store.
     OtherBackend,
@@ -67,7 +67,7 @@ impl Sockets {
         side: Side,
         connection: usize,
         bytes: &[u8],
-    ) -> Result<usize, Broken> {
+    ) -> Result<usize, Fault> {
         let stream = &*self.sides[side as usize][connection].stream;
         let result = SockRef::from(stream).send_with_flags(bytes, sys::NO_SIGPIPE);
         self.account(side, connection, PollFlags::OUT, result)
@@ -79,11 +79,11 @@ impl Sockets {
         side: Side,
         connection: usize,
         into: &mut [u8],
-    ) -> Result<usize, Broken> {
+    ) -> Result<usize, Fault> {
         let socket = &mut self.sides[side as usize][connection];
         if !socket.has_spoken {
             match is_store_client(&socket.stream) {
-                Ok(true) => return Err(Broken::OtherBackend),
+                Ok(true) => return Err(Fault::OtherBackend),
                 Ok(false) => socket.has_spoken = true,
                 Err(error) => return self.account(side, connection, PollFlags::IN, Err(error)),
             }
@@ -98,7 +98,7 @@ impl Sockets {
         connection: usize,
         direction: PollFlags,
         result: io::Result<usize>,
-    ) -> Result<usize, Broken> {
+    ) -> Result<usize, Fault> {
         let awaited = &mut self.sides[side as usize][connection].awaited;
         match result {
             Ok(len @ 1..) => {
@@ -115,16 +115,16 @@ impl Sockets {
                 }
                 Ok(0)
             }
-            _ => Err(Broken::Closed(side)),
+            _ => Err(Fault::Closed(side)),
         }
     }
 
     /// A write to a closed connection succeeds at first, so a sender has to look.
-    pub(super) fn check_open(&self, side: Side) -> Result<(), Broken> {
+    pub(super) fn check_open(&self, side: Side) -> Result<(), Fault> {
         match self.sides[side as usize][0].stream.peek(&mut [0]) {
             Ok(1..) => Ok(()),
             Err(error) if is_transient(&error) => Ok(()),
-            _ => Err(Broken::Closed(side)),
+            _ => Err(Fault::Closed(side)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::fold::Fold;
 use super::layout::Lane;
-use super::sockets::{Broken, Sockets};
+use super::sockets::{Fault, Sockets};
 
 /// What is folded at a time, while it is still in cache. A multiple of every element's size.
 const CHUNK: usize = 64 << 10;
@@ -51,11 +51,11 @@ impl Pass {
         &mut self,
         sockets: &mut Sockets,
         data: &mut [u8],
-    ) -> Result<bool, Broken> {
+    ) -> Result<bool, Fault> {
         Ok(self.write(sockets, data)? & self.read(sockets, data)?)
     }
 
-    fn write(&mut self, sockets: &mut Sockets, data: &[u8]) -> Result<bool, Broken> {
+    fn write(&mut self, sockets: &mut Sockets, data: &[u8]) -> Result<bool, Fault> {
         let Lane { connection, towards, path, .. } = &self.lane;
         let steps = &path[..path.len() - 1];
         let Some(mut ready) = self.written.rest(steps) else { return Ok(true) };
@@ -71,7 +71,7 @@ impl Pass {
         Ok(self.written.rest(steps).is_none())
     }
 
-    fn read(&mut self, sockets: &mut Sockets, data: &mut [u8]) -> Result<bool, Broken> {
+    fn read(&mut self, sockets: &mut Sockets, data: &mut [u8]) -> Result<bool, Fault> {
         let Lane { connection, towards, path, folds } = &self.lane;
         let Some(rest) = self.read.rest(&path[1..]) else { return Ok(true) };
         let (from, rest) = (towards.opposite(), &mut data[rest]);
@@ -96,8 +96,8 @@ impl Pass {
 /// that moved. Returns whether all are finished.
 pub(super) fn advance_stripes(
     stripes: &mut [Range<usize>],
-    mut transfer: impl FnMut(usize, Range<usize>) -> Result<usize, Broken>,
-) -> Result<bool, Broken> {
+    mut transfer: impl FnMut(usize, Range<usize>) -> Result<usize, Fault>,
+) -> Result<bool, Fault> {
     for (connection, stripe) in stripes.iter_mut().enumerate() {
         if stripe.start < stripe.end {
             stripe.start += transfer(connection, stripe.clone())?;

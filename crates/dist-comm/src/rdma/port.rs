@@ -30,7 +30,7 @@ pub(super) struct Port {
 /// Where a port is on its fabric.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Place {
-    pub kind: Kind,
+    pub layer: LinkLayer,
     pub lid: u16,
     pub gid: [u8; 16],
     /// An `IBV_MTU_*`.
@@ -39,7 +39,7 @@ pub(super) struct Place {
 
 /// In rising order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Kind {
+pub(super) enum LinkLayer {
     RoceV1,
     RoceV2,
     InfiniBand,
@@ -98,7 +98,7 @@ impl Devices {
             }
         }
         let merit = |Port { place, .. }: &Port| {
-            (place.kind, reachable.contains(&place.ip()), place.routability())
+            (place.layer, reachable.contains(&place.ip()), place.routability())
         };
         ports.into_iter().rev().max_by_key(merit).ok_or_else(|| faults.join("; "))
     }
@@ -148,7 +148,7 @@ impl Device {
         let last = (port.gid_tbl_len - 1).clamp(0, u8::MAX.into()) as u8;
         let indices = gid_index.map_or(0..=last, |index| index..=index);
         let places = indices.filter_map(|index| Some((index, self.place(number, &port, index)?)));
-        match places.rev().max_by_key(|(_, place)| (place.kind, place.routability())) {
+        match places.rev().max_by_key(|(_, place)| (place.layer, place.routability())) {
             Some((gid_index, place)) => Ok(Port { device: self, number, gid_index, place }),
             None => {
                 let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
@@ -169,12 +169,12 @@ impl Device {
         let (query, context) = (self.library._ibv_query_gid_ex, self.context.get());
         // SAFETY: the context is open, and `entry` has the stated size.
         check(unsafe { query(context, number.into(), index.into(), &mut entry, 0, size) }).ok()?;
-        let kind = match (port.link_layer, entry.gid_type) {
-            (IBV_LINK_LAYER_ETHERNET, IBV_GID_TYPE_ROCE_V2) => Kind::RoceV2,
-            (IBV_LINK_LAYER_ETHERNET, _) => Kind::RoceV1,
-            _ => Kind::InfiniBand,
+        let layer = match (port.link_layer, entry.gid_type) {
+            (IBV_LINK_LAYER_ETHERNET, IBV_GID_TYPE_ROCE_V2) => LinkLayer::RoceV2,
+            (IBV_LINK_LAYER_ETHERNET, _) => LinkLayer::RoceV1,
+            _ => LinkLayer::InfiniBand,
         };
-        Some(Place { kind, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
+        Some(Place { layer, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
     }
 }
 
@@ -186,7 +186,7 @@ impl Place {
     /// Higher for an address that more peers are likely to reach.
     fn routability(&self) -> u8 {
         match self.ip() {
-            _ if self.kind == Kind::InfiniBand => 0,
+            _ if self.layer == LinkLayer::InfiniBand => 0,
             IpAddr::V4(ip) if !ip.is_link_local() => 3,
             IpAddr::V6(ip) if !ip.is_unicast_link_local() => 2,
             IpAddr::V4(_) => 1,
@@ -196,21 +196,21 @@ impl Place {
 
     /// Whether packets between the two places can be addressed at all.
     pub(super) fn matches(&self, other: &Self) -> bool {
-        self.kind == other.kind && self.ip().is_ipv4() == other.ip().is_ipv4()
+        self.layer == other.layer && self.ip().is_ipv4() == other.ip().is_ipv4()
     }
 
     /// Whether packets to `other` are routed by GID. Inside an InfiniBand subnet, the LID is enough.
     pub(super) fn needs_gid_for(&self, other: &Self) -> bool {
-        self.kind != Kind::InfiniBand || self.gid[..8] != other.gid[..8]
+        self.layer != LinkLayer::InfiniBand || self.gid[..8] != other.gid[..8]
     }
 }
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind {
-            Kind::InfiniBand => write!(f, "InfiniBand, LID {}", self.lid),
-            Kind::RoceV1 => write!(f, "RoCE v1, {}", self.ip()),
-            Kind::RoceV2 => write!(f, "RoCE v2, {}", self.ip()),
+        match self.layer {
+            LinkLayer::InfiniBand => write!(f, "InfiniBand, LID {}", self.lid),
+            LinkLayer::RoceV1 => write!(f, "RoCE v1, {}", self.ip()),
+            LinkLayer::RoceV2 => write!(f, "RoCE v2, {}", self.ip()),
         }
     }
 }
