@@ -26,9 +26,6 @@ impl Job {
             command.env("DIST_RANK", rank.to_string()).env("DIST_WORLD", size.to_string());
             command.env("DIST_RENDEZVOUS", format!("file://{}", folder.path().display()));
             command.env("DIST_JOB_ID", "gpu").env("DIST_BACKEND", "nccl");
-            for name in ["DIST_NCCL_LIB", "CUDA_VISIBLE_DEVICES"] {
-                command.envs(std::env::var_os(name).map(|value| (name, value)));
-            }
             if gpus < size {
                 // NCCL then takes each rank for a host of its own, and uses TCP between them.
                 command.env("DIST_DEVICE", "0").env("NCCL_HOSTID", format!("rank-{rank}"));
@@ -93,6 +90,7 @@ impl Outcome {
             rank.status.success()
                 && rank.stdout.contains("finished")
                 && !rank.stdout.contains("stand-in: unmatched")
+                && !rank.stdout.contains("stand-in: stale")
         };
         assert!(self.0.iter().all(is_well), "{self}");
         self

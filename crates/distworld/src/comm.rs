@@ -5,6 +5,8 @@ use std::ops::Deref;
 use std::process::Command;
 use std::sync::{Arc, Weak};
 
+#[cfg(feature = "nccl")]
+use dist_comm::device::{DeviceComm, DeviceOptions, Slot};
 use dist_comm::{Communicator, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
@@ -17,6 +19,9 @@ use crate::InterComm;
 /// ranks, so there is no call to finalize.
 #[derive(Clone)]
 pub struct Comm {
+    /// First, so that the GPU's calls finish before the group closes.
+    #[cfg(feature = "nccl")]
+    gpus: Slot,
     /// The group, unless it is the whole world.
     part: Option<Communicator>,
     /// Every group keeps the world, so that a later `init` finds it and does not join again.
@@ -30,7 +35,13 @@ pub type Mesh = dist_comm::Mesh<Comm>;
 
 impl Comm {
     pub(crate) fn world(member: Arc<Member>) -> Self {
-        Self { part: None, member, is_whole: true }
+        Self {
+            #[cfg(feature = "nccl")]
+            gpus: member.device_slot(),
+            part: None,
+            member,
+            is_whole: true,
+        }
     }
 
     pub(crate) fn downgrade(&self) -> Weak<Member> {
@@ -38,11 +49,13 @@ impl Comm {
     }
 
     pub(crate) fn subgroup(&self, part: Communicator) -> Self {
-        Self { part: Some(part), member: Arc::clone(&self.member), is_whole: false }
-    }
-
-    fn same_ranks(&self, part: Communicator) -> Self {
-        Self { is_whole: self.is_whole, ..self.subgroup(part) }
+        Self {
+            #[cfg(feature = "nccl")]
+            gpus: Slot::default(),
+            part: Some(part),
+            member: Arc::clone(&self.member),
+            is_whole: false,
+        }
     }
 
     /// This process's device, as an index among those that it can see. It follows the config,
@@ -53,18 +66,23 @@ impl Comm {
 
     /// The group's ranks on their GPUs, each on its [`device`](Self::device).
     ///
-    /// Under the backend `nccl`, the world returns the one that it formed while joining. Otherwise
-    /// each call forms a new one, and is collective.
+    /// A group's first call forms the communicator, and is collective; under the backend `nccl`, the
+    /// world's is formed while joining. Later calls return the same one, even if it has failed, with
+    /// this handle's reduction order. The group keeps it until its last handle is dropped.
     ///
     /// # Errors
-    /// Those of [`DeviceComm::new`](crate::device::DeviceComm::new).
+    /// Those of [`DeviceComm::new`], which forms a further one.
     #[cfg(feature = "nccl")]
     #[track_caller]
-    pub fn device_comm(&self) -> Result<crate::device::DeviceComm> {
-        match (&self.part, self.member.device_comm()) {
-            (None, Some(formed)) => Ok(formed.clone()),
-            _ => crate::device::DeviceComm::new(self, self.member.device_options()),
-        }
+    pub fn device_comm(&self) -> Result<DeviceComm> {
+        self.gpus.get_or_form(self, self.device_options())
+    }
+
+    /// The options that [`device_comm`](Self::device_comm) uses, to adjust for [`DeviceComm::new`]:
+    /// this process's [`device`](Self::device), and the time to join.
+    #[cfg(feature = "nccl")]
+    pub fn device_options(&self) -> DeviceOptions {
+        self.member.device_options()
     }
 
     /// The job's seed, from `DIST_SEED` or the config; 0 if neither gives one.
@@ -108,13 +126,13 @@ impl Comm {
     /// See [`Communicator::duplicate`].
     #[track_caller]
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(self.same_ranks((**self).duplicate()?))
+        Ok(Self { is_whole: self.is_whole, ..self.subgroup((**self).duplicate()?) })
     }
 
     /// See [`Communicator::with_order`].
     #[must_use]
     pub fn with_order(&self, order: Order) -> Self {
-        self.same_ranks((**self).with_order(order))
+        Self { part: Some((**self).with_order(order)), ..self.clone() }
     }
 
     /// The survivors of a failure, in their old order. See [`Communicator::shrink`].

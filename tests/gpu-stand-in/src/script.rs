@@ -26,6 +26,8 @@ pub enum Action {
     Stall,
     /// `late:CODE`: it stalls, and NCCL reports this meanwhile.
     Late(c_int),
+    /// `abandon:CODE`: the work ends as if aborted, before any rank knows why. NCCL reports this.
+    Abandon(c_int),
 }
 
 struct Rule {
@@ -56,6 +58,7 @@ fn parse(rule: &str) -> Option<Rule> {
         "async" => Action::Async(number),
         "stall" => Action::Stall,
         "late" => Action::Late(number),
+        "abandon" => Action::Abandon(number),
         _ => return None,
     };
     Some(Rule { function: function.to_owned(), nth, action })

@@ -11,7 +11,7 @@ const SCRIPT: &str = "STAND_IN_SCRIPT";
 
 fn job_on(gpus: usize, size: usize, scenario: &[&str]) -> Job {
     let job = Job::new(Path::new(PROGRAM), gpus, size, scenario).var("LD_LIBRARY_PATH", stand_in());
-    job.var("DIST_NCCL_LIB", "").var(SCRIPT, format!("cuDeviceGetCount=answer:{gpus}"))
+    job.var(SCRIPT, format!("cuDeviceGetCount=answer:{gpus}"))
 }
 
 fn job(size: usize, scenario: &[&str]) -> Job {
@@ -29,7 +29,8 @@ fn assert_ended_by(outcome: &Outcome, ranks: &[usize], call: &str) {
     for &rank in ranks {
         let events =
             outcome.0[rank].stdout.lines().filter_map(|line| line.strip_prefix("stand-in: "));
-        let events: Vec<_> = events.filter(|event| !event.starts_with("unmatched")).collect();
+        let is_data = |event: &str| event.starts_with("unmatched") || event.starts_with("stale");
+        let events: Vec<_> = events.filter(|event| !is_data(event)).collect();
         assert_eq!(events, ["ncclCommInitRankConfig", call, "cuMemFree"], "rank {rank}: {outcome}");
     }
 }
@@ -109,6 +110,22 @@ fn the_supervisor_starts_a_rank_for_every_gpu() {
 }
 
 #[test]
+fn a_group_forms_its_device_communicator_once() {
+    each(&["nccl", "any"], |backend| {
+        let outcome = job(2, &["kept"]).var("DIST_BACKEND", backend).run();
+        for rank in &outcome.assert_success().0 {
+            assert_eq!(rank.stdout.matches("ncclCommInitRankConfig").count(), 2, "{outcome}");
+        }
+    });
+}
+
+#[test]
+fn a_split_has_the_whole_time_to_join() {
+    let job = job(2, &["late-split"]).var("DIST_INIT_TIMEOUT", "10");
+    job.var_of(1, SCRIPT, "ncclCommInitRankConfig#2=block:6000").run().assert_success();
+}
+
+#[test]
 fn no_call_waits_for_the_other_ranks() {
     job(3, &["run-ahead"]).run().assert_success();
 }
@@ -127,9 +144,7 @@ fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
         ("cuEventQuery=return:700", "CUDA error 700"),
     ];
     each(&cases, |(script, text)| {
-        // A rank whose events fail may yet finish its part, so its peers must be kept waiting.
-        let stall = if script.starts_with("cuEvent") { "ncclBroadcast=stall" } else { "" };
-        let outcome = spoil(&format!("{script} {stall}")).run();
+        let outcome = spoil(script).run();
         assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, text), &[0, 1, 2], "ncclCommAbort");
     });
 }
@@ -138,6 +153,18 @@ fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
 fn a_rank_whose_nccl_only_misses_a_peer_does_not_take_the_blame() {
     let job = spoil("ncclAllGather=late:1").var_of(0, SCRIPT, "ncclAllGather=late:6");
     job.run().assert_blame(&[0, 1, 2], 1, "error 1");
+}
+
+/// Error 6 may be a peer's fault, so rank 1 keeps it to itself for 2 s: the news comes after the bytes.
+#[test]
+fn no_wait_accepts_what_a_peers_abort_left() {
+    each(&[("collective", "ncclAllReduce"), ("chain", "ncclSend")], |(what, call)| {
+        let outcome = job(3, &["stale", what]).var_of(1, SCRIPT, format!("{call}=abandon:6")).run();
+        outcome.assert_blame(&[0, 1, 2], 1, "error 6");
+        for witness in [0, 2] {
+            outcome.0[witness].assert_stdout("holds [dddddddd]");
+        }
+    });
 }
 
 #[test]
@@ -244,8 +271,10 @@ fn a_rank_that_is_not_ready_is_named_and_the_host_still_works() {
 #[test]
 fn init_fails_on_every_rank_if_nccl_cannot_start() {
     spoil("ncclGetVersion=answer:23007").run().assert_blame(&[0, 2], 1, "has NCCL 2.30.7");
-    let sharing = job(3, &["steps"]).var_of(1, "NCCL_HOSTID", "rank-0");
-    sharing.run().assert_blame(&[0, 1, 2], 1, "the GPU that rank 0 has");
+    let sharing = || job(3, &["steps"]).var_of(1, "NCCL_HOSTID", "rank-0");
+    for job in [sharing(), sharing().var("NCCL_MULTI_RANK_GPU_ENABLE", "0")] {
+        job.run().assert_blame(&[0, 1, 2], 1, "the GPU that rank 0 has");
+    }
     let no_id = job(2, &["steps"]).var(SCRIPT, "ncclGetUniqueId=return:2");
     no_id.run().assert_blame(&[1], 0, "cannot make an id");
 

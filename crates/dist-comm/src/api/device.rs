@@ -54,11 +54,11 @@ impl Communicator {
         })
     }
 
-    /// Starts to receive the next bytes that `peer` sends.
-    pub(crate) fn start_listening(&self, call: Call, peer: usize) -> Request<Vec<u8>> {
+    /// Starts to receive the next bytes that `peer` sends with `tag`.
+    pub(crate) fn start_listening(&self, call: Call, peer: usize, tag: u32) -> Request<Vec<u8>> {
         let (group, cancel) = (Arc::clone(self.group()), Arc::default());
         self.start_owned(false, Arc::clone(&cancel), async move {
-            let wanted = Wanted { source: Some(peer), tag: None, is_cancelled: Some(&cancel) };
+            let wanted = Wanted { source: Some(peer), tag: Some(tag), is_cancelled: Some(&cancel) };
             Ok(group.receive_vec(wanted, &call).await?.0)
         })
     }

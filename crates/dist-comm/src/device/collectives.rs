@@ -27,7 +27,7 @@ impl DeviceComm {
         op: Op,
         stream: &CudaStream,
     ) -> Result<()> {
-        self.reduce_into(print::<T>(Kind::AllReduce, data.len()), data, op, None, stream)
+        self.reduce_into(fingerprint_of::<T>(Kind::AllReduce, data.len()), data, op, None, stream)
     }
 
     /// Replaces `data` on `root` with the reduction of all ranks' `data`. The others' stays as it is.
@@ -39,7 +39,7 @@ impl DeviceComm {
         root: usize,
         stream: &CudaStream,
     ) -> Result<()> {
-        let fingerprint = print::<T>(Kind::Reduce, data.len()).root(root);
+        let fingerprint = fingerprint_of::<T>(Kind::Reduce, data.len()).root(root);
         self.reduce_into(fingerprint, data, op, Some(root), stream)
     }
 
@@ -55,7 +55,7 @@ impl DeviceComm {
     ) -> Result<()> {
         let (count, bytes) = (output.len(), output.num_bytes() as u64);
         let (turn, variant) = self.begin(
-            print::<T>(Kind::ReduceScatter, count).op(Some(op), self.order),
+            fingerprint_of::<T>(Kind::ReduceScatter, count).op(Some(op), self.order),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
             self.check_parts("input", input.len(), count).and(self.variant::<T>(op)),
@@ -111,7 +111,7 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let (fingerprint, bytes) =
-            (print::<T>(Kind::Broadcast, data.len()).root(root), data.num_bytes() as u64);
+            (fingerprint_of::<T>(Kind::Broadcast, data.len()).root(root), data.num_bytes() as u64);
         let (turn, ()) =
             self.begin(fingerprint, stream, &[("buffer", data.stream())], self.check_root(root))?;
         let (data, _written) = data.device_ptr_mut(stream);
@@ -129,7 +129,7 @@ impl DeviceComm {
     ) -> Result<()> {
         let bytes = input.num_bytes() as u64;
         let (turn, ()) = self.begin(
-            print::<T>(Kind::AllGather, input.len()),
+            fingerprint_of::<T>(Kind::AllGather, input.len()),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
             self.check_parts("output", output.len(), input.len()),
@@ -150,7 +150,7 @@ impl DeviceComm {
     ) -> Result<()> {
         let each = input.len() / self.size();
         let (turn, ()) = self.begin(
-            print::<T>(Kind::AllToAll, each),
+            fingerprint_of::<T>(Kind::AllToAll, each),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
             self.check_parts("input", input.len(), each).and(self.check_parts(
@@ -189,6 +189,7 @@ impl Turn<'_> {
     /// The guards of their pointers are alive.
     unsafe fn issue(mut self, work: Work<'_>) -> Result<()> {
         // SAFETY: once dropped, the guards order all later use of the buffers after this work.
+        // `DevicePtr` is a safe trait, whose addresses and guards we trust as cudarc itself does.
         unsafe { self.issuer.issue(self.call, Claimed::Collective, self.stream, work) }
     }
 }
@@ -237,6 +238,6 @@ impl DeviceComm {
     }
 }
 
-fn print<T: Element>(kind: Kind, count: usize) -> Fingerprint {
+fn fingerprint_of<T: Element>(kind: Kind, count: usize) -> Fingerprint {
     Fingerprint::new(kind).element(T::DTYPE.into()).count(count)
 }

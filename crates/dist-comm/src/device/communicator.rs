@@ -41,7 +41,11 @@ use crate::options::Order;
 /// outlasts the host communicator's operation timeout, NCCL is aborted on every rank. The next wait
 /// and every later call return an error that names that rank. The host communicator is not failed by
 /// this. A call with bad arguments is refused with
-/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) and changes nothing.
+/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) and queues nothing. A refused collective
+/// still counts, so unless all ranks refuse it, it is a mismatch.
+///
+/// A call that fails waits up to 10 s for NCCL's abort. If that hangs, NCCL may yet use the call's
+/// buffers, so keep them or exit.
 #[derive(Clone)]
 pub struct DeviceComm {
     pub(super) session: Arc<Owner>,
@@ -57,8 +61,9 @@ impl DeviceComm {
     /// If a rank has no driver, GPU or NCCL that will do, shares its GPU, has another version of NCCL,
     /// or is not ready in time. Unless a rank is lost or never calls this, `host` still works.
     #[track_caller]
-    pub fn new(host: &Communicator, options: DeviceOptions) -> Result<Self> {
+    pub fn new(host: &Communicator, mut options: DeviceOptions) -> Result<Self> {
         let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Location::caller()))?;
+        options.deadline = None;
         Ok(Self { session, order: host.reduction_order(), options })
     }
 
@@ -83,21 +88,30 @@ impl DeviceComm {
         Self { order, ..self.clone() }
     }
 
-    /// Waits until every call made so far has run on this GPU, and is known to match the other ranks'.
-    /// They need not wait too.
+    /// Waits until every call made so far has run, on this GPU and on those that its result depends
+    /// on, and is known to match the other ranks'. They need not wait too.
+    ///
+    /// # Errors
+    /// The communicator's [failure](Self#errors), if it has one.
     pub fn wait(&self) -> Result<()> {
         self.session.wait()
     }
 
     /// Whether [`wait`](Self::wait) would return `Ok` at once. It never blocks.
+    ///
+    /// # Errors
+    /// Those of `wait`.
     pub fn test(&self) -> Result<bool> {
         self.session.test()
     }
 
     /// Groups the ranks that pass the same `colour`, ordered by `key` and then by rank. A rank that
-    /// passes `None` gets none. It first waits for the calls made so far.
+    /// passes `None` gets none. It is collective, and first waits for the calls made so far.
     ///
     /// What it makes has its own scratch memory, and fails only for its own ranks.
+    ///
+    /// # Errors
+    /// Those of [`wait`](Self::wait) and of [`new`](Self::new).
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
         let mut issuer = self.session.issuer()?;

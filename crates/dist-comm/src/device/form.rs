@@ -30,18 +30,25 @@ const MAX_REASON: usize = CARD_BYTES - 8;
 pub struct DeviceOptions {
     device: Option<usize>,
     timeout: Duration,
+    pub(super) deadline: Option<Instant>,
     scratch_bytes: usize,
 }
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        Self { device: None, timeout: Settings::DEFAULT_INIT_TIMEOUT, scratch_bytes: 64 << 20 }
+        Self {
+            device: None,
+            timeout: Settings::DEFAULT_INIT_TIMEOUT,
+            deadline: None,
+            scratch_bytes: 64 << 20,
+        }
     }
 }
 
 impl DeviceOptions {
     /// This rank's GPU, as an index among those that it can see. By default the ranks of a host take
-    /// the visible GPUs in turn.
+    /// the visible GPUs in turn. That default does not read `DIST_DEVICE`; the options from
+    /// distworld's `Comm::device_options` do.
     pub fn device(self, index: usize) -> Self {
         Self { device: Some(index), ..self }
     }
@@ -49,6 +56,12 @@ impl DeviceOptions {
     /// How long forming may take as a whole. The default is 120 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(crate::options::LONGEST_TIMEOUT), ..self }
+    }
+
+    /// Replaces the timeout for this forming alone, and not for a later split.
+    #[doc(hidden)]
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
     }
 
     /// How much of the GPU's memory to keep for reductions in tree order, which go in rounds of this
@@ -70,7 +83,8 @@ struct Card {
 }
 
 pub(super) fn form(host: &Communicator, options: &DeviceOptions, call: Call) -> Result<Arc<Owner>> {
-    let (deadline, group) = (Instant::now() + options.timeout, host.state());
+    let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
+    let group = host.state();
     let (card, parts) = match prepare(host, options) {
         Ok((card, parts)) => (Ok(card), Ok(parts)),
         Err(kind) => (Err(kind.to_string()), Err(group.error(kind, Some(call)))),
@@ -123,7 +137,9 @@ fn seat(roster: &Roster, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
     let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
     let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
     let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, roster.node.me.host_name);
-    Ok(may_share.is_none().then(|| digest(seat.as_bytes())))
+    let may_share =
+        may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
+    Ok((!may_share).then(|| digest(seat.as_bytes())))
 }
 
 /// A rank that is not ready sends its reason instead of a card.

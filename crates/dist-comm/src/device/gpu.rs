@@ -68,7 +68,7 @@ impl Gpu {
     }
 
     /// Its context, which makes streams and buffers. Those of any other `CudaContext::new` for the
-    /// same index work too.
+    /// same index work too, if a call's stream and buffers come from the same one.
     pub fn context(&self) -> &Arc<CudaContext> {
         &self.context
     }
@@ -87,8 +87,8 @@ impl Gpu {
     /// The bits are those of a reduction over as many ranks, on the CPU or on GPUs.
     ///
     /// # Errors
-    /// [`ErrorKind::InvalidArgument`] unless there are 1 to 2^20 whole rows, all is on this GPU, and
-    /// `op` is defined for `T`.
+    /// [`ErrorKind::InvalidArgument`] unless there are 1 to 2^20 whole rows, all is on this GPU and
+    /// of one [`context`](Self::context), and `op` is defined for `T`.
     pub fn fold<T: Element>(
         &self,
         input: &impl DevicePtr<T>,
@@ -103,9 +103,10 @@ impl Gpu {
         } else {
             Err(format!("the input's {len} elements are not 1 to {MAX_ROWS} rows of {row}"))
         };
-        let owners = [("stream", stream), ("input", input.stream()), ("output", output.stream())];
+        let owners: [(_, &CudaStream); _] =
+            [("input", input.stream()), ("output", output.stream())];
         let variant =
-            self.check_owners(&owners).and(variant).map_err(ErrorKind::InvalidArgument)?;
+            self.check_owners(stream, &owners).and(variant).map_err(ErrorKind::InvalidArgument)?;
         let bytes = output.num_bytes() as u64;
         let ((first, _read), (out, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
@@ -124,17 +125,38 @@ impl Gpu {
         unsafe { cudarc::driver::result::ctx::set_current(self.context.cu_ctx()) }
     }
 
-    /// Each is an argument's name, with the stream that it is or was made on.
-    pub(super) fn check_owners(&self, owners: &[(&str, &CudaStream)]) -> Result<(), String> {
-        match owners.iter().find(|(_, stream)| *stream.context() != self.context) {
-            Some((name, stream)) => Err(format!(
-                "the {name} belongs to another context, on GPU {}; use the primary context of GPU {}",
-                stream.context().ordinal(),
-                self.index()
-            )),
-            None => Ok(()),
+    /// Why a call on `stream` cannot use the buffers that `owners` has the names and the streams of.
+    pub(super) fn check_owners(
+        &self,
+        stream: &CudaStream,
+        owners: &[(&str, &CudaStream)],
+    ) -> Result<(), String> {
+        for &(name, owner) in [("stream", stream)].iter().chain(owners) {
+            if *owner.context() != self.context {
+                return Err(format!(
+                    "the {name} belongs to another context, on GPU {}; use the primary context of GPU {}",
+                    owner.context().ordinal(),
+                    self.index()
+                ));
+            }
+            if !are_ordered(stream, owner) {
+                return Err(format!(
+                    "the {name} and the stream come from different `CudaContext`s, between which \
+                     cudarc orders nothing; pass the buffer's own stream"
+                ));
+            }
         }
+        Ok(())
     }
+}
+
+/// Whether cudarc orders a buffer's use on `stream` with its use, and its drop, on `owner`. Each
+/// `CudaContext::new` decides by itself whether to record events and wait for them.
+fn are_ordered(stream: &CudaStream, owner: &CudaStream) -> bool {
+    let contexts = [stream.context(), owner.context()];
+    stream.cu_stream() == owner.cu_stream()
+        || Arc::ptr_eq(contexts[0], contexts[1])
+        || contexts.iter().all(|context| context.is_managing_stream_synchronization())
 }
 
 impl fmt::Debug for Gpu {

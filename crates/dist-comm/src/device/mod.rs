@@ -8,6 +8,9 @@
 //! | `nccl` | also `DeviceComm`, the collectives | also NCCL 2.27 or later |
 //!
 //! Neither needs a CUDA toolkit to build.
+//!
+//! cudarc 0.19 is part of this module's API, so moving to another version is a breaking change. A
+//! program that has another passes its buffers as `RawSlice`s, and its streams by `Gpu::borrow_stream`.
 
 mod driver;
 pub use driver::count_gpus;
@@ -28,17 +31,27 @@ mod collectives;
 #[cfg(feature = "nccl")]
 mod communicator;
 #[cfg(feature = "nccl")]
+mod completion;
+#[cfg(feature = "nccl")]
 mod form;
 #[cfg(feature = "nccl")]
 mod nccl;
 #[cfg(feature = "nccl")]
 pub(crate) mod plan;
 #[cfg(feature = "nccl")]
+mod post;
+#[cfg(feature = "nccl")]
 mod session;
+#[cfg(feature = "nccl")]
+mod slot;
 #[cfg(feature = "nccl")]
 mod transfers;
 #[cfg(feature = "nccl")]
 pub use {communicator::DeviceComm, form::DeviceOptions, transfers::Transfers};
+
+#[cfg(feature = "nccl")]
+#[doc(hidden)]
+pub use slot::Slot;
 
 /// Whether this process has all that the backend `nccl` needs, or else why not.
 pub(crate) fn probe() -> Result<(), String> {

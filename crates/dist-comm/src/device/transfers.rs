@@ -39,7 +39,7 @@ pub struct Transfers<'a> {
 impl DeviceComm {
     /// Begins a group of sends and receives on `stream`.
     pub fn transfers<'a>(&'a self, stream: &'a CudaStream) -> Transfers<'a> {
-        let refusal = self.gpu().check_owners(&[("stream", stream)]).err();
+        let refusal = self.gpu().check_owners(stream, &[]).err();
         Transfers { communicator: self, stream, ends: Vec::new(), guards: Vec::new(), refusal }
     }
 
@@ -85,6 +85,9 @@ impl<'a> Transfers<'a> {
     }
 
     /// Queues them all, or none if any has a bad argument.
+    ///
+    /// # Errors
+    /// Those of [every call](DeviceComm#errors).
     #[track_caller]
     pub fn submit(self) -> Result<()> {
         self.submit_as(Kind::SendRecv)
@@ -111,7 +114,7 @@ impl<'a> Transfers<'a> {
     fn admit(&mut self, peer: usize, owner: &CudaStream) -> bool {
         let size = self.communicator.size();
         let checked = if peer < size {
-            self.communicator.gpu().check_owners(&[("buffer", owner)])
+            self.communicator.gpu().check_owners(self.stream, &[("buffer", owner)])
         } else {
             Err(format!("there is no rank {peer} in a communicator of {size}"))
         };

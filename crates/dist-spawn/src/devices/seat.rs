@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 #[cfg(feature = "nccl")]
-use dist_comm::device::{DeviceComm, DeviceOptions};
+use dist_comm::device::{DeviceComm, DeviceOptions, Slot};
 use dist_comm::{Communicator, Result};
 use dist_env::{Backend, Settings};
 
@@ -12,7 +12,7 @@ pub(crate) struct Seat {
     #[cfg(feature = "nccl")]
     options: DeviceOptions,
     #[cfg(feature = "nccl")]
-    world: Option<DeviceComm>,
+    slot: Slot,
 }
 
 #[cfg(feature = "nccl")]
@@ -27,10 +27,11 @@ impl Seat {
         let timeout = settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT);
         let options = DeviceOptions::default().timeout(timeout);
         let options = device.into_iter().fold(options, DeviceOptions::device);
-        let left = deadline.saturating_duration_since(Instant::now());
-        let form = || DeviceComm::new(world, options.clone().timeout(left));
-        let world = (settings.backend == Some(Backend::Nccl)).then(form).transpose()?;
-        Ok(Self { options, world })
+        let slot = Slot::default();
+        if settings.backend == Some(Backend::Nccl) {
+            slot.get_or_form(world, options.clone().deadline(deadline))?;
+        }
+        Ok(Self { options, slot })
     }
 }
 
@@ -52,9 +53,20 @@ impl Seat {
 
 #[cfg(feature = "nccl")]
 impl crate::Member {
-    /// The world's device communicator, if the backend `nccl` formed one.
-    pub fn device_comm(&self) -> Option<&DeviceComm> {
-        self.seat.world.as_ref()
+    /// The world's ranks on their GPUs. The first call forms the communicator and is collective,
+    /// unless the backend `nccl` has formed it while joining. Later calls return the same one.
+    ///
+    /// # Errors
+    /// Those of [`DeviceComm::new`].
+    #[track_caller]
+    pub fn device_comm(&self) -> Result<DeviceComm> {
+        self.seat.slot.get_or_form(&self.communicator, self.device_options())
+    }
+
+    /// Where [`device_comm`](Self::device_comm) keeps it.
+    #[doc(hidden)]
+    pub fn device_slot(&self) -> Slot {
+        self.seat.slot.clone()
     }
 
     /// This rank's device and the time to join, for forming other device communicators.

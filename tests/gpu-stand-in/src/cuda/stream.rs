@@ -1,5 +1,6 @@
 //! A stream is a thread that runs its jobs in order, and in no order with other streams'.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
@@ -10,6 +11,9 @@ use super::{Handles, context};
 use crate::require;
 
 pub static STREAMS: Handles<Stream> = Handles::new("stream");
+
+/// The handle that means another stream on each thread.
+const PER_THREAD: usize = 2;
 
 /// When a stream passed a point.
 pub type Mark = Arc<OnceLock<Instant>>;
@@ -32,12 +36,21 @@ impl Stream {
 
     pub fn get(handle: usize) -> Arc<Self> {
         static DEFAULTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+        thread_local!(static OWN: RefCell<BTreeMap<usize, usize>> = RefCell::default());
         let stream = STREAMS.get(match handle {
+            PER_THREAD => {
+                OWN.with_borrow_mut(|own| *own.entry(context()).or_insert_with(Self::create))
+            }
             0 => *DEFAULTS.lock().unwrap().entry(context()).or_insert_with(Self::create),
             handle => handle,
         });
         require!(stream.context == context(), "a stream of another context was used");
         stream
+    }
+
+    /// What `handle` means on a new thread that has this one's context.
+    pub fn get_on_new_thread(handle: usize) -> Arc<Self> {
+        Self::get(if handle == PER_THREAD { Self::create() } else { handle })
     }
 
     pub fn push(&self, job: impl FnOnce() + Send + 'static) {

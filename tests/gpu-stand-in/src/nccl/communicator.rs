@@ -17,7 +17,7 @@ pub static COMMUNICATORS: Handles<Communicator> = Handles::new("NCCL communicato
 pub struct Communicator {
     pub wire: Wire,
     context: usize,
-    is_blocking: bool,
+    pub is_blocking: bool,
     is_entered: AtomicBool,
     is_finalized: AtomicBool,
     error: AtomicI32,
@@ -126,12 +126,15 @@ impl Communicator {
         stream.push(move || {
             let running = this.running.try_lock();
             require!(running.is_ok(), "two calls of one communicator ran at once");
-            if let Action::Late(code) = action {
+            if let Action::Late(code) | Action::Abandon(code) = action {
                 this.error.store(code, SeqCst);
             }
             let is_stalled = matches!(action, Action::Stall | Action::Late(_));
-            if !this.wire.is_aborted.load(SeqCst) && this.wire.wait(|| !is_stalled).is_some() {
-                work::run(&this.wire, &group);
+            let may_run = !this.wire.is_aborted.load(SeqCst)
+                && !matches!(action, Action::Abandon(_))
+                && this.wire.wait(|| !is_stalled).is_some();
+            if !(may_run && work::run(&this.wire, &group).is_some()) {
+                this.wire.abandon();
             }
             this.on_streams.fetch_sub(1, SeqCst);
         });

@@ -133,7 +133,8 @@ extern "C" fn ncclGroupEnd() -> c_int {
     let group = GROUP.take().unwrap_or_else(|| violation("ncclGroupEnd with no group"));
     match (group.error, group.target) {
         (None, Some((_, entered, stream))) => {
-            entered.0.begin(Task::Launch(Stream::get(stream), group.work), group.action)
+            let find = if entered.0.is_blocking { Stream::get } else { Stream::get_on_new_thread };
+            entered.0.begin(Task::Launch(find(stream), group.work), group.action)
         }
         (error, _) => error.unwrap_or(SUCCESS),
     }

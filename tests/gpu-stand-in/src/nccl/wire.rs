@@ -30,6 +30,16 @@ impl Wire {
         (0..self.size).all(|rank| self.folder.join(format!("rank-{rank}")).exists())
     }
 
+    /// From now on, this rank's peers find all that they send taken, and all that they await there.
+    pub fn abandon(&self) {
+        // The test may be over, and its folder gone.
+        let _ = fs::File::create(self.folder.join(format!("abandoned-{}", self.rank)));
+    }
+
+    fn has_abandoned(&self, rank: usize) -> bool {
+        self.folder.join(format!("abandoned-{rank}")).exists()
+    }
+
     /// `None` once aborted.
     pub fn wait(&self, mut is_over: impl FnMut() -> bool) -> Option<()> {
         let mut nap = Duration::from_micros(50);
@@ -56,12 +66,16 @@ impl Wire {
             let draft = path.with_extension("draft");
             fs::write(&draft, [label.as_bytes(), &bytes].concat()).unwrap();
             fs::rename(draft, &path).unwrap();
-            path
+            (peer, path)
         };
         let sent: Vec<_> = sends.into_iter().map(post).collect();
         let take = |&(peer, len): &(usize, usize)| {
             let path = self.next_path(peer, false);
-            self.wait(|| path.exists())?;
+            self.wait(|| path.exists() || self.has_abandoned(peer))?;
+            if !path.exists() {
+                say(format_args!("stale: {label} of {len} bytes from rank {peer}"));
+                return Some(vec![0xdd; len]);
+            }
             let message = fs::read(&path).unwrap();
             fs::remove_file(path).unwrap();
             let bytes = message.strip_prefix(label.as_bytes()).filter(|bytes| bytes.len() == len);
@@ -71,7 +85,9 @@ impl Wire {
             }))
         };
         let received = receives.iter().map(take).collect::<Option<_>>()?;
-        self.wait(|| !sent.iter().any(|path| path.exists())).map(|()| received)
+        let is_taken =
+            |(peer, path): &(usize, PathBuf)| !path.exists() || self.has_abandoned(*peer);
+        self.wait(|| sent.iter().all(is_taken)).map(|()| received)
     }
 
     fn next_path(&self, peer: usize, is_send: bool) -> PathBuf {

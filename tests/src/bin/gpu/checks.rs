@@ -25,10 +25,14 @@ const CHECKS: &[(&str, Check)] = &[
     ("calls in any order", |m| m.passes(3, &["any-order"])),
     ("calls that move data", |m| m.passes(3, &["moves"])),
     ("calls on several streams", |m| m.passes(2, &["streams"])),
+    ("calls on the per-thread stream", |m| m.passes(2, &["per-thread"])),
     ("calls after a split", |m| m.passes(4, &["split"])),
     ("calls with bad arguments", |m| m.passes(2, &["refusals"])),
     ("ending by a drop", |m| m.passes(2, &["unwaited", "drop"])),
     ("ending by process::exit", |m| m.passes(2, &["unwaited", "exit"])),
+    ("ending right after a wait", |m| {
+        ["collective", "ring", "chain"].iter().for_each(|last| m.passes(4, &["hasty", last]));
+    }),
     ("fault: a rank is killed, of 2", |m| m.kills(2)),
     ("fault: a rank is killed, of 3", |m| m.kills(3)),
     ("fault: a rank is killed, of 4", |m| m.kills(4)),
@@ -66,7 +70,13 @@ const CHECKS: &[(&str, Check)] = &[
 impl Machine {
     fn job(&self, size: usize, scenario: &[&str]) -> Job {
         let program = std::env::current_exe().expect("this program has a path");
-        Job::new(&program, self.gpus, size, scenario).deadline(Duration::from_secs(150))
+        let mut job = Job::new(&program, self.gpus, size, scenario);
+        for name in ["DIST_NCCL_LIB", "CUDA_VISIBLE_DEVICES"] {
+            if let Some(value) = std::env::var_os(name) {
+                job = job.var(name, value);
+            }
+        }
+        job.deadline(Duration::from_secs(150))
     }
 
     /// NCCL connects ranks during their first calls, which must fit.

@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{ANY_SOURCE, ANY_TAG, Communicator, Request};
+use crate::api::{ANY_SOURCE, Communicator, Request};
 use crate::call::{Call, ElementType, Kind};
-use crate::error::{Error, ErrorKind};
+use crate::device::post::{self, Outbox};
 use crate::group::{Cause, Claim};
-use crate::process::Departure;
 
 /// How often to look for notes that no call of this rank's is waiting for.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -21,7 +20,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 /// One end of a transfer.
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::device) struct Note {
-    is_send: bool,
+    pub is_send: bool,
     element: u64,
     count: usize,
     collectives_before: u64,
@@ -33,7 +32,7 @@ pub(super) struct Audit {
     collectives: u64,
     /// Only the peers with which something is open.
     peers: BTreeMap<usize, Pairing>,
-    sending: Vec<Request<Vec<u8>>>,
+    outbox: Outbox,
     looked_at: Option<Instant>,
 }
 
@@ -91,22 +90,20 @@ impl Audit {
 
     pub(super) fn advance(&mut self, host: &Communicator) {
         if let Some(peer) = self.look_for_stray_notes(host) {
-            let listen =
-                || host.start_listening(Call::unnumbered(Kind::Recv, Location::caller()), peer);
+            let call = Call::unnumbered(Kind::Recv, Location::caller());
+            let listen = || host.start_listening(call, peer, post::NOTES);
             self.peers.entry(peer).or_default().listening.get_or_insert_with(listen);
         }
         for (&peer, pairing) in &mut self.peers {
             if !pairing.unsent.is_empty() {
-                let notes = postcard::to_stdvec(&std::mem::take(&mut pairing.unsent));
-                self.sending.push(host.nonblocking().send(notes.unwrap_or_default(), peer, 0));
+                self.outbox.send(host, peer, post::NOTES, &std::mem::take(&mut pairing.unsent));
             }
             if let Err(cause) = pairing.advance(host, peer, self.collectives) {
                 host.state().fail(cause);
             }
         }
         self.peers.retain(|_, pairing| !pairing.is_idle());
-        // Their errors are those of the receives that wait for the same peers.
-        self.sending.extract_if(.., |send| send.test()).for_each(|send| drop(send.wait()));
+        self.outbox.tidy();
     }
 
     fn look_for_stray_notes(&mut self, host: &Communicator) -> Option<usize> {
@@ -114,7 +111,7 @@ impl Audit {
             return None;
         }
         self.looked_at = Some(Instant::now());
-        Some(host.try_probe(ANY_SOURCE, ANY_TAG).ok()??.source)
+        Some(host.try_probe(ANY_SOURCE, post::NOTES).ok()??.source)
     }
 }
 
@@ -134,15 +131,12 @@ impl Pairing {
         loop {
             self.compare(host.rank(), peer, collectives)?;
             if let (None, Some((_, call))) = (&self.listening, self.oldest()) {
-                self.listening = Some(host.start_listening(call, peer));
+                self.listening = Some(host.start_listening(call, peer, post::NOTES));
             }
             let Some(heard) = self.listening.take_if(|request| request.test()) else {
                 return Ok(());
             };
-            let bytes = heard.wait().map_err(|error| cause_of(&error, peer))?;
-            let notes: Vec<Note> = postcard::from_bytes(&bytes)
-                .map_err(|_| Cause::Failed(peer, "it sent a note that makes no sense".into()))?;
-            for note in notes {
+            for note in post::read::<Vec<Note>>(heard, peer)? {
                 self.theirs[usize::from(!note.is_send)].push_back(note);
             }
         }
@@ -165,14 +159,5 @@ impl Pairing {
             }
         }
         Ok(())
-    }
-}
-
-/// A receive from a rank that has left fails nothing on the host, but here the GPU would wait for
-/// ever. Any other error has failed the communicator already.
-fn cause_of(error: &Error, peer: usize) -> Cause {
-    match error.kind() {
-        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, Departure::Left),
-        _ => Cause::Failed(peer, error.to_string()),
     }
 }

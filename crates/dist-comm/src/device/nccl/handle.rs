@@ -78,10 +78,8 @@ impl Handle {
     pub(in crate::device) fn poll(&self) -> Option<Progress> {
         let state = try_lock(&self.state)?;
         let State::Live(comm) = *state else { return Some(Progress::Ended) };
-        let mut answer = abi::ncclSuccess;
-        // SAFETY: the lock keeps `comm` live and ours, and `answer` outlives the call.
-        let code = unsafe { (self.library.functions.ncclCommGetAsyncError)(comm, &mut answer) };
-        Some(match if code == abi::ncclSuccess { answer } else { code } {
+        // SAFETY: the lock keeps `comm` live and ours.
+        Some(match unsafe { self.status(comm) } {
             abi::ncclSuccess => Progress::Ready,
             abi::ncclInProgress => Progress::Pending,
             code => Progress::Failed(self.library.explain(code)),
@@ -107,11 +105,7 @@ impl Handle {
         let (State::Live(comm), nccl) = (comm, &self.library.functions) else { return true };
         // SAFETY: it was live, no other thread can reach it any more, and it is freed last.
         unsafe {
-            let state = || {
-                let mut answer = abi::ncclSuccess;
-                let code = (nccl.ncclCommGetAsyncError)(comm, &mut answer);
-                if code == abi::ncclSuccess { answer } else { code }
-            };
+            let state = || self.status(comm);
             let mut is_clean = state() == abi::ncclSuccess
                 && matches!((nccl.ncclCommFinalize)(comm), abi::ncclSuccess | abi::ncclInProgress);
             while is_clean && state() == abi::ncclInProgress {
@@ -122,6 +116,15 @@ impl Handle {
             tracing::debug!(is_clean, code, "closed NCCL");
         }
         true
+    }
+
+    /// # Safety
+    /// `comm` is live, and no other thread is using it.
+    unsafe fn status(&self, comm: ncclComm_t) -> abi::ncclResult_t {
+        let mut answer = abi::ncclSuccess;
+        // SAFETY: the caller's promise, and `answer` outlives the call.
+        let code = unsafe { (self.library.functions.ncclCommGetAsyncError)(comm, &mut answer) };
+        if code == abi::ncclSuccess { answer } else { code }
     }
 
     fn take(&self) -> Option<State> {

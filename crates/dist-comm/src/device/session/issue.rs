@@ -9,6 +9,7 @@ use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
 
 use super::monitor::Notice;
+use super::relay::Relay;
 use super::{Scratch, Session, poll_for, poll_until};
 use crate::call::{Call, Fingerprint, Site};
 use crate::device::audit::Claimed;
@@ -30,11 +31,13 @@ pub(super) struct Line {
     pub last: Option<Arc<CudaEvent>>,
     /// Gone once the watchdog has freed it, or if it can never be known to be unused.
     pub scratch: Option<Scratch>,
+    /// Made when first needed.
+    relay: Option<Relay>,
 }
 
 impl Line {
     pub(super) fn new(scratch: Scratch) -> Self {
-        Self { collectives: 0, last: None, scratch: Some(scratch) }
+        Self { collectives: 0, last: None, scratch: Some(scratch), relay: None }
     }
 }
 
@@ -123,8 +126,8 @@ impl Session {
         }
     }
 
-    /// Returns once NCCL has ended, since until then a thread of its own may yet queue work on the
-    /// caller's buffers.
+    /// Waits for NCCL to end, since until then a thread of its own may yet queue work on the caller's
+    /// buffers. If the abort hangs, this gives up after `patience`, and that risk remains.
     #[cold]
     fn halt(&self, halt: Halt, call: Call) -> Error {
         if let Halt::Trouble(failure) = halt {
@@ -144,8 +147,7 @@ impl Issuer<'_> {
         stream: &CudaStream,
         owners: &[(&str, &CudaStream)],
     ) -> Result<(), String> {
-        self.session.gpu.check_owners(&[("stream", stream)])?;
-        self.session.gpu.check_owners(owners)?;
+        self.session.gpu.check_owners(stream, owners)?;
         // SAFETY: the stream is borrowed, so it is live.
         let ask = |()| unsafe { result::stream::is_capturing(stream.cu_stream()) };
         match self.session.gpu.make_current().and_then(ask) {
@@ -199,10 +201,15 @@ impl Issuer<'_> {
         let prepared = self.prepare(stream);
         // Before NCCL hears of it, since NCCL may wait for a rank that is making another call.
         self.announce(call, claimed, prepared.as_ref().ok().cloned().flatten());
-        // SAFETY: the caller's promise.
-        let queued = prepared.map_err(Halt::from).and_then(|_| unsafe { self.queue(work, stream) });
+        let relay = self.line.relay.as_ref().filter(|_| Relay::is_needed_for(stream));
+        let carrier = relay.map_or(stream, Relay::stream);
+        // SAFETY: the caller's promise. A relay follows `stream`, which waits for it in turn.
+        let queued =
+            prepared.map_err(Halt::from).and_then(|_| unsafe { self.queue(work, carrier) });
         let outcome = queued.map_err(|halt| session.halt(halt, call));
-        match self.mark(stream) {
+        let hand_back =
+            |end: Arc<CudaEvent>| relay.map_or(Ok(()), |_| stream.wait(&end)).map(|()| end);
+        match self.mark(carrier).and_then(hand_back) {
             Ok(end) => {
                 self.line.last = Some(Arc::clone(&end));
                 session.notify(Notice::Queued(Some(end)));
@@ -216,10 +223,14 @@ impl Issuer<'_> {
     }
 
     /// Under a deadline, returns an event that shows whether the stream has got this far.
-    fn prepare(&self, stream: &CudaStream) -> Result<Option<Arc<CudaEvent>>, DriverError> {
+    fn prepare(&mut self, stream: &CudaStream) -> Result<Option<Arc<CudaEvent>>, DriverError> {
         // This also finds what went wrong while cudarc ordered the buffers on the stream.
         stream.context().bind_to_thread()?;
         self.line.last.as_ref().map_or(Ok(()), |last| stream.wait(last))?;
+        if Relay::is_needed_for(stream) {
+            let relay = self.line.relay.take().map_or_else(|| Relay::new(&self.session.gpu), Ok)?;
+            self.line.relay.insert(relay).follow(stream)?;
+        }
         let limit = self.session.host.state().roster.node.options.op_timeout;
         limit.map(|_| self.mark(stream)).transpose()
     }
@@ -238,7 +249,8 @@ impl Issuer<'_> {
                 return Ok(());
             }
             // SAFETY: every call before settled, or else failed the session. `halt` keeps the
-            // caller's memory until NCCL has ended, and the scratch outlives `Line::last`.
+            // caller's memory until NCCL has ended, unless the abort hangs, which `DeviceComm`'s docs
+            // warn of. The scratch outlives `Line::last`.
             session.settle(unsafe { session.nccl.queue(&operation, stream) }, None)
         };
         match work {

@@ -1,14 +1,15 @@
 //! One device communicator's state in one process.
 //!
 //! The caller's thread queues work and posts notices of it (`issue`). The `monitor` follows them
-//! until each call has run and is known to match its peers'. Whoever waits drives the monitor, and
-//! so does the `watchdog`, the only thread that ends NCCL.
+//! until each call is known to match its peers', and to have run with no abort here or there. Whoever
+//! waits drives the monitor, and so does the `watchdog`, the only thread that ends NCCL.
 //!
 //! Invariant: the session has failed exactly when its private host communicator has. That is what
 //! carries a failure to the other ranks, and brings theirs.
 
 mod issue;
 mod monitor;
+mod relay;
 mod scratch;
 mod watchdog;
 
@@ -46,7 +47,7 @@ pub(super) struct Session {
     spare_events: Receiver<Arc<CudaEvent>>,
     /// How many calls have been made. A call's ticket is this count with the call included.
     made: AtomicU64,
-    /// How many of those have run, and passed the audit.
+    /// How many of those are known to have succeeded.
     retired: AtomicU64,
     watchdog: OnceLock<Thread>,
     /// Whether the watchdog must be woken for a new call.
@@ -69,11 +70,11 @@ impl Session {
                 scratch: scratch.address(),
                 scratch_bytes: scratch.bytes(),
             },
+            monitor: Mutex::new(Monitor::new(&host, inbox, recycler)),
             host,
             gpu,
             nccl: Handle::new(library),
             line: Mutex::new(issue::Line::new(scratch)),
-            monitor: Mutex::new(Monitor::new(inbox, recycler)),
             notices,
             spare_events,
             made: 0.into(),
@@ -101,10 +102,10 @@ impl Session {
         self.health().map(|()| has_retired)
     }
 
-    /// An error names the oldest call that did not retire.
+    /// An error names the call at which this rank got stuck.
     pub(super) fn health(&self) -> Result<()> {
         let Some(kind) = self.failure() else { return Ok(()) };
-        let call = lock(&self.monitor).oldest_call();
+        let call = lock(&self.monitor).stuck_call();
         Err(self.report(kind.clone(), call))
     }
 

@@ -1,7 +1,8 @@
 //! Follows each call until it retires, and decides whom to blame if it cannot. It never blocks.
 //!
-//! Invariant: a call retires only if it has run, it has passed the audit, and after both neither
-//! NCCL nor the host knew of a failure. An abort also lets a stream run on, over wrong data.
+//! Invariant: a call retires only if it has run, it has passed the audit, after both neither NCCL nor
+//! the host knew of a failure, and the ranks that its result depends on have said the same. An abort
+//! lets streams run on over wrong data, on its own rank and on its peers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,9 +13,11 @@ use crossbeam_channel::{Receiver, Sender};
 use cudarc::driver::{CudaEvent, DriverError};
 
 use super::Session;
+use crate::api::Communicator;
 use crate::call::Call;
 use crate::control::TICK;
 use crate::device::audit::{Audit, Claimed};
+use crate::device::completion::Completion;
 use crate::device::gpu::describe;
 use crate::device::nccl::{Failure, Progress};
 use crate::group::Cause;
@@ -52,22 +55,41 @@ pub(super) struct Monitor {
     recycler: Sender<Arc<CudaEvent>>,
     backlog: VecDeque<Entry>,
     audit: Audit,
+    /// The last ticket that this rank can vouch for.
+    ran: u64,
+    completion: Completion,
     /// What this rank will be blamed for, and when, unless a better cause turns up.
     trouble: Option<(String, Duration)>,
 }
 
 impl Monitor {
-    pub(super) fn new(inbox: Receiver<Notice>, recycler: Sender<Arc<CudaEvent>>) -> Self {
-        Self { inbox, recycler, backlog: VecDeque::new(), audit: Audit::default(), trouble: None }
+    pub(super) fn new(
+        host: &Communicator,
+        inbox: Receiver<Notice>,
+        recycler: Sender<Arc<CudaEvent>>,
+    ) -> Self {
+        let completion = Completion::new(host.rank(), host.size());
+        Self {
+            inbox,
+            recycler,
+            backlog: VecDeque::new(),
+            audit: Audit::default(),
+            ran: 0,
+            completion,
+            trouble: None,
+        }
     }
 
-    pub(super) fn oldest_call(&self) -> Option<Call> {
-        self.backlog.front().map(|entry| entry.call)
+    /// The oldest that has not run here, or else the oldest that waits for its peers' word, which lags.
+    pub(super) fn stuck_call(&self) -> Option<Call> {
+        let unrun = self.backlog.get(self.count_through(self.ran));
+        unrun.or(self.backlog.front()).map(|entry| entry.call)
     }
 
     /// Lets go of the host's requests, which hold its communicator.
     pub(super) fn end_audit(&mut self) {
         self.audit = Audit::default();
+        self.completion.stop();
     }
 
     pub(super) fn advance(&mut self, session: &Session) {
@@ -81,7 +103,11 @@ impl Monitor {
         }
         self.audit.advance(&session.host);
         if self.trouble.is_none() && !self.backlog.is_empty() {
-            match self.retire(session).and_then(|()| self.find_overdue(session, now)) {
+            let found = self.follow(session).and_then(|()| match self.retire(session) {
+                Ok(()) => self.find_overdue(session, now),
+                Err(cause) => Ok(Some(cause)),
+            });
+            match found {
                 Ok(cause) => drop(cause.map(|cause| group.fail(cause))),
                 Err(failure) => self.read(Notice::Trouble(failure), now),
             }
@@ -94,6 +120,7 @@ impl Monitor {
     fn read(&mut self, notice: Notice, now: Duration) {
         match notice {
             Notice::Called { ticket, call, claimed, start } => {
+                self.completion.add(ticket, &claimed);
                 self.audit.add(ticket, call, claimed);
                 let (end, is_queued, due_since) = (None, false, None);
                 self.backlog.push_back(Entry { ticket, call, start, end, is_queued, due_since });
@@ -110,22 +137,34 @@ impl Monitor {
         }
     }
 
-    fn retire(&mut self, session: &Session) -> Result<(), Failure> {
+    /// Finds the calls that have now run here, and passed the audit, with nothing known to be wrong.
+    fn follow(&mut self, session: &Session) -> Result<(), Failure> {
         session.gpu.make_current().map_err(blame_gpu)?;
-        let mut count = 0;
-        for entry in &self.backlog {
+        let mut ran = self.ran;
+        for entry in self.backlog.range(self.count_through(ran)..) {
             if !(entry.is_queued && has_passed(&entry.end)? && self.audit.has_passed(entry.ticket))
             {
                 break;
             }
-            count += 1;
+            ran = entry.ticket;
         }
         match session.nccl.poll() {
             Some(Progress::Failed(failure)) => return Err(failure),
-            Some(Progress::Ready | Progress::Pending) if session.failure().is_none() => {}
-            _ => return Ok(()),
+            Some(Progress::Ready | Progress::Pending) if session.failure().is_none() => {
+                self.ran = ran
+            }
+            _ => {}
         }
-        for entry in self.backlog.drain(..count) {
+        Ok(())
+    }
+
+    fn count_through(&self, ticket: u64) -> usize {
+        self.backlog.partition_point(|entry| entry.ticket <= ticket)
+    }
+
+    fn retire(&mut self, session: &Session) -> Result<(), Cause> {
+        let confirmed = self.completion.advance(&session.host, self.ran)?;
+        for entry in self.backlog.drain(..self.count_through(confirmed)) {
             session.retired.store(entry.ticket, Ordering::Release);
             // The receiver lives as long as this sender.
             entry

@@ -1,6 +1,6 @@
 //! Compares the GPU's reductions with the host's, bit for bit.
 
-use distworld::device::{DeviceComm, DeviceOptions, Gpu};
+use distworld::device::{DeviceComm, Gpu};
 use distworld::{Backend, Comm, Dtype, Element, ErrorKind, Op, bf16, f16, testing};
 
 use super::data::{Fenced, OPS, assert_bits, for_every_type, values};
@@ -51,8 +51,8 @@ fn fold_type<T: Element>(gpu: &Gpu, world: &Comm) -> Result {
 }
 
 pub fn reductions(me: &Rank, is_full: bool) -> Result {
-    let options = DeviceOptions::default().device(me.gpus.gpu().index());
-    let cramped = DeviceComm::new(&me.world, options.scratch_bytes(256 * me.size))?;
+    let cramped =
+        DeviceComm::new(&me.world, me.world.device_options().scratch_bytes(256 * me.size))?;
     // No element; one step; whole rounds; and rounds whose last has short and empty stripes.
     let sizes = [0, 80, 512 * me.size, 256 * me.size + 176];
     if is_full || me.size == 3 {

@@ -4,7 +4,7 @@ use distworld::device::cudarc::driver::{CudaContext, CudaSlice, DeviceRepr, resu
 use distworld::device::{DeviceComm, DeviceOptions, RawSlice};
 use distworld::{Backend, Element, ErrorKind, Op, Order, bf16, f16, testing};
 
-use super::{Rank, Result};
+use super::{Rank, Result, delay};
 
 impl Rank {
     fn read<T: DeviceRepr>(&self, slice: &CudaSlice<T>) -> Result<Vec<T>> {
@@ -132,6 +132,33 @@ pub fn streams(me: &Rank) -> Result {
     Ok(())
 }
 
+/// The stream that candle uses by default. Its handle means another stream on each thread, and so on
+/// NCCL's. The context has no other stream, so cudarc adds no events.
+pub fn per_thread(me: &Rank) -> Result {
+    let (gpus, peer) = (&me.gpus, 1 - me.rank);
+    let stream = CudaContext::new(gpus.gpu().index())?.per_thread_stream();
+    let calls = || -> Result {
+        let late = |value: f32| -> Result<_> {
+            let (source, mut data) = (stream.clone_htod(&[value; 100])?, stream.alloc_zeros(100)?);
+            delay(&stream)?;
+            stream.memcpy_dtod(&source, &mut data)?;
+            Ok(data)
+        };
+        // The reads are ordered by the stream alone.
+        for order in [Order::Tree, Order::Any] {
+            let mut data = late(1.0 + me.rank as f32)?;
+            gpus.with_order(order).all_reduce(&mut data, Op::Sum, &stream)?;
+            assert_eq!(stream.clone_dtoh(&data)?, [3.0; 100], "{order:?}");
+        }
+        let (mut theirs, ours) = (stream.alloc_zeros::<f32>(100)?, late(1.0 + me.rank as f32)?);
+        gpus.transfers(&stream).send(&ours, peer).recv(&mut theirs, peer).submit()?;
+        assert_eq!(stream.clone_dtoh(&theirs)?, [1.0 + peer as f32; 100]);
+        Ok(gpus.wait()?)
+    };
+    calls()?;
+    std::thread::scope(|scope| scope.spawn(calls).join().unwrap())
+}
+
 pub fn split(me: &Rank) -> Result {
     let gather = |gpus: &DeviceComm| -> Result<_> {
         let (own, mut all) =
@@ -150,6 +177,29 @@ pub fn split(me: &Rank) -> Result {
     assert_eq!(half.gpu().index(), me.gpus.gpu().index());
     assert_eq!(gather(&half)?, [me.rank % 2, me.rank % 2 + 2].map(|rank| rank as u32));
     Ok(())
+}
+
+/// Each group forms once, so after that one rank may ask alone.
+pub fn kept(me: &Rank) -> Result {
+    let twin = me.world.duplicate()?;
+    twin.device_comm()?;
+    if me.rank == 0 {
+        for group in [&me.world, &twin] {
+            for order in [Order::Any, Order::Tree] {
+                let gpus = group.with_order(order).device_comm()?;
+                assert!(format!("{gpus:?}").contains(&format!("order: {order:?}")), "{gpus:?}");
+            }
+        }
+    }
+    Ok(me.world.barrier()?)
+}
+
+/// Rank 1 uses up 5 s of the time to join.
+pub fn late_split() -> Result {
+    if std::env::var("DIST_RANK")? == "1" {
+        std::thread::sleep(std::time::Duration::from_secs(5));
+    }
+    Ok(Rank::join()?.gpus.split(Some(0), 0).map(drop)?)
 }
 
 #[track_caller]
@@ -180,6 +230,16 @@ pub fn refusals(me: &Rank) -> Result {
     assert_refused(gpus.gpu().fold(&three, &mut four.slice_mut(..0), Op::Sum, stream), "rows of 0");
     let cramped = DeviceComm::new(&me.world, DeviceOptions::default().scratch_bytes(255));
     assert_refused(cramped.map(drop), "2 ranks need 256");
+
+    // cudarc keeps events in the context that has made a stream, and none in the other.
+    let foreign = gpus.gpu().context().default_stream();
+    let mut stranger = foreign.alloc_zeros::<i32>(4)?;
+    let text = "come from different `CudaContext`s";
+    assert_refused(gpus.all_reduce(&mut four, Op::Sum, &foreign), text);
+    assert_refused(gpus.all_reduce(&mut stranger, Op::Sum, stream), text);
+    assert_refused(gpus.recv(&mut four, 1 - rank, &foreign), text);
+    assert_refused(gpus.gpu().fold(&stranger, &mut four, Op::Sum, stream), text);
+    gpus.all_reduce(&mut stranger, Op::Sum, &stream.context().default_stream())?;
 
     let capturing = stream.context().new_stream()?;
     capturing.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;

@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use dist_tests::{Signal, send_signal};
-use distworld::device::cudarc::driver::sys;
+use distworld::device::cudarc::driver::{CudaSlice, sys};
 use distworld::device::{DeviceComm, DeviceOptions};
 use distworld::{Op, Order};
 
-use super::{Rank, Result};
+use super::{Rank, Result, delay};
 
 impl Rank {
     /// After `outcome`, which must be an error: every later call repeats it, and the stream runs on.
@@ -22,6 +22,18 @@ impl Rank {
         }
         self.stream.synchronize()?;
         Err(error.into())
+    }
+
+    /// Rank 1's `data` goes from each rank to the next, and ends at rank 0.
+    fn pass_along(&self, data: &mut CudaSlice<u32>) -> distworld::Result<()> {
+        let Self { gpus, stream, rank, size, .. } = self;
+        if *rank != 1 {
+            gpus.recv(data, (rank + size - 1) % size, stream)?;
+        }
+        if *rank != 0 {
+            gpus.send(data, (rank + 1) % size, stream)?;
+        }
+        Ok(())
     }
 }
 
@@ -63,6 +75,51 @@ pub fn unwaited(me: Rank, how: &str) -> Result {
         std::process::exit(0);
     }
     Ok(())
+}
+
+/// Every rank exits as soon as its own wait is over. Rank 0's stream is late.
+pub fn hasty(me: &Rank, last: &str) -> Result {
+    let Rank { gpus, stream, rank, size, .. } = me;
+    let (mut data, mut other) = (stream.clone_htod(&[*rank as u32])?, stream.alloc_zeros(1)?);
+    if *rank == 0 {
+        delay(stream)?;
+    }
+    let expected = match last {
+        "collective" => {
+            gpus.broadcast(&mut data, 1, stream)?;
+            1
+        }
+        "ring" => {
+            for _ in 0..5 * size {
+                let ring = gpus.transfers(stream).send(&data, (rank + 1) % size);
+                ring.recv(&mut other, (rank + size - 1) % size).submit()?;
+                std::mem::swap(&mut data, &mut other);
+            }
+            *rank
+        }
+        "chain" => {
+            me.pass_along(&mut data)?;
+            1
+        }
+        _ => panic!("no call is {last:?}"),
+    };
+    gpus.wait()?;
+    assert_eq!(stream.clone_dtoh(&data)?, [expected as u32]);
+    println!("finished");
+    std::process::exit(0);
+}
+
+/// A script makes rank 1's NCCL abandon the call, which then ends on the other ranks with no error.
+pub fn stale(me: &Rank, what: &str) -> Result {
+    let mut data = me.stream.clone_htod(&[7u32])?;
+    me.world.barrier()?;
+    let made = match what {
+        "collective" => me.gpus.all_reduce(&mut data, Op::Max, &me.stream),
+        "chain" => me.pass_along(&mut data),
+        _ => panic!("no call is {what:?}"),
+    };
+    println!("holds {:x?}", me.stream.clone_dtoh(&data)?);
+    me.stays_failed(made.and_then(|()| me.gpus.wait()))
 }
 
 pub fn lose(me: Rank, how: &str) -> Result {

@@ -7,12 +7,14 @@ mod data;
 mod faults;
 mod speed;
 
+use std::ffi::c_void;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use distworld::Comm;
 use distworld::device::DeviceComm;
-use distworld::device::cudarc::driver::{CudaContext, CudaStream};
+use distworld::device::cudarc::driver::{CudaContext, CudaStream, sys};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -36,6 +38,16 @@ impl Rank {
     }
 }
 
+/// Keeps `stream` busy for a while.
+fn delay(stream: &CudaStream) -> Result {
+    unsafe extern "C" fn nap(_: *mut c_void) {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    // SAFETY: the stream is live, and `nap` makes no call to CUDA.
+    Ok(unsafe { sys::cuLaunchHostFunc(stream.cu_stream(), Some(nap), std::ptr::null_mut()) }
+        .result()?)
+}
+
 pub fn main(scenario: &[&str]) -> ExitCode {
     match play(scenario) {
         Ok(()) => {
@@ -56,11 +68,14 @@ fn play(scenario: &[&str]) -> Result {
         ["time-fold", effort] => speed::fold(effort == "full"),
         ["fall-back"] => faults::fall_back(),
         ["absent"] => faults::absent(),
+        ["late-split"] => calls::late_split(),
+        ["kept"] => calls::kept(&Rank::join()?),
         ["threads"] => calls::threads(),
         ["bits", effort] => bits::reductions(&Rank::join()?, effort == "full"),
         ["any-order"] => calls::any_order(&Rank::join()?),
         ["moves"] => calls::moves(&Rank::join()?),
         ["streams"] => calls::streams(&Rank::join()?),
+        ["per-thread"] => calls::per_thread(&Rank::join()?),
         ["split"] => calls::split(&Rank::join()?),
         ["refusals"] => calls::refusals(&Rank::join()?),
         ["other-gpu"] => calls::other_gpu(&Rank::join()?),
@@ -68,6 +83,8 @@ fn play(scenario: &[&str]) -> Result {
         ["misuse", how] => bare::misuse(&Rank::join()?, how),
         ["steps"] => faults::steps(&Rank::join()?),
         ["unwaited", how] => faults::unwaited(Rank::join()?, how),
+        ["hasty", last] => faults::hasty(&Rank::join()?, last),
+        ["stale", what] => faults::stale(&Rank::join()?, what),
         ["lose", how] => faults::lose(Rank::join()?, how),
         ["mismatch", what] => faults::mismatch(&Rank::join()?, what),
         ["time-all-reduce", effort] => speed::all_reduce(&Rank::join()?, effort == "full"),

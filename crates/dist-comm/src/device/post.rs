@@ -1,0 +1,50 @@
+//! The messages that the ranks of a device communicator send each other on its private host
+//! communicator. Nothing here blocks.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::api::{Communicator, Request};
+use crate::error::ErrorKind;
+use crate::group::Cause;
+use crate::process::Departure;
+
+/// The tag of the audit's messages.
+pub(super) const NOTES: u32 = 0;
+/// The tag of those that confirm calls.
+pub(super) const VOUCHERS: u32 = 1;
+
+/// Sends that are under way.
+#[derive(Default)]
+pub(super) struct Outbox(Vec<Request<Vec<u8>>>);
+
+impl Outbox {
+    pub(super) fn send(
+        &mut self,
+        host: &Communicator,
+        peer: usize,
+        tag: u32,
+        value: &impl Serialize,
+    ) {
+        let bytes = postcard::to_stdvec(value).unwrap_or_default();
+        self.0.push(host.nonblocking().send(bytes, peer, tag));
+    }
+
+    /// Forgets those that are over. A peer that is gone shows where a rank listens to it, or has
+    /// failed the communicator.
+    pub(super) fn tidy(&mut self) {
+        self.0.extract_if(.., |send| send.test()).for_each(|send| drop(send.wait()));
+    }
+}
+
+/// What a receive from `peer` that is over has brought.
+pub(super) fn read<T: DeserializeOwned>(heard: Request<Vec<u8>>, peer: usize) -> Result<T, Cause> {
+    // A receive from a rank that has left fails nothing on the host, but here a call would wait for
+    // ever. Any other error has failed the communicator already.
+    let bytes = heard.wait().map_err(|error| match error.kind() {
+        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, Departure::Left),
+        _ => Cause::Failed(peer, error.to_string()),
+    })?;
+    postcard::from_bytes(&bytes)
+        .map_err(|_| Cause::Failed(peer, "it sent a message that makes no sense".into()))
+}
