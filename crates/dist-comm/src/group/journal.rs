@@ -78,6 +78,19 @@ impl Group {
         }
     }
 
+    /// Takes sides for a device communicator's audit, which may never enter the call in dispute.
+    /// `own_call` finds this rank's call by the number in its fingerprint. Returns that call, once.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn join_dispute(&self, own_call: impl Fn(u32) -> Option<Call>) -> Option<Call> {
+        let mut journal = lock(&self.journal);
+        let Some(Dispute::Open(cause @ Cause::Mismatch(claims))) = &journal.dispute else {
+            return None;
+        };
+        let call = own_call(claims[0].call?.1.seq)?;
+        journal.dispute = Some(Dispute::Joined(cause.explain(&self.roster, |_| Some(call))));
+        Some(call)
+    }
+
     pub(crate) fn position(&self) -> Position {
         const MOST_LISTED: usize = 4;
         let journal = lock(&self.journal);

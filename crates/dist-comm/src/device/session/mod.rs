@@ -102,10 +102,9 @@ impl Session {
         self.health().map(|()| has_retired)
     }
 
-    /// An error names the call at which this rank got stuck.
     pub(super) fn health(&self) -> Result<()> {
         let Some(kind) = self.failure() else { return Ok(()) };
-        let call = lock(&self.monitor).stuck_call();
+        let call = lock(&self.monitor).call_at_fault(self.host.state());
         Err(self.report(kind.clone(), call))
     }
 

@@ -20,7 +20,8 @@ use crate::device::audit::{Audit, Claimed};
 use crate::device::completion::Completion;
 use crate::device::gpu::describe;
 use crate::device::nccl::{Failure, Progress};
-use crate::group::Cause;
+use crate::error::ErrorKind;
+use crate::group::{Cause, Group};
 
 /// How long a rank that may only be a victim waits for the one at fault to be named.
 const VICTIMS_GRACE: Duration = Duration::from_secs(2);
@@ -58,6 +59,8 @@ pub(super) struct Monitor {
     /// The last ticket that this rank can vouch for.
     ran: u64,
     completion: Completion,
+    /// A call on which other ranks disagreed before the audit here had reached it.
+    disputed: Option<Call>,
     /// What this rank will be blamed for, and when, unless a better cause turns up.
     trouble: Option<(String, Duration)>,
 }
@@ -76,14 +79,23 @@ impl Monitor {
             audit: Audit::default(),
             ran: 0,
             completion,
+            disputed: None,
             trouble: None,
         }
     }
 
-    /// The oldest that has not run here, or else the oldest that waits for its peers' word, which lags.
-    pub(super) fn stuck_call(&self) -> Option<Call> {
-        let unrun = self.backlog.get(self.count_through(self.ran));
-        unrun.or(self.backlog.front()).map(|entry| entry.call)
+    /// The call that an error names: the one in dispute, or the oldest that has not run here, or the
+    /// oldest that waits for its peers' word. The audit and that word both lag.
+    pub(super) fn call_at_fault(&mut self, group: &Group) -> Option<Call> {
+        let calls = || self.backlog.iter().map(|entry| entry.call);
+        let numbered = |seq| calls().find(|call| call.seq > 0 && call.fingerprint.seq == seq);
+        self.disputed = self.disputed.or_else(|| group.join_dispute(numbered));
+        let is_mismatch = matches!(group.failure(), Some(ErrorKind::Mismatch { .. }));
+        let is_suspect = |entry: &&Entry| {
+            if is_mismatch { !self.audit.has_passed(entry.ticket) } else { entry.ticket > self.ran }
+        };
+        let oldest = self.backlog.iter().find(is_suspect).or(self.backlog.front());
+        self.disputed.or(oldest.map(|entry| entry.call))
     }
 
     /// Lets go of the host's requests, which hold its communicator.
