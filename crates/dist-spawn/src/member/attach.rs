@@ -4,9 +4,8 @@ use dist_comm::{Communicator, Options};
 use dist_env::{Backend, Contract, Launcher, Settings, Vars, device_for, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
 
-use super::Member;
+use super::{Member, Seat};
 use crate::blame::{Note, Outbox};
-use crate::devices::Seat;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
 use crate::{Config, Devices, Error, offspring};

@@ -1,17 +1,18 @@
 //! A rank's side: its place in a world, and what it can do from there.
 
 mod attach;
+mod seat;
 
 use std::process::Command;
 
 use dist_comm::{Communicator, InterCommunicator, spawning};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
 
-use crate::devices::Seat;
 use crate::offspring::Nursery;
 use crate::options::{join_deadline, own_options};
 use crate::{Children, Config, Error};
 pub use attach::{attach, attach_with};
+use seat::Seat;
 
 /// A process's place in its world.
 #[derive(Debug, Clone)]
@@ -19,7 +20,7 @@ pub use attach::{attach, attach_with};
 pub struct Member {
     /// First, so that the GPU's calls finish before the world says goodbye.
     #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
-    pub(crate) seat: Seat,
+    seat: Seat,
     /// The communicator of the whole world.
     pub communicator: Communicator,
     /// What started this process, if anything did.

@@ -1,14 +1,11 @@
 //! Which devices a job uses, and so how many ranks each node runs.
 
-mod seat;
-
 use std::fmt;
 use std::str::FromStr;
 
 use dist_env::{ParseError, Vars};
 
 use crate::{Error, MAX_LOCAL_RANKS};
-pub(crate) use seat::Seat;
 
 /// The devices of one node, with one rank for each.
 ///

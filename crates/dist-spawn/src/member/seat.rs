@@ -8,7 +8,7 @@ use dist_comm::{Communicator, Result};
 use dist_env::{Backend, Settings};
 
 #[derive(Debug, Clone)]
-pub(crate) struct Seat {
+pub(super) struct Seat {
     #[cfg(feature = "nccl")]
     options: DeviceOptions,
     #[cfg(feature = "nccl")]
@@ -18,7 +18,7 @@ pub(crate) struct Seat {
 #[cfg(feature = "nccl")]
 impl Seat {
     /// `deadline` is that of joining as a whole.
-    pub(crate) fn take(
+    pub(super) fn take(
         world: &Communicator,
         device: Option<usize>,
         settings: &Settings,
@@ -37,7 +37,7 @@ impl Seat {
 
 #[cfg(not(feature = "nccl"))]
 impl Seat {
-    pub(crate) fn take(
+    pub(super) fn take(
         _: &Communicator,
         _: Option<usize>,
         settings: &Settings,
@@ -70,6 +70,7 @@ impl crate::Member {
     }
 
     /// This rank's device and the time to join, for forming other device communicators.
+    #[doc(hidden)]
     pub fn device_options(&self) -> DeviceOptions {
         self.seat.options.clone()
     }
