@@ -206,7 +206,11 @@ impl InterCommunicator {
     #[track_caller]
     pub fn disconnect(&self) -> Result<()> {
         let (both, fingerprint) = (&self.both, Fingerprint::new(Kind::Disconnect));
-        let result = both.block_on(both.caller().perform(fingerprint, Ok(Collective::Barrier)));
+        let caller = both.caller();
+        let barrier = || both.block_on(caller.perform(fingerprint, Ok(Collective::Barrier)));
+        // Nobody leaves the second before all have left the first. So what a rank does afterwards
+        // can fail only the second, which does not count.
+        let result = barrier().inspect(|()| drop(barrier()));
         both.close();
         result
     }
