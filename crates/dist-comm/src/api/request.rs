@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use super::Communicator;
 use super::scope::Scoped;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::group::Group;
 use crate::lock;
 use crate::progress::{Task, Tasks, poll_once, until};
@@ -122,11 +122,7 @@ impl<T> Request<T> {
         self.is_cancelled.store(true, Ordering::Relaxed);
         let is_receive = !self.task.is_owed;
         match self.wait() {
-            Err(error) if matches!(error.kind(), ErrorKind::Cancelled) => Ok(None),
-            // Whether its sender went before this call or after is a race.
-            Err(error) if is_receive && matches!(error.kind(), ErrorKind::PeerLeft { .. }) => {
-                Ok(None)
-            }
+            Err(error) if is_receive && found_no_message(&error) => Ok(None),
             result => result.map(Some),
         }
     }
@@ -151,12 +147,22 @@ impl<T> Future for Request<T> {
 
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
-        if !(self.slot.scoped.is_some() || self.task.is_owed || self.task.is_done()) {
+        if self.slot.scoped.is_some() || self.task.is_owed {
+            return;
+        }
+        if !self.task.is_done() {
             self.is_cancelled.store(true, Ordering::Relaxed);
             // Now rather than soon, or it could take a message that is meant for the next receive.
             Tasks::nudge(&self.slot.group.roster.node, &self.task, true);
         }
+        lock(&self.slot.outcome)
+            .take_if(|it| matches!(it, Ok(Err(error)) if found_no_message(error)));
     }
+}
+
+/// What a cancelled receive may end with. Whether its sender left first is a race.
+fn found_no_message(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLeft { .. })
 }
 
 impl<T> Drop for Slot<T> {

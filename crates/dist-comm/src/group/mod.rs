@@ -22,6 +22,7 @@ use crate::call::Call;
 use crate::control::{Command, Fact};
 use crate::error::{Error, ErrorKind};
 use crate::id::{IdMap, ProcessId};
+use crate::link::Closing;
 use crate::lock;
 use crate::mlx_ring::{self, Ring};
 use crate::process::{Departure, Roster};
@@ -56,7 +57,11 @@ impl Group {
             roster.node.blame(culprit);
         }
         let caveat = self.mlx_ring().and(kind.culprit()).map(|_| mlx_ring::CAVEAT);
-        Error::witnessed(kind, roster.rank - local.start, local.len(), call).with_caveat(caveat)
+        let error = Error::witnessed(kind, roster.rank - local.start, local.len(), call);
+        if call.is_some() && error.culprit().is_some() {
+            tracing::info!(%error, "a call failed");
+        }
+        error.with_caveat(caveat)
     }
 
     /// Fails the communicator on every rank. Returns its first cause, which may be an earlier one.
@@ -90,17 +95,12 @@ impl Group {
 
     /// Fails it on this rank alone.
     pub(crate) fn fail_here(&self, kind: ErrorKind) -> ErrorKind {
-        let is_first = self.failure.set(kind).is_ok();
-        let first = self.failure.wait();
+        let first = self.failure.get_or_init(|| kind).clone();
         if let Some(ring) = self.mlx_ring() {
             ring.close();
         }
         self.roster.node.sleep.wake_all();
-        if is_first && !matches!(first, ErrorKind::Closed) {
-            let (rank, size) = (self.roster.rank, self.roster.size());
-            tracing::info!(rank, size, cause = %first, "a communicator failed");
-        }
-        first.clone()
+        first
     }
 
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
@@ -144,14 +144,14 @@ impl Group {
         } else {
             node.settle(Some(context));
         }
-        if self.failure().is_none() {
-            node.links().bid_farewell(context);
-        }
-        self.fail_here(ErrorKind::Closed);
+        // Under one lock, or a pending call that sees the failure would close the links first.
+        let mut links = node.links();
+        let is_orderly = matches!(self.fail_here(ErrorKind::Closed), ErrorKind::Closed);
+        links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
+        drop(links);
         let entered = lock(&self.journal).entered;
         lock(&node.closed).insert(context, (*rank, entered));
         node.unregister(context);
-        node.links().close(context);
         node.tell_control(Command::Review(context));
     }
 }

@@ -200,9 +200,10 @@ impl Courier {
         }
     }
 
-    /// An accepted message goes on, since the writer may hold a piece of it. The peer drops the rest.
     pub(super) fn on_farewell(&mut self, peer: ProcessId, mail: &mut Mail) {
         self.peer_has_closed = true;
+        // The writer may hold a piece of an accepted message, so that one ends with an empty piece.
+        self.accepted.iter_mut().for_each(|(_, _, source)| *source = Source::EMPTY);
         self.sever_waiting((peer, Broken::Left), mail);
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
 use super::frame::{Frame, HEADER_LEN};
-use super::{Filter, Letter, Links, Outcome, Pipe, Route, Sink, Source, Tcp, Wire};
+use super::{Closing, Filter, Letter, Links, Outcome, Pipe, Route, Sink, Source, Tcp, Wire};
 use crate::call::{ElementType, Fingerprint, Kind};
 use crate::id::{ContextId, ProcessId};
 use crate::progress::Doorbell;
@@ -77,10 +77,10 @@ pub fn link_frames(mut script: &[u8]) {
             _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),
             _ if a < 210 => links.inquire(&peer, route.context),
             _ => {
-                if tag == 0 {
-                    links.bid_farewell(route.context);
-                }
-                links.close(route.context);
+                links.close(
+                    route.context,
+                    if tag == 0 { Closing::Orderly } else { Closing::AfterFailure },
+                );
                 sends.retain(|(context, _)| *context != route.context);
                 for (context, loan, bytes) in &mut buffers {
                     if context.take_if(|context| *context == route.context).is_some() {

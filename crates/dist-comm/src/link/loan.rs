@@ -6,6 +6,7 @@
 
 use std::slice;
 
+use super::Closing;
 use crate::process::Roster;
 
 /// Takes back every loan of a communicator when dropped, so an operation that is dropped halfway
@@ -25,7 +26,7 @@ impl<'a> Loans<'a> {
 
 impl Drop for Loans<'_> {
     fn drop(&mut self) {
-        self.0.node.links().close(self.0.context());
+        self.0.node.links().close(self.0.context(), Closing::AfterFailure);
     }
 }
 

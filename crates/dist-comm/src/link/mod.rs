@@ -97,7 +97,8 @@ struct Office {
 }
 
 #[derive(PartialEq)]
-enum Closing {
+pub(crate) enum Closing {
+    /// Peers that inquire are told.
     Orderly,
     /// The control plane tells the peers why, and a farewell must not overtake that.
     AfterFailure,
@@ -189,22 +190,17 @@ impl Links {
         interests
     }
 
-    /// Says that a communicator is about to close in good order, to the peers that inquire.
-    pub(crate) fn bid_farewell(&mut self, context: ContextId) {
-        self.office.closed.insert(context, Closing::Orderly);
+    /// Forgets a communicator. Afterwards no loan made on it is held.
+    pub(crate) fn close(&mut self, context: ContextId, closing: Closing) {
         for link in self.links.values_mut() {
-            if link.channels.get(&context).is_some_and(|it| it.courier.peer_has_inquired) {
+            let has_inquired = link.close(context);
+            if has_inquired && closing == Closing::Orderly {
                 link.writer.bid_farewell(context);
                 link.flush(&mut self.office);
             }
         }
-    }
-
-    /// Forgets a communicator. Afterwards no loan made on it is held.
-    pub(crate) fn close(&mut self, context: ContextId) {
-        self.links.values_mut().for_each(|link| link.close(context));
         self.office.mail.close(context);
-        self.office.closed.insert(context, Closing::AfterFailure);
+        self.office.closed.insert(context, closing);
     }
 
     /// Forgets a process that has ended, and is in no communicator.

@@ -105,10 +105,11 @@ impl Link {
         pace::news();
     }
 
-    pub(super) fn close(&mut self, context: ContextId) {
-        self.channels.remove(&context);
+    /// Returns whether the peer has asked to be told.
+    pub(super) fn close(&mut self, context: ContextId) -> bool {
         self.writer.close(context);
         self.reader.close(context);
+        self.channels.remove(&context).is_some_and(|channel| channel.courier.peer_has_inquired)
     }
 
     fn return_loans(&mut self, broken: Broken, office: &mut Office) {

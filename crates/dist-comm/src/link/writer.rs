@@ -9,6 +9,9 @@ use super::{Channel, Channels, Source};
 use crate::id::ContextId;
 use crate::progress::pace;
 
+/// A peer that reads as fast as we write must not keep the caller here.
+const MAX_FRAMES: usize = 64;
+
 #[derive(Default)]
 pub(super) struct Writer {
     /// Channels that may have a frame to write.
@@ -75,16 +78,19 @@ impl Writer {
         self.is_blocked()
     }
 
-    /// Writes until the wire is full or nothing is left.
+    /// Writes until the wire is full or nothing is left, or for [`MAX_FRAMES`].
     pub(super) fn flush(&mut self, wire: &mut Wire, channels: &mut Channels, mail: &mut Mail) {
         if !self.remnant.is_empty() {
             let written = wire.write(&[], &self.remnant);
             self.remnant.drain(..written);
         }
+        let mut frames = 0;
         while self.remnant.is_empty()
             && self.has_output(channels)
+            && frames < MAX_FRAMES
             && let Some(frame) = &mut self.current
         {
+            frames += 1;
             let header = &frame.header[frame.header_written..];
             let written = wire.write(header, frame.payload.bytes());
             if written > 0 {

@@ -212,15 +212,17 @@ fn a_buffer_whose_destructor_panics_does_not_cut_a_scope_short() {
 }
 
 #[test]
-fn a_receive_can_be_cancelled_after_its_sender_has_left() {
+fn a_receive_can_be_cancelled_or_dropped_after_its_sender_has_left() {
     everywhere(&[2], |world| {
         let part = world.duplicate().unwrap();
         if world.rank() == 0 {
-            let receive = part.nonblocking().recv_vec::<u8>(1, 0);
-            while !receive.test() {
+            let [cancelled, dropped] = [0, 1].map(|tag| part.nonblocking().recv_vec::<u8>(1, tag));
+            while !(cancelled.test() && dropped.test()) {
                 std::thread::sleep(Duration::from_millis(10));
             }
-            assert_eq!(receive.cancel().unwrap(), None);
+            assert_eq!(cancelled.cancel().unwrap(), None);
+            drop(dropped);
+            part.health().unwrap();
         }
         drop(part);
         world.barrier().unwrap();
