@@ -97,7 +97,7 @@ fn install(folder: &Path) -> Result<Command> {
     Ok(install)
 }
 
-/// Builds the users' programs, and runs the facade's and `bench` with the installed `distworld`.
+/// Builds the users' programs. The installed `distworld` runs the facade's, `doctor` and `bench`.
 fn use_crates(folder: &Path, source: &str) -> Result<()> {
     let users = folder.join("users");
     for (name, main) in USERS {
@@ -121,6 +121,8 @@ fn use_crates(folder: &Path, source: &str) -> Result<()> {
     let program = target()?.join("outside/debug/on-distworld");
     let sums = output(distworld().args(["run", "-n", "3", "--"]).arg(program))?;
     ensure!(sums == "6\n6\n6\n", "three ranks should each print 6, but printed {sums:?}");
+    let report = output(distworld().arg("doctor"))?;
+    ensure!(report.contains("--features nccl"), "doctor should say how to get NCCL:\n{report}");
     run(distworld().args(["bench", "-n", "2", "--sizes", "1KiB", "--calls", "10"]))
 }
 
