@@ -4,7 +4,7 @@ use dist_env::var;
 
 #[test]
 fn the_manual_lists_exactly_the_table() {
-    let manual = include_str!("../../../docs/configuration.md");
+    let manual = include_str!("../../docs/configuration.md");
     let rows: Vec<_> = manual.lines().filter(|line| line.starts_with("| `DIST_")).collect();
     let row = |known: &var::Variable| {
         format!("| `{}` | {} | {} |", known.name, known.default, known.meaning)
