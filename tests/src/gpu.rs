@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Finished, Process, command};
+use crate::joining::rank_vars;
+use crate::{Finished, Process, command, finish_all};
 
 /// The ranks of one scenario. No supervisor watches them, so each must end by itself.
 pub struct Job {
@@ -23,8 +24,7 @@ impl Job {
         let rank = |rank: usize| {
             let mut command = command(program);
             command.arg("rank").args(scenario).env("TMPDIR", folder.path());
-            command.env("DIST_RANK", rank.to_string()).env("DIST_WORLD", size.to_string());
-            command.env("DIST_RENDEZVOUS", format!("file://{}", folder.path().display()));
+            command.envs(rank_vars(rank, size, format!("file://{}", folder.path().display())));
             command.env("DIST_JOB_ID", "gpu").env("DIST_BACKEND", "nccl");
             if gpus < size {
                 // NCCL then takes each rank for a host of its own, and uses TCP between them.
@@ -66,7 +66,7 @@ impl Job {
         let spawn = |rank: &mut Command| Process::spawn(rank).deadline(self.limit);
         let mut ranks: Vec<_> = self.ranks.iter_mut().map(spawn).collect();
         let stuck = (stuck < ranks.len()).then(|| (stuck, ranks.remove(stuck)));
-        let mut finished: Vec<_> = ranks.into_iter().map(Process::finish).collect();
+        let mut finished = finish_all(ranks);
         if let Some((rank, process)) = stuck {
             process.signal(crate::Signal::KILL);
             finished.insert(rank, process.finish());

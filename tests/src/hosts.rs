@@ -6,7 +6,7 @@
 //! let Some(network) = Network::new(2) else { return };
 //! // Ranks 0 and 1 on the first host, 2 and 3 on the second.
 //! let ranks = network.start(&[0, 0, 1, 1], |rank| _ = rank.arg("join-and-idle"));
-//! ranks.iter().for_each(|rank| _ = rank.wait_for_line("ready"));
+//! dist_tests::wait_all(&ranks, "ready");
 //! network.host(1).cut_off();
 //! ```
 //!
@@ -21,7 +21,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use crate::{Process, command, rank_path, run, skip};
+use crate::joining::rank_vars;
+use crate::{Process, command, rank_path, run, skip, spawn_all};
 
 /// Hosts named `host0`, `host1`, ..., each with `lo` and an `eth0` on one bridge.
 pub struct Network {
@@ -72,8 +73,8 @@ impl Network {
         let store = format!("tcp://{}:{port}", self.host(layout[0]).address);
         let rank = |(rank, &host): (usize, &usize)| {
             let mut command = self.host(host).command(rank_path());
-            command.env("DIST_RANK", rank.to_string()).env("DIST_WORLD", layout.len().to_string());
-            command.envs([("DIST_RENDEZVOUS", &*store), ("DIST_KEY", "the key of a test job")]);
+            command.envs(rank_vars(rank, layout.len(), &store));
+            command.env("DIST_KEY", "the key of a test job");
             // Ranks give up before the harness does, so that a failure shows their reasons.
             command.env("DIST_INIT_TIMEOUT", "45");
             command
@@ -86,7 +87,7 @@ impl Network {
     pub fn start(&self, layout: &[usize], mut prepare: impl FnMut(&mut Command)) -> Vec<Process> {
         let mut ranks = self.ranks(layout);
         ranks.iter_mut().for_each(&mut prepare);
-        ranks.iter_mut().map(Process::spawn).collect()
+        spawn_all(&mut ranks)
     }
 }
 

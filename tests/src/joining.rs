@@ -1,8 +1,30 @@
-//! What the tests of joining share: a port to meet at, and the check that a world formed.
+//! What the tests of joining share: a rank's variables, a port, and the check that a world formed.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// The variables that make a process one rank of a job that no launcher starts.
+pub fn rank_vars(
+    rank: usize,
+    size: usize,
+    rendezvous: impl Display,
+) -> [(&'static str, String); 3] {
+    [
+        ("DIST_RANK", rank.to_string()),
+        ("DIST_WORLD", size.to_string()),
+        ("DIST_RENDEZVOUS", rendezvous.to_string()),
+    ]
+}
+
+/// Gives `command` torchrun's variables, with no torchrun: rank 0 then serves the store at `port`.
+pub fn bare(mut command: Command, rank: usize, size: usize, port: u16) -> Command {
+    command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
+    command.env("MASTER_ADDR", "localhost").env("MASTER_PORT", port.to_string());
+    command
+}
 
 /// A loopback port that nothing listens on, and that no other socket will be given for a minute.
 pub fn free_port() -> u16 {

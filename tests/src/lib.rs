@@ -12,24 +12,26 @@
 //! job.finish().assert_failure();
 //! ```
 //!
-//! Everything here panics on failure, with the output that was captured so far.
+//! Everything here panics on failure. What waits for a process shows its output so far.
 
-pub mod calls;
-pub mod elastic;
 pub mod gpu;
 pub mod hosts;
 pub mod joining;
+pub mod layout;
 mod process;
+mod process_table;
 mod programs;
-mod tree;
+pub mod shrink;
+#[cfg(target_os = "linux")]
+pub mod sockets;
 pub mod unsupervised;
 
-pub use process::{Finished, Process, eventually, run};
+pub use process::{Finished, Process, eventually, finish_all, run, spawn_all, wait_all};
+pub use process_table::{is_alive, is_stopped, send_signal, to_pid};
 pub use programs::{
-    command, distworld, distworld_path, distworld_run, example_path, rank, rank_path,
+    command, distworld, distworld_path, distworld_run, example_path, rank, rank_path, supervised,
 };
 pub use rustix::process::Signal;
-pub use tree::{is_alive, is_stopped, send_signal};
 
 /// Says that the calling test cannot run here, and why; the test then returns.
 ///

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
-use crate::tree;
+use crate::process_table;
 
 /// Far above what any test needs, even on a loaded machine: it only catches hangs.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -22,6 +22,26 @@ const POLL: Duration = Duration::from_millis(3);
 #[track_caller]
 pub fn run(command: &mut Command) -> Finished {
     Process::spawn(command).finish()
+}
+
+/// Starts each command, in order.
+#[track_caller]
+pub fn spawn_all(commands: &mut [Command]) -> Vec<Process> {
+    commands.iter_mut().map(Process::spawn).collect()
+}
+
+/// Waits until each process has printed a line that contains `text`.
+#[track_caller]
+pub fn wait_all<'a>(processes: impl IntoIterator<Item = &'a Process>, text: &str) {
+    for process in processes {
+        process.wait_for_line(text);
+    }
+}
+
+/// [`Process::finish`] for each, in order.
+#[track_caller]
+pub fn finish_all(processes: impl IntoIterator<Item = Process>) -> Vec<Finished> {
+    processes.into_iter().map(Process::finish).collect()
 }
 
 /// Waits until `condition` holds, and panics with `what` if it never does.
@@ -79,7 +99,7 @@ impl Process {
     /// Signals this one process, and none that it started.
     #[track_caller]
     pub fn signal(&self, signal: Signal) {
-        tree::send_signal(self.pid(), signal);
+        process_table::send_signal(self.pid(), signal);
     }
 
     /// Everything on standard output so far.
@@ -115,10 +135,19 @@ impl Process {
         }
     }
 
+    /// The same for lines that end in a process id, and returns the ids.
+    #[track_caller]
+    pub fn wait_for_pids(&self, text: &str, count: usize) -> Vec<u32> {
+        let pid = |line: &String| line.rsplit(' ').next()?.parse().ok();
+        let pids: Option<_> = self.wait_for_lines(text, count).iter().map(pid).collect();
+        pids.unwrap_or_else(|| panic!("a line with {text:?} does not end in an id: {self}"))
+    }
+
     /// The exit status, if the process has exited.
     pub fn status(&self) -> Option<ExitStatus> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status = rustix::process::waitid(WaitId::Pid(tree::to_pid(self.pid())), options);
+        let status =
+            rustix::process::waitid(WaitId::Pid(process_table::to_pid(self.pid())), options);
         let status = status.expect("the process is our unreaped child")?;
         let raw = status.exit_status().map(|code| code << 8).or(status.terminating_signal());
         raw.map(ExitStatus::from_raw)
@@ -126,7 +155,7 @@ impl Process {
 
     /// The ids of this process and all that it started, as far as they are still alive.
     pub fn alive(&self) -> Vec<u32> {
-        tree::members(self.pid())
+        process_table::members(self.pid())
     }
 
     /// Waits until this process and all that it started have ended by themselves.
@@ -176,7 +205,7 @@ impl Process {
                 return;
             }
             for pid in alive {
-                let _ = rustix::process::kill_process(tree::to_pid(pid), Signal::KILL);
+                let _ = rustix::process::kill_process(process_table::to_pid(pid), Signal::KILL);
             }
             std::thread::sleep(POLL);
         }

@@ -43,10 +43,17 @@ pub fn distworld() -> Command {
     command(distworld_path())
 }
 
+/// `distworld run FLAGS --`, to which the caller adds a program.
+pub fn supervised(flags: &str) -> Command {
+    let mut command = distworld();
+    command.arg("run").args(flags.split_whitespace()).arg("--");
+    command
+}
+
 /// `distworld run -n RANKS -- RANK_PROGRAM`, to which the caller adds a scenario.
 pub fn distworld_run(ranks: usize) -> Command {
-    let mut command = distworld();
-    command.args(["run", "-n", &ranks.to_string(), "--"]).arg(rank_path());
+    let mut command = supervised(&format!("-n {ranks}"));
+    command.arg(rank_path());
     command
 }
 

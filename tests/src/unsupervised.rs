@@ -6,57 +6,18 @@ use std::io::Write;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use crate::joining::free_port;
-use crate::{Finished, Process, rank};
-
-/// What carries a job's data.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wiring {
-    /// Shared memory.
-    Shm,
-    /// TCP over loopback.
-    Tcp,
-    /// Ranks are dealt to two pretended hosts.
-    Mixed,
-}
-
-impl Wiring {
-    /// Every wiring.
-    pub const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Mixed];
-
-    /// The variable that chooses it for the scenarios `faults` and `soak`.
-    pub fn variable(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Shm => ("DIST_BACKEND", "shm"),
-            Self::Tcp => ("DIST_BACKEND", "tcp"),
-            Self::Mixed => ("PRETEND_TWO_HOSTS", "1"),
-        }
-    }
-
-    /// Runs `test` on every wiring at once, since tests of timeouts mostly sleep.
-    pub fn each(test: impl Fn(Self) + Sync) {
-        std::thread::scope(|threads| {
-            for wiring in Self::ALL {
-                let (thread, test) =
-                    (std::thread::Builder::new().name(format!("{wiring:?}")), &test);
-                thread.spawn_scoped(threads, move || test(wiring)).expect("a thread starts");
-            }
-        });
-    }
-}
+use crate::joining::{free_port, rank_vars};
+use crate::layout::Layout;
+use crate::{Finished, Process, finish_all, rank, wait_all};
 
 /// One command of the rank program for each rank, with rank 0 serving a store on loopback. The peer
 /// timeout is past every test's deadline, so that by default no timeout can explain an error.
-pub fn commands(scenario: &str, wiring: Wiring, size: usize) -> Vec<Command> {
+pub fn commands(scenario: &str, layout: Layout, size: usize) -> Vec<Command> {
     let store = format!("tcp://127.0.0.1:{}", free_port());
     let command = |index: usize| {
         let mut command = rank(scenario);
-        command.env("DIST_RANK", index.to_string()).env("DIST_WORLD", size.to_string());
-        command.envs([
-            wiring.variable(),
-            ("DIST_RENDEZVOUS", &store),
-            ("DIST_PEER_TIMEOUT", "600"),
-        ]);
+        command.envs(rank_vars(index, size, &store));
+        command.envs([layout.variable(), ("DIST_PEER_TIMEOUT", "600")]);
         command
     };
     (0..size).map(command).collect()
@@ -64,17 +25,17 @@ pub fn commands(scenario: &str, wiring: Wiring, size: usize) -> Vec<Command> {
 
 /// Running ranks. One that has failed stays alive until [`finish`](Self::finish), so that no rank
 /// can learn of a failure from another's exit.
-pub struct Job {
+pub struct ScriptedJob {
     /// In rank order.
     pub ranks: Vec<Process>,
     cues: Vec<ChildStdin>,
 }
 
-impl Job {
+impl ScriptedJob {
     /// Starts a rank for each script, and waits until all have joined.
     #[track_caller]
-    pub fn start(wiring: Wiring, variables: &[(&str, &str)], scripts: &[&str]) -> Self {
-        Self::of(commands("faults", wiring, scripts.len()), variables, scripts)
+    pub fn start(layout: Layout, variables: &[(&str, &str)], scripts: &[&str]) -> Self {
+        Self::of(commands("faults", layout, scripts.len()), variables, scripts)
     }
 
     /// The same with the caller's commands, which already name the scenario.
@@ -85,9 +46,7 @@ impl Job {
             Process::spawn(command.stdin(Stdio::piped()))
         };
         let mut ranks: Vec<_> = commands.into_iter().zip(scripts).map(spawn).collect();
-        for rank in &ranks {
-            rank.wait_for_line("joined");
-        }
+        wait_all(&ranks, "joined");
         Self { cues: ranks.iter_mut().map(Process::stdin).collect(), ranks }
     }
 
@@ -141,7 +100,7 @@ impl Job {
     #[track_caller]
     pub fn finish(self) -> Vec<Finished> {
         drop(self.cues);
-        self.ranks.into_iter().map(Process::finish).collect()
+        finish_all(self.ranks)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dist_tests::calls::assert_checked;
+use dist_tests::layout::assert_checked;
 use dist_tests::{Process, distworld_run};
 
 #[test]

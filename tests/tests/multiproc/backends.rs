@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dist_tests::joining::{HostFile, assert_sums, free_port};
-use dist_tests::{Finished, Process, distworld, distworld_run, rank, run};
+use dist_tests::{Finished, Process, distworld, distworld_run, finish_all, rank, run};
 use distworld::{Backend, Config, Key, init_with};
 
 /// Starts one rank by hand for each of `backends`, under a host file.
@@ -15,7 +15,7 @@ fn under_host_file(backends: &[&str], init_timeout: &str) -> Vec<Finished> {
         Process::spawn(command.env("DIST_INIT_TIMEOUT", init_timeout))
     };
     let ranks: Vec<_> = backends.iter().enumerate().map(start).collect();
-    ranks.into_iter().map(Process::finish).collect()
+    finish_all(ranks)
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn threads_that_init_at_once_get_one_group() {
 #[test]
 fn threads_that_init_at_once_share_one_deadline() {
     let hosts = HostFile::new(2, 1);
-    // Eight timeouts in a row would outlast the harness's deadline.
+    // Eight timeouts in a row would outlast the 22 s below.
     let mut command = rank("backend-threads");
     let job = Process::spawn(command.envs(hosts.vars(0)).env("DIST_INIT_TIMEOUT", "3"));
     let job = job.deadline(Duration::from_secs(22)).finish();
@@ -215,7 +215,7 @@ fn cabled_to_nothing(backend: &str) -> Vec<Finished> {
         rank.env("JACCL_COORDINATOR", format!("127.0.0.1:{port}")).env("DIST_BACKEND", backend);
         Process::spawn(&mut rank)
     };
-    ["0", "1"].map(start).map(Process::finish).into()
+    finish_all(["0", "1"].map(start))
 }
 
 #[test]

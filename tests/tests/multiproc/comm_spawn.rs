@@ -1,8 +1,8 @@
 //! A running world spawns another.
 
 use dist_tests::{
-    Finished, Process, Signal, command, distworld_run, eventually, example_path, is_alive, rank,
-    rank_path, run, send_signal,
+    Finished, Process, Signal, command, distworld_run, eventually, is_alive, rank, rank_path, run,
+    send_signal,
 };
 
 #[track_caller]
@@ -77,7 +77,10 @@ fn a_lost_child_is_named_and_spares_the_parents() {
         let crashed = job("crash");
         let lines = crashed.assert_success().sorted_lines();
         assert!(
-            lines.iter().all(|line| line.starts_with("remote rank 1 on") && line.contains("died")),
+            lines.len() == 2
+                && lines
+                    .iter()
+                    .all(|line| line.starts_with("remote rank 1 on") && line.contains("died")),
             "{crashed}"
         );
         job("exit").assert_success().assert_stdout("has exited");
@@ -132,10 +135,4 @@ fn a_thousand_spawns_leak_nothing() {
         let job = Process::spawn(job.env("DIST_BACKEND", backend));
         job.deadline(std::time::Duration::from_secs(600)).finish().assert_success();
     }
-}
-
-#[test]
-fn the_workers_example_counts_primes() {
-    let job = run(command(example_path("workers")).args(["100000", "-n", "3"]));
-    job.assert_success().assert_stdout("9592 primes below 100000");
 }

@@ -19,7 +19,7 @@ fn a_hang_fails_at_the_deadline() {
 #[test]
 fn a_drop_kills_grandchildren() {
     let shell = Process::spawn(command("sh").args(["-c", r#""$0" idle & wait"#]).arg(rank_path()));
-    let pid = shell.wait_for_line("ready")["ready ".len()..].parse().unwrap();
+    let pid = shell.wait_for_pids("ready", 1)[0];
     assert!(is_alive(pid) && shell.alive().contains(&pid));
     drop(shell);
     assert!(!is_alive(pid));

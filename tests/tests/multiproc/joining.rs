@@ -1,17 +1,10 @@
-//! Joining with no launcher to help: ranks that are started by hand, and `distworld env`.
+//! Joining with no launcher to help: ranks that are started by hand.
 
 use std::net::TcpListener;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
-use dist_tests::joining::{assert_sums, free_port};
-use dist_tests::{Process, distworld, rank, run};
-use serde_json::{Value, json};
-
-fn bare(mut command: Command, rank: usize, size: usize, port: u16) -> Command {
-    command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
-    command.env("MASTER_ADDR", "localhost").env("MASTER_PORT", port.to_string());
-    command
-}
+use dist_tests::joining::{assert_sums, bare, free_port, rank_vars};
+use dist_tests::{Process, distworld, rank, run, wait_all};
 
 fn outputs(ranks: impl IntoIterator<Item = Process>) -> String {
     ranks.into_iter().map(|rank| rank.finish().assert_success().stdout.clone()).collect()
@@ -33,13 +26,11 @@ fn bare_variables_join_in_any_order() {
 fn a_killed_job_starts_again_in_the_same_file_store() {
     let folder = tempfile::tempdir().unwrap();
     let start = |scenario, index: usize| {
-        let mut rank = rank(scenario);
-        rank.env("DIST_RANK", index.to_string())
-            .envs([("DIST_WORLD", "3"), ("DIST_JOB_ID", "same")]);
-        Process::spawn(rank.env("DIST_RENDEZVOUS", folder.path()))
+        let vars = rank_vars(index, 3, folder.path().display());
+        Process::spawn(rank(scenario).envs(vars).env("DIST_JOB_ID", "same"))
     };
     let killed = [0, 1, 2].map(|index| start("join-and-hold", index));
-    killed.iter().for_each(|rank| drop(rank.wait_for_line("holding")));
+    wait_all(&killed, "holding");
     drop(killed);
     assert!(folder.path().join("distworld-same").is_dir());
 
@@ -54,8 +45,8 @@ fn a_job_id_that_could_name_another_folder_is_refused() {
     std::fs::create_dir(&store).unwrap();
     for id in [".", "..", "", "a/b", "../store"] {
         let mut rank = rank("join-sum");
-        rank.envs([("DIST_RANK", "0"), ("DIST_WORLD", "2"), ("DIST_JOB_ID", id)]);
-        run(rank.env("DIST_RENDEZVOUS", &store)).assert_failure().assert_stderr("DIST_JOB_ID");
+        rank.envs(rank_vars(0, 2, store.display()));
+        run(rank.env("DIST_JOB_ID", id)).assert_failure().assert_stderr("DIST_JOB_ID");
         assert_eq!(store.read_dir().unwrap().count(), 0);
     }
 }
@@ -110,39 +101,21 @@ fn a_busy_port_is_named_and_nobody_hangs() {
     }
 }
 
-/// The addresses, in the kernel's hex, on which a process listens for TCP.
-#[cfg(target_os = "linux")]
-fn listeners(process: &Process) -> Vec<String> {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", process.pid())).unwrap();
-    let links: Vec<_> =
-        descriptors.filter_map(|fd| std::fs::read_link(fd.ok()?.path()).ok()).collect();
-    let tables = ["tcp", "tcp6"].map(|table| std::fs::read_to_string(format!("/proc/net/{table}")));
-    let rows = tables.iter().flatten().flat_map(|table| table.lines());
-    rows.map(|row| row.split_whitespace().collect::<Vec<_>>())
-        .filter(|row| row[3] == "0A" && links.contains(&format!("socket:[{}]", row[9]).into()))
-        .map(|row| row[1].split(':').next().unwrap().to_owned())
-        .collect()
-}
-
 #[test]
 #[cfg(target_os = "linux")]
 fn a_job_that_meets_on_loopback_listens_only_there() {
+    use dist_tests::sockets::tcp_listeners;
     let port = free_port();
     let start = |index| {
         Process::spawn(bare(rank("join-and-idle"), index, 2, port).env("DIST_BACKEND", "tcp"))
     };
     let first = start(0);
-    let mut bound = Vec::new();
-    dist_tests::eventually("the store listens", || {
-        bound = listeners(&first);
-        !bound.is_empty()
-    });
+    let mut bound = tcp_listeners(&first);
     for rank in &[start(1), first] {
         rank.wait_for_line("ready");
-        bound.extend(listeners(rank));
+        bound.extend(tcp_listeners(rank));
     }
-    let loopback = format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]));
-    assert!(bound.iter().all(|address| *address == loopback), "{bound:?}");
+    assert!(bound.iter().all(|address| address.ip() == std::net::Ipv4Addr::LOCALHOST), "{bound:?}");
 }
 
 #[test]
@@ -150,8 +123,10 @@ fn half_a_contract_is_never_a_world_of_one() {
     let mut env = distworld();
     env.args(["env", "--json"]);
     for mut command in [rank("join-sum"), env] {
-        let job = run(command.env("RANK", "1"));
-        assert_eq!(job.assert_failure().assert_stderr("WORLD_SIZE is not set").stdout, "");
+        for index in ["0", "1"] {
+            let job = run(command.env("RANK", index));
+            assert_eq!(job.assert_code(1).assert_stderr("WORLD_SIZE is not set").stdout, "");
+        }
     }
 }
 
@@ -172,36 +147,15 @@ fn a_pmi_descriptor_that_is_no_socket_is_not_written_to() {
 
 #[test]
 fn nested_launchers_are_reported_to_the_user() {
-    let mut env = distworld();
-    env.arg("env");
-    for command in [rank("join-sum"), env] {
-        let hydra = [("PMI_RANK", "1"), ("PMI_SIZE", "3"), ("MPI_LOCALRANKID", "1")];
-        run(bare(command, 0, 1, 1).envs(hydra))
-            .assert_success()
-            .assert_stderr("DIST_LAUNCHER=hydra");
+    let hydra = [("PMI_RANK", "1"), ("PMI_SIZE", "3"), ("MPI_LOCALRANKID", "1")];
+    let open_mpi = [("OMPI_COMM_WORLD_RANK", "1"), ("OMPI_COMM_WORLD_SIZE", "4")];
+    for (name, vars) in [("hydra", &hydra[..]), ("openmpi", &open_mpi)] {
+        let mut env = distworld();
+        env.arg("env");
+        for command in [rank("join-sum"), env] {
+            let job = run(bare(command, 0, 1, 1).envs(vars.iter().copied()));
+            job.assert_success().assert_stderr("warning: launchers are nested");
+            job.assert_stderr(&format!("DIST_LAUNCHER={name}"));
+        }
     }
-}
-
-#[test]
-fn env_reports_the_contract_and_hides_the_key() {
-    let report = |command: &mut Command| {
-        let job = run(command.args(["env", "--json"]).env("DIST_KEY", "hunter2"));
-        let report: Value = serde_json::from_str(&job.assert_success().stdout).unwrap();
-        json!(
-            ["launcher", "rank", "world", "local_rank", "local_world"]
-                .map(|key| report.get(key).unwrap())
-        )
-    };
-    assert_eq!(report(&mut distworld()), json!([null, null, null, null, null]));
-    assert_eq!(report(&mut bare(distworld(), 1, 3, 1)), json!(["torchrun", 1, 3, null, null]));
-    let on_a_port = [("PMI_ID", "2"), ("PMI_PORT", "host:1"), ("MPI_LOCALRANKID", "0")];
-    assert_eq!(report(distworld().envs(on_a_port)), json!(["hydra", 2, null, 0, null]));
-
-    let job = run(bare(distworld(), 1, 3, 1)
-        .arg("env")
-        .envs([("DIST_KEY", "hunter2"), ("DIST_BAKEND", "tcp")]));
-    job.assert_success()
-        .assert_stdout(r#"torchrun: believed, from RANK="1""#)
-        .assert_stderr("DIST_BAKEND");
-    assert!(!job.to_string().contains("hunter2"), "{job}");
 }

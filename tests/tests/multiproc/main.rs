@@ -2,11 +2,9 @@
 
 mod backends;
 mod becoming;
-mod bench;
 mod calls;
+mod cli;
 mod comm_spawn;
-mod command_line;
-mod doctor;
 mod examples;
 mod faults;
 #[cfg(target_os = "linux")]
@@ -17,4 +15,3 @@ mod mlx_ring;
 mod shrink;
 mod supervisor;
 mod testing;
-mod train;

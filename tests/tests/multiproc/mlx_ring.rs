@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use dist_tests::joining::HostFile;
-use dist_tests::{Process, Signal, eventually, rank};
+use dist_tests::{Process, Signal, eventually, rank, wait_all};
 use distworld::{ANY_SOURCE, Backend, Comm, Complex, Config, ErrorKind, Key, Op, init_with};
 
 fn config() -> Config {
@@ -245,9 +245,10 @@ fn a_ring_that_cannot_form_says_why() {
 fn start_summing(peer_timeout: &str) -> [Process; 4] {
     let hosts = HostFile::new(4, 1);
     let vars = [("DIST_BACKEND", "mlx-ring"), ("DIST_PEER_TIMEOUT", peer_timeout)];
-    let ranks = [0, 1, 2, 3]
-        .map(|index| Process::spawn(rank("backend-loop").envs(hosts.vars(index)).envs(vars)));
-    ranks.iter().for_each(|process| drop(process.wait_for_line("ready")));
+    let ranks = [0, 1, 2, 3].map(|index| {
+        Process::spawn(rank("backend-loop").arg("64").envs(hosts.vars(index)).envs(vars))
+    });
+    wait_all(&ranks, "ready");
     ranks
 }
 

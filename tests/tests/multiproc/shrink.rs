@@ -2,21 +2,18 @@
 
 use std::process::Command;
 
-use dist_tests::elastic::{assert_survived, await_ready, ready_pid};
 use dist_tests::joining::free_port;
-use dist_tests::{Process, Signal, distworld, rank, rank_path, run, send_signal};
+use dist_tests::layout::Layout;
+use dist_tests::shrink::{assert_survived, ready_pid};
+use dist_tests::unsupervised::commands;
+use dist_tests::{Process, Signal, rank_path, run, send_signal, spawn_all, supervised, wait_all};
 
 /// Ranks with no supervisor. Rank 0 hosts the store.
-fn by_hand(size: usize, backend: &str, args: &[&str]) -> Vec<Process> {
-    let store = format!("tcp://127.0.0.1:{}", free_port());
-    let start = |number: usize| {
-        let mut command = rank("survive");
-        command.args(args).env("DIST_RANK", number.to_string()).env("DIST_WORLD", size.to_string());
-        command.env("DIST_RENDEZVOUS", &store).env("DIST_BACKEND", backend);
-        Process::spawn(command.env("DIST_PEER_TIMEOUT", "4"))
-    };
-    let ranks: Vec<_> = (0..size).map(start).collect();
-    await_ready(&ranks);
+fn by_hand(size: usize, layout: Layout, args: &[&str]) -> Vec<Process> {
+    let mut ranks = commands("survive", layout, size);
+    ranks.iter_mut().for_each(|rank| _ = rank.args(args).env("DIST_PEER_TIMEOUT", "4"));
+    let ranks = spawn_all(&mut ranks);
+    wait_all(&ranks, "is ready");
     ranks
 }
 
@@ -34,8 +31,8 @@ fn assert_only(ranks: Vec<Process>, survivors: &[usize]) -> Vec<Process> {
 
 #[test]
 fn rank_0_dies_and_its_successor_dies_during_the_shrink() {
-    for backend in ["shm", "tcp"] {
-        let ranks = by_hand(5, backend, &["3", "1"]);
+    for layout in [Layout::Shm, Layout::Tcp] {
+        let ranks = by_hand(5, layout, &["3", "1"]);
         ranks[0].signal(Signal::KILL);
         assert_only(ranks, &[2, 3, 4]);
     }
@@ -44,7 +41,7 @@ fn rank_0_dies_and_its_successor_dies_during_the_shrink() {
 #[test]
 fn deaths_at_any_moment_of_a_shrink_are_survived() {
     for round in 0..12 {
-        let ranks = by_hand(6, ["shm", "tcp"][round % 2], &["3"]);
+        let ranks = by_hand(6, [Layout::Shm, Layout::Tcp][round % 2], &["3"]);
         let victims = [[0, 1, 2], [5, 0, 3], [2, 4, 0]][round % 3];
         for victim in victims {
             ranks[victim].signal(Signal::KILL);
@@ -56,14 +53,14 @@ fn deaths_at_any_moment_of_a_shrink_are_survived() {
 
 #[test]
 fn one_rank_outlives_all_the_rest() {
-    let ranks = by_hand(8, "tcp", &["1"]);
+    let ranks = by_hand(8, Layout::Tcp, &["1"]);
     (0..8).filter(|&rank| rank != 5).for_each(|rank| ranks[rank].signal(Signal::KILL));
     assert_only(ranks, &[5]);
 }
 
 #[test]
 fn a_stopped_rank_that_comes_back_gets_an_error() {
-    let worlds = ["shm", "tcp"].map(|backend| by_hand(3, backend, &["2"]));
+    let worlds = [Layout::Shm, Layout::Tcp].map(|layout| by_hand(3, layout, &["2"]));
     worlds.iter().for_each(|ranks| ranks[0].signal(Signal::STOP));
     for ranks in worlds {
         let stopped = assert_only(ranks, &[1, 2]).remove(0);
@@ -74,14 +71,14 @@ fn a_stopped_rank_that_comes_back_gets_an_error() {
 
 #[test]
 fn a_minority_does_not_go_on() {
-    let mut ranks = by_hand(3, "tcp", &["1"]);
+    let mut ranks = by_hand(3, Layout::Tcp, &["1"]);
     ranks[..2].iter().for_each(|rank| rank.signal(Signal::STOP));
     ranks.remove(2).finish().assert_code(1).assert_stderr("no majority").assert_stderr("rank 1 on");
 }
 
-fn supervised(options: &[&str], left: &str) -> Command {
-    let mut command = distworld();
-    command.arg("run").args(options).arg("--").arg(rank_path()).args(["survive", left]);
+fn surviving(flags: &str, left: &str) -> Command {
+    let mut command = supervised(flags);
+    command.arg(rank_path()).args(["survive", left]);
     command.env("DIST_PEER_TIMEOUT", "4");
     command
 }
@@ -94,7 +91,7 @@ fn strike(job: &Process, size: usize, victims: &[usize], signal: Signal) {
 #[test]
 fn the_supervisor_lets_a_job_live_on_with_its_minimum() {
     for signal in [Signal::KILL, Signal::STOP] {
-        let job = Process::spawn(&mut supervised(&["-n", "4", "--min-ranks", "3"], "3"));
+        let job = Process::spawn(&mut surviving("-n 4 --min-ranks 3", "3"));
         strike(&job, 4, &[0], signal);
         job.wait_for_no_survivors();
         let job = job.finish();
@@ -109,7 +106,7 @@ fn the_supervisor_lets_a_job_live_on_with_its_minimum() {
 
 #[test]
 fn a_stopped_rank_is_not_waited_for_once_the_rest_have_failed() {
-    let job = Process::spawn(&mut supervised(&["-n", "2", "--min-ranks", "1"], "1"));
+    let job = Process::spawn(&mut surviving("-n 2 --min-ranks 1", "1"));
     strike(&job, 2, &[0], Signal::STOP);
     job.wait_for_no_survivors();
     job.finish().assert_failure().assert_stderr("no majority");
@@ -117,12 +114,10 @@ fn a_stopped_rank_is_not_waited_for_once_the_rest_have_failed() {
 
 #[test]
 fn below_its_minimum_a_job_ends() {
-    let job = Process::spawn(&mut supervised(&["-n", "4", "--min-ranks", "3"], "1"));
+    let job = Process::spawn(&mut surviving("-n 4 --min-ranks 3", "1"));
     strike(&job, 4, &[1, 2], Signal::KILL);
     job.finish().assert_code(137);
-    run(&mut supervised(&["-n", "2", "--min-ranks", "3"], "1"))
-        .assert_failure()
-        .assert_stderr("minimum of 3");
+    run(&mut surviving("-n 2 --min-ranks 3", "1")).assert_failure().assert_stderr("minimum of 3");
 }
 
 #[test]
@@ -130,19 +125,9 @@ fn a_job_of_several_nodes_outlives_a_rank_and_a_whole_node() {
     for (least, survives) in [("3", true), ("4", false)] {
         let store = format!("127.0.0.1:{}", free_port());
         let node = |index: &str| {
-            let options = [
-                "-n",
-                "2",
-                "--nodes",
-                "3",
-                "--node-rank",
-                index,
-                "--store",
-                &store,
-                "--min-ranks",
-                least,
-            ];
-            Process::spawn(&mut supervised(&options, if survives { "3" } else { "1" }))
+            let flags =
+                format!("-n 2 --nodes 3 --node-rank {index} --store {store} --min-ranks {least}");
+            Process::spawn(&mut surviving(&flags, if survives { "3" } else { "1" }))
         };
         let [first, second, third] = ["0", "1", "2"].map(node);
         [&first, &second].into_iter().for_each(|node| strike(node, 2, &[], Signal::KILL));

@@ -5,6 +5,7 @@ use std::sync::Barrier;
 
 use distworld::{Backend, Comm, Config, Dtype, Op, Transport, default_group, init, init_backend};
 
+use crate::data::tile;
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -99,13 +100,14 @@ fn hosts(args: &[String]) -> Outcome {
     report(&world)
 }
 
-fn sum_for_ever(_: &[String]) -> Outcome {
-    let world = init()?;
-    world.any(true)?;
-    println!("ready");
+/// `backend-loop LENGTH`: prints `ready` once data has moved, and then sums until that fails.
+fn sum_for_ever(args: &[String]) -> Outcome {
+    let (world, mut data) = (init()?, vec![0u32; args[0].parse()?]);
+    world.all_reduce(&mut data, Op::Sum)?;
+    println!("ready over {}", world.transport());
     loop {
-        world.all_reduce(&mut [0u32; 64], Op::Sum)?;
-        std::thread::sleep(std::time::Duration::from_millis(10));
+        world.all_reduce(&mut data, Op::Sum)?;
+        std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
 
@@ -124,9 +126,7 @@ fn mlx_cases(args: &[String]) -> Outcome {
         let input = |rank: usize| -> std::io::Result<Vec<u8>> {
             let kind = if call == "sum" { "sum" } else { "other" };
             let pattern = std::fs::read(folder.join(format!("input-{kind}-{name}-{rank}")))?;
-            let mut bytes = pattern.repeat(len.div_ceil(pattern.len()));
-            bytes.truncate(len);
-            Ok(bytes)
+            Ok(tile(&pattern, len))
         };
         let mut data = input(rank)?;
         let mut source = None;

@@ -7,30 +7,17 @@ use dist_comm::Options;
 use dist_env::{Contract, Settings, Vars};
 use distworld::{Communicator, Config, Op, Order, Result, bf16};
 
+use crate::data::tile;
+use crate::world::join;
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[("faults", follow), ("faults-debug", debug)];
-
-/// `init`, unless `PRETEND_TWO_HOSTS` asks for a world that mixes transports.
-pub fn join() -> Result<Communicator> {
-    let vars = Vars::from_process();
-    let Some(contract) =
-        Contract::detect(&vars)?.filter(|_| vars.get("PRETEND_TWO_HOSTS").is_some())
-    else {
-        return Ok(Communicator::clone(&*distworld::init()?));
-    };
-    let pretend = |options: Options| options.pretend_host(contract.rank % 2);
-    let member = dist_spawn::attach_with(&Config::new(), &vars, pretend)?;
-    Ok(member.expect("there is a contract").communicator)
-}
 
 /// Sums `len` values that depend on rank, place and `salt`, and panics if the result is wrong.
 pub fn checked_sum(world: &Communicator, len: usize, salt: usize) -> Result<()> {
     let pattern = |factor: usize| -> Vec<f32> {
         let period: Vec<_> = (0..61).map(|index| (factor * (index + salt % 97)) as f32).collect();
-        let mut values = period.repeat(len.div_ceil(period.len()));
-        values.truncate(len);
-        values
+        tile(&period, len)
     };
     let mut values = pattern(world.rank() + 1);
     world.all_reduce(&mut values, Op::Sum)?;

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use dist_env::{Contract, Settings, Vars};
+use dist_env::{Settings, Vars};
 use distworld::Op;
 
+use crate::world::contract;
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -104,10 +105,6 @@ fn hold(_: &[String]) -> Outcome {
     loop {
         std::thread::park();
     }
-}
-
-fn contract() -> Result<Contract, Box<dyn std::error::Error>> {
-    Ok(Contract::detect(&Vars::from_process())?.ok_or("this process is no rank")?)
 }
 
 fn exchange() -> Result<Box<dyn dist_rdzv::Exchange>, Box<dyn std::error::Error>> {

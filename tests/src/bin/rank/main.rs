@@ -7,13 +7,17 @@ use std::process::ExitCode;
 
 mod backends;
 mod basic;
+mod becoming;
 mod calls;
-mod elastic;
+mod data;
+mod family;
 mod faults;
 mod joining;
 mod rdma;
+mod shrink;
 mod soak;
-mod spawn;
+mod supervised;
+mod world;
 
 /// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -25,13 +29,15 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 const TOPICS: &[&[Scenario]] = &[
     backends::SCENARIOS,
     basic::SCENARIOS,
+    becoming::SCENARIOS,
     calls::SCENARIOS,
+    family::SCENARIOS,
     faults::SCENARIOS,
-    elastic::SCENARIOS,
     joining::SCENARIOS,
     rdma::SCENARIOS,
+    shrink::SCENARIOS,
     soak::SCENARIOS,
-    spawn::SCENARIOS,
+    supervised::SCENARIOS,
 ];
 
 fn main() -> ExitCode {

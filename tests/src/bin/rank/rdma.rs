@@ -1,51 +1,31 @@
 //! Scenarios for the RDMA backend. They are small, since they run in an emulator.
 
+use std::ops::Add;
 use std::time::Duration;
 
 use distworld::{Comm, Op, Order, bf16};
 
+use crate::data::{assert_bits, pattern, tile, tree};
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
     ("rdma-everything", everything),
     ("rdma-neighbourly", neighbourly),
-    ("rdma-until-failure", until_failure),
     ("rdma-last-words", last_words),
 ];
 
 /// Of many magnitudes and both signs, so that any other order rounds differently.
-fn value(rank: usize, index: usize) -> f32 {
-    let bits = (rank as u32 + 1).wrapping_mul(0x9e37_79b9).wrapping_mul(2 * index as u32 + 1);
-    (bits as i32 >> 8) as f32 / (1 << (bits % 13)) as f32
-}
-
-/// Repeats with a period that divides no buffer's size, which is cheap to make without optimising.
-fn series(len: usize, element: impl Fn(usize) -> f32) -> Vec<f32> {
-    const PERIOD: usize = 509;
-    let period: Vec<_> = (0..PERIOD.min(len)).map(element).collect();
-    period.repeat(len.div_ceil(PERIOD))[..len].to_vec()
+fn period(rank: usize) -> Vec<f32> {
+    pattern(&[rank], |bits| (bits as i32 >> 8) as f32 / (1 << (bits % 13)) as f32)
 }
 
 fn values(rank: usize, len: usize) -> Vec<f32> {
-    series(len, |index| value(rank, index))
-}
-
-fn tree(mut level: Vec<f32>) -> f32 {
-    while level.len() > 1 {
-        level = level.chunks(2).map(|pair| pair.iter().sum()).collect();
-    }
-    level[0]
+    tile(&period(rank), len)
 }
 
 /// The sum over the first `ranks` ranks.
 fn sums(ranks: usize, len: usize) -> Vec<f32> {
-    series(len, |index| tree((0..ranks).map(|rank| value(rank, index)).collect()))
-}
-
-#[track_caller]
-fn assert_bits(actual: &[f32], expected: &[f32]) {
-    let bytes = bytemuck::cast_slice::<f32, u8>;
-    assert!(bytes(actual) == bytes(expected), "{} elements differ somewhere", actual.len());
+    tile(&tree(&(0..ranks).map(period).collect::<Vec<_>>(), f32::add), len)
 }
 
 fn report(world: &Comm) -> Outcome {
@@ -80,29 +60,40 @@ fn along_the_ring(world: &Comm, len: usize) -> Outcome {
         call(&mut data).map(|()| data)
     };
     world.barrier()?;
-    assert_bits(&in_place(&|data| world.all_reduce(data, Op::Sum))?, &total);
-    assert_bits(&world.nonblocking().all_reduce(own.clone(), Op::Sum).wait()?, &total);
+    assert_bits(&in_place(&|data| world.all_reduce(data, Op::Sum))?, &total, "all_reduce");
+    assert_bits(
+        &world.nonblocking().all_reduce(own.clone(), Op::Sum).wait()?,
+        &total,
+        "nonblocking",
+    );
     let reduced = in_place(&|data| world.reduce(data, Op::Sum, root))?;
-    assert_bits(&reduced, if rank == root { &total } else { &own });
-    assert_bits(&in_place(&|data| world.scan(data, Op::Sum))?, &sums(rank + 1, len));
-    assert_bits(&in_place(&|data| world.exclusive_scan(data, Op::Sum))?, &sums(rank.max(1), len));
-    assert_bits(&in_place(&|data| world.broadcast(data, root))?, &values(root, len));
+    assert_bits(&reduced, if rank == root { &total } else { &own }, "reduce");
+    assert_bits(&in_place(&|data| world.scan(data, Op::Sum))?, &sums(rank + 1, len), "scan");
+    assert_bits(
+        &in_place(&|data| world.exclusive_scan(data, Op::Sum))?,
+        &sums(rank.max(1), len),
+        "exclusive_scan",
+    );
+    assert_bits(&in_place(&|data| world.broadcast(data, root))?, &values(root, len), "broadcast");
 
-    let mut counts = series(len, |index| (index + rank) as f32);
+    let whole =
+        |value: &dyn Fn(usize) -> usize| tile(&pattern(&[], |bits| value(bits % 1000) as f32), len);
+    let mut counts = whole(&|base| base + rank);
     world.with_order(Order::Any).all_reduce(&mut counts, Op::Sum)?;
-    assert_bits(&counts, &series(len, |index| (index * size + size * (size - 1) / 2) as f32));
+    assert_bits(&counts, &whole(&|base| base * size + size * (size - 1) / 2), "any order");
 
-    let narrow = |rank| bf16::from_f32(value(rank, len));
-    let mut halves = [narrow(rank)].repeat(len);
+    let narrow = |wide: Vec<f32>| wide.into_iter().map(bf16::from_f32).collect::<Vec<_>>();
+    let rounded = |rank| narrow(period(rank)).into_iter().map(bf16::to_f32).collect();
+    let mut halves = tile(&narrow(period(rank)), len);
     world.all_reduce(&mut halves, Op::Sum)?;
-    let sum = bf16::from_f32(tree((0..size).map(|rank| narrow(rank).to_f32()).collect()));
-    assert!(bytemuck::cast_slice::<_, u16>(&halves) == [sum.to_bits()].repeat(len));
+    let sum = tree(&(0..size).map(rounded).collect::<Vec<_>>(), f32::add);
+    assert_bits(&halves, &tile(&narrow(sum), len), "bf16");
 
     let (mut mine, mut all) = (vec![0.0; part], vec![0.0; part * size]);
     world.reduce_scatter(&own[..part * size], &mut mine, Op::Sum)?;
-    assert_bits(&mine, &total[rank * part..][..part]);
+    assert_bits(&mine, &total[rank * part..][..part], "reduce_scatter");
     world.all_gather(&mine, &mut all)?;
-    assert_bits(&all, &total[..part * size]);
+    assert_bits(&all, &total[..part * size], "all_gather");
     Ok(())
 }
 
@@ -115,12 +106,12 @@ fn between_all(world: &Comm, len: usize) -> Outcome {
 
     let (mut gathered, mut back) = (at_root(part * size), vec![0.0; part]);
     world.gather(&values(rank, part), &mut gathered, root)?;
-    assert_bits(&gathered, &joined(&|from| values(from, part))[..gathered.len()]);
+    assert_bits(&gathered, &joined(&|from| values(from, part))[..gathered.len()], "gather");
     world.scatter(&gathered, &mut back, root)?;
-    assert_bits(&back, &values(rank, part));
+    assert_bits(&back, &values(rank, part), "scatter");
     let mut swapped = vec![0.0; part * size];
     world.all_to_all(&joined(&|to| values(rank * size + to, part)), &mut swapped)?;
-    assert_bits(&swapped, &joined(&|from| values(from * size + rank, part)));
+    assert_bits(&swapped, &joined(&|from| values(from * size + rank, part)), "all_to_all");
 
     // Uneven, with some empty.
     let count = |from: usize, to: usize| (from + 2 * to + 1) % 3 * part / 2;
@@ -128,36 +119,28 @@ fn between_all(world: &Comm, len: usize) -> Outcome {
     let (sends, receives) = (counts(&|to| count(rank, to)), counts(&|from| count(from, rank)));
     let mut swapped = vec![0.0; receives.iter().sum()];
     world.all_to_all_v(&joined(&|to| values(rank, sends[to])), &sends, &mut swapped, &receives)?;
-    assert_bits(&swapped, &joined(&|from| values(from, receives[from])));
+    assert_bits(&swapped, &joined(&|from| values(from, receives[from])), "all_to_all_v");
     let shares = counts(&|from| count(from, 0));
     let (own, all) = (values(rank, shares[rank]), joined(&|from| values(from, shares[from])));
     let (mut everywhere, mut gathered) = (vec![0.0; all.len()], at_root(all.len()));
     world.all_gather_v(&own, &mut everywhere, &shares)?;
-    assert_bits(&everywhere, &all);
+    assert_bits(&everywhere, &all, "all_gather_v");
     let mut back = vec![0.0; own.len()];
     world.gather_v(&own, &mut gathered, &shares, root)?;
     world.scatter_v(&gathered, &shares, &mut back, root)?;
-    assert_bits(&back, &own);
+    assert_bits(&back, &own, "scatter_v");
     world.reduce_scatter_v(&values(rank, all.len()), &shares, &mut back, Op::Sum)?;
-    assert_bits(&back, &sums(size, all.len())[shares[..rank].iter().sum()..][..own.len()]);
+    assert_bits(
+        &back,
+        &sums(size, all.len())[shares[..rank].iter().sum()..][..own.len()],
+        "reduce_scatter_v",
+    );
 
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let sending = world.nonblocking().send(values(rank, len), next, 7);
-    assert_bits(&world.recv_vec(distworld::ANY_SOURCE, 7)?.0, &values(previous, len));
+    assert_bits(&world.recv_vec(distworld::ANY_SOURCE, 7)?.0, &values(previous, len), "recv_vec");
     sending.wait()?;
     Ok(())
-}
-
-/// Prints `ready` once data has moved, and then reduces until that fails.
-fn until_failure(_: &[String]) -> Outcome {
-    let world = distworld::init()?;
-    let mut data = vec![0u8; 100_000];
-    world.all_reduce(&mut data, Op::Max)?;
-    println!("ready over {}", world.transport());
-    loop {
-        world.all_reduce(&mut data, Op::Max)?;
-        std::thread::sleep(Duration::from_millis(20));
-    }
 }
 
 /// Rank 0 sends more messages than a link has credits, and exits at once. Rank 1 reads late, twice.

@@ -6,7 +6,8 @@ use std::time::Duration;
 use distworld::{Communicator, Op, Result};
 use rustix::process::{Signal, getpid, getppid, kill_process};
 
-use crate::faults::{checked_sum, join};
+use crate::faults::checked_sum;
+use crate::world::join;
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[("soak", soak)];
@@ -14,6 +15,7 @@ pub const SCENARIOS: &[Scenario] = &[("soak", soak)];
 const LENGTHS: [usize; 7] = [1, 300, 0, 5000, 17, 70_000, 200_000];
 
 /// `soak SEED VICTIM BLOW PHASE MICROS`: the victim deals the blow that long after the phase begins.
+/// BLOW and PHASE are the `Debug` forms of the test's `Blow` and `Phase`.
 fn soak(args: &[String]) -> Outcome {
     let [seed, victim, blow, phase, micros] = args else { return Err("five arguments".into()) };
     let (seed, delay): (usize, _) = (seed.parse()?, Duration::from_micros(micros.parse()?));
@@ -22,8 +24,12 @@ fn soak(args: &[String]) -> Outcome {
             (getppid().ok_or("no parent")?, Signal::KILL)
         }
         "Kill" => (getpid(), Signal::KILL),
-        _ => (getpid(), Signal::STOP),
+        "Pause" | "Stop" | "KillSupervisor" => (getpid(), Signal::STOP),
+        _ => return Err(format!("no blow is named {blow:?}").into()),
     };
+    if !["Join", "Work", "Leave"].contains(&phase.as_str()) {
+        return Err(format!("no phase is named {phase:?}").into());
+    }
     let is_victim = std::env::var("DIST_RANK")? == *victim;
     let mut struck = None;
     let mut begin = |name: &str| {

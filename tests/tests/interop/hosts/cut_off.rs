@@ -3,14 +3,15 @@
 use std::time::{Duration, SystemTime};
 
 use dist_tests::hosts::Network;
-use dist_tests::unsupervised::Job;
+use dist_tests::unsupervised::ScriptedJob;
+use dist_tests::wait_all;
 
 use crate::peers::need;
 
-fn start(network: &Network, layout: &[usize], timeout: &str, script: &str) -> Job {
+fn start(network: &Network, layout: &[usize], timeout: &str, script: &str) -> ScriptedJob {
     let mut commands = network.ranks(layout);
     commands.iter_mut().for_each(|command| _ = command.arg("faults"));
-    Job::of(commands, &[("DIST_PEER_TIMEOUT", timeout)], &vec![script; layout.len()])
+    ScriptedJob::of(commands, &[("DIST_PEER_TIMEOUT", timeout)], &vec![script; layout.len()])
 }
 
 #[test]
@@ -18,7 +19,7 @@ fn a_host_that_is_cut_off_is_named_after_the_peer_timeout() {
     let network = need!(Network::new(3));
     let job = start(&network, &[0, 0, 1, 2, 2], "3", "sum cue sum:500000");
     let cut = SystemTime::now();
-    job.ranks.iter().for_each(|rank| drop(rank.wait_for_line("joined over shm+tcp")));
+    wait_all(&job.ranks, "joined over shm+tcp");
     network.host(1).cut_off();
     job.cue(0..5);
     let delay = job.assert_blamed([0, 1, 3, 4], (2, "rank 2 on host1 "), cut);

@@ -1,7 +1,8 @@
 //! Spawning from several hosts, and shrinking across a partition.
 
-use dist_tests::elastic::{assert_survived, await_ready};
 use dist_tests::hosts::Network;
+use dist_tests::shrink::assert_survived;
+use dist_tests::wait_all;
 
 use crate::peers::need;
 
@@ -19,7 +20,7 @@ fn check_partition(layout: &[usize], survivors: &[usize]) {
     let left = (layout.len() - 1).to_string();
     let ranks = network
         .start(layout, |rank| _ = rank.args(["survive", &left]).env("DIST_PEER_TIMEOUT", "3"));
-    await_ready(&ranks);
+    wait_all(&ranks, "is ready");
     network.host(1).cut_off();
     for (rank, process) in ranks.into_iter().enumerate() {
         match process.finish() {

@@ -1,6 +1,6 @@
 //! The key matters once other hosts can reach the store.
 
-use dist_tests::Process;
+use dist_tests::finish_all;
 use dist_tests::hosts::Network;
 
 use crate::peers::need;
@@ -15,7 +15,7 @@ fn a_store_that_other_hosts_can_reach_warns_if_it_has_no_key() {
                 rank.env_remove("DIST_KEY");
             }
         });
-        let ranks: Vec<_> = ranks.into_iter().map(Process::finish).collect();
+        let ranks = finish_all(ranks);
         ranks.iter().for_each(|rank| _ = rank.assert_success());
         assert_eq!(ranks[0].stderr.contains("without a key"), !has_key, "{}", ranks[0]);
     }

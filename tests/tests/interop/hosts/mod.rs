@@ -11,14 +11,14 @@ mod supervisor;
 
 use std::process::Command;
 
-use dist_tests::Process;
-use dist_tests::calls::assert_checked;
+use dist_tests::layout::assert_checked;
+use dist_tests::{Process, finish_all};
 
 /// Runs a `calls-*` scenario on these ranks, and panics unless each passes on `transport`.
 #[track_caller]
 fn check(mut ranks: Vec<Command>, scenario: &[&str], transport: &str) {
     let ranks: Vec<_> = ranks.iter_mut().map(|rank| Process::spawn(rank.args(scenario))).collect();
-    let mut ranks: Vec<_> = ranks.into_iter().map(Process::finish).collect();
+    let mut ranks = finish_all(ranks);
     // A rank that panicked is the cause of the others' errors.
     ranks.sort_by_key(|rank| rank.status.code() != Some(101));
     for rank in &ranks {

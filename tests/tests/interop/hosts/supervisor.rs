@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use dist_tests::hosts::Network;
+use dist_tests::joining::rank_vars;
 use dist_tests::{Finished, Process, distworld_path, rank_path};
 
 use crate::peers::need;
@@ -23,8 +24,8 @@ fn store(network: &Network) -> String {
 
 fn doctor(network: &Network, op_timeout: &str) -> [Finished; 3] {
     run_all(network, |host, distworld| {
-        distworld.arg("doctor").env("DIST_RANK", host.to_string()).env("DIST_WORLD", "3");
-        distworld.env("DIST_RENDEZVOUS", store(network)).env("DIST_OP_TIMEOUT", op_timeout)
+        distworld.arg("doctor").envs(rank_vars(host, 3, store(network)));
+        distworld.env("DIST_OP_TIMEOUT", op_timeout)
     })
 }
 
@@ -36,7 +37,7 @@ fn a_supervisor_on_each_host_makes_one_world() {
     for store in [&store(&network), folder.path().to_str().unwrap()] {
         let nodes = run_all(&network, |host, distworld| {
             distworld.args(["run", "-n", "2", "--nodes", "3", "--store", store, "--node-rank"]);
-            distworld.arg(host.to_string()).arg(rank_path()).arg("spawn-init").env("DIST_KEY", "k")
+            distworld.arg(host.to_string()).arg(rank_path()).arg("become-init").env("DIST_KEY", "k")
         });
         for (host, node) in nodes.iter().enumerate() {
             node.assert_success().assert_stdout(&format!("{}/6 sum 21 local 1", 2 * host + 1));

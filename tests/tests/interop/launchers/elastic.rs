@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use dist_tests::elastic::ready_pid;
+use dist_tests::shrink::ready_pid;
 use dist_tests::{Process, Signal, rank_path, send_signal};
 
 use super::launch;

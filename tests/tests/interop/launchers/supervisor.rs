@@ -33,7 +33,7 @@ fn a_pytorch_program_is_restarted() {
 /// `launcher` starts two tasks, and each is a supervisor of two ranks.
 #[track_caller]
 fn assert_one_world(launcher: &mut Command) {
-    launcher.arg(distworld_path()).args(["run", "-n", "2"]).arg(rank_path()).arg("spawn-init");
+    launcher.arg(distworld_path()).args(["run", "-n", "2"]).arg(rank_path()).arg("become-init");
     let job = run(launcher);
     assert_eq!(job.assert_success().stdout.matches("/4 sum 10 ").count(), 4, "{job}");
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use dist_tests::calls::Layout;
+use dist_tests::layout::Layout;
 use dist_tests::run;
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ fn compare(size: usize, lens: &[usize]) {
         .assert_success();
     let theirs: Vec<_> = (0..size).map(|rank| outputs(folder.path(), "mpi", rank)).collect();
 
-    for layout in Layout::ALL {
+    for layout in Layout::FOR_CALLS {
         layout.check(size, &["calls-replay", folder.path().to_str().unwrap()]);
         for (rank, theirs) in theirs.iter().enumerate() {
             let ours = outputs(folder.path(), "ours", rank);

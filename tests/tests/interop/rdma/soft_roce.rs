@@ -9,8 +9,11 @@ use std::time::Duration;
 use dist_comm::{Communicator, Op, Options, Transport};
 use dist_env::Backend;
 use dist_rdzv::{MemoryStore, StoreExchange};
-use dist_tests::joining::free_port;
-use dist_tests::{Finished, Process, Signal, command, eventually, rank, rank_path, run, skip};
+use dist_tests::joining::{free_port, rank_vars};
+use dist_tests::{
+    Finished, Process, Signal, command, eventually, finish_all, rank, rank_path, run, skip,
+    wait_all,
+};
 use tempfile::NamedTempFile;
 
 use crate::peers::{need, peer};
@@ -19,6 +22,8 @@ use crate::peers::{need, peer};
 const DEADLINE: Duration = Duration::from_secs(150);
 /// Empty, inline, a few messages, and more than all the buffers of a link.
 const LENGTHS: [&str; 4] = ["0", "9", "5003", "150001"];
+/// Many packets at each turn of the loop.
+const LOOP_LENGTH: &str = "25000";
 /// Every packet of a large transfer is full, at this many bytes.
 const MTU: u64 = 4096;
 
@@ -70,8 +75,7 @@ fn switched(size: usize, scenario: &str, args: &[&str]) -> Vec<Command> {
     let meeting = format!("tcp://127.0.0.1:{}", free_port());
     let one = |index: usize| {
         let mut rank = rank(scenario);
-        rank.args(args).env("DIST_BACKEND", "rdma").env("DIST_RENDEZVOUS", &meeting);
-        rank.env("DIST_RANK", index.to_string()).env("DIST_WORLD", size.to_string());
+        rank.args(args).env("DIST_BACKEND", "rdma").envs(rank_vars(index, size, &meeting));
         rank
     };
     (0..size).map(one).collect()
@@ -108,12 +112,8 @@ fn start(ranks: &mut [Command]) -> Vec<Process> {
     ranks.iter_mut().map(|rank| Process::spawn(rank).deadline(DEADLINE)).collect()
 }
 
-fn finish(ranks: Vec<Process>) -> Vec<Finished> {
-    ranks.into_iter().map(Process::finish).collect()
-}
-
 fn assert_right(mut ranks: Vec<Command>) -> Vec<Finished> {
-    let finished = finish(start(&mut ranks));
+    let finished = finish_all(start(&mut ranks));
     let report: String = finished.iter().map(Finished::to_string).collect();
     let is_right =
         |rank: &Finished| rank.status.success() && rank.stdout.contains("right over rdma");
@@ -122,14 +122,14 @@ fn assert_right(mut ranks: Vec<Command>) -> Vec<Finished> {
 }
 
 fn assert_all_fail(ranks: Vec<Process>, messages: &[&str]) {
-    for rank in finish(ranks) {
+    for rank in finish_all(ranks) {
         messages.iter().for_each(|message| _ = rank.assert_code(1).assert_stderr(message));
     }
 }
 
 fn start_reducing(ranks: &mut [Command]) -> Vec<Process> {
     let ranks = start(ranks);
-    ranks.iter().for_each(|rank| drop(rank.wait_for_line("ready over rdma")));
+    wait_all(&ranks, "ready over rdma");
     ranks
 }
 
@@ -196,7 +196,7 @@ fn a_slow_reader_gets_all_that_was_sent_before_an_exit() {
 #[test]
 fn a_killed_rank_is_named_by_all() {
     need!(guest());
-    let mut ranks = start_reducing(&mut switched(4, "rdma-until-failure", &[]));
+    let mut ranks = start_reducing(&mut switched(4, "backend-loop", &[LOOP_LENGTH]));
     ranks.remove(2).signal(Signal::KILL);
     assert_all_fail(ranks, &["error: rank 2 on ", " died"]);
 }
@@ -204,13 +204,13 @@ fn a_killed_rank_is_named_by_all() {
 #[test]
 fn a_device_that_fails_under_way_fails_the_call() {
     need!(guest());
-    let mut ranks = switched(2, "rdma-until-failure", &[]);
+    let mut ranks = switched(2, "backend-loop", &[LOOP_LENGTH]);
     ranks.iter_mut().for_each(|rank| _ = rank.env("DIST_RDMA_DEVICES", "rxe1"));
     let ranks = start_reducing(&mut ranks);
     let address =
         |verb| run(command("ip").args(["address", verb, "198.51.100.1/24", "dev", "cable1"]));
     address("delete").assert_success();
-    let finished = finish(ranks);
+    let finished = finish_all(ranks);
     address("add").assert_success();
     finished.iter().for_each(|rank| _ = rank.assert_code(1).assert_stderr("RDMA to it failed"));
 }
@@ -258,7 +258,7 @@ fn too_little_lockable_memory_is_explained() {
 #[ignore = "--full"]
 fn a_stopped_rank_is_named_by_all() {
     need!(guest());
-    let mut ranks = switched(3, "rdma-until-failure", &[]);
+    let mut ranks = switched(3, "backend-loop", &[LOOP_LENGTH]);
     ranks.iter_mut().for_each(|rank| _ = rank.env("DIST_PEER_TIMEOUT", "5"));
     let mut ranks = start_reducing(&mut ranks);
     let stopped = ranks.remove(1);
@@ -272,16 +272,18 @@ fn the_survivors_of_a_broken_ring_shrink_and_go_on() {
     need!(guest());
     let (mut ranks, _file) = cabled(ring(), "survive", &["3"]);
     let mut ranks = start(&mut ranks);
-    ranks.iter().for_each(|rank| drop(rank.wait_for_line("is ready")));
+    wait_all(&ranks, "is ready");
     ranks.remove(0).signal(Signal::KILL);
-    finish(ranks).iter().for_each(|rank| _ = rank.assert_success().assert_stdout("of [1, 2, 3]"));
+    finish_all(ranks)
+        .iter()
+        .for_each(|rank| _ = rank.assert_success().assert_stdout("of [1, 2, 3]"));
 }
 
 #[test]
 #[ignore = "--full"]
 fn parents_reach_the_children_that_they_spawn() {
     need!(guest());
-    for parent in finish(start(&mut switched(2, "family", &["1"]))) {
+    for parent in finish_all(start(&mut switched(2, "family", &["1"]))) {
         parent.assert_success().assert_stdout("parent of 1 over rdma");
     }
 }
@@ -292,7 +294,7 @@ fn random_programs_of_overlapping_calls_are_right() {
     need!(guest());
     let (on_a_ring, _file) = cabled(ring(), "calls-program", &["2"]);
     for mut ranks in [switched(3, "calls-program", &["1"]), on_a_ring] {
-        for rank in finish(start(&mut ranks)) {
+        for rank in finish_all(start(&mut ranks)) {
             rank.assert_success().assert_stdout("checked on rdma");
         }
     }

@@ -1,11 +1,11 @@
 //! Bounded memory, and containers that forbid a system call.
 
-use dist_tests::calls::{Layout, assert_checked};
+use dist_tests::layout::{Layout, assert_checked};
 use dist_tests::{command, distworld_path, distworld_run, rank_path, run};
 
 #[test]
 fn no_call_takes_32_mib_beyond_its_buffers() {
-    for (layout, ranks) in [(Layout::Shm, 4), (Layout::Tcp, 3), (Layout::Mixed, 3)] {
+    for (layout, ranks) in [(Layout::Shm, 4), (Layout::Tcp, 3), (Layout::UNEVEN, 3)] {
         println!("{layout:?}\n{}", layout.check(ranks, &["calls-memory"]).stdout);
     }
 }
@@ -42,11 +42,10 @@ fn a_limit_on_the_size_of_files_is_an_error_and_no_sigxfsz() {
     run(shell.env("DIST_BACKEND", "shm")).assert_code(1).assert_stderr("raise `ulimit -f`");
 }
 
+/// Nothing makes this call. It is the usual shortcut for large messages, and containers forbid it.
 #[test]
 fn shared_memory_works_without_process_vm_readv() {
-    for ranks in [&["0", "1"][..], &["1"]] {
-        let job = run(distworld_run(2).args(["calls-forbidden", "process_vm_readv"]).args(ranks));
-        assert_checked(&job, 2, "shm");
-        assert!(job.stderr.lines().count() <= 1, "{job}");
-    }
+    let job = run(distworld_run(2).args(["calls-forbidden", "process_vm_readv", "0", "1"]));
+    assert_checked(&job, 2, "shm");
+    assert_eq!(job.stderr, "");
 }

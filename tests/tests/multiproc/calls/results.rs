@@ -1,6 +1,6 @@
 //! Right results, to the bit, on every transport.
 
-use dist_tests::calls::Layout;
+use dist_tests::layout::Layout;
 use distworld::testing::World;
 use distworld::{Backend, Comm, Op};
 
@@ -16,12 +16,12 @@ fn tcp_gives_the_bits_of_a_single_process() {
 
 #[test]
 fn a_mix_gives_the_bits_of_a_single_process() {
-    [3, 6, 9].into_iter().for_each(|ranks| _ = Layout::Mixed.check(ranks, &["calls-bits"]));
+    [3, 6, 9].into_iter().for_each(|ranks| _ = Layout::UNEVEN.check(ranks, &["calls-bits"]));
 }
 
 #[test]
 fn buckets_give_the_bits_of_one_buffer() {
-    for layout in Layout::ALL {
+    for layout in Layout::FOR_CALLS {
         [3, 4, 7].into_iter().for_each(|ranks| _ = layout.check(ranks, &["calls-buckets"]));
     }
 }
@@ -33,7 +33,7 @@ fn random_programs_match_their_model() {
     let scenario: Vec<_> = ["calls-program"].into_iter().chain(seeds.split_whitespace()).collect();
     Layout::Shm.check(2, &scenario);
     Layout::Tcp.check(2, &scenario);
-    for layout in Layout::ALL {
+    for layout in Layout::FOR_CALLS {
         layout.check(5, &scenario);
     }
 }

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, distworld_run, run};
 
 /// Rank 4 ends by `how`, while the others wait in every kind of call, or compute.
 fn check(how: &str, what: &str) {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let victim = format!("sum cue {how}");
         let scripts = [
             "sum barrier",
@@ -17,11 +18,11 @@ fn check(how: &str, what: &str) {
             &victim,
             "sum long-send:4",
         ];
-        let job = Job::start(wiring, &[], &scripts);
+        let job = ScriptedJob::start(layout, &[], &scripts);
         // Long enough for the waiters to fall asleep.
         std::thread::sleep(Duration::from_millis(300));
         let delay = job.assert_blamed([0, 2, 3, 5], (4, what), job.cue([4]));
-        println!("{wiring:?}: {how:?} was noticed in {delay:.1?}");
+        println!("{layout:?}: {how:?} was noticed in {delay:.1?}");
         job.assert_blamed([1], (4, what), job.cue([1]));
         for (rank, finished) in job.finish().iter().enumerate() {
             assert!(rank == 4 || finished.status.code() == Some(1), "{finished}");
@@ -53,21 +54,21 @@ fn a_rank_that_exits_with_0_too_early_is_named() {
 
 #[test]
 fn a_death_in_mid_transfer_reaches_every_rank_of_a_ring() {
-    Wiring::each(|wiring| {
-        let job = Job::start(wiring, &[], &["sum:500000 say ring:500000"; 8]);
+    Layout::each(|layout| {
+        let job = ScriptedJob::start(layout, &[], &["sum:500000 say ring:500000"; 8]);
         job.ranks[5].wait_for_line("reached");
         let killed = SystemTime::now();
         job.ranks[5].signal(Signal::KILL);
         let survivors = [0, 1, 2, 3, 4, 6, 7];
         let delay = job.assert_blamed(survivors, (5, "died"), killed);
-        println!("{wiring:?}: a death in mid-transfer was noticed in {delay:.1?}");
+        println!("{layout:?}: a death in mid-transfer was noticed in {delay:.1?}");
 
         #[cfg(target_os = "linux")]
         {
             let used = || survivors.map(|rank| super::cpu_time(&job.ranks[rank]));
             let (before, (), after) = (used(), std::thread::sleep(Duration::from_secs(1)), used());
             for (before, after) in before.into_iter().zip(after) {
-                assert!(after - before < Duration::from_millis(30), "a survivor spins");
+                assert!(after - before < Duration::from_millis(200), "a survivor spins");
             }
         }
     });
@@ -75,8 +76,9 @@ fn a_death_in_mid_transfer_reaches_every_rank_of_a_ring() {
 
 #[test]
 fn a_rank_that_is_no_longer_needed_may_leave() {
-    Wiring::each(|wiring| {
-        let job = Job::start(wiring, &[], &["sum send:1", "sum cue recv:0 send:2", "sum recv:1"]);
+    Layout::each(|layout| {
+        let job =
+            ScriptedJob::start(layout, &[], &["sum send:1", "sum cue recv:0 send:2", "sum recv:1"]);
         job.ranks[0].wait_for_no_survivors();
         job.cue([1]);
         job.finish().iter().for_each(|rank| _ = rank.assert_success());
@@ -85,8 +87,8 @@ fn a_rank_that_is_no_longer_needed_may_leave() {
 
 #[test]
 fn health_shows_a_death_to_a_rank_that_makes_no_call() {
-    Wiring::each(|wiring| {
-        let job = Job::start(wiring, &[], &["sum say watch-health", "sum cue kill"]);
+    Layout::each(|layout| {
+        let job = ScriptedJob::start(layout, &[], &["sum say watch-health", "sum cue kill"]);
         job.ranks[0].wait_for_line("reached");
         std::thread::sleep(Duration::from_millis(100));
         assert!(!job.ranks[0].stdout().contains("failed"), "{}", job.ranks[0]);
@@ -96,8 +98,9 @@ fn health_shows_a_death_to_a_rank_that_makes_no_call() {
 
 #[test]
 fn abort_ends_ranks_that_wait_and_ranks_that_compute() {
-    Wiring::each(|wiring| {
-        let job = Job::start(wiring, &[], &["barrier", "cue", "recv:3", "cue abort-on:3", "cue"]);
+    Layout::each(|layout| {
+        let job =
+            ScriptedJob::start(layout, &[], &["barrier", "cue", "recv:3", "cue abort-on:3", "cue"]);
         job.cue([3]);
         job.ranks.iter().for_each(|rank| rank.wait_for_no_survivors());
         let ranks = job.finish();

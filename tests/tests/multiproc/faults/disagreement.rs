@@ -1,21 +1,28 @@
 //! Ranks make different calls.
 
-use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::ScriptedJob;
+use distworld::testing::World;
+use distworld::{Backend, ErrorKind, Op};
 
 const SUM: (&str, &str) = ("sum", "all_reduce(1000 x f32, sum)");
 
 /// Rank 2 takes the `odd` step, and the rest the `usual` one. Each comes with its call's text.
 fn check(usual: (&str, &str), odd: (&str, &str)) {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         // The last rank goes on computing, which must not keep the others from finding out.
         let [usual_script, odd_script] = [usual, odd].map(|(step, _)| format!("cue {step}"));
-        let job =
-            Job::start(wiring, &[], &[&usual_script, &usual_script, &odd_script, &usual_script]);
+        let job = ScriptedJob::start(
+            layout,
+            &[],
+            &[&usual_script, &usual_script, &odd_script, &usual_script],
+        );
         let delay = job.assert_blamed([0, 1], (2, "ranks disagree"), job.cue(0..3));
-        println!("{wiring:?}: {:?} against {:?} was noticed in {delay:.1?}", odd.0, usual.0);
+        println!("{layout:?}: {:?} against {:?} was noticed in {delay:.1?}", odd.0, usual.0);
         job.assert_blamed([3], (2, "ranks disagree"), job.cue([3]));
         for rank in 0..4 {
             let text = job.failure(rank).text;
+            assert!(text.contains("rank 2 on "), "{text}");
             for (_, call) in [usual, odd] {
                 assert!(
                     text.contains(&format!("called {call} at tests/src/bin/rank/faults.rs:")),
@@ -41,6 +48,8 @@ fn on_the_count() {
 fn on_the_type() {
     check(SUM, ("sum-i32", "all_reduce(1000 x i32, sum)"));
     check(SUM, ("sum-bf16", "all_reduce(1000 x bf16, sum)"));
+    // The same number of bytes.
+    check(("sum-bf16:16", "all_reduce(16 x bf16, sum)"), ("sum:8", "all_reduce(8 x f32, sum)"));
 }
 
 #[test]
@@ -64,14 +73,43 @@ fn on_the_order() {
 /// With all present, data of both calls really travels.
 #[test]
 fn no_rank_returns_from_a_call_that_another_contradicts() {
-    for (usual, odd) in [("sum", "max"), ("broadcast:0", "broadcast:2")] {
-        Wiring::each(|wiring| {
+    for (usual, odd) in [
+        ("sum", "max"),
+        ("max:1", "sum:1"),
+        ("sum:998", "sum"),
+        ("sum:100000", "sum"),
+        ("sum-i32:8", "sum:8"),
+        ("sum-bf16:16", "sum:8"),
+        ("broadcast:0", "broadcast:2"),
+    ] {
+        Layout::each(|layout| {
             let [usual, odd] = [usual, odd].map(|step| format!("cue {step} say"));
-            let job = Job::start(wiring, &[], &[&usual, &usual, &odd, &usual, &usual]);
+            let job = ScriptedJob::start(layout, &[], &[&usual, &usual, &odd, &usual, &usual]);
             job.assert_blamed([0, 1, 3, 4], (2, "ranks disagree"), job.cue(0..5));
+            let text = job.failure(2).text;
+            assert!(text.contains("ranks disagree") && text.contains("rank 2 on "), "{text}");
             for rank in job.finish() {
                 assert!(!rank.assert_code(1).stdout.contains("reached"), "{rank}");
             }
         });
+    }
+}
+
+#[test]
+fn a_failure_in_the_background_reaches_the_next_call() {
+    for backend in [Backend::Shm, Backend::Tcp] {
+        let errors = World::new(3).backend(backend).processes(|world| {
+            let len = if world.rank() == 1 { 5 } else { 6 };
+            drop(world.nonblocking().all_reduce(vec![1u8; len], Op::Sum));
+            let error = world.barrier().unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::Mismatch { .. }), "{error}");
+            error.to_string()
+        });
+        for error in errors.into_iter().map(Option::unwrap) {
+            assert!(
+                ["rank 1 on", "5 x u8", "6 x u8"].iter().all(|text| error.contains(text)),
+                "{error}"
+            );
+        }
     }
 }

@@ -5,6 +5,8 @@
 mod deaths;
 mod disagreement;
 #[cfg(target_os = "linux")]
+mod key;
+#[cfg(target_os = "linux")]
 mod patience;
 mod silence;
 #[cfg(target_os = "linux")]

@@ -2,20 +2,22 @@
 
 use std::time::{Duration, Instant};
 
-use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::ScriptedJob;
+use dist_tests::wait_all;
 
 use super::cpu_time;
 
 #[test]
 fn idling_and_computing_outlast_the_peer_timeout_on_under_a_hundredth_of_a_core() {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let waiters =
             ["sum say cue sum", "sum say barrier", "sum say request", "sum say recv:3 barrier"];
-        let idle = Job::start(wiring, &[("DIST_PEER_TIMEOUT", "2")], &[waiters[0]; 2]);
+        let idle = ScriptedJob::start(layout, &[("DIST_PEER_TIMEOUT", "2")], &[waiters[0]; 2]);
         let scripts = [waiters[1], waiters[2], waiters[3], "sum say cue send:2 barrier"];
-        let waiting = Job::start(wiring, &[("DIST_PEER_TIMEOUT", "2")], &scripts);
+        let waiting = ScriptedJob::start(layout, &[("DIST_PEER_TIMEOUT", "2")], &scripts);
         let ranks = || idle.ranks.iter().chain(&waiting.ranks);
-        ranks().for_each(|rank| drop(rank.wait_for_line("reached")));
+        wait_all(ranks(), "reached");
         // A wait begins by spinning.
         std::thread::sleep(Duration::from_millis(500));
 
@@ -23,7 +25,7 @@ fn idling_and_computing_outlast_the_peer_timeout_on_under_a_hundredth_of_a_core(
         std::thread::sleep(Duration::from_secs(7));
         let used = ranks().zip(before).map(|(rank, before)| cpu_time(rank) - before);
         let share = used.max().unwrap().div_duration_f64(start.elapsed());
-        println!("{wiring:?}: the busiest waiting rank used {:.2}% of a core", share * 100.0);
+        println!("{layout:?}: the busiest waiting rank used {:.2}% of a core", share * 100.0);
         assert!(share < 0.01, "a waiting rank used {share} of a core");
 
         for job in [idle, waiting] {

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, eventually, is_stopped};
 
-fn stop(job: &Job, rank: usize) -> SystemTime {
+fn stop(job: &ScriptedJob, rank: usize) -> SystemTime {
     let now = SystemTime::now();
     job.ranks[rank].signal(Signal::STOP);
     eventually("the rank has stopped", || is_stopped(job.ranks[rank].pid()));
@@ -14,11 +15,11 @@ fn stop(job: &Job, rank: usize) -> SystemTime {
 
 #[test]
 fn a_stopped_rank_is_named_and_is_out_when_it_resumes() {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let scripts = ["barrier", "recv:2", "cue barrier", "request", "watch-health", "barrier"];
-        let job = Job::start(wiring, &[("DIST_PEER_TIMEOUT", "3")], &scripts);
+        let job = ScriptedJob::start(layout, &[("DIST_PEER_TIMEOUT", "3")], &scripts);
         let delay = job.assert_blamed([0, 1, 3, 4, 5], (2, "was silent for 3.0s"), stop(&job, 2));
-        println!("{wiring:?}: a stopped rank was noticed in {delay:.1?}");
+        println!("{layout:?}: a stopped rank was noticed in {delay:.1?}");
         // Its last heartbeat may have come a while before it stopped.
         assert!(delay > Duration::from_secs(1), "it was given up after only {delay:?}");
 
@@ -31,9 +32,12 @@ fn a_stopped_rank_is_named_and_is_out_when_it_resumes() {
 
 #[test]
 fn a_rank_that_resumes_in_time_gets_right_sums() {
-    Wiring::each(|wiring| {
-        let job =
-            Job::start(wiring, &[], &[&*format!("cue {} cue", "sum:300000 sum:9 ".repeat(10)); 3]);
+    Layout::each(|layout| {
+        let job = ScriptedJob::start(
+            layout,
+            &[],
+            &[&*format!("cue {} cue", "sum:300000 sum:9 ".repeat(10)); 3],
+        );
         for pause in 0..6 {
             stop(&job, pause % 3);
             if pause == 0 {
@@ -48,9 +52,9 @@ fn a_rank_that_resumes_in_time_gets_right_sums() {
 
 #[test]
 fn suspending_the_whole_job_trips_no_timeout() {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let timeouts = [("DIST_PEER_TIMEOUT", "3"), ("DIST_OP_TIMEOUT", "5")];
-        let job = Job::start(wiring, &timeouts, &["sum", "sum", "cue sum", "sum"]);
+        let job = ScriptedJob::start(layout, &timeouts, &["sum", "sum", "cue sum", "sum"]);
         std::thread::sleep(Duration::from_millis(100));
         job.ranks.iter().for_each(|rank| rank.signal(Signal::STOP));
         std::thread::sleep(Duration::from_secs(7));

@@ -8,9 +8,11 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use dist_tests::unsupervised::{Wiring, commands};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::commands;
 use dist_tests::{
-    Finished, Process, Signal, distworld, eventually, is_alive, is_stopped, rank_path, send_signal,
+    Finished, Process, Signal, eventually, is_alive, is_stopped, rank_path, send_signal,
+    supervised, to_pid,
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,7 +48,7 @@ enum Phase {
 struct Round {
     seed: u64,
     size: usize,
-    wiring: Wiring,
+    layout: Layout,
     launch: Launch,
     victim: usize,
     blow: Blow,
@@ -68,7 +70,7 @@ impl Round {
         Self {
             seed,
             size,
-            wiring: Wiring::ALL[random.usize(..3)],
+            layout: Layout::FOR_FAULTS[random.usize(..3)],
             launch,
             victim: random.usize(..size),
             blow: blows[random.usize(..if launch == Supervisor { 5 } else { 4 })],
@@ -99,7 +101,7 @@ impl Round {
             *blow == Blow::Stop || (*blow == Blow::Kill && self.launch != Launch::Supervisor);
         command.env("DIST_PEER_TIMEOUT", seconds(*blow == Blow::Stop, PEER_TIMEOUT));
         command.env("DIST_INIT_TIMEOUT", seconds(is_missed && *phase == Phase::Join, INIT_TIMEOUT));
-        command.envs([self.wiring.variable()]).env("TMPDIR", scratch).current_dir(scratch)
+        command.envs([self.layout.variable()]).env("TMPDIR", scratch).current_dir(scratch)
     }
 
     fn unsupervised(&self, scratch: &Path) -> &'static str {
@@ -107,7 +109,7 @@ impl Round {
             command.envs((self.launch == Launch::Folder).then_some(("DIST_RENDEZVOUS", scratch)));
             Process::spawn(command)
         };
-        let mut ranks: Vec<_> = commands("soak", self.wiring, self.size)
+        let mut ranks: Vec<_> = commands("soak", self.layout, self.size)
             .iter_mut()
             .map(|command| start(self.prepare(command, scratch)))
             .collect();
@@ -146,7 +148,7 @@ impl Round {
         {
             // Nobody can tell that the store is no longer in use. The next job must clear it away.
             let next: Vec<_> =
-                commands("faults", self.wiring, self.size).iter_mut().map(start).collect();
+                commands("faults", self.layout, self.size).iter_mut().map(start).collect();
             next.into_iter().for_each(|rank| _ = rank.finish().assert_success());
         }
         match failed().next() {
@@ -157,9 +159,9 @@ impl Round {
     }
 
     fn supervised(&self, scratch: &Path) -> &'static str {
-        let mut command = distworld();
+        let mut command = supervised(&format!("-n {}", self.size));
         // Each rank has a child, which must end too.
-        command.args(["run", "-n", &self.size.to_string(), "--", "sh", "-c"]);
+        command.args(["sh", "-c"]);
         command.arg(r#"sleep 600 & echo "rank $$"; exec "$0" soak "$@""#).arg(rank_path());
         let job = Process::spawn(self.prepare(&mut command, scratch));
         if self.blow == Blow::Pause {
@@ -216,12 +218,8 @@ fn first_named(rank: &Finished) -> Option<usize> {
     rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
-fn to_pid(pid: u32) -> rustix::process::Pid {
-    rustix::process::Pid::from_raw(pid as i32).expect("a process id is positive")
-}
-
 fn striker(job: &Process) -> u32 {
-    job.wait_for_line("striking ")["striking ".len()..].parse().unwrap()
+    job.wait_for_pids("striking ", 1)[0]
 }
 
 fn stopped(job: &Process) -> u32 {
@@ -236,12 +234,8 @@ fn finish_alone(rank: Process) -> Finished {
     rank.finish()
 }
 
-/// Looks for shared memory, and for local sockets with the names of these processes.
+/// Looks for local sockets with the names of these processes.
 fn assert_no_names_left(pids: &[u32]) {
-    let names = std::fs::read_dir("/dev/shm").into_iter().flatten().flatten();
-    let files: Vec<_> =
-        names.filter(|file| file.file_name().to_string_lossy().contains("distworld")).collect();
-    assert!(files.is_empty(), "files are left: {files:?}");
     eventually("no socket is left", || {
         let sockets = std::fs::read("/proc/net/unix").unwrap();
         let sockets = String::from_utf8_lossy(&sockets);

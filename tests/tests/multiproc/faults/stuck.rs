@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use dist_tests::unsupervised::{Job, Wiring};
+use dist_tests::layout::Layout;
+use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, distworld, eventually, run};
 
 #[test]
 fn an_operation_timeout_lists_who_is_missing() {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let scripts = ["cue sum", "cue cue", "cue sum", "cue sum", "cue cue"];
-        let job = Job::start(wiring, &[("DIST_OP_TIMEOUT", "3")], &scripts);
+        let job = ScriptedJob::start(layout, &[("DIST_OP_TIMEOUT", "3")], &scripts);
         let delay = job.assert_blamed([0, 2, 3], (1, "timed out after 3.0s"), job.cue(0..5));
         assert!(delay >= Duration::from_secs(3), "it timed out after only {delay:?}");
         let text = job.failure(0).text;
@@ -20,17 +21,21 @@ fn an_operation_timeout_lists_who_is_missing() {
 
 #[test]
 fn an_operation_timeout_names_the_sender_that_a_receive_waits_for() {
-    Wiring::each(|wiring| {
-        let job = Job::start(wiring, &[("DIST_OP_TIMEOUT", "0.5")], &["cue recv:2", "cue", "cue"]);
+    Layout::each(|layout| {
+        let job = ScriptedJob::start(
+            layout,
+            &[("DIST_OP_TIMEOUT", "0.5")],
+            &["cue recv:2", "cue", "cue"],
+        );
         job.assert_blamed([0], (2, "timed out"), job.cue([0]));
     });
 }
 
 #[test]
 fn where_shows_every_rank_and_disturbs_none() {
-    Wiring::each(|wiring| {
+    Layout::each(|layout| {
         let scripts = ["sum sum", "sum sum", "sum cue send:4 sum", "sum sum", "sum recv:2 sum"];
-        let job = Job::start(wiring, &[], &scripts);
+        let job = ScriptedJob::start(layout, &[], &scripts);
         let shows = |lines: &[&str]| {
             eventually(&format!("the report has {lines:?}"), || {
                 let report = run(distworld().args(["where", &job.ranks[1].pid().to_string()]));

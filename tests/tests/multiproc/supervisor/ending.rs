@@ -1,6 +1,6 @@
 //! However a job ends, nothing of it is left.
 
-use dist_tests::{Process, Signal, distworld, eventually, is_alive, run, send_signal};
+use dist_tests::{Process, Signal, eventually, is_alive, run, send_signal, supervised, to_pid};
 
 use super::{ready, report, scenario, script};
 
@@ -39,8 +39,7 @@ fn nothing_survives_a_killed_supervisor() {
     let job = Process::spawn(command.env("TMPDIR", folder.path()).current_dir(folder.path()));
     let pids = ready(&job, 6);
     // The whole group, as a scheduler or a shell's `kill -9 %1` would.
-    let group = rustix::process::Pid::from_raw(job.pid() as i32).unwrap();
-    rustix::process::kill_process_group(group, Signal::KILL).unwrap();
+    rustix::process::kill_process_group(to_pid(job.pid()), Signal::KILL).unwrap();
     job.wait_for_no_survivors();
     eventually("the ranks' children end", || !pids.iter().any(|&pid| is_alive(pid)));
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
@@ -62,7 +61,7 @@ fn the_guardian_does_not_share_the_supervisors_name() {
 
 #[test]
 fn a_rank_that_ignores_sigterm_is_killed_after_the_grace_period() {
-    let job = Process::spawn(&mut scenario("-n 2 --grace 1", "spawn-signals"));
+    let job = Process::spawn(&mut scenario("-n 2 --grace 1", "supervised-signals"));
     let pids = ready(&job, 2);
     send_signal(pids[0], Signal::KILL);
     assert_gone_at_exit(&job, &pids);
@@ -116,7 +115,7 @@ fn a_rank_that_succeeds_early_ends_nobody() {
 
 #[test]
 fn a_missing_program_is_named() {
-    let job = Process::spawn(distworld().args(["run", "-n", "2", "--", "/no/such program"]));
+    let job = Process::spawn(supervised("-n 2").arg("/no/such program"));
     assert_gone_at_exit(&job, &[]);
     job.finish().assert_code(1).assert_stderr("cannot start /no/such program as rank 0");
 }
@@ -141,7 +140,7 @@ fn a_failed_spawn_leaves_no_earlier_rank() {
 
 #[test]
 fn a_restart_starts_a_fresh_generation() {
-    let body = r#""$0" spawn-init || exit
+    let body = r#""$0" become-init || exit
         echo generation $TORCHELASTIC_RESTART_COUNT $DIST_KEY
         [ $TORCHELASTIC_RESTART_COUNT = 2 ] || exit 9"#;
     let job = run(&mut script("-n 2 --max-restarts 5", body));

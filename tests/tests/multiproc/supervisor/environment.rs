@@ -42,7 +42,7 @@ fn each_job_gets_its_own_secret_and_name() {
 
 #[test]
 fn a_rank_with_another_secret_cannot_join() {
-    let body = r#"[ $DIST_RANK = 0 ] || DIST_KEY=guess; exec "$0" spawn-init"#;
+    let body = r#"[ $DIST_RANK = 0 ] || DIST_KEY=guess; exec "$0" become-init"#;
     run(script("-n 2", body).env("DIST_INIT_TIMEOUT", "5"))
         .assert_failure()
         .assert_stderr("DIST_KEY");
@@ -101,8 +101,8 @@ fn arguments_reach_the_program_untouched() {
     use std::os::unix::ffi::OsStrExt;
     let raw = std::ffi::OsStr::from_bytes(b"caf\xe9 $HOME");
     let mut command = distworld();
-    command.args(["run", "-n", "1"]).arg(rank_path()).args(["spawn-bootstrap", "-n", "--", ""]);
-    let shown = r#"args ["spawn-bootstrap", "-n", "--", "", "caf\xE9 $HOME"]"#;
+    command.args(["run", "-n", "1"]).arg(rank_path()).args(["become-bootstrap", "-n", "--", ""]);
+    let shown = r#"args ["become-bootstrap", "-n", "--", "", "caf\xE9 $HOME"]"#;
     run(command.arg(raw)).assert_success().assert_stdout(shown);
 }
 
@@ -125,7 +125,7 @@ fn binding_gives_each_rank_its_own_cpus() {
 fn many_ranks_fit_in_1024_descriptors() {
     let folder = tempfile::tempdir().unwrap();
     let line =
-        r#"ulimit -n 1024; exec "$0" run -n 256 --prefix-output --log-dir . "$1" spawn-init"#;
+        r#"ulimit -n 1024; exec "$0" run -n 256 --prefix-output --log-dir . "$1" become-init"#;
     let mut shell = command("sh");
     shell.args(["-c", line]).arg(distworld_path()).arg(rank_path()).current_dir(folder.path());
     let job = dist_tests::Process::spawn(&mut shell).deadline(std::time::Duration::from_secs(240));
@@ -142,6 +142,6 @@ fn too_few_descriptors_are_reported_before_any_rank_starts() {
 #[test]
 fn ranks_can_meet_in_a_folder() {
     let folder = tempfile::tempdir().unwrap();
-    let job = run(scenario("-n 3", "spawn-init").env("DIST_RENDEZVOUS", folder.path()));
+    let job = run(scenario("-n 3", "become-init").env("DIST_RENDEZVOUS", folder.path()));
     assert_eq!(job.assert_success().stdout.matches("/3 sum 6 ").count(), 3);
 }

@@ -13,13 +13,12 @@ mod whereabouts;
 
 use std::process::Command;
 
-use dist_tests::{Finished, Process, distworld, rank_path};
+use dist_tests::{Finished, Process, rank_path, supervised};
 
 /// `distworld run FLAGS -- sh -c SCRIPT`, where the script's `$0` is the rank program.
 fn script(flags: &str, script: &str) -> Command {
-    let mut command = distworld();
-    command.arg("run").args(flags.split_whitespace());
-    command.args(["--", "sh", "-c", script]).arg(rank_path());
+    let mut command = supervised(flags);
+    command.args(["sh", "-c", script]).arg(rank_path());
     command
 }
 
@@ -31,8 +30,7 @@ fn scenario(flags: &str, scenario: &str) -> Command {
 /// Waits for `count` lines of `ready PID`.
 #[track_caller]
 fn ready(job: &Process, count: usize) -> Vec<u32> {
-    let lines = job.wait_for_lines("ready ", count);
-    lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+    job.wait_for_pids("ready ", count)
 }
 
 /// The supervisor's last report.

@@ -26,7 +26,7 @@ fn unequal_nodes_meet_at_a_port_and_form_one_world() {
     let store = format!("127.0.0.1:{}", dist_tests::joining::free_port());
     let [second, first] = [(1, 1), (0, 2)].map(|(index, ranks)| {
         let flags = format!("-n {ranks} --nodes 2 --node-rank {index} --store {store} --job-id j");
-        Process::spawn(script(&flags, r#"exec "$0" spawn-init"#).env("DIST_KEY", "shared"))
+        Process::spawn(script(&flags, r#"exec "$0" become-init"#).env("DIST_KEY", "shared"))
     });
     let line = |rank, local| {
         format!("{rank}/3 sum 6 local {local} device Some({local}) seed 0 job Some(\"j\")")
@@ -38,7 +38,8 @@ fn unequal_nodes_meet_at_a_port_and_form_one_world() {
 #[test]
 fn every_node_reports_the_same_root_cause() {
     let folder = folder();
-    for node in start(&folder, &[2, 2], "", r#"RUST_BACKTRACE=0 exec "$0" spawn-fault panic"#) {
+    for node in start(&folder, &[2, 2], "", r#"RUST_BACKTRACE=0 exec "$0" supervised-fault panic"#)
+    {
         let node = node.finish();
         let report = report(node.assert_code(101));
         assert!(report.starts_with("rank 2 (pid ") && report.contains("node 1"), "{node}");
@@ -49,7 +50,7 @@ fn every_node_reports_the_same_root_cause() {
 #[test]
 fn a_failure_on_one_node_restarts_all() {
     let body = r#"case $TORCHELASTIC_RESTART_COUNT$DIST_RANK in
-        01) exit 5;; 0*) exec sleep 1000;; *) exec "$0" spawn-init;; esac"#;
+        01) exit 5;; 0*) exec sleep 1000;; *) exec "$0" become-init;; esac"#;
     let folder = folder();
     for node in start(&folder, &[1, 1, 1], "--max-restarts 1", body) {
         node.finish().assert_success().assert_stdout("/3 sum 6").assert_stderr("restart 1 of 1");
@@ -59,7 +60,7 @@ fn a_failure_on_one_node_restarts_all() {
 #[test]
 fn a_signal_for_one_node_ends_all() {
     // A rank that waits for the signalled one fails before its own supervisor hears of the signal.
-    for body in [r#"exec "$0" idle"#, r#"exec "$0" spawn-stuck"#] {
+    for body in [r#"exec "$0" idle"#, r#"exec "$0" supervised-stuck"#] {
         let folder = folder();
         let nodes = start(&folder, &[1, 1], "--max-restarts 1", body);
         nodes.iter().for_each(|node| _ = ready(node, 1));
@@ -96,7 +97,7 @@ fn a_node_that_never_comes_is_named() {
 fn nested(inner: &str) -> Command {
     let mut command = distworld();
     command.args(["run", "-n", "2"]).arg(distworld_path()).arg("run").args(inner.split(' '));
-    command.arg(rank_path()).arg("spawn-init");
+    command.arg(rank_path()).arg("become-init");
     command
 }
 

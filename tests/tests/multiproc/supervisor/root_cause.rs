@@ -6,7 +6,7 @@ use super::{ready, report, scenario, script};
 
 #[track_caller]
 fn check(fault: &str, code: i32, fate: &str) -> Finished {
-    let mut command = scenario("-n 4", &format!("spawn-fault {fault}"));
+    let mut command = scenario("-n 4", &format!("supervised-fault {fault}"));
     if fault == "stop" {
         command.env("DIST_PEER_TIMEOUT", "5");
     }

@@ -6,7 +6,7 @@ use super::{ready, report, scenario, script};
 
 #[test]
 fn warnings_reach_every_rank_and_end_nothing() {
-    let job = Process::spawn(&mut scenario("-n 3 --grace 0", "spawn-signals SIGUSR2"));
+    let job = Process::spawn(&mut scenario("-n 3 --grace 0", "supervised-signals SIGUSR2"));
     ready(&job, 3);
     job.signal(Signal::USR1);
     job.wait_for_lines("got SIGUSR1", 3);
@@ -21,7 +21,7 @@ fn ranks_that_handle_a_signal_get_it_once_and_can_succeed() {
         [(Signal::INT, "SIGINT"), (Signal::TERM, "SIGTERM"), (Signal::HUP, "SIGHUP")]
     {
         let job =
-            Process::spawn(&mut scenario("-n 2 --grace 50", &format!("spawn-signals {name}")));
+            Process::spawn(&mut scenario("-n 2 --grace 50", &format!("supervised-signals {name}")));
         ready(&job, 2);
         job.signal(signal);
         let job = job.finish();
@@ -50,7 +50,7 @@ fn a_loss_that_the_job_survived_is_not_the_cause_of_an_interrupt() {
 
 #[test]
 fn a_failure_stays_the_cause_when_a_signal_follows_it() {
-    let job = Process::spawn(&mut scenario("-n 2 --grace 600", "spawn-signals SIGHUP"));
+    let job = Process::spawn(&mut scenario("-n 2 --grace 600", "supervised-signals SIGHUP"));
     dist_tests::send_signal(ready(&job, 2)[0], Signal::KILL);
     job.wait_for_line("got SIGTERM");
     job.signal(Signal::HUP);
@@ -59,7 +59,7 @@ fn a_failure_stays_the_cause_when_a_signal_follows_it() {
 
 #[test]
 fn a_second_interrupt_skips_the_grace_period() {
-    let job = Process::spawn(&mut scenario("-n 2 --grace 600", "spawn-signals"));
+    let job = Process::spawn(&mut scenario("-n 2 --grace 600", "supervised-signals"));
     ready(&job, 2);
     job.signal(Signal::INT);
     job.wait_for_lines("got SIGINT", 2);
@@ -70,7 +70,7 @@ fn a_second_interrupt_skips_the_grace_period() {
 
 #[test]
 fn suspending_the_supervisor_suspends_the_ranks() {
-    let job = Process::spawn(&mut scenario("-n 2", "spawn-signals SIGUSR1"));
+    let job = Process::spawn(&mut scenario("-n 2", "supervised-signals SIGUSR1"));
     let mut pids = ready(&job, 2);
     pids.push(job.pid());
     job.signal(Signal::TSTP);
@@ -84,7 +84,7 @@ fn suspending_the_supervisor_suspends_the_ranks() {
 fn under_nohup_a_hangup_is_ignored() {
     let mut nohup = command("nohup");
     nohup.arg(distworld_path()).args(["run", "-n", "1", "--grace", "0"]).arg(rank_path());
-    let job = Process::spawn(nohup.args(["spawn-signals", "SIGUSR1"]));
+    let job = Process::spawn(nohup.args(["supervised-signals", "SIGUSR1"]));
     ready(&job, 1);
     job.signal(Signal::HUP);
     job.signal(Signal::USR1);
@@ -94,7 +94,7 @@ fn under_nohup_a_hangup_is_ignored() {
 #[test]
 #[cfg(target_os = "linux")]
 fn the_supervisor_sleeps_while_ranks_run() {
-    let job = Process::spawn(&mut scenario("-n 3 --prefix-output", "spawn-stuck"));
+    let job = Process::spawn(&mut scenario("-n 3 --prefix-output", "supervised-stuck"));
     ready(&job, 3);
     let wakeups = || -> Vec<String> {
         let threads = std::fs::read_dir(format!("/proc/{}/task", job.pid())).unwrap();

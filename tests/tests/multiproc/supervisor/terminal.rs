@@ -23,7 +23,7 @@ fn in_terminal(line: &str, scenario: &[&str]) -> (Process, File) {
 
 #[test]
 fn only_rank_zero_reads_the_terminal() {
-    let (job, mut keyboard) = in_terminal(r#"exec "$@""#, &["spawn-terminal"]);
+    let (job, mut keyboard) = in_terminal(r#"exec "$@""#, &["supervised-terminal"]);
     job.wait_for_line("rank 0: terminal input true, errors true");
     job.wait_for_line("rank 1 read None");
     keyboard.write_all(b"hello\n").unwrap();
@@ -32,13 +32,13 @@ fn only_rank_zero_reads_the_terminal() {
 
 #[test]
 fn a_job_in_the_background_leaves_the_keyboard_alone() {
-    let (job, _keyboard) = in_terminal(r#"set -m; "$@" & wait $!"#, &["spawn-terminal"]);
+    let (job, _keyboard) = in_terminal(r#"set -m; "$@" & wait $!"#, &["supervised-terminal"]);
     job.finish().assert_success().assert_stdout("rank 0 read None");
 }
 
 #[test]
 fn ctrl_z_and_ctrl_c_reach_every_rank_once() {
-    let (job, mut keyboard) = in_terminal(r#"exec "$@""#, &["spawn-signals", "SIGUSR1"]);
+    let (job, mut keyboard) = in_terminal(r#"exec "$@""#, &["supervised-signals", "SIGUSR1"]);
     let pids = [ready(&job, 2), vec![job.pid()]].concat();
     keyboard.write_all(b"\x1a").unwrap();
     eventually("all are stopped", || pids.iter().all(|&pid| is_stopped(pid)));

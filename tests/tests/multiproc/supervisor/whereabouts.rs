@@ -19,7 +19,7 @@ fn assert_shows(pid: u32, text: &str) {
 
 #[test]
 fn it_finds_the_ranks_below_a_supervisor() {
-    let job = Process::spawn(&mut scenario("-n 3", "spawn-stuck"));
+    let job = Process::spawn(&mut scenario("-n 3", "supervised-stuck"));
     ready(&job, 3);
     assert_shows(job.pid(), "ranks 0, 2 wait in barrier #1 at tests/src/bin/rank/");
 }
@@ -28,21 +28,21 @@ fn it_finds_the_ranks_below_a_supervisor() {
 fn it_passes_over_the_supervisors_own_world() {
     let mut command = distworld();
     command.args(["run", "-n", "2"]).arg(distworld_path()).args(["run", "-n", "2"]);
-    let job = Process::spawn(command.arg(rank_path()).arg("spawn-stuck"));
+    let job = Process::spawn(command.arg(rank_path()).arg("supervised-stuck"));
     ready(&job, 4);
     assert_shows(job.pid(), "ranks 0, 2, 3 wait in barrier");
 }
 
 #[test]
 fn a_rank_that_has_spawned_answers_for_its_own_world() {
-    let job = Process::spawn(&mut scenario("-n 3", "spawn-stuck parent"));
-    let root = job.wait_for_line("root ")[5..].parse().unwrap();
+    let job = Process::spawn(&mut scenario("-n 3", "supervised-stuck parent"));
+    let root = job.wait_for_pids("root ", 1)[0];
     assert_shows(root, "ranks 0, 2 wait in barrier");
 }
 
 #[test]
 fn ranks_that_cannot_answer_are_told_from_no_ranks() {
-    let job = Process::spawn(&mut scenario("-n 2", "spawn-stuck"));
+    let job = Process::spawn(&mut scenario("-n 2", "supervised-stuck"));
     let ranks = ready(&job, 2);
     job.signal(Signal::TSTP);
     eventually("the ranks are stopped", || ranks.iter().all(|&pid| is_stopped(pid)));

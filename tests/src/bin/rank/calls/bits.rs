@@ -5,8 +5,8 @@ use std::ops::{Add, Mul};
 
 use distworld::{Communicator, Element, Op, Order, Request, bf16, f16};
 
-use super::data::{PERIOD, assert_bits, pattern, tile, tree};
 use crate::Outcome;
+use crate::data::{PERIOD, assert_bits, pattern, tile, tree};
 
 /// Empty, fewer than the ranks, around a cache line and a page, and on to several ragged blocks.
 const LENGTHS: [usize; 11] = [0, 1, 2, 7, 9, 17, 513, 4099, 20_011, 65_537, 600_007];

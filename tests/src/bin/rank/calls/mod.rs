@@ -3,16 +3,15 @@
 //! Each ends by printing `checked on TRANSPORT`, so that a test knows what carried the data.
 
 mod bits;
-mod data;
 mod memory;
 mod program;
 mod replay;
 #[cfg(target_os = "linux")]
 mod seccomp;
 
-use dist_env::{Contract, Vars};
-use distworld::{Communicator, Config, Op, Order};
+use distworld::{Communicator, Op, Order};
 
+use crate::world::join;
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -28,21 +27,11 @@ pub const SCENARIOS: &[Scenario] = &[
     ("calls-huge", |_| on_world(memory::beyond_31_bits)),
 ];
 
-/// Joins and runs `body`. `PRETEND_HOSTS`, one digit a rank, makes hosts that need no root.
 fn on_world(body: impl FnOnce(&Communicator) -> Outcome) -> Outcome {
-    let (rank, hosts) = (own_rank()?, std::env::var("PRETEND_HOSTS").unwrap_or_default());
-    let host = hosts.as_bytes().get(rank).map_or(0, |&digit| digit.into());
-    let member = dist_spawn::attach_with(&Config::new(), &Vars::from_process(), |options| {
-        options.pretend_host(host)
-    })?;
-    let world = member.ok_or("this process is no rank")?.communicator;
+    let world = join()?;
     body(&world)?;
     println!("checked on {}", world.transport());
     Ok(())
-}
-
-fn own_rank() -> Result<usize, Box<dyn std::error::Error>> {
-    Ok(Contract::detect(&Vars::from_process())?.ok_or("this process is no rank")?.rank)
 }
 
 /// `calls-traffic CALL BYTES`: one call on a buffer of that size, and nothing else.
@@ -64,7 +53,7 @@ fn traffic(world: &Communicator, args: &[String]) -> Outcome {
 /// `calls-forbidden SYSTEM_CALL RANK...`: those ranks may not make that call, as in a container.
 #[cfg(target_os = "linux")]
 fn forbidden(args: &[String]) -> Outcome {
-    if args[1..].contains(&own_rank()?.to_string()) {
+    if args[1..].contains(&crate::world::contract()?.rank.to_string()) {
         seccomp::forbid(&args[0])?;
     }
     on_world(bits::buckets)

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use distworld::{ANY_SOURCE, Communicator, Op, Operator, Request, Result};
 
-use super::data::{assert_bits, pattern, random, tile, tree};
 use crate::Outcome;
+use crate::data::{assert_bits, pattern, random, tile, tree};
 
 const STEPS: usize = 150;
 const MOST_GROUPS: usize = 5;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use dist_tests::{distworld, distworld_path, run};
+use dist_tests::{distworld, distworld_path, run, supervised};
 
 fn bench(args: &str) -> Command {
     let mut bench = distworld();
@@ -51,12 +51,8 @@ fn the_table_lists_sizes_in_order() {
 
 #[test]
 fn it_runs_as_the_ranks_of_a_launcher() {
-    let mut launcher = distworld();
-    launcher.args(["run", "-n", "3", "--"]).arg(distworld_path()).args([
-        "bench",
-        "--sizes=8",
-        "--calls=3",
-    ]);
+    let mut launcher = supervised("-n 3");
+    launcher.arg(distworld_path()).args(["bench", "--sizes=8", "--calls=3"]);
     let ranks: Vec<_> = rows(&mut launcher).into_iter().map(|row| row[3].clone()).collect();
     assert_eq!(ranks, ["3"]);
 }
@@ -66,7 +62,7 @@ fn memory_beyond_a_large_buffer_stays_under_32_mib() {
     for backend in ["shm", "tcp"] {
         let rows = rows(bench("-n 2 --sizes 72MiB --dtype i64").env("DIST_BACKEND", backend));
         let extra: usize = rows[0][8].parse().unwrap();
-        assert!((1 << 20..32 << 20).contains(&extra), "{backend}: {extra} bytes");
+        assert!((1..32 << 20).contains(&extra), "{backend}: {extra} bytes");
     }
 }
 

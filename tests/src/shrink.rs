@@ -5,14 +5,7 @@ use crate::{Finished, Process};
 /// Waits until scenario `survive` has printed the pid of `rank`, and returns it.
 #[track_caller]
 pub fn ready_pid(process: &Process, rank: usize) -> u32 {
-    let line = process.wait_for_line(&format!("rank {rank} is ready"));
-    line.split_whitespace().last().and_then(|pid| pid.parse().ok()).expect("the line ends in a pid")
-}
-
-/// Waits until each of `ranks`, a process for each, is in the loop of scenario `survive`.
-#[track_caller]
-pub fn await_ready(ranks: &[Process]) {
-    ranks.iter().for_each(|rank| drop(rank.wait_for_line("is ready")));
+    process.wait_for_pids(&format!("rank {rank} is ready"), 1)[0]
 }
 
 /// Panics unless the job, or the rank, succeeded and `rank` ended in a world of just `survivors`.

@@ -27,7 +27,8 @@ pub fn send_signal(pid: u32, signal: Signal) {
         .unwrap_or_else(|error| panic!("cannot send {signal:?} to process {pid}: {error}"));
 }
 
-pub(crate) fn to_pid(pid: u32) -> Pid {
+/// A process id as rustix takes it.
+pub fn to_pid(pid: u32) -> Pid {
     Pid::from_raw(pid as i32).expect("a process id is positive")
 }
 

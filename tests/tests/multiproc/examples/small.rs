@@ -3,15 +3,15 @@
 use std::process::Command;
 
 use dist_tests::joining::assert_sums;
-use dist_tests::{Process, command, distworld, example_path, run};
+use dist_tests::{Process, command, example_path, run, supervised};
 
 fn example(name: &str) -> Command {
     command(example_path(name))
 }
 
 fn launched(ranks: &str, name: &str) -> Command {
-    let mut launcher = distworld();
-    launcher.args(["run", "-n", ranks, "--"]).arg(example_path(name));
+    let mut launcher = supervised(&format!("-n {ranks}"));
+    launcher.arg(example_path(name));
     launcher
 }
 
@@ -76,4 +76,10 @@ fn a_users_own_store_conforms_and_forms_worlds() {
         assert_sums(&outputs.collect::<String>(), size, 1);
     }
     run(example("own_store").arg(&file)).assert_success().assert_stdout("the store conforms");
+}
+
+#[test]
+fn the_workers_example_counts_primes() {
+    let job = run(example("workers").args(["100000", "-n", "3"]));
+    job.assert_success().assert_stdout("9592 primes below 100000");
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use dist_tests::{Finished, command, distworld, example_path, run};
+use dist_tests::{Finished, command, example_path, run, supervised};
 
 /// A run short enough for a debug build.
 const SHORT: [&str; 4] = ["--steps", "10", "--batch", "10"];
@@ -69,8 +69,7 @@ fn the_weights_survive_a_killed_rank_and_its_replacement() {
 
 #[test]
 fn a_launcher_gives_the_same_weights_as_self_spawn() {
-    let launched =
-        run(distworld().args(["run", "-n", "2", "--"]).arg(example_path("train")).args(SHORT));
+    let launched = run(supervised("-n 2").arg(example_path("train")).args(SHORT));
     assert_eq!(hash(&launched), hash(&run(&mut train(2))));
 }
 

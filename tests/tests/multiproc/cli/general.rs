@@ -33,8 +33,8 @@ fn one_variable_turns_logs_on() {
 
 #[test]
 fn the_supervisor_logs_its_ranks_and_never_the_key() {
-    let (mut by_run, mut by_itself) = (distworld_run(2), rank("spawn-launch"));
-    for command in [by_run.arg("spawn-launch"), &mut by_itself] {
+    let (mut by_run, mut by_itself) = (distworld_run(2), rank("become-launch"));
+    for command in [by_run.arg("become-launch"), &mut by_itself] {
         command.args(["ranks=2", "fail"]).envs([("DIST_LOG", "debug"), ("DIST_KEY", "hunter2")]);
         let job = run(command);
         job.assert_code(1).assert_stderr("starting the ranks job_id=");
@@ -42,11 +42,4 @@ fn the_supervisor_logs_its_ranks_and_never_the_key() {
         job.assert_stderr("a rank blames a peer witness=0 culprit=1");
         assert!(!job.stderr.contains("hunter2"), "{job}");
     }
-}
-
-#[test]
-fn env_shows_what_is_set_even_if_that_is_faulty() {
-    let job = run(distworld().arg("env").env("DIST_PEER_TIMEOUT", "soon"));
-    job.assert_code(1).assert_stdout("Set:\n  DIST_PEER_TIMEOUT=\"soon\"");
-    job.assert_stderr("DIST_PEER_TIMEOUT");
 }
