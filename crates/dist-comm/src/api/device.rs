@@ -54,6 +54,16 @@ impl Communicator {
         })
     }
 
+    /// Sends `bytes` in the background. It is no error if `peer` has left, and any other error fails
+    /// the communicator by itself.
+    pub(crate) fn post(&self, call: Call, bytes: Vec<u8>, peer: usize, tag: u32) {
+        let group = Arc::clone(self.group());
+        drop(self.start_owned(true, Arc::default(), async move {
+            let _ = group.send(&bytes, peer, tag, &call).await;
+            Ok(())
+        }));
+    }
+
     /// Starts to receive the next bytes that `peer` sends with `tag`.
     pub(crate) fn start_listening(&self, call: Call, peer: usize, tag: u32) -> Request<Vec<u8>> {
         let (group, cancel) = (Arc::clone(self.group()), Arc::default());

@@ -1,10 +1,13 @@
 //! The messages that the ranks of a device communicator send each other on its private host
 //! communicator. Nothing here blocks.
 
+use std::panic::Location;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Communicator, Request};
+use crate::call::{Call, Kind};
 use crate::error::ErrorKind;
 use crate::group::Cause;
 use crate::process::Departure;
@@ -14,27 +17,10 @@ pub(super) const NOTES: u32 = 0;
 /// The tag of those that confirm calls.
 pub(super) const VOUCHERS: u32 = 1;
 
-/// Sends that are under way.
-#[derive(Default)]
-pub(super) struct Outbox(Vec<Request<Vec<u8>>>);
-
-impl Outbox {
-    pub(super) fn send(
-        &mut self,
-        host: &Communicator,
-        peer: usize,
-        tag: u32,
-        value: &impl Serialize,
-    ) {
-        let bytes = postcard::to_stdvec(value).unwrap_or_default();
-        self.0.push(host.nonblocking().send(bytes, peer, tag));
-    }
-
-    /// Forgets those that are over. A peer that is gone shows where a rank listens to it, or has
-    /// failed the communicator.
-    pub(super) fn tidy(&mut self) {
-        self.0.extract_if(.., |send| send.test()).for_each(|send| drop(send.wait()));
-    }
+/// A peer that has left shows only where a rank listens to it.
+pub(super) fn send(host: &Communicator, peer: usize, tag: u32, value: &impl Serialize) {
+    let call = Call::unnumbered(Kind::Send, Location::caller());
+    host.post(call, postcard::to_stdvec(value).unwrap_or_default(), peer, tag);
 }
 
 /// What a receive from `peer` that is over has brought.

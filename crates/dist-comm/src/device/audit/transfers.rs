@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{ANY_SOURCE, Communicator, Request};
 use crate::call::{Call, ElementType, Kind};
-use crate::device::post::{self, Outbox};
+use crate::device::post;
 use crate::group::{Cause, Claim};
 
 /// How often to look for notes that no call of this rank's is waiting for.
@@ -32,7 +32,6 @@ pub(super) struct Audit {
     collectives: u64,
     /// Only the peers with which something is open.
     peers: BTreeMap<usize, Pairing>,
-    outbox: Outbox,
     looked_at: Option<Instant>,
 }
 
@@ -96,14 +95,13 @@ impl Audit {
         }
         for (&peer, pairing) in &mut self.peers {
             if !pairing.unsent.is_empty() {
-                self.outbox.send(host, peer, post::NOTES, &std::mem::take(&mut pairing.unsent));
+                post::send(host, peer, post::NOTES, &std::mem::take(&mut pairing.unsent));
             }
             if let Err(cause) = pairing.advance(host, peer, self.collectives) {
                 host.state().fail(cause);
             }
         }
         self.peers.retain(|_, pairing| !pairing.is_idle());
-        self.outbox.tidy();
     }
 
     fn look_for_stray_notes(&mut self, host: &Communicator) -> Option<usize> {

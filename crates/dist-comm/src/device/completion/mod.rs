@@ -17,7 +17,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use super::audit::Claimed;
-use super::post::{self, Outbox};
+use super::post;
 use crate::api::{ANY_SOURCE, Communicator, Request};
 use crate::call::{Call, Kind};
 use crate::group::Cause;
@@ -25,13 +25,12 @@ use crate::group::Cause;
 #[derive(Serialize, Deserialize)]
 enum Voucher {
     Collectives(u64),
-    Sends(transfers::Counts),
+    Transfers(transfers::Word),
 }
 
 pub(super) struct Completion {
     collectives: collectives::Ledger,
     transfers: transfers::Ledger,
-    outbox: Outbox,
     /// With its sender.
     arriving: Option<(usize, Request<Vec<u8>>)>,
 }
@@ -41,7 +40,6 @@ impl Completion {
         Self {
             collectives: collectives::Ledger::new(rank, size),
             transfers: transfers::Ledger::new(size),
-            outbox: Outbox::default(),
             arriving: None,
         }
     }
@@ -59,25 +57,26 @@ impl Completion {
     }
 
     /// Vouches for the calls up to the ticket `ran`, and returns the last of them that is confirmed.
-    pub(super) fn advance(&mut self, host: &Communicator, ran: u64) -> Result<u64, Cause> {
-        self.hear(host)?;
-        let mut tell = |peer, voucher| self.outbox.send(host, peer, post::VOUCHERS, &voucher);
+    ///
+    /// It also vouches for sends that are known to have arrived. So the caller must have found, since
+    /// it last called [`hear`](Self::hear), that nothing has failed here.
+    pub(super) fn vouch(&mut self, host: &Communicator, ran: u64) -> u64 {
+        let tell = |peer, voucher| post::send(host, peer, post::VOUCHERS, &voucher);
         let open = [
             self.collectives.advance(ran, |peer, count| tell(peer, Voucher::Collectives(count))),
-            self.transfers.advance(ran, |peer, counts| tell(peer, Voucher::Sends(counts))),
+            self.transfers.advance(ran, |peer, word| tell(peer, Voucher::Transfers(word))),
         ];
-        self.outbox.tidy();
-        Ok(open.into_iter().flatten().map(|oldest| oldest - 1).fold(ran, u64::min))
+        open.into_iter().flatten().map(|oldest| oldest - 1).fold(ran, u64::min)
     }
 
-    /// Lets go of the host's requests.
+    /// Lets go of the host's request.
     pub(super) fn stop(&mut self) {
-        (self.outbox, self.arriving) = Default::default();
+        self.arriving = None;
     }
 
     /// Listens only where the answer is certain to come, since a receive that outlasted the operation
     /// timeout would blame a peer that is only waiting for another.
-    fn hear(&mut self, host: &Communicator) -> Result<(), Cause> {
+    pub(super) fn hear(&mut self, host: &Communicator) -> Result<(), Cause> {
         loop {
             if self.arriving.is_none() {
                 let Some(peer) = self.find_sender(host) else { return Ok(()) };
@@ -89,15 +88,14 @@ impl Completion {
             };
             match post::read(heard, peer)? {
                 Voucher::Collectives(count) => self.collectives.hear(peer, count),
-                Voucher::Sends(counts) => self.transfers.hear(peer, counts),
+                Voucher::Transfers(word) => self.transfers.hear(peer, word),
             }
         }
     }
 
     /// A rank whose voucher has come, or that owes one and has gone.
     fn find_sender(&self, host: &Communicator) -> Option<usize> {
-        let mut debtors = self.collectives.debtors().chain(self.transfers.debtors()).peekable();
-        debtors.peek()?;
+        let mut debtors = self.collectives.debtors().chain(self.transfers.debtors());
         let come = host.try_probe(ANY_SOURCE, post::VOUCHERS).ok()?.map(|status| status.source);
         come.or_else(|| debtors.find(|&peer| host.state().roster.members[peer].has_departed()))
     }

@@ -5,12 +5,24 @@
 //! to depth `d` too. Stale bytes that come by way of one rank twice also come by a shorter way, so
 //! depth `size - 1` confirms a receive. A long exchange is thus confirmed in at most `size` steps on
 //! the host, and not in one for each call.
+//!
+//! A sender sees only whole groups end, and the rest of a group may wait for what the receiver does
+//! after its own wait. So a receiver says what has arrived. That has run, if the sender then finds
+//! that nothing has failed: no abort of its own can have come before the bytes.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::tickets::Tickets;
+
+/// What one end of a lane tells the other.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Word {
+    /// This many of the receives have run.
+    Arrived(u64),
+    Sound(Counts),
+}
 
 /// How many of the sends from one rank to another are sound to each depth. The last count holds for
 /// all greater depths.
@@ -39,6 +51,7 @@ impl Counts {
 #[derive(Default)]
 struct Lane {
     calls: Tickets,
+    arrived: u64,
     vouched: Counts,
 }
 
@@ -58,10 +71,15 @@ impl Ledger {
         lanes.entry(peer).or_default().calls.add(ticket);
     }
 
-    pub(super) fn hear(&mut self, peer: usize, counts: Counts) {
-        let lane = self.receives.entry(peer).or_default();
-        lane.calls.forget(counts.confirmed());
-        lane.vouched = counts;
+    pub(super) fn hear(&mut self, peer: usize, word: Word) {
+        match word {
+            Word::Arrived(count) => self.sends.entry(peer).or_default().arrived = count,
+            Word::Sound(counts) => {
+                let lane = self.receives.entry(peer).or_default();
+                lane.calls.forget(counts.confirmed());
+                lane.vouched = counts;
+            }
+        }
     }
 
     /// The ranks that have yet to vouch for a send.
@@ -70,22 +88,33 @@ impl Ledger {
     }
 
     /// This rank has run its calls up to the ticket `ran`. Returns the oldest that is not confirmed.
-    pub(super) fn advance(&mut self, ran: u64, mut tell: impl FnMut(usize, Counts)) -> Option<u64> {
+    pub(super) fn advance(&mut self, ran: u64, mut tell: impl FnMut(usize, Word)) -> Option<u64> {
+        for (&peer, lane) in &mut self.receives {
+            // Only once the last has been answered, so that few lie unread with an idle sender.
+            let arrived = lane.calls.count_through(ran);
+            if (lane.arrived..arrived).contains(&lane.vouched.at(0)) {
+                lane.arrived = arrived;
+                tell(peer, Word::Arrived(arrived));
+            }
+        }
         let open = || self.receives.values().filter(|lane| lane.calls.oldest().is_some());
         let depths = open().map(|lane| lane.vouched.0.len().max(1)).max().unwrap_or(0);
         // A send in the same call as a receive has another buffer, so that ticket is included.
         let behind = (0..depths.min(self.size - 1)).map(|depth| {
-            open().filter_map(|lane| lane.calls.after(lane.vouched.at(depth))).fold(ran, u64::min)
+            let unsound = open().filter_map(|lane| lane.calls.after(lane.vouched.at(depth)));
+            unsound.min().unwrap_or(u64::MAX)
         });
-        let sound_through: Vec<_> = std::iter::once(ran).chain(behind).collect();
+        let sound_through: Vec<_> = std::iter::once(u64::MAX).chain(behind).collect();
         for (&peer, lane) in self.sends.iter_mut().filter(|(_, lane)| lane.calls.oldest().is_some())
         {
-            let counts = sound_through.iter().map(|&ticket| lane.calls.count_through(ticket));
+            let sent = lane.calls.count_through(ran).max(lane.arrived);
+            let counts =
+                sound_through.iter().map(|&ticket| lane.calls.count_through(ticket).min(sent));
             let counts = Counts::new(counts.collect());
             if counts != lane.vouched {
                 lane.calls.forget(counts.confirmed());
                 lane.vouched = counts.clone();
-                tell(peer, counts);
+                tell(peer, Word::Sound(counts));
             }
         }
         open().filter_map(|lane| lane.calls.oldest()).min()
@@ -102,7 +131,12 @@ mod tests {
     type Transfer = (usize, usize);
 
     /// Each rank's oldest open ticket once nobody has more to say, and how many steps that took.
-    fn settle(transfers: &[Transfer], ran: &[u64]) -> (Vec<Option<u64>>, usize) {
+    /// A rank that `is_aborted` has stopped at `ran`, before any of its later sends arrived.
+    fn settle(
+        transfers: &[Transfer],
+        ran: &[u64],
+        is_aborted: impl Fn(usize) -> bool,
+    ) -> (Vec<Option<u64>>, usize) {
         let mut ranks: Vec<_> = ran.iter().map(|_| Ledger::new(ran.len())).collect();
         for (ticket, &(from, to)) in (1..).zip(transfers) {
             ranks[from].add(ticket, to, true);
@@ -112,13 +146,14 @@ mod tests {
         loop {
             let mut mail = Vec::new();
             let open = ranks.iter_mut().enumerate().map(|(from, ledger)| {
-                ledger.advance(ran[from], |to, counts| mail.push((from, to, counts)))
+                ledger.advance(ran[from], |to, word| mail.push((from, to, word)))
             });
             let open = open.collect();
             if mail.is_empty() {
                 return (open, steps);
             }
-            mail.into_iter().for_each(|(from, to, counts)| ranks[to].hear(from, counts));
+            mail.retain(|(_, to, word)| !(is_aborted(*to) && matches!(word, Word::Arrived(_))));
+            mail.into_iter().for_each(|(from, to, word)| ranks[to].hear(from, word));
             steps += 1;
         }
     }
@@ -149,9 +184,22 @@ mod tests {
             let size = ran.len();
             let pair = |&(from, ahead): &Transfer| (from % size, (from + 1 + ahead % (size - 1)) % size);
             let transfers: Vec<_> = picks.iter().map(pair).collect();
-            let (open, steps) = settle(&transfers, &ran);
-            prop_assert_eq!(open, first_stale(&transfers, &ran));
+            let (is_aborted, stale) = (|rank| ran[rank] < u64::MAX, first_stale(&transfers, &ran));
+            let (open, steps) = settle(&transfers, &ran, is_aborted);
+            prop_assert_eq!(&open, &stale);
             prop_assert!(steps <= size, "{} steps", steps);
+
+            // The same, if the sends after a living rank's last receive are in a group that never ends.
+            let last_receive = |rank| transfers.iter().rposition(|&(_, to)| to == rank);
+            let stop = |rank| last_receive(rank).map_or(0, |index| index as u64 + 1);
+            let held: Vec<_> =
+                (0..size).map(|rank| if is_aborted(rank) { ran[rank] } else { stop(rank) }).collect();
+            let (open, steps) = settle(&transfers, &held, is_aborted);
+            for rank in 0..size {
+                let has_run = |ticket: &u64| *ticket <= held[rank];
+                prop_assert_eq!(open[rank].filter(has_run), stale[rank].filter(has_run));
+            }
+            prop_assert!(steps <= size + 1, "{} steps", steps);
         }
     }
 }

@@ -115,10 +115,10 @@ impl Monitor {
         }
         self.audit.advance(&session.host);
         if self.trouble.is_none() && !self.backlog.is_empty() {
-            let found = self.follow(session).and_then(|()| match self.retire(session) {
-                Ok(()) => self.find_overdue(session, now),
+            let found = match self.completion.hear(&session.host) {
+                Ok(()) => self.follow(session).and_then(|()| self.find_overdue(session, now)),
                 Err(cause) => Ok(Some(cause)),
-            });
+            };
             match found {
                 Ok(cause) => drop(cause.map(|cause| group.fail(cause))),
                 Err(failure) => self.read(Notice::Trouble(failure), now),
@@ -149,7 +149,8 @@ impl Monitor {
         }
     }
 
-    /// Finds the calls that have now run here, and passed the audit, with nothing known to be wrong.
+    /// Finds the calls that have now run here, and passed the audit. Goes on to vouch and to retire only
+    /// if, after that, nothing is known to be wrong.
     fn follow(&mut self, session: &Session) -> Result<(), Failure> {
         session.gpu.make_current().map_err(blame_gpu)?;
         let mut ran = self.ran;
@@ -163,7 +164,8 @@ impl Monitor {
         match session.nccl.poll() {
             Some(Progress::Failed(failure)) => return Err(failure),
             Some(Progress::Ready | Progress::Pending) if session.failure().is_none() => {
-                self.ran = ran
+                self.ran = ran;
+                self.retire(session);
             }
             _ => {}
         }
@@ -174,8 +176,8 @@ impl Monitor {
         self.backlog.partition_point(|entry| entry.ticket <= ticket)
     }
 
-    fn retire(&mut self, session: &Session) -> Result<(), Cause> {
-        let confirmed = self.completion.advance(&session.host, self.ran)?;
+    fn retire(&mut self, session: &Session) {
+        let confirmed = self.completion.vouch(&session.host, self.ran);
         for entry in self.backlog.drain(..self.count_through(confirmed)) {
             session.retired.store(entry.ticket, Ordering::Release);
             // The receiver lives as long as this sender.
@@ -185,7 +187,6 @@ impl Monitor {
                 .chain(entry.end)
                 .for_each(|event| _ = self.recycler.send(event));
         }
-        Ok(())
     }
 
     /// The audit times out a call that a rank has not made. This is for one that all have made.
