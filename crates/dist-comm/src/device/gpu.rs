@@ -78,6 +78,8 @@ impl Gpu {
     ///
     /// # Safety
     /// It is a stream of this GPU's primary context, and is not destroyed while the result is in use.
+    /// cudarc may not order its work with that of other streams. So if it uses a cudarc buffer, the
+    /// caller orders that use with the work of the buffer's own stream, the buffer's drop included.
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Arc<CudaStream> {
         // SAFETY: the caller's promise. Dropping the wrapper leaves the stream alone.
         unsafe { self.context.wrap_borrowed_stream(stream.cast()) }
@@ -154,9 +156,10 @@ impl Gpu {
 /// `CudaContext::new` decides by itself whether to record events and wait for them.
 fn are_ordered(stream: &CudaStream, owner: &CudaStream) -> bool {
     let contexts = [stream.context(), owner.context()];
-    stream.cu_stream() == owner.cu_stream()
-        || Arc::ptr_eq(contexts[0], contexts[1])
-        || contexts.iter().all(|context| context.is_managing_stream_synchronization())
+    let [records, waits] = contexts.map(|context| context.is_managing_stream_synchronization());
+    // Every context has the same default stream, but a buffer's other streams go by its events.
+    Arc::ptr_eq(contexts[0], contexts[1])
+        || if waits { records } else { stream.cu_stream() == owner.cu_stream() }
 }
 
 impl fmt::Debug for Gpu {
