@@ -123,10 +123,10 @@ impl Session {
         self.monitor_until_the_end();
         self.end_nccl();
         self.has_nccl_ended.store(true, Ordering::Release);
+        self.free_scratch();
         while !self.is_closing.load(Ordering::Acquire) {
             std::thread::park();
         }
-        self.free_scratch();
         lock(&self.monitor).end_audit();
     }
 
@@ -176,12 +176,13 @@ impl Session {
 
     /// Folds may still be on a stream after an abort, and leaking is better than freeing under them.
     fn free_scratch(&self) {
-        let mut line = lock(&self.line);
-        let has_run = || line.last.as_ref().is_none_or(|last| last.try_is_complete() != Ok(false));
-        let is_unused = poll_for(self.patience(), has_run);
-        let scratch = line.scratch.take();
-        drop(line);
-        if !is_unused {
+        // No later call queues anything, and none should wait for the lock to learn that.
+        let (last, scratch) = {
+            let mut line = lock(&self.line);
+            (line.last.clone(), line.scratch.take())
+        };
+        let has_run = || last.as_ref().is_none_or(|last| last.try_is_complete() != Ok(false));
+        if !poll_for(self.patience(), has_run) {
             std::mem::forget(scratch);
         }
     }
