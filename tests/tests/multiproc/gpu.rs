@@ -204,6 +204,11 @@ fn drop_outlasts_no_ending_that_hangs() {
 }
 
 #[test]
+fn a_failed_communicator_frees_its_scratch_while_it_is_kept() {
+    job(1, &["linger"]).var(SCRIPT, "ncclAllReduce=return:3").run().assert_success();
+}
+
+#[test]
 fn a_lost_rank_is_named() {
     let cases = [("panic", "panicked"), ("stop", "was silent"), ("leave-unsent", "has exited")];
     each(&cases, |(how, text)| {

@@ -126,6 +126,11 @@ exports! {
         say("cuMemFree");
         0
     }
+    fn cuMemGetInfo_v2(free: Option<&mut usize>, total: Option<&mut usize>) {
+        const TOTAL: usize = 1 << 40;
+        put(total, TOTAL);
+        put(free, TOTAL - memory::allocated())
+    }
     fn cuMemAllocAsync(address: Option<&mut u64>, bytes: usize, _stream: usize) {
         put(address, memory::allocate(bytes))
     }

@@ -25,6 +25,10 @@ pub fn free(address: u64) {
     }
 }
 
+pub fn allocated() -> usize {
+    BLOCKS.lock().unwrap().values().map(Vec::len).sum()
+}
+
 pub fn access<T>(address: u64, bytes: usize, access: impl FnOnce(&mut [u8]) -> T) -> T {
     let mut blocks = BLOCKS.lock().unwrap();
     let span = blocks

@@ -24,6 +24,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("bits of 4 ranks", |m| m.passes(4, &["bits", m.effort])),
     ("calls in any order", |m| m.passes(3, &["any-order"])),
     ("calls that move data", |m| m.passes(3, &["moves"])),
+    ("calls in a pipeline", |m| [2, 3].into_iter().for_each(|size| m.passes(size, &["pipeline"]))),
     ("calls on several streams", |m| m.passes(2, &["streams"])),
     ("calls on the per-thread stream", |m| m.passes(2, &["per-thread"])),
     ("calls after a split", |m| m.passes(4, &["split"])),

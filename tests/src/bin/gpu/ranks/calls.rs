@@ -90,6 +90,53 @@ pub fn moves(me: &Rank) -> Result {
     Ok(())
 }
 
+/// Each stage waits after each call. It groups a send with a receive that the next stage feeds only
+/// after it has waited for that send.
+pub fn pipeline(me: &Rank) -> Result {
+    const BATCHES: usize = 4;
+    let Rank { gpus, stream, rank, size, .. } = me;
+    let (before, next) = (rank.checked_sub(1), Some(rank + 1).filter(|next| next < size));
+    let trade = |peer: Option<usize>, sent: Option<usize>, awaited: Option<usize>| -> Result {
+        let Some(peer) = peer else { return Ok(()) };
+        let (ours, mut theirs) = (stream.clone_htod(&[sent.unwrap_or(0)])?, stream.alloc_zeros(1)?);
+        let mut group = gpus.transfers(stream);
+        if sent.is_some() {
+            group = group.send(&ours, peer);
+        }
+        if awaited.is_some() {
+            group = group.recv(&mut theirs, peer);
+        }
+        group.submit()?;
+        assert_eq!(me.read::<usize>(&theirs)?, [awaited.unwrap_or(0)]);
+        Ok(())
+    };
+    let forward = |batch| (batch < BATCHES).then_some(100 + batch);
+    let backward = |batch| Some(200 + batch);
+
+    // NCCL holds a whole group back until both of its directions are connected.
+    for peer in [before, next] {
+        trade(peer, Some(1), Some(1))?;
+    }
+    // One batch goes there and back.
+    trade(before, None, Some(2))?;
+    trade(next, Some(2), Some(3))?;
+    trade(before, Some(3), None)?;
+
+    // One forward, one backward.
+    let ahead = size - 1 - rank;
+    for batch in 0..ahead {
+        trade(before, None, forward(batch))?;
+        trade(next, forward(batch), None)?;
+    }
+    trade(before, None, forward(ahead))?;
+    for batch in 0..BATCHES {
+        trade(next, forward(batch + ahead), backward(batch))?;
+        trade(before, None, forward(batch + ahead + 1))?;
+        trade(before, backward(batch), None)?;
+    }
+    Ok(())
+}
+
 /// Calls on several streams share the scratch, and their buffers go from stream to stream.
 pub fn streams(me: &Rank) -> Result {
     let (gpus, context) = (&me.gpus, me.stream.context());
@@ -240,6 +287,9 @@ pub fn refusals(me: &Rank) -> Result {
     assert_refused(gpus.recv(&mut four, 1 - rank, &foreign), text);
     assert_refused(gpus.gpu().fold(&stranger, &mut four, Op::Sum, stream), text);
     gpus.all_reduce(&mut stranger, Op::Sum, &stream.context().default_stream())?;
+    // The handles are equal, but no event would order the buffer's next use on `stream`.
+    let mut tracked = stream.context().default_stream().alloc_zeros::<i32>(4)?;
+    assert_refused(gpus.all_reduce(&mut tracked, Op::Sum, &foreign), text);
 
     let capturing = stream.context().new_stream()?;
     capturing.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;

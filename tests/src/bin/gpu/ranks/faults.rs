@@ -59,6 +59,17 @@ pub fn steps(me: &Rank) -> Result {
     Ok(())
 }
 
+/// Keeps a communicator that a script has made fail, until its scratch is free again.
+pub fn linger(me: &Rank) -> Result {
+    let free = || me.stream.context().mem_get_info().map(|(free, _)| free);
+    let before = free()?;
+    steps(me).expect_err("the steps should have failed");
+    while free()? <= before {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
+
 /// Rank 1 ends straight after its call, which rank 0 makes late.
 pub fn unwaited(me: Rank, how: &str) -> Result {
     let mut data = me.stream.clone_htod(&[1.0f32; 1000])?;
