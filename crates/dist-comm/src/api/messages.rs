@@ -56,7 +56,10 @@ impl Communicator {
     /// that swap data use [`send_recv`](Self::send_recv) or [`nonblocking`](Self::nonblocking) calls.
     #[track_caller]
     pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        self.block_on(self.caller().send(data, dest, tag))
+        match self.group().send_at_once(data, dest, tag) {
+            Some(()) => Ok(()),
+            None => self.block_on(self.caller().send(data, dest, tag)),
+        }
     }
 
     /// Receives a message into `buffer`. A message of another length or type is a mismatch; use
@@ -68,7 +71,11 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        self.block_on(self.caller().recv(buffer, source.into().0, tag.into().0))
+        let (source, tag) = (source.into().0, tag.into().0);
+        match self.group().receive_at_once(buffer, source, tag) {
+            Some(status) => Ok(status),
+            None => self.block_on(self.caller().recv(buffer, source, tag)),
+        }
     }
 
     /// Receives a message of any length.

@@ -2,6 +2,7 @@
 //!
 //! Invariant: a group that has failed stays failed, and keeps its first cause.
 
+mod at_once;
 mod cause;
 mod form;
 mod journal;

@@ -86,6 +86,28 @@ impl Courier {
         len <= self.window / 4 && self.spent + len + ENVELOPE_COST <= self.window
     }
 
+    /// Whether a new message would be the next to go.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.queued.is_empty() && !self.peer_has_closed
+    }
+
+    /// Spends the credit for a message of `len` bytes, if there is enough, and returns its frame.
+    #[inline]
+    pub(super) fn pay(
+        &mut self,
+        tag: u32,
+        element: ElementType,
+        len: usize,
+        window: usize,
+    ) -> Option<FrameKind> {
+        self.window = window;
+        self.is_affordable(len).then(|| {
+            self.spent += len + ENVELOPE_COST;
+            FrameKind::Message { tag, element, window: window as u32 }
+        })
+    }
+
     /// The next frame that is short, and that a peer may be waiting for.
     pub(super) fn next_urgent(&mut self) -> Option<Dispatch> {
         if let Some(id) = self.to_accept.pop_front() {
@@ -95,22 +117,18 @@ impl Courier {
             self.inquiry = Inquiry::Made;
             return Some((FrameKind::Inquiry, Source::EMPTY, None));
         }
-        let Some(len) = self.queued.front().map(|(_, letter)| letter.source.len()) else {
+        let Some(&(_, Letter { tag, element, ref source })) = self.queued.front() else {
             return self.is_refund_due().then_some((FrameKind::Refund, Source::EMPTY, None));
         };
-        if self.is_affordable(len) {
-            let (ticket, Letter { tag, element, source }) = self.queued.pop_front()?;
-            self.spent += len + ENVELOPE_COST;
-            return Some((
-                FrameKind::Message { tag, element, window: self.window as u32 },
-                source,
-                Some(ticket),
-            ));
+        let len = source.len();
+        if let Some(kind) = self.pay(tag, element, len, self.window) {
+            let (ticket, letter) = self.queued.pop_front()?;
+            return Some((kind, letter.source, Some(ticket)));
         }
         if self.offered.len() == MAX_OFFERS {
             return self.is_refund_due().then_some((FrameKind::Refund, Source::EMPTY, None));
         }
-        let (ticket, Letter { tag, element, source }) = self.queued.pop_front()?;
+        let (ticket, Letter { source, .. }) = self.queued.pop_front()?;
         while self.offered.contains_key(&self.next_offer) {
             self.next_offer = self.next_offer.wrapping_add(1);
         }

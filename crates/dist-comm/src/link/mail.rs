@@ -119,6 +119,12 @@ impl Mail {
         if self.outcomes.is_empty() { None } else { self.outcomes.remove(&ticket) }
     }
 
+    /// Whether no message and no receive waits on this communicator.
+    #[inline]
+    pub(super) fn is_empty(&self, context: ContextId) -> bool {
+        self.boxes.get(&context).is_none_or(|it| it.waiting.is_empty() && it.arrived.is_empty())
+    }
+
     pub(super) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
         self.boxes
             .get(&context)?

@@ -3,6 +3,7 @@
 //! Knows processes and contexts, never ranks. Nothing here waits: operations post transfers, and
 //! whichever thread pumps a link moves everybody's bytes.
 
+mod at_once;
 mod courier;
 mod frame;
 #[cfg(any(test, fuzzing))]

@@ -16,7 +16,7 @@ pub(super) struct Link {
     pub state: State,
     pub channels: Channels,
     pub writer: Writer,
-    reader: Reader,
+    pub reader: Reader,
 }
 
 pub(super) enum State {

@@ -80,6 +80,11 @@ impl Reader {
         Ok(false)
     }
 
+    #[inline]
+    pub(super) fn is_between_frames(&self) -> bool {
+        self.header_read == 0 && self.payload.is_none()
+    }
+
     fn read_header(&mut self, link: &mut Surroundings<'_>) -> Result<usize, Broken> {
         let read = link.wire.read(&mut self.header[self.header_read..])?;
         self.header_read += read;

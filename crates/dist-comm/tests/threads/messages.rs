@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use dist_comm::{ANY_SOURCE, ANY_TAG, Communicator, Error, ErrorKind};
+use dist_comm::{ANY_SOURCE, ANY_TAG, Communicator, Error, ErrorKind, Request};
 
 use crate::world::{Layout, everywhere, run};
 
@@ -40,6 +40,72 @@ fn messages_keep_their_order_for_each_sender_and_tag() {
             let (bytes, status) = world.recv_vec::<u8>(ANY_SOURCE, ANY_TAG).unwrap();
             assert!(bytes == pattern(next[status.source], len(next[status.source])));
             next[status.source] += 1;
+        }
+    });
+}
+
+#[test]
+fn blocking_and_nonblocking_calls_keep_one_order() {
+    // Inside a cache line, in one record, in several, and waiting at the sender.
+    let len = |index: usize| [0, 8, 1, 900, 8, 16_300, 8, 20_000, 3, 70_000][index * 7 % 10];
+    run(Layout::Shm, 2, move |world| {
+        let (calls, other) = (world.nonblocking(), world.duplicate().unwrap());
+        let (peer, mut requests) = (1 - world.rank(), Vec::new());
+        // Each sends a burst in turn, which is sometimes longer than the pipe and the credit.
+        for (round, burst) in (0..300).map(|round| (round, [1, 1, 2, 5, 1, 40][round % 6])) {
+            let indices = round..round + burst;
+            if round % 2 == world.rank() {
+                for index in indices {
+                    match index % 7 {
+                        0 => requests.push(calls.send(pattern(index, len(index)), peer, 1)),
+                        _ => world.send(&pattern(index, len(index)), peer, 1).unwrap(),
+                    }
+                }
+                other.send(&[round], peer, 1).unwrap();
+                continue;
+            }
+            let mut earlier = Vec::new();
+            for index in indices {
+                let mut buffer = vec![0; len(index)];
+                if index % 11 == 0 {
+                    earlier.push((index, calls.recv(buffer, peer, 1)));
+                } else {
+                    let status = world.recv(&mut buffer, peer, ANY_TAG).unwrap();
+                    assert_eq!((status.source, status.tag, status.count), (peer, 1, len(index)));
+                    assert!(buffer == pattern(index, len(index)), "message {index}");
+                }
+            }
+            let mut theirs = [0];
+            other.recv(&mut theirs, peer, 1).unwrap();
+            assert_eq!(theirs, [round]);
+            for (index, request) in earlier {
+                assert!(request.wait().unwrap().0 == pattern(index, len(index)), "message {index}");
+            }
+        }
+        Request::wait_all(requests).unwrap();
+    });
+}
+
+#[test]
+fn a_message_on_a_busy_link_must_fit_like_any_other() {
+    run(Layout::Shm, 2, |world| {
+        let peer = 1 - world.rank();
+        world.send_recv(&[0u32], peer, 0, &mut [0u32], peer, 0).unwrap();
+        if world.rank() == 0 {
+            world.send(&[1u32], 1, 1).unwrap();
+            world.send(&[2u32], 1, 2).unwrap();
+        }
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            let mut value = [0u32];
+            for tag in [2, 1] {
+                world.recv(&mut value, 0, tag).unwrap();
+                assert_eq!(value, [tag]);
+            }
+            world.send(&[3u32], 0, 3).unwrap();
+        } else {
+            let error = world.recv(&mut [0f32], 1, 3).unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::Mismatch { .. }), "{error}");
         }
     });
 }

@@ -110,7 +110,25 @@ impl<M: Shared> Rings<M> {
         written
     }
 
+    /// Whether so many bytes can be written now, as one record.
+    #[inline]
+    pub(crate) fn takes_whole(&mut self, len: usize) -> bool {
+        self.room_for(len) == len
+    }
+
     pub(crate) fn read(&mut self, into: &mut [u8]) -> Result<usize, Broken> {
+        let left = self.peek(into)?;
+        if left > into.len() {
+            self.taken += into.len();
+        } else if left > 0 {
+            self.finish_record(self.taken + left);
+        }
+        Ok(left.min(into.len()))
+    }
+
+    /// Fills a prefix of `into` and takes nothing. Returns how many bytes of the record are left.
+    #[inline]
+    pub(crate) fn peek(&self, into: &mut [u8]) -> Result<usize, Broken> {
         let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
         if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
             return Ok(0);
@@ -122,16 +140,29 @@ impl<M: Shared> Rings<M> {
         let place = self.place(self.incoming, self.read, len);
         let count = into.len().min(len - self.taken);
         // SAFETY: the Acquire load saw the record's number, so by the invariant its bytes are
-        // complete, and stay unchanged until the store below.
+        // complete, and stay unchanged until `finish_record`.
         unsafe { self.memory.get(place + self.taken, &mut into[..count]) };
-        self.taken += count;
-        if self.taken == len {
-            (self.read, self.taken) = (self.read.after(len), 0);
-            let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
-            self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
-            self.wake(self.incoming + WRITER_SLEEPS);
+        Ok(len - self.taken)
+    }
+
+    /// Reads the rest of a record, past the `peeked` bytes.
+    #[inline]
+    pub(crate) fn take_rest(&mut self, peeked: usize, into: &mut [u8]) {
+        self.taken += peeked;
+        if into.is_empty() {
+            self.finish_record(self.taken);
+        } else {
+            // Only a peer that rewrites a published record could make this fail.
+            let _ = self.read(into);
         }
-        Ok(count)
+    }
+
+    #[inline]
+    fn finish_record(&mut self, len: usize) {
+        (self.read, self.taken) = (self.read.after(len), 0);
+        let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
+        self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
+        self.wake(self.incoming + WRITER_SLEEPS);
     }
 
     pub(crate) fn has_leftovers(&self) -> bool {
