@@ -22,13 +22,13 @@ use crate::progress::{Task, Tasks, poll_once, until};
 pub struct Request<T> {
     task: Arc<Task>,
     slot: Arc<Slot<T>>,
-    is_cancelled: Arc<AtomicBool>,
     communicator: Communicator,
 }
 
 /// Where a task leaves its result, or the panic of the user's operator.
 struct Slot<T> {
     outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
+    is_cancelled: Arc<AtomicBool>,
     group: Arc<Group>,
     scoped: Option<Arc<Scoped>>,
 }
@@ -46,7 +46,12 @@ impl<T: Send> Request<T> {
         operation: impl Future<Output = Result<T>> + Send,
     ) -> Self {
         let group = communicator.group();
-        let slot = Arc::new(Slot { outcome: Mutex::new(None), group: Arc::clone(group), scoped });
+        let slot = Arc::new(Slot {
+            outcome: Mutex::new(None),
+            is_cancelled,
+            group: Arc::clone(group),
+            scoped,
+        });
         let destination = Arc::clone(&slot);
         let operation: Pin<Box<dyn Future<Output = ()> + Send + '_>> = Box::pin(async move {
             let mut operation = pin!(operation);
@@ -66,12 +71,12 @@ impl<T: Send> Request<T> {
             unsafe { std::mem::transmute(operation) };
         let task = Task::new(group.roster.context(), is_owed, operation);
         if let Some(scoped) = &slot.scoped {
-            scoped.add(&task, &is_cancelled);
+            scoped.add(&task, &slot.is_cancelled);
         }
         if let Err(cause) = Tasks::start(&group.roster.node, &task) {
             group.fail_with(ErrorKind::system("start the progress thread", cause));
         }
-        Self { task, slot, is_cancelled, communicator: communicator.clone() }
+        Self { task, slot, communicator: communicator.clone() }
     }
 }
 
@@ -119,7 +124,7 @@ impl<T> Request<T> {
     /// # Errors
     /// Those of the blocking call.
     pub fn cancel(self) -> Result<Option<T>> {
-        self.is_cancelled.store(true, Ordering::Relaxed);
+        self.slot.is_cancelled.store(true, Ordering::Relaxed);
         let is_receive = !self.task.is_owed;
         match self.wait() {
             Err(error) if is_receive && found_no_message(&error) => Ok(None),
@@ -150,13 +155,11 @@ impl<T> Drop for Request<T> {
         if self.slot.scoped.is_some() || self.task.is_owed {
             return;
         }
+        self.slot.is_cancelled.store(true, Ordering::Relaxed);
         if !self.task.is_done() {
-            self.is_cancelled.store(true, Ordering::Relaxed);
             // Now rather than soon, or it could take a message that is meant for the next receive.
             Tasks::nudge(&self.slot.group.roster.node, &self.task, true);
         }
-        lock(&self.slot.outcome)
-            .take_if(|it| matches!(it, Ok(Err(error)) if found_no_message(error)));
     }
 }
 
@@ -168,7 +171,7 @@ fn found_no_message(error: &Error) -> bool {
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
         if let Some(Ok(Err(error))) = lock(&self.outcome).take()
-            && !matches!(error.kind(), ErrorKind::Cancelled)
+            && !(self.is_cancelled.load(Ordering::Relaxed) && found_no_message(&error))
         {
             self.group.fail_with(error.kind().clone());
             if let Some(scoped) = &self.scoped {

@@ -147,9 +147,10 @@ impl Group {
         }
         // Under one lock, or a pending call that sees the failure would close the links first.
         let mut links = node.links();
-        let is_orderly = matches!(self.fail_here(ErrorKind::Closed), ErrorKind::Closed);
+        let is_orderly = self.failure.set(ErrorKind::Closed).is_ok();
         links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
         drop(links);
+        self.fail_here(ErrorKind::Closed);
         let entered = lock(&self.journal).entered;
         lock(&node.closed).insert(context, (*rank, entered));
         node.unregister(context);

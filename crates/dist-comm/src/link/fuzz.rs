@@ -67,7 +67,11 @@ pub fn link_frames(mut script: &[u8]) {
             3 => _ = links.stream_receive(&peer, route, call, sink(lend(len + 1), len + 1)),
             4 => {
                 let letter = Letter { tag, element, source: source(lend(len), len) };
-                sends.push((route.context, links.send(&peer, route, letter)));
+                let ticket = links.send(&peer, route, letter);
+                // One on a closed communicator is ended by its group.
+                if !links.office.closed.contains(&route.context) {
+                    sends.push((route.context, ticket));
+                }
             }
             5 => {
                 let filter = Filter { from: None, tag: (b & 2 == 0).then_some(tag) };

@@ -28,10 +28,13 @@ impl Links {
             self.office.mail.sever(ticket, (peer.id, Broken::Left));
         } else {
             let link = link_to(&mut self.links, peer);
-            if link.channel(route.context).courier.lacks_credit(letter.source.len()) {
+            let channel = link.channels.get(&route.context);
+            if channel.is_some_and(|channel| channel.courier.lacks_credit(letter.source.len())) {
                 link.pump(&mut self.office, false);
             }
-            link.channel(route.context).courier.post(ticket, letter, route.window);
+            if let Some(channel) = link.channel(route.context, &self.office) {
+                channel.courier.post(ticket, letter, route.window);
+            }
             link.flush(&mut self.office);
         }
         pace::news();
@@ -81,7 +84,9 @@ impl Links {
     /// Has `peer` say when it closes the communicator. Only the first call does anything.
     pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
         let link = link_to(&mut self.links, peer);
-        link.channel(context).courier.inquire();
+        if let Some(channel) = link.channel(context, &self.office) {
+            channel.courier.inquire();
+        }
         link.flush(&mut self.office);
     }
 
@@ -97,7 +102,9 @@ impl Links {
         pace::news();
         match self.links.get_mut(&delivery.arrival.envelope.from) {
             Some(link) => {
-                link.channel(context).courier.deliver(delivery, &mut self.office.mail);
+                if let Some(channel) = link.channel(context, &self.office) {
+                    channel.courier.deliver(delivery, &mut self.office.mail);
+                }
                 link.flush(&mut self.office);
             }
             // From this process itself.

@@ -235,7 +235,9 @@ impl Links {
         source: Source,
     ) -> u64 {
         let link = link_to(&mut self.links, peer);
-        let stream = &mut link.channel(route.context).stream;
+        let Some(Channel { stream, .. }) = link.channel(route.context, &self.office) else {
+            return u64::MAX;
+        };
         stream.begin(call, route.window);
         let end = stream.post_send(source);
         link.flush(&mut self.office);
@@ -250,7 +252,10 @@ impl Links {
         call: Fingerprint,
         sink: Sink,
     ) -> u64 {
-        let stream = &mut link_to(&mut self.links, peer).channel(route.context).stream;
+        let link = link_to(&mut self.links, peer);
+        let Some(Channel { stream, .. }) = link.channel(route.context, &self.office) else {
+            return u64::MAX;
+        };
         stream.begin(call, route.window);
         stream.post_receive(sink)
     }

@@ -1,6 +1,7 @@
 //! Everything between this process and one peer: a wire, opened when first needed, and a channel on
 //! it for each communicator.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::reader::{Reader, Surroundings};
@@ -33,11 +34,15 @@ impl Link {
         Self { peer, state: State::Unopened, channels, writer, reader }
     }
 
-    /// The channel of `context`, which is about to be given something to write.
-    pub(super) fn channel(&mut self, context: ContextId) -> &mut Channel {
-        let channel = self.channels.entry(context).or_default();
+    /// The channel of `context`, which is about to be given something to write. `None` if another
+    /// thread has just closed the communicator; the caller then waits, and finds that it has failed.
+    pub(super) fn channel(&mut self, context: ContextId, office: &Office) -> Option<&mut Channel> {
+        let channel = match self.channels.entry(context) {
+            Entry::Vacant(_) if office.closed.contains(&context) => return None,
+            entry => entry.or_default(),
+        };
         self.writer.mark_ready(context, channel);
-        channel
+        Some(channel)
     }
 
     /// Writes what it can.

@@ -171,8 +171,6 @@ fn admit(
             }
             Destination::Nowhere
         }
-        // From a receive that another thread was starting while the communicator closed.
-        FrameKind::Accept { .. } if channel.courier.peer_has_closed => Destination::Nowhere,
         FrameKind::Accept { id } => {
             channel.courier.on_accept(id)?;
             Destination::Nowhere
