@@ -59,13 +59,16 @@ fn survivors_keep_their_order_whoever_dies_in_whichever_call() {
 fn a_rank_that_left_or_closed_is_left_out() {
     everywhere(&[2, 4], |world| {
         let part = world.duplicate().unwrap();
+        let rest = world.split((world.rank() > 0).then_some(0), 0).unwrap();
         if world.rank() == 0 {
             part.close();
         } else {
             assert_eq!(survive(part, 1), Some((1..world.size()).collect()));
         }
         world.barrier().unwrap();
-        if world.rank() > 0 {
+        if let Some(rest) = rest {
+            // The next call fails the world, which would interrupt a rank that is still in the last.
+            rest.barrier().unwrap();
             let others = (1..world.size()).collect();
             assert_eq!(survive(world, 1), Some(others));
         }
