@@ -20,6 +20,9 @@
 //!     }
 //! });
 //! ```
+//!
+//! The feature `serde` adds collectives on serde values, `cuda` and `nccl` fill [`device`], and `rdma`
+//! adds experimental RDMA links.
 
 mod api;
 mod backend;

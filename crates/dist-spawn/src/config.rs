@@ -10,8 +10,9 @@ use crate::{Bind, Devices, Error, MAX_LOCAL_RANKS, output};
 
 /// How to start or join a world. The default is whatever the launcher started, or else one rank.
 ///
-/// A `DIST_*` variable overrides the setting of the same name. Faulty values are reported by the
-/// call that uses the config. The settings from [`bind`](Self::bind) on concern only our own
+/// A `DIST_*` variable overrides the matching setting, except that a device which
+/// [`devices`](Self::devices) names beats `DIST_DEVICE`. Faulty values are reported by the call that
+/// uses the config. The settings from [`bind`](Self::bind) on concern only our own
 /// supervisor, and are ignored under another launcher.
 #[derive(Clone, Default)]
 #[must_use]
@@ -61,7 +62,7 @@ impl Config {
         self
     }
 
-    /// The job's name. It cannot be empty, `.` or `..`, or hold a path separator.
+    /// The job's name: 1 to 200 bytes, with no `/`, `\` or control character, and not `.` or `..`.
     pub fn job_id(mut self, id: impl Into<String>) -> Self {
         self.job_id = Some(id.into());
         self

@@ -58,8 +58,9 @@ impl Comm {
         }
     }
 
-    /// This process's device, as an index among those that it can see. It follows the config,
-    /// or else the local rank and `CUDA_VISIBLE_DEVICES`; `None` if that variable hides them all.
+    /// This process's device, as an index among those that it can see. It is the one that the config
+    /// names, or else `DIST_DEVICE`, or else follows the local rank and `CUDA_VISIBLE_DEVICES`; `None`
+    /// if that variable hides them all.
     pub fn device(&self) -> Option<usize> {
         self.member.device
     }

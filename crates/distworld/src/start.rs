@@ -93,8 +93,8 @@ pub fn default_group() -> Option<Comm> {
     groups::find(Wanted { backend: Backend::Any, may_be_alone: true }).map(Comm::world)
 }
 
-/// Forms a group of one rank for each of `hosts`, with no launcher. It reads no variable, and the
-/// group is not cached: a process may have any number of them.
+/// Forms a group of one rank for each of `hosts`, with no launcher. It takes no setting from a
+/// variable, and the group is not cached: a process may have any number of them.
 ///
 /// A host is `HOST:PORT`, or several of those with commas between, as in a row of MLX's host file.
 /// The ranks meet at the first address of rank 0; under [`Backend::MlxRing`] each listens on all of

@@ -19,7 +19,7 @@ pub const ANY_TAG: TagFilter = TagFilter(None);
 
 /// Whom a receive listens to: a rank, or [`ANY_SOURCE`].
 ///
-/// An `Option` is none, so that a neighbour which does not exist is never taken for any rank:
+/// An `Option` is not accepted, so that a missing neighbour's `None` is never taken for any rank:
 ///
 /// ```compile_fail,E0277
 /// # let world = dist_comm::Communicator::alone();

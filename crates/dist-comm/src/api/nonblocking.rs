@@ -30,7 +30,7 @@ pub struct Nonblocking<'env> {
 /// What a nonblocking call writes to: a `Vec`, a boxed slice, a [`SharedBuffer`], a mutable reference
 /// to anything that lends a slice, or a type of your own.
 ///
-/// An array is none, since a forgotten `&mut` would have the call fill a copy:
+/// An array is not accepted, since a forgotten `&mut` would have the call fill a copy:
 ///
 /// ```compile_fail,E0277
 /// # let world = dist_comm::Communicator::alone();

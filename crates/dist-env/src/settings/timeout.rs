@@ -9,7 +9,7 @@ const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
 /// Parses a timeout: a bare number of seconds (`30`, `0.5`), or a time with units (`500ms`, `2m`).
 ///
 /// # Errors
-/// Unless it is above zero and at most a year, so adding it to an `Instant` cannot overflow.
+/// If it is malformed, not above zero, or over a year. So adding the result to an `Instant` cannot overflow.
 pub fn parse_timeout(text: &str) -> Result<Duration, ParseError> {
     let text = text.trim();
     let timeout = match text.parse::<f64>() {
