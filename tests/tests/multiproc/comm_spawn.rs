@@ -1,7 +1,7 @@
 //! A running world spawns another.
 
 use dist_tests::{
-    Finished, Process, Signal, command, distworld_run, eventually, is_alive, rank, rank_path, run,
+    Finished, Process, Signal, distworld_run, eventually, is_alive, rank, rank_path, run,
     send_signal,
 };
 
@@ -129,7 +129,7 @@ fn a_root_that_exits_leaves_no_orphan_and_says_so() {
 fn a_thousand_spawns_leak_nothing() {
     for (ranks, backend, times) in [("2", "shm", "1200"), ("2", "tcp", "100"), ("1", "shm", "100")]
     {
-        let mut job = command("sh");
+        let mut job = dist_tests::command("sh");
         job.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh"]).arg(dist_tests::distworld_path());
         job.args(["run", "-n", ranks, "--"]).arg(rank_path()).args(["family-churn", times]);
         let job = Process::spawn(job.env("DIST_BACKEND", backend));
