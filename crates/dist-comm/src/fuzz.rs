@@ -2,6 +2,7 @@
 
 pub use crate::control::fuzz::{greetings, signals};
 pub use crate::link::fuzz::{link_frames, pipe_records};
+pub use crate::process::fuzz::join_records;
 
 #[cfg(test)]
 mod tests {
@@ -24,6 +25,7 @@ mod tests {
         fn decoders_survive_noise(bytes in prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..300)) {
             super::greetings(&bytes);
             super::signals(&bytes);
+            super::join_records(&bytes);
             super::link_frames(&bytes);
             #[cfg(target_os = "linux")]
             super::pipe_records(&bytes);

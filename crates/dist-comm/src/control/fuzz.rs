@@ -49,7 +49,7 @@ pub fn greetings(bytes: &[u8]) {
     }
 }
 
-/// What a neighbour, a parent or a spawned child says, as far as the errors and reports that are worded from it.
+/// What a neighbour says, as far as the errors and reports that are worded from it.
 pub fn signals(bytes: &[u8]) {
     let ((roster, _lease), site) = (process::alone(Options::default()), Location::caller());
     let group = Group::form(roster, Call::unnumbered(Kind::Join, site), None).0;
@@ -82,7 +82,4 @@ pub fn signals(bytes: &[u8]) {
         Some(())
     });
     call();
-
-    let record = [&process::record::encode(&()), bytes].concat();
-    let _ = (process::Invitation::decode(&record), process::Reply::decode(&record));
 }

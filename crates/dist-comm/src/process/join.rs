@@ -28,7 +28,7 @@ use crate::rdma::{self, Fabric, Reach};
 use crate::{lock, sys};
 
 #[derive(Serialize, Deserialize)]
-struct Introduction {
+pub(super) struct Introduction {
     id: ProcessId,
     pid: u32,
     host_name: String,
@@ -46,7 +46,7 @@ struct Introduction {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Card {
+pub(super) struct Card {
     addresses: Vec<SocketAddr>,
     /// Why it cannot share memory with the first rank of its host.
     obstacle: Option<String>,
@@ -255,7 +255,11 @@ fn try_sharing(first_of_host: &Introduction) -> io::Result<()> {
     }
 }
 
-fn is_crowded(me: &Introduction, everyone: &[Introduction], parents: &[Arc<Member>]) -> bool {
+pub(super) fn is_crowded(
+    me: &Introduction,
+    everyone: &[Introduction],
+    parents: &[Arc<Member>],
+) -> bool {
     let overlaps =
         |other: &[u64]| me.cpus.is_empty() || me.cpus.iter().zip(other).any(|(a, b)| a & b != 0);
     let rivals =
@@ -265,7 +269,7 @@ fn is_crowded(me: &Introduction, everyone: &[Introduction], parents: &[Arc<Membe
 }
 
 /// Every rank reaches the same verdicts here, since all have the same records.
-fn enrol(
+pub(super) fn enrol(
     everyone: &[Introduction],
     cards: Vec<Card>,
     rank: usize,

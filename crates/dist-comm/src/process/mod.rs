@@ -1,13 +1,15 @@
 //! This process as a member of a job: how it joins, whom it knows, and how it leaves.
 
 mod addresses;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod invitation;
 mod join;
 mod lease;
 mod member;
 mod mlx_ring;
 mod node;
-pub(crate) mod record;
+mod record;
 mod roster;
 
 pub(crate) use invitation::{Invitation, Reply};

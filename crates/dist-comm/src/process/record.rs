@@ -21,7 +21,7 @@ const FORMAT: [u8; 8] = [
 pub(super) const OTHER_BUILD: &str =
     "another version of distworld, word size or byte order; run one build everywhere";
 
-pub(crate) fn encode(record: &impl Serialize) -> Vec<u8> {
+pub(super) fn encode(record: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(record, FORMAT.to_vec()).expect("our records have no part that can fail")
 }
 
