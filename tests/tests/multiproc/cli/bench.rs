@@ -62,7 +62,7 @@ fn memory_beyond_a_large_buffer_stays_under_32_mib() {
     for backend in ["shm", "tcp"] {
         let rows = rows(bench("-n 2 --sizes 72MiB --dtype i64").env("DIST_BACKEND", backend));
         let extra: usize = rows[0][8].parse().unwrap();
-        assert!((1..32 << 20).contains(&extra), "{backend}: {extra} bytes");
+        assert!((1 << 20..32 << 20).contains(&extra), "{backend}: {extra} bytes");
     }
 }
 

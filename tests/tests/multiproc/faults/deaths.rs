@@ -68,7 +68,8 @@ fn a_death_in_mid_transfer_reaches_every_rank_of_a_ring() {
             let used = || survivors.map(|rank| super::cpu_time(&job.ranks[rank]));
             let (before, (), after) = (used(), std::thread::sleep(Duration::from_secs(1)), used());
             for (before, after) in before.into_iter().zip(after) {
-                assert!(after - before < Duration::from_millis(200), "a survivor spins");
+                // If all layouts' survivors spun on 2 cores, each would get under 100 ms.
+                assert!(after - before < Duration::from_millis(30), "a survivor spins");
             }
         }
     });

@@ -234,8 +234,12 @@ fn finish_alone(rank: Process) -> Finished {
     rank.finish()
 }
 
-/// Looks for local sockets with the names of these processes.
+/// Looks for shared memory, and for local sockets with the names of these processes.
 fn assert_no_names_left(pids: &[u32]) {
+    let names = std::fs::read_dir("/dev/shm").into_iter().flatten().flatten();
+    let files: Vec<_> =
+        names.filter(|file| file.file_name().to_string_lossy().contains("distworld")).collect();
+    assert!(files.is_empty(), "files are left: {files:?}");
     eventually("no socket is left", || {
         let sockets = std::fs::read("/proc/net/unix").unwrap();
         let sockets = String::from_utf8_lossy(&sockets);
