@@ -21,7 +21,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         if refusal.is_some() && is_stopped(pid) {
             continue;
         }
-        match dist_comm::whereabouts(pid) {
+        match dist_comm::job_status(pid) {
             Ok(answer) => {
                 writeln!(std::io::stdout(), "{}", answer.trim_end())?;
                 return Ok(ExitCode::SUCCESS);

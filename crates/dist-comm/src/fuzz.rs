@@ -2,7 +2,7 @@
 
 pub use crate::control::fuzz::{greetings, signals};
 pub use crate::link::fuzz::{link_frames, pipe_records};
-pub use crate::process::fuzz::join_records;
+pub use crate::runtime::fuzz::join_records;
 
 #[cfg(test)]
 mod tests {

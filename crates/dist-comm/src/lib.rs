@@ -25,58 +25,37 @@
 //! adds experimental RDMA links.
 
 mod api;
+mod availability;
 mod backend;
-mod call;
 mod control;
 pub mod device;
-mod engine;
-mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod group;
-mod id;
 mod link;
-mod mlx_ring;
-mod options;
-mod plain;
-mod process;
 mod progress;
-mod rdma;
-mod recent;
 mod reduce;
-mod shards;
+mod runtime;
 mod sys;
+mod transport;
+mod types;
+mod util;
 
 #[doc(hidden)]
 pub use api::spawning;
 pub use api::{
     ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator,
-    OutputBuffer, Request, Root, ShardReducer, SharedBuffer, SourceFilter, StepAgreement,
-    TagFilter, Transport,
+    OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter,
+    StepAgreement, TagFilter, Transport,
 };
-pub use backend::{check_backend, is_available};
-pub use control::whereabouts;
-pub use error::{Error, ErrorKind, Party, Peer, Result};
-pub use group::Status;
+pub use availability::{check_backend, is_available};
+pub use control::job_status;
+pub use dist_env;
+pub use dist_rdzv;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use options::{Fault, Options, Order};
-pub use plain::Plain;
+pub use reduce::{Dtype, Element, Op, Order, Plain, vector_level};
+pub use runtime::Status;
 #[doc(hidden)]
-pub use rdma::probe as probe_rdma;
-pub use reduce::{Dtype, Element, Op, vector_level};
-pub use shards::{Samples, Shards};
-pub use {dist_env, dist_rdzv};
-
-/// Ignores poison. No user code runs under our locks, and closing must work while unwinding.
-#[inline]
-fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Tells the user on stderr, in one write. Unlike `eprintln!`, it never panics on a closed stream.
-fn notify(text: std::fmt::Arguments<'_>) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
-}
+pub use transport::rdma::probe as probe_rdma;
+pub use types::{Error, ErrorKind, Fault, Options, Party, Peer, Result};

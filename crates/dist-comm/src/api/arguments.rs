@@ -1,7 +1,7 @@
 //! Checks a collective's root, lengths and counts, and works out where its parts lie.
 
 use super::caller::Caller;
-use crate::engine::Parts;
+use crate::backend::Parts;
 
 /// Or why the call is refused.
 pub(super) type Checked<T> = Result<T, String>;

@@ -7,11 +7,10 @@ use std::sync::Arc;
 
 use super::Communicator;
 use super::caller::fingerprint_of;
-use crate::call::{Call, Kind};
-use crate::engine::{Collective, Portion};
-use crate::error::{ErrorKind, Result};
-use crate::plain::Plain;
+use crate::backend::{Collective, SegmentSlice};
+use crate::reduce::Plain;
 use crate::sys::Mapping;
+use crate::types::{Call, ErrorKind, Kind, Result};
 
 /// The smallest usual page, to which every mapping is aligned.
 const MAX_ALIGNMENT: usize = 4096;
@@ -19,7 +18,7 @@ const MAX_ALIGNMENT: usize = 4096;
 /// A slice from [`Communicator::allocate`]. It can be used wherever any slice can, and outlives its
 /// communicator.
 pub struct SharedBuffer<T> {
-    portion: Portion,
+    slice: SegmentSlice,
     len: usize,
     element: PhantomData<T>,
 }
@@ -49,23 +48,23 @@ impl Communicator {
             |bytes: &usize| *bytes <= isize::MAX as usize / 2 && align_of::<T>() <= MAX_ALIGNMENT;
         let bytes = len.checked_mul(size_of::<T>()).filter(fits);
         let mut shared = None;
-        let work = bytes.map(|len| Collective::Allocate { len, portion: &mut shared });
+        let work = bytes.map(|len| Collective::Allocate { len, slice: &mut shared });
         let refusal = || format!("no buffer can hold {len} elements of {} bytes", size_of::<T>());
         self.block_on(caller.perform(fingerprint, work.ok_or_else(refusal)))?;
         let private = || match Mapping::private(bytes.unwrap_or(0).max(1)) {
-            Ok(memory) => Ok(Portion { memory: Arc::new(memory), offset: 0 }),
+            Ok(memory) => Ok(SegmentSlice { memory: Arc::new(memory), offset: 0 }),
             Err(cause) => Err(ErrorKind::system("allocate a buffer", cause)),
         };
         let call = Call::unnumbered(Kind::Allocate, caller.site);
-        let portion =
-            shared.unwrap_or_else(private).map_err(|kind| self.group().error(kind, Some(call)))?;
-        Ok(SharedBuffer { portion, len, element: PhantomData })
+        let slice =
+            shared.unwrap_or_else(private).map_err(|kind| self.comm().error(kind, Some(call)))?;
+        Ok(SharedBuffer { slice, len, element: PhantomData })
     }
 }
 
 impl<T> SharedBuffer<T> {
     fn start(&self) -> *mut T {
-        self.portion.memory.at(self.portion.offset, self.len * size_of::<T>()).cast()
+        self.slice.memory.at(self.slice.offset, self.len * size_of::<T>()).cast()
     }
 }
 

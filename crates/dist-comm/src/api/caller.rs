@@ -5,18 +5,18 @@ use std::sync::atomic::AtomicBool;
 use super::Operator;
 use super::arguments::Checked;
 use super::operator::sealed::Resolved;
-use crate::call::{Call, ElementType, Fingerprint, Kind, Site};
-use crate::engine::{Collective, Parts};
-use crate::error::{Error, ErrorKind, Result};
-use crate::group::Group;
-use crate::mlx_ring::stand_in;
-use crate::options::Order;
-use crate::plain::{Plain, Writable, bytes_of, zeroed_vec};
+use crate::backend::mlx_ring::stand_in;
+use crate::backend::{Collective, Parts};
+use crate::reduce::{Order, Plain, Writable, bytes_of};
+use crate::runtime::CommState;
+use crate::types::{
+    Call, ElementType, Error, ErrorKind, Fingerprint, Kind, Result, Site, zeroed_vec,
+};
 
 /// One call by the user.
 #[derive(Clone, Copy)]
 pub(super) struct Caller<'a> {
-    pub group: &'a Group,
+    pub comm: &'a CommState,
     pub order: Order,
     pub site: Site,
     /// Set for a nonblocking call: whether its request has been cancelled.
@@ -29,11 +29,11 @@ pub(super) fn fingerprint_of<T: Plain>(kind: Kind) -> Fingerprint {
 
 impl Caller<'_> {
     pub(super) fn rank(&self) -> usize {
-        self.group.roster.rank
+        self.comm.group.rank
     }
 
     pub(super) fn size(&self) -> usize {
-        self.group.roster.size()
+        self.comm.group.size()
     }
 
     #[inline]
@@ -42,7 +42,7 @@ impl Caller<'_> {
         fingerprint: Fingerprint,
         work: Checked<Collective<'_>>,
     ) -> impl Future<Output = Result<()>> {
-        self.group.perform(fingerprint, self.site, work, self.background.is_some())
+        self.comm.perform(fingerprint, self.site, work, self.background.is_some())
     }
 
     /// For a length that a peer chose.
@@ -52,7 +52,7 @@ impl Caller<'_> {
 
     /// Fails the communicator between two steps of one call, since the other ranks go on to the next.
     pub(super) fn fail(&self, kind: Kind, cause: ErrorKind) -> Error {
-        self.group.error(self.group.fail_with(cause), Some(Call::unnumbered(kind, self.site)))
+        self.comm.error(self.comm.fail_with(cause), Some(Call::unnumbered(kind, self.site)))
     }
 
     pub(super) fn barrier(self) -> impl Future<Output = Result<()>> {
@@ -117,7 +117,7 @@ impl Caller<'_> {
         op: Resolved<'_>,
     ) -> Result<()> {
         let (fingerprint, work) = self.reduction(fingerprint, data, op, None);
-        self.group.perform_here(fingerprint, self.site, work)
+        self.comm.perform_here(fingerprint, self.site, work)
     }
 
     #[inline(always)]
@@ -131,7 +131,7 @@ impl Caller<'_> {
         let fingerprint = fingerprint.op(op, self.order);
         let fingerprint = root.map_or(fingerprint, |root| fingerprint.root(root));
         let reducer = reducer.or_else(|why| {
-            self.group.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
+            self.comm.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
         });
         let reducer = root.map_or(Ok(()), |root| self.check_root(root)).and(reducer);
         (fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))

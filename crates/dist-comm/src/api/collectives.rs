@@ -3,11 +3,9 @@
 use super::caller::fingerprint_of;
 use super::operator::resolve_built_in;
 use super::{Communicator, Operator};
-use crate::call::{Fingerprint, Kind};
-use crate::engine::Collective;
-use crate::error::Result;
-use crate::plain::{Plain, Writable};
-use crate::reduce::{Dtype, Op};
+use crate::backend::Collective;
+use crate::reduce::{Dtype, Op, Plain, Writable};
+use crate::types::{Fingerprint, Kind, Result};
 
 /// Reductions. By default they follow [`Order::Tree`](crate::Order::Tree), so their bits depend on
 /// the inputs alone.
@@ -104,7 +102,7 @@ impl Communicator {
     /// Returns once every rank has called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.group().perform_here(
+        self.comm().perform_here(
             Fingerprint::new(Kind::Barrier),
             self.caller().site,
             Ok(Collective::Barrier),

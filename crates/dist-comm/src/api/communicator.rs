@@ -9,12 +9,11 @@ use dist_env::Endpoint;
 use dist_rdzv::Exchange;
 
 use super::caller::Caller;
-use crate::call::{Call, Kind};
-use crate::error::{ErrorKind, Result};
-use crate::group::Group;
-use crate::options::{Options, Order};
-use crate::process::{self, Lease, Roster};
-use crate::{lock, progress};
+use crate::reduce::Order;
+use crate::runtime::{CommState, MembershipGuard};
+use crate::types::{Call, ErrorKind, Group, Kind, Options, Result};
+use crate::util::lock;
+use crate::{progress, runtime};
 
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
 ///
@@ -32,9 +31,9 @@ pub struct Communicator {
 }
 
 struct Handle {
-    group: Arc<Group>,
+    comm: Arc<CommState>,
     /// Gone once the communicator is closed.
-    lease: Mutex<Option<Arc<Lease>>>,
+    membership: Mutex<Option<Arc<MembershipGuard>>>,
 }
 
 /// What carries a communicator's data.
@@ -63,12 +62,17 @@ impl Communicator {
     #[track_caller]
     pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
-        let (roster, lease) = match (exchange.rank(), exchange.size()) {
-            (0, 1) => process::alone(options),
-            _ => process::join(exchange, options, deadline, None)?,
+        let (group, membership) = match (exchange.rank(), exchange.size()) {
+            (0, 1) => runtime::alone(options),
+            _ => runtime::join(exchange, options, deadline, None)?,
         };
         let call = Call::unnumbered(Kind::Join, Location::caller());
-        Self::form(roster, lease, call, Some(deadline.saturating_duration_since(Instant::now())))
+        Self::form(
+            group,
+            membership,
+            call,
+            Some(deadline.saturating_duration_since(Instant::now())),
+        )
     }
 
     /// Joins a ring whose other ranks may run MLX, as `rank`. `hosts` has each rank's addresses, as
@@ -84,49 +88,50 @@ impl Communicator {
     #[track_caller]
     pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
-        let (roster, lease) = process::join_mlx_ring(hosts, rank, options, deadline)?;
-        Self::form(roster, lease, Call::unnumbered(Kind::Join, Location::caller()), None)
+        let (group, membership) = runtime::join_mlx_ring(hosts, rank, options, deadline)?;
+        Self::form(group, membership, Call::unnumbered(Kind::Join, Location::caller()), None)
     }
 
     /// A world of one. It starts no thread and opens no socket.
     #[track_caller]
     pub fn alone() -> Self {
-        let (roster, lease) = process::alone(Options::default());
+        let (group, membership) = runtime::alone(Options::default());
         let call = Call::unnumbered(Kind::Join, Location::caller());
-        Self::form(roster, lease, call, None).expect("a world of one needs nothing that can fail")
+        Self::form(group, membership, call, None)
+            .expect("a world of one needs nothing that can fail")
     }
 
     pub(super) fn form(
-        roster: Roster,
-        lease: Arc<Lease>,
+        group: Group,
+        membership: Arc<MembershipGuard>,
         call: Call,
         limit: Option<Duration>,
     ) -> Result<Self> {
-        match Group::form(roster, call, limit) {
-            (group, Ok(())) => Ok(Self::new(group, lease)),
-            (group, Err(kind)) => {
-                let error = group.error(kind, Some(call));
-                group.close();
+        match CommState::form(group, call, limit) {
+            (comm, Ok(())) => Ok(Self::new(comm, membership)),
+            (comm, Err(kind)) => {
+                let error = comm.error(kind, Some(call));
+                comm.close();
                 Err(error)
             }
         }
     }
 
-    pub(super) fn new(group: Arc<Group>, lease: Arc<Lease>) -> Self {
-        let handle = Handle { group, lease: Mutex::new(Some(lease)) };
+    pub(super) fn new(comm: Arc<CommState>, membership: Arc<MembershipGuard>) -> Self {
+        let handle = Handle { comm, membership: Mutex::new(Some(membership)) };
         Self { handle: Arc::new(handle), order: Order::Tree }
     }
 
     /// This process's number, from 0 to `size() - 1`.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.group().roster.rank
+        self.comm().group.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.group().roster.size()
+        self.comm().group.size()
     }
 
     /// This rank's number among the communicator's ranks on its host.
@@ -140,13 +145,13 @@ impl Communicator {
     }
 
     pub(super) fn local_ranks(&self) -> impl Iterator<Item = usize> {
-        let Roster { members, node, .. } = &self.group().roster;
-        (0..members.len()).filter(|&rank| members[rank].host == node.me.host)
+        let Group { members, process, .. } = &self.comm().group;
+        (0..members.len()).filter(|&rank| members[rank].host == process.me.host)
     }
 
     /// The name of the host of `rank`, if there is such a rank.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
-        self.group().roster.members.get(rank).map(|member| &*member.host_name)
+        self.comm().group.members.get(rank).map(|member| &*member.host_name)
     }
 
     /// The rank that this communicator's `rank` has in `other`, if it is in both. Communicators of
@@ -164,20 +169,20 @@ impl Communicator {
         if rank == self.rank() {
             return Some(other.rank());
         }
-        other.group().rank_of(self.group().roster.members.get(rank)?.id)
+        other.comm().rank_of(self.comm().group.members.get(rank)?.id)
     }
 
     /// What carries this communicator's data.
     pub fn transport(&self) -> Transport {
-        let members = &self.group().roster.members;
+        let members = &self.comm().group.members;
         let mut hosts = std::collections::HashSet::new();
         if members.len() == 1 {
             Transport::None
-        } else if self.group().mlx_ring().is_some() {
+        } else if self.comm().mlx_ring().is_some() {
             Transport::MlxRing
         } else if members.iter().all(|member| member.shares_memory_with(&members[0])) {
             Transport::Shm
-        } else if crate::rdma::links_any(members) {
+        } else if crate::transport::rdma::links_any(members) {
             Transport::Rdma
         } else if members.iter().any(|member| member.shares_memory && !hosts.insert(member.host)) {
             Transport::Mixed
@@ -197,7 +202,7 @@ impl Communicator {
     /// # Errors
     /// The first cause, if it has failed or been closed.
     pub fn health(&self) -> Result<()> {
-        self.group().failure().map_or(Ok(()), |kind| Err(self.group().error(kind.clone(), None)))
+        self.comm().failure().map_or(Ok(()), |kind| Err(self.comm().error(kind.clone(), None)))
     }
 
     /// Closes the communicator on this rank, for every clone, without waiting for the other ranks.
@@ -210,46 +215,43 @@ impl Communicator {
 
     /// Ends every process of the job with exit status `code`. No destructor runs.
     pub fn abort(&self, code: i32) -> ! {
-        self.group().roster.node.abort(code)
+        self.comm().group.process.abort(code)
     }
 
     #[inline]
-    pub(super) fn group(&self) -> &Arc<Group> {
-        &self.handle.group
+    pub(super) fn comm(&self) -> &Arc<CommState> {
+        &self.handle.comm
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        lock(&self.handle.lease).is_none()
+        lock(&self.handle.membership).is_none()
     }
 
-    pub(super) fn lease(&self) -> Result<Arc<Lease>> {
-        lock(&self.handle.lease).clone().ok_or_else(|| self.group().error(ErrorKind::Closed, None))
+    pub(super) fn membership(&self) -> Result<Arc<MembershipGuard>> {
+        lock(&self.handle.membership)
+            .clone()
+            .ok_or_else(|| self.comm().error(ErrorKind::Closed, None))
     }
 
     #[inline]
     #[track_caller]
     pub(super) fn caller(&self) -> Caller<'_> {
-        Caller {
-            group: self.group(),
-            order: self.order,
-            site: Location::caller(),
-            background: None,
-        }
+        Caller { comm: self.comm(), order: self.order, site: Location::caller(), background: None }
     }
 
     #[inline]
     pub(super) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
-        progress::block_on(&self.group().roster.node, operation)
+        progress::block_on(&self.comm().group.process, operation)
     }
 }
 
 impl Handle {
     fn close(&self) {
-        let Some(lease) = lock(&self.lease).take() else { return };
-        let group = Arc::clone(&self.group);
+        let Some(membership) = lock(&self.membership).take() else { return };
+        let comm = Arc::clone(&self.comm);
         let close = move || {
-            group.close();
-            drop(lease);
+            comm.close();
+            drop(membership);
         };
         if progress::Task::is_current() {
             // An operator or a buffer owned the last handle, and closing waits for its task.

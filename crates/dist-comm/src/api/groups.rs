@@ -4,11 +4,8 @@ use std::sync::atomic::Ordering;
 
 use super::Communicator;
 use super::caller::Caller;
-use crate::call::{Call, Fingerprint, Kind};
-use crate::control::{Command, Fact};
-use crate::error::Result;
-use crate::group::Cause;
-use crate::id::{ContextId, Offshoot};
+use crate::control::{Command, Event};
+use crate::types::{Call, Cause, ContextId, Derived, Fingerprint, Kind, Result};
 
 /// The communicators along the axes of a grid of ranks, such as data x tensor.
 #[derive(Clone, Debug)]
@@ -104,7 +101,7 @@ impl Communicator {
             })
         };
         if let Some(reason) = refusal {
-            return Err(self.group().refuse(fingerprint, caller.site, reason));
+            return Err(self.comm().refuse(fingerprint, caller.site, reason));
         }
         let mut stride = self.size();
         let along = |&(name, len): &(&str, usize)| {
@@ -130,17 +127,19 @@ impl Communicator {
         colour: Option<usize>,
         key: usize,
     ) -> Result<Wishes> {
-        let (group, tint) = (self.group(), colour.unwrap_or(0) as u64);
-        let time = group.splits.fetch_add(1, Ordering::Relaxed);
-        let context = group.roster.context().offshoot(Offshoot::Part { colour: tint }, time);
+        let (comm, tint) = (self.comm(), colour.unwrap_or(0) as u64);
+        let time = comm.splits.fetch_add(1, Ordering::Relaxed);
+        let context = comm.group.context().derive(Derived::Part { colour: tint }, time);
         let own = [u64::from(colour.is_some()), tint, key as u64];
         let mut all = vec![[0; 3]; self.size()];
         self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None)).inspect_err(
             |error| {
                 // It may have succeeded on others of this colour, who would wait for this rank.
                 if colour.is_some() {
-                    let cause = Cause::Withdrew(group.roster.node.me.id, error.kind().to_string());
-                    group.roster.node.tell_control(Command::Announce(Fact::Failed(context, cause)));
+                    let cause = Cause::Withdrew(comm.group.process.me.id, error.kind().to_string());
+                    comm.group
+                        .process
+                        .tell_control(Command::Announce(Event::Failed(context, cause)));
                 }
             },
         )?;
@@ -151,9 +150,9 @@ impl Communicator {
     }
 
     pub(super) fn form_child(&self, Wishes { ranks, context, call }: Wishes) -> Result<Self> {
-        let parent = &self.group().roster;
-        let roster = parent.select(context, ranks);
-        Ok(Self::form(roster, self.lease()?, call, parent.node.options.op_timeout)?
+        let parent = &self.comm().group;
+        let group = parent.select(context, ranks);
+        Ok(Self::form(group, self.membership()?, call, parent.process.options.op_timeout)?
             .with_order(self.order))
     }
 }

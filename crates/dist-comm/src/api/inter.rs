@@ -8,11 +8,10 @@ use std::ops::Range;
 
 use super::caller::fingerprint_of;
 use super::{Communicator, Operator, SourceFilter, TagFilter};
-use crate::call::{Call, Fingerprint, Kind};
-use crate::engine::{Collective, Compound};
-use crate::error::{ErrorKind, Result};
-use crate::group::Status;
-use crate::plain::{Plain, Writable};
+use crate::backend::{Collective, Compound};
+use crate::reduce::{Plain, Writable};
+use crate::runtime::Status;
+use crate::types::{Call, ErrorKind, Fingerprint, Kind, Result};
 
 /// The root's neighbours drop a broadcast's data, in pieces of this many bytes.
 const BROADCAST_PIECE: usize = 4 << 20;
@@ -132,7 +131,7 @@ impl InterCommunicator {
         };
         let Some(root) = side.clone().nth(number) else {
             let reason = format!("there is no {name} rank {number} on a side of {}", side.len());
-            return Err(both.group().refuse(
+            return Err(both.comm().refuse(
                 fingerprint_of::<T>(Kind::Broadcast),
                 caller.site,
                 reason,
@@ -168,7 +167,7 @@ impl InterCommunicator {
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
         let both = &self.both;
         let [first, second] =
-            both.group().roster.sides().map(|side| op.resolve(both.order, side.len()));
+            both.comm().group.sides().map(|side| op.resolve(both.order, side.len()));
         let fingerprint =
             fingerprint_of::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
         let mut data = Writable::new(data);
@@ -195,7 +194,7 @@ impl InterCommunicator {
             let reason = "the ranks of one side passed different flags to merge".to_owned();
             return Err(self
                 .both
-                .group()
+                .comm()
                 .error(ErrorKind::InvalidArgument(reason), Some(wishes.call)));
         }
         self.both.form_child(wishes)
@@ -221,11 +220,11 @@ impl InterCommunicator {
     }
 
     fn local(&self) -> Range<usize> {
-        self.both.group().roster.local()
+        self.both.comm().group.local()
     }
 
     fn remote(&self) -> Range<usize> {
-        self.both.group().roster.remote()
+        self.both.comm().group.remote()
     }
 
     #[track_caller]
@@ -234,7 +233,7 @@ impl InterCommunicator {
         self.remote().nth(rank).ok_or_else(|| {
             let reason =
                 format!("there is no remote rank {rank} on a side of {}", self.remote_size());
-            self.both.group().error(ErrorKind::InvalidArgument(reason), Some(call))
+            self.both.comm().error(ErrorKind::InvalidArgument(reason), Some(call))
         })
     }
 

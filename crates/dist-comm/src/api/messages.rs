@@ -6,11 +6,10 @@ use std::task::Poll;
 
 use super::Communicator;
 use super::caller::Caller;
-use crate::call::{Call, Kind};
-use crate::error::Result;
-use crate::group::{Status, Wanted};
-use crate::plain::Plain;
 use crate::progress::{poll_once, until};
+use crate::reduce::Plain;
+use crate::runtime::{Status, Wanted};
+use crate::types::{Call, Kind, Result};
 
 /// Receives from whichever rank sends first.
 pub const ANY_SOURCE: SourceFilter = SourceFilter(None);
@@ -56,7 +55,7 @@ impl Communicator {
     /// that swap data use [`send_recv`](Self::send_recv) or [`nonblocking`](Self::nonblocking) calls.
     #[track_caller]
     pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        match self.group().send_at_once(data, dest, tag) {
+        match self.comm().send_at_once(data, dest, tag) {
             Some(()) => Ok(()),
             None => self.block_on(self.caller().send(data, dest, tag)),
         }
@@ -72,7 +71,7 @@ impl Communicator {
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         let (source, tag) = (source.into().0, tag.into().0);
-        match self.group().receive_at_once(buffer, source, tag) {
+        match self.comm().receive_at_once(buffer, source, tag) {
             Some(status) => Ok(status),
             None => self.block_on(self.caller().recv(buffer, source, tag)),
         }
@@ -99,14 +98,14 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         recv_tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let (group, call) = (self.group(), Call::unnumbered(Kind::SendRecv, self.caller().site));
+        let (comm, call) = (self.comm(), Call::unnumbered(Kind::SendRecv, self.caller().site));
         let (source, has_send_failed) = (source.into().0, AtomicBool::new(false));
-        group.check_ranks([Some(dest), source], &call)?;
+        comm.check_ranks([Some(dest), source], &call)?;
         let wanted =
             Wanted { source, tag: recv_tag.into().0, is_cancelled: Some(&has_send_failed) };
         let (mut receive, mut send) = (
-            pin!(group.receive(buffer, wanted, &call)),
-            pin!(group.send(data, dest, send_tag, &call)),
+            pin!(comm.receive(buffer, wanted, &call)),
+            pin!(comm.send(data, dest, send_tag, &call)),
         );
         let (mut received, mut sent) = (Poll::Pending, Poll::Pending);
         self.block_on(until(|| {
@@ -133,7 +132,7 @@ impl Communicator {
     ) -> Result<Status> {
         let caller = self.caller();
         let call = Call::unnumbered(Kind::Probe, caller.site);
-        self.block_on(self.group().probe(caller.wanted(source.into().0, tag.into().0), &call))
+        self.block_on(self.comm().probe(caller.wanted(source.into().0, tag.into().0), &call))
     }
 
     /// Describes a matching message if one has arrived.
@@ -148,13 +147,13 @@ impl Communicator {
             caller.wanted(source.into().0, tag.into().0),
             Call::unnumbered(Kind::Probe, caller.site),
         );
-        self.block_on(async { self.group().try_probe(wanted, &call) })
+        self.block_on(async { self.comm().try_probe(wanted, &call) })
     }
 }
 
 impl<'a> Caller<'a> {
     pub(super) async fn send<T: Plain>(self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        self.group.send(data, dest, tag, &Call::unnumbered(Kind::Send, self.site)).await
+        self.comm.send(data, dest, tag, &Call::unnumbered(Kind::Send, self.site)).await
     }
 
     pub(super) async fn recv<T: Plain>(
@@ -163,7 +162,7 @@ impl<'a> Caller<'a> {
         source: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Status> {
-        self.group
+        self.comm
             .receive(buffer, self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
             .await
     }
@@ -173,7 +172,7 @@ impl<'a> Caller<'a> {
         source: Option<usize>,
         tag: Option<u32>,
     ) -> Result<(Vec<T>, Status)> {
-        self.group
+        self.comm
             .receive_vec(self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
             .await
     }

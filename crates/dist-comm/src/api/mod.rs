@@ -29,5 +29,5 @@ pub use messages::{ANY_SOURCE, ANY_TAG, SourceFilter, TagFilter};
 pub use nonblocking::{Nonblocking, OutputBuffer};
 pub use operator::Operator;
 pub use request::Request;
-pub use shards::ShardReducer;
+pub use shards::{Samples, ShardReducer, Shards};
 pub use shrink::StepAgreement;

@@ -9,12 +9,9 @@ use std::sync::atomic::AtomicBool;
 use super::caller::Caller;
 use super::scope::Scoped;
 use super::{Communicator, Operator, Request, SharedBuffer, SourceFilter, TagFilter};
-use crate::call::{Kind, Site};
-use crate::error::Result;
-use crate::group::Group;
-use crate::group::Status;
-use crate::options::Order;
-use crate::plain::Plain;
+use crate::reduce::{Order, Plain};
+use crate::runtime::{CommState, Status};
+use crate::types::{Kind, Result, Site};
 
 /// Starts calls that progress while the caller computes. Each takes its buffers, and its [`Request`]
 /// gives them back. Otherwise they are the [`Communicator`]'s calls of the same names, and match them.
@@ -70,7 +67,7 @@ impl Communicator {
 
 /// What a task owns of its call.
 struct Background {
-    group: Arc<Group>,
+    comm: Arc<CommState>,
     order: Order,
     site: Site,
     is_cancelled: Arc<AtomicBool>,
@@ -79,7 +76,7 @@ struct Background {
 impl Background {
     fn caller(&self) -> Caller<'_> {
         Caller {
-            group: &self.group,
+            comm: &self.comm,
             order: self.order,
             site: self.site,
             background: Some(&self.is_cancelled),
@@ -108,20 +105,26 @@ impl<'env> Nonblocking<'env> {
     #[track_caller]
     fn start<R: Send + 'env, F>(
         &self,
-        is_owed: bool,
+        must_complete: bool,
         operation: impl FnOnce(Background) -> F,
     ) -> Request<R>
     where
         F: Future<Output = Result<R>> + Send + 'env,
     {
         let (communicator, is_cancelled) = (&self.communicator, Arc::default());
-        let (group, order, site) =
-            (Arc::clone(communicator.group()), communicator.order, Location::caller());
+        let (comm, order, site) =
+            (Arc::clone(communicator.comm()), communicator.order, Location::caller());
         let operation =
-            operation(Background { group, order, site, is_cancelled: Arc::clone(&is_cancelled) });
+            operation(Background { comm, order, site, is_cancelled: Arc::clone(&is_cancelled) });
         // SAFETY: the operation lives for `'env`, which the caller of `new` has vouched for.
         unsafe {
-            Request::start(communicator, is_owed, self.scoped.clone(), is_cancelled, operation)
+            Request::start(
+                communicator,
+                must_complete,
+                self.scoped.clone(),
+                is_cancelled,
+                operation,
+            )
         }
     }
 

@@ -2,10 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::engine::{MAX_USER_ELEMENT, Reducer, UserOp};
-use crate::options::Order;
-use crate::plain::Plain;
-use crate::reduce::{Dtype, Element, Kernel, Op};
+use crate::reduce::{Dtype, Element, Kernel, MAX_USER_ELEMENT, Op, Order, Plain, Reducer, UserOp};
 
 /// An operator that reduces elements of type `T`.
 ///

@@ -9,10 +9,10 @@ use std::task::{Context, Poll};
 
 use super::Communicator;
 use super::scope::Scoped;
-use crate::error::{Error, ErrorKind, Result};
-use crate::group::Group;
-use crate::lock;
-use crate::progress::{Task, Tasks, poll_once, until};
+use crate::progress::{Task, TaskQueue, poll_once, until};
+use crate::runtime::CommState;
+use crate::types::{Error, ErrorKind, Result};
+use crate::util::lock;
 
 /// A call that is under way. It progresses in the background, and gives its buffers back when it is over.
 ///
@@ -29,27 +29,27 @@ pub struct Request<T> {
 struct Slot<T> {
     outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
     is_cancelled: Arc<AtomicBool>,
-    group: Arc<Group>,
+    comm: Arc<CommState>,
     scoped: Option<Arc<Scoped>>,
 }
 
 impl<T: Send> Request<T> {
-    /// Starts `operation`. `is_owed` says that peers need it to finish.
+    /// Starts `operation`. `must_complete` says that peers need it to finish.
     ///
     /// # Safety
     /// Whatever `operation` borrows must live until the request's task is done.
     pub(super) unsafe fn start(
         communicator: &Communicator,
-        is_owed: bool,
+        must_complete: bool,
         scoped: Option<Arc<Scoped>>,
         is_cancelled: Arc<AtomicBool>,
         operation: impl Future<Output = Result<T>> + Send,
     ) -> Self {
-        let group = communicator.group();
+        let comm = communicator.comm();
         let slot = Arc::new(Slot {
             outcome: Mutex::new(None),
             is_cancelled,
-            group: Arc::clone(group),
+            comm: Arc::clone(comm),
             scoped,
         });
         let destination = Arc::clone(&slot);
@@ -69,12 +69,12 @@ impl<T: Send> Request<T> {
         // caller keeps the borrows alive until then.
         let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
             unsafe { std::mem::transmute(operation) };
-        let task = Task::new(group.roster.context(), is_owed, operation);
+        let task = Task::new(comm.group.context(), must_complete, operation);
         if let Some(scoped) = &slot.scoped {
             scoped.add(&task, &slot.is_cancelled);
         }
-        if let Err(cause) = Tasks::start(&group.roster.node, &task) {
-            group.fail_with(ErrorKind::system("start the progress thread", cause));
+        if let Err(cause) = TaskQueue::start(&comm.group.process, &task) {
+            comm.fail_with(ErrorKind::system("start the progress thread", cause));
         }
         Self { task, slot, communicator: communicator.clone() }
     }
@@ -83,7 +83,7 @@ impl<T: Send> Request<T> {
 impl<T> Request<T> {
     /// Whether the call is over, so that [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> bool {
-        Tasks::nudge(&self.slot.group.roster.node, &self.task, false);
+        TaskQueue::nudge(&self.slot.comm.group.process, &self.task, false);
         self.task.is_done()
     }
 
@@ -125,7 +125,7 @@ impl<T> Request<T> {
     /// Those of the blocking call.
     pub fn cancel(self) -> Result<Option<T>> {
         self.slot.is_cancelled.store(true, Ordering::Relaxed);
-        let is_receive = !self.task.is_owed;
+        let is_receive = !self.task.must_complete;
         match self.wait() {
             Err(error) if is_receive && found_no_message(&error) => Ok(None),
             result => result.map(Some),
@@ -152,13 +152,13 @@ impl<T> Future for Request<T> {
 
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
-        if self.slot.scoped.is_some() || self.task.is_owed {
+        if self.slot.scoped.is_some() || self.task.must_complete {
             return;
         }
         self.slot.is_cancelled.store(true, Ordering::Relaxed);
         if !self.task.is_done() {
             // Now rather than soon, or it could take a message that is meant for the next receive.
-            Tasks::nudge(&self.slot.group.roster.node, &self.task, true);
+            TaskQueue::nudge(&self.slot.comm.group.process, &self.task, true);
         }
     }
 }
@@ -173,7 +173,7 @@ impl<T> Drop for Slot<T> {
         if let Some(Ok(Err(error))) = lock(&self.outcome).take()
             && !(self.is_cancelled.load(Ordering::Relaxed) && found_no_message(&error))
         {
-            self.group.fail_with(error.kind().clone());
+            self.comm.fail_with(error.kind().clone());
             if let Some(scoped) = &self.scoped {
                 lock(&scoped.unclaimed).get_or_insert(error);
             }

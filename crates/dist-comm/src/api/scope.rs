@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::{Communicator, Nonblocking};
-use crate::error::{Error, Result};
-use crate::lock;
 use crate::progress::Task;
+use crate::types::{Error, Result};
+use crate::util::lock;
 
 /// What a scope knows of the calls that were started in it.
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Drop for WaitForAll<'_> {
         let mut tasks = std::mem::take(&mut *lock(&self.1.tasks));
         tasks.retain(|(task, _)| !task.is_done());
         if std::thread::panicking() && !tasks.is_empty() {
-            self.0.group().fail_by_panic();
+            self.0.comm().fail_by_panic();
         }
         tasks.iter().for_each(|(task, _)| self.0.block_on(task.finish()));
     }

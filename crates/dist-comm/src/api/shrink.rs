@@ -1,9 +1,8 @@
 //! Going on after a failure, with the ranks that are left.
 
 use super::Communicator;
-use crate::call::{Call, Fingerprint, Kind};
-use crate::error::Result;
-use crate::group::Group;
+use crate::runtime::CommState;
+use crate::types::{Call, Fingerprint, Kind, Result};
 
 /// How far the ranks have come, from [`Communicator::agree_on_step`]. It is the same on all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,15 +44,15 @@ impl Communicator {
     /// by silent ones, which may be going on by themselves. Then this rank should exit.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
-        let (group, call) = (self.group(), Call::unnumbered(Kind::Shrink, self.caller().site));
-        if let Some(ring) = group.mlx_ring() {
-            return Err(ring.call(group, call).unsupported("shrink"));
+        let (comm, call) = (self.comm(), Call::unnumbered(Kind::Shrink, self.caller().site));
+        if let Some(ring) = comm.mlx_ring() {
+            return Err(ring.call(comm, call).unsupported("shrink"));
         }
-        let lease = self.lease()?;
-        let roster = group.elect_survivors(&call).map_err(|kind| group.error(kind, Some(call)))?;
+        let membership = self.membership()?;
+        let group = comm.elect_survivors(&call).map_err(|kind| comm.error(kind, Some(call)))?;
         // The other survivors may hold it already, so it is returned even if it has failed.
-        let survivors = Group::form(roster, call, group.roster.node.options.op_timeout).0;
-        Ok(Self::new(survivors, lease).with_order(self.order))
+        let survivors = CommState::form(group, call, comm.group.process.options.op_timeout).0;
+        Ok(Self::new(survivors, membership).with_order(self.order))
     }
 
     /// Compares the last step that each rank has completed.

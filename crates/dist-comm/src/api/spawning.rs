@@ -13,16 +13,15 @@ use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
 
 use super::caller::Caller;
 use super::{Communicator, InterCommunicator};
-use crate::call::{Call, Fingerprint, Kind};
-use crate::error::{ErrorKind, Result};
-use crate::options::Options;
-use crate::process::{self, Invitation, Lease, Reply, Roster};
+use crate::runtime;
+use crate::runtime::{MembershipGuard, Reply, SpawnInfo};
+use crate::types::{Call, ErrorKind, Fingerprint, Group, Kind, Options, Result};
 
-pub use crate::process::leave_all;
+pub use crate::runtime::leave_all;
 pub use crate::sys::at_exit;
 
 /// The root's way to its children. An error is the text that every parent gets.
-pub trait Nursery {
+pub trait ChildLauncher {
     /// Starts the children, and gives them `invitation`.
     fn start(&mut self, invitation: &[u8]) -> Result<(), String>;
     /// Waits a moment for their reply.
@@ -38,28 +37,28 @@ pub trait Nursery {
 pub fn accept(
     parents: &Communicator,
     root: usize,
-    nursery: &mut dyn Nursery,
+    nursery: &mut dyn ChildLauncher,
     options: Options,
 ) -> Result<InterCommunicator> {
     let (caller, fingerprint) = (parents.caller(), Fingerprint::new(Kind::Spawn).root(root));
     let (call, deadline) =
         (Call { fingerprint, seq: 0, site: caller.site }, options.join_deadline());
     if let Err(reason) = caller.check_root(root) {
-        return Err(parents.group().refuse(fingerprint, caller.site, reason));
+        return Err(parents.comm().refuse(fingerprint, caller.site, reason));
     }
     let talk = Talk { parents, caller, call, root };
-    let (own, mut lease, mut listening) = (&parents.group().roster, parents.lease()?, None);
-    if let Some(ring) = parents.group().mlx_ring() {
-        return Err(ring.call(parents.group(), call).unsupported("spawn"));
+    let (own, mut membership, mut listening) = (&parents.comm().group, parents.membership()?, None);
+    if let Some(ring) = parents.comm().mlx_ring() {
+        return Err(ring.call(parents.comm(), call).unsupported("spawn"));
     }
-    if !own.node.is_listening() {
+    if !own.process.is_listening() {
         let mut exchange = StoreExchange::new(MemoryStore::new(), 0, 1);
-        let joined = process::join(&mut exchange, options, deadline, None)?;
-        (listening, lease) = (Some(joined.0), joined.1);
+        let joined = runtime::join(&mut exchange, options, deadline, None)?;
+        (listening, membership) = (Some(joined.0), joined.1);
     }
     let own = listening.as_ref().unwrap_or(own);
 
-    talk.root_says(|| nursery.start(&Invitation::new(own).encode()).map(|()| Vec::new()))?;
+    talk.root_says(|| nursery.start(&SpawnInfo::new(own).encode()).map(|()| Vec::new()))?;
     // Many short calls, so that a slow child trips no operation timeout, and a parent's death is seen.
     let mut reply = Vec::new();
     while reply.is_empty() {
@@ -68,7 +67,7 @@ pub fn accept(
     let both = Reply::decode(&reply)?.admit(own);
     talk.root_says(|| Ok(Vec::new()))?;
     talk.root_says(|| nursery.release().map(|()| Vec::new()))?;
-    let formed = connect(both, lease, call, deadline);
+    let formed = connect(both, membership, call, deadline);
 
     let mut failed = vec![false; parents.size()];
     parents.block_on(caller.all_gather_as(fingerprint, &[formed.is_err()], &mut failed, None))?;
@@ -81,7 +80,7 @@ pub fn accept(
 
 /// The children's side. Returns their own world, and the way to their parents.
 ///
-/// `reply` is given what rank 0 must pass to [`Nursery::reply`], and waits for [`Nursery::release`].
+/// `reply` is given what rank 0 must pass to [`ChildLauncher::reply`], and waits for [`ChildLauncher::release`].
 #[track_caller]
 pub fn join(
     exchange: &mut dyn Exchange,
@@ -89,27 +88,27 @@ pub fn join(
     invitation: &[u8],
     reply: impl FnOnce(&[u8]) -> Result<()>,
 ) -> Result<(Communicator, InterCommunicator)> {
-    let (invitation, deadline) = (Invitation::decode(invitation)?, options.join_deadline());
+    let (invitation, deadline) = (SpawnInfo::decode(invitation)?, options.join_deadline());
     let call = Call::unnumbered(Kind::Join, Location::caller());
-    let (roster, lease) = process::join(exchange, options, deadline, Some(&invitation))?;
+    let (group, membership) = runtime::join(exchange, options, deadline, Some(&invitation))?;
     let limit = deadline.saturating_duration_since(Instant::now());
-    let world = Communicator::form(roster, Arc::clone(&lease), call, Some(limit))?;
-    let own = &world.group().roster;
+    let world = Communicator::form(group, Arc::clone(&membership), call, Some(limit))?;
+    let own = &world.comm().group;
     reply(&Reply::new(own).encode())?;
-    let parents = connect(invitation.accept(own), lease, call, deadline)?;
+    let parents = connect(invitation.accept(own), membership, call, deadline)?;
     Ok((world, parents))
 }
 
 fn connect(
-    both: Roster,
-    lease: Arc<Lease>,
+    both: Group,
+    membership: Arc<MembershipGuard>,
     call: Call,
     deadline: Instant,
 ) -> Result<InterCommunicator> {
     let limit = deadline.saturating_duration_since(Instant::now());
     // Both sides must make the same call, although one is in `spawn` and the other in `init`.
     let call = Call::unnumbered(Kind::Spawn, call.site);
-    Communicator::form(both, lease, call, Some(limit)).map(InterCommunicator::new)
+    Communicator::form(both, membership, call, Some(limit)).map(InterCommunicator::new)
 }
 
 /// The parents' calls during one spawn.
@@ -133,6 +132,6 @@ impl Talk<'_> {
             return Ok(bytes);
         }
         let reason = String::from_utf8_lossy(&bytes).into_owned();
-        Err(parents.group().error(ErrorKind::Spawn { reason }, Some(call)))
+        Err(parents.comm().error(ErrorKind::Spawn { reason }, Some(call)))
     }
 }

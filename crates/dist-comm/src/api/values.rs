@@ -5,9 +5,8 @@ use serde::de::DeserializeOwned;
 
 use super::Communicator;
 use super::caller::Caller;
-use crate::call::{Fingerprint, Kind};
-use crate::error::{ErrorKind, Result};
-use crate::plain::bytes_of;
+use crate::reduce::bytes_of;
+use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Collectives on serde values, with the feature `serde`.
 impl Communicator {
@@ -53,7 +52,7 @@ impl Caller<'_> {
     fn encode(&self, kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let refuse = |error| {
-            self.group.refuse(
+            self.comm.refuse(
                 Fingerprint::new(kind),
                 self.site,
                 format!("cannot serialize the value: {error}"),
@@ -66,7 +65,7 @@ impl Caller<'_> {
     fn decode<T: DeserializeOwned>(&self, kind: Kind, bytes: &[u8], from: usize) -> Result<T> {
         ciborium::from_reader(bytes).map_err(|error| {
             let reason = format!("its value is no {}: {error}", std::any::type_name::<T>());
-            self.fail(kind, ErrorKind::PeerFailed { peer: self.group.roster.peer(from), reason })
+            self.fail(kind, ErrorKind::PeerFailed { peer: self.comm.group.peer(from), reason })
         })
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use mio::Token;
 use socket2::SockAddr;
 
-use crate::process::Departure;
+use crate::types::ExitReason;
 
 /// An attempt that gets no answer makes way for the next address after this long, more on each lap.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -84,18 +84,18 @@ impl Dial {
         now: Duration,
         timeout: Duration,
         is_connected: bool,
-    ) -> Option<Departure> {
+    ) -> Option<ExitReason> {
         let waited = now - self.since;
         if let Some(refusal) = &self.refusal
             && self.failures >= 2 * self.addresses.len()
             && waited >= GRACE
         {
-            return Some(Departure::Vanished(refusal.clone()));
+            return Some(ExitReason::Vanished(refusal.clone()));
         }
         (waited >= timeout).then(|| match &self.last_failure {
-            _ if is_connected => Departure::Silent(timeout),
-            Some(failure) => Departure::Unreachable(failure.clone()),
-            None => Departure::Unreachable(format!("no answer in {timeout:.1?}")),
+            _ if is_connected => ExitReason::Silent(timeout),
+            Some(failure) => ExitReason::Unreachable(failure.clone()),
+            None => ExitReason::Unreachable(format!("no answer in {timeout:.1?}")),
         })
     }
 }

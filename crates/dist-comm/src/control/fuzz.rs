@@ -6,14 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::panic::Location;
 
 use super::connection::{Connection, encode};
-use super::election::{Candidacy, Elections};
-use super::handshake::{Greeting, Handshake, MAX_GREETING, Purpose, Secret, Step};
-use super::overlay::{MAX_SIGNAL, Signal};
-use super::{Answers, Fact, inspect};
-use crate::call::{Call, Fingerprint, Kind};
-use crate::group::Group;
-use crate::id::ProcessId;
-use crate::{Options, process};
+use super::consensus::{Elections, ShrinkRequest};
+use super::handshake::{Handshake, HandshakeMessage, MAX_GREETING, Purpose, Secret, Step};
+use super::overlay::{ControlMessage, MAX_SIGNAL};
+use super::{Answers, Event, job_status};
+use crate::runtime;
+use crate::runtime::CommState;
+use crate::types::{Call, Fingerprint, Kind, Options, ProcessId};
 
 /// Has `take` read a connection after each piece of `bytes`, until it returns `None`.
 fn deliver(bytes: &[u8], mut take: impl FnMut(&mut Connection) -> Option<()>) {
@@ -37,9 +36,9 @@ pub fn greetings(bytes: &[u8]) {
     let after_hello = [&encode(&hello), bytes].concat();
     for (mut side, bytes) in [(calling, bytes), (answering(), bytes), (answering(), &after_hello)] {
         deliver(bytes, |connection| {
-            while let Some(greeting) = connection.receive::<Greeting>(MAX_GREETING).ok()? {
+            while let Some(greeting) = connection.receive::<HandshakeMessage>(MAX_GREETING).ok()? {
                 match side.advance(greeting, &secret) {
-                    Step::Reply(Greeting::Challenge { .. }) => {}
+                    Step::Reply(HandshakeMessage::Challenge { .. }) => {}
                     Step::HangUp | Step::Inspect => return None,
                     step => panic!("a stranger got as far as {step:?}"),
                 }
@@ -51,31 +50,37 @@ pub fn greetings(bytes: &[u8]) {
 
 /// What a neighbour says, as far as the errors and reports that are worded from it.
 pub fn signals(bytes: &[u8]) {
-    let ((roster, _lease), site) = (process::alone(Options::default()), Location::caller());
-    let group = Group::form(roster, Call::unnumbered(Kind::Join, site), None).0;
-    let call = || group.refuse(Fingerprint::new(Kind::Barrier), site, String::new()).to_string();
+    let ((group, _lease), site) = (runtime::alone(Options::default()), Location::caller());
+    let comm = CommState::form(group, Call::unnumbered(Kind::Join, site), None).0;
+    let call = || comm.refuse(Fingerprint::new(Kind::Barrier), site, String::new()).to_string();
     let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
     call();
     deliver(&framed, |connection| {
         match connection.receive(MAX_SIGNAL).ok()? {
-            Some(Signal::Fact(Fact::Departed(_, how))) => {
-                drop(how.blame(group.roster.peer(0)).to_string())
+            Some(ControlMessage::Event(Event::Departed(_, how))) => {
+                drop(how.blame(comm.group.peer(0)).to_string())
             }
-            Some(Signal::Fact(Fact::Failed(_, cause))) => drop(group.on_failure(&cause)),
-            Some(Signal::Fact(Fact::Waiting(_, report))) => {
-                drop(group.contradict(&report).map(|cause| group.on_failure(&cause)));
+            Some(ControlMessage::Event(Event::Failed(_, cause))) => drop(comm.on_failure(&cause)),
+            Some(ControlMessage::Event(Event::Waiting(_, report))) => {
+                drop(comm.contradict(&report).map(|cause| comm.on_failure(&cause)));
             }
-            Some(Signal::Fact(Fact::Vote(ballot, note))) => {
-                let (node, mut elections) = (&group.roster.node, Elections::default());
+            Some(ControlMessage::Event(Event::Vote(ballot, note))) => {
+                let (process, mut elections) = (&comm.group.process, Elections::default());
                 let (members, (verdict, _heard)) =
-                    (vec![node.me.clone(); 3], crossbeam_channel::bounded(1));
-                elections.enter(Candidacy { ballot, rank: 1, members, deadline: None, verdict });
-                elections.hear(node, ballot, note);
-                elections.advance(node);
+                    (vec![process.me.clone(); 3], crossbeam_channel::bounded(1));
+                elections.enter(ShrinkRequest {
+                    ballot,
+                    rank: 1,
+                    members,
+                    deadline: None,
+                    verdict,
+                });
+                elections.hear(process, ballot, note);
+                elections.advance(process);
             }
-            Some(Signal::Answer { positions, .. }) => {
-                let me = &*group.roster.node.me;
-                inspect::describe(&[me], &Answers::from([(me.id, positions)]), "");
+            Some(ControlMessage::Answer { positions, .. }) => {
+                let me = &*comm.group.process.me;
+                job_status::describe(&[me], &Answers::from([(me.id, positions)]), "");
             }
             _ => {}
         }

@@ -8,7 +8,8 @@ use dist_env::Key;
 use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL_VERSION;
-use crate::id::{ContextId, ProcessId, digest};
+use crate::types::{ContextId, ProcessId};
+use crate::util::digest;
 
 /// No greeting is longer, so a stranger costs almost no memory.
 pub(super) const MAX_GREETING: usize = 256;
@@ -49,7 +50,7 @@ pub(super) enum Verdict {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Greeting {
+pub(super) enum HandshakeMessage {
     /// From a tool rather than a rank: asks where everybody is.
     Inspect,
     Hello(Hello),
@@ -72,7 +73,7 @@ pub(super) enum Handshake {
 /// What to do about a greeting.
 #[derive(Debug)]
 pub(super) enum Step {
-    Reply(Greeting),
+    Reply(HandshakeMessage),
     /// The caller is who it says. It waits for a verdict.
     Proven(Hello),
     Judged(Verdict),
@@ -104,39 +105,39 @@ impl Handshake {
         to: ProcessId,
         purpose: Purpose,
         nonce: Nonce,
-    ) -> (Self, Greeting) {
+    ) -> (Self, HandshakeMessage) {
         let hello = Hello { version: PROTOCOL_VERSION, from, to, purpose, nonce };
-        (Self::Challenge(hello), Greeting::Hello(hello))
+        (Self::Challenge(hello), HandshakeMessage::Hello(hello))
     }
 
     pub(super) fn answer(own: ProcessId, nonce: Nonce) -> Self {
         Self::Hello { own, nonce }
     }
 
-    pub(super) fn advance(&mut self, greeting: Greeting, secret: &Secret) -> Step {
+    pub(super) fn advance(&mut self, greeting: HandshakeMessage, secret: &Secret) -> Step {
         match (&*self, greeting) {
-            (Self::Hello { .. }, Greeting::Inspect) => Step::Inspect,
-            (&Self::Hello { own, nonce }, Greeting::Hello(hello))
+            (Self::Hello { .. }, HandshakeMessage::Inspect) => Step::Inspect,
+            (&Self::Hello { own, nonce }, HandshakeMessage::Hello(hello))
                 if hello.to == own && hello.from != own && hello.version == PROTOCOL_VERSION =>
             {
                 *self = Self::Proof(hello, nonce);
-                Step::Reply(Greeting::Challenge {
+                Step::Reply(HandshakeMessage::Challenge {
                     nonce,
                     proof: secret.prove("callee", &hello, &nonce).into(),
                 })
             }
-            (&Self::Challenge(hello), Greeting::Challenge { nonce, proof })
+            (&Self::Challenge(hello), HandshakeMessage::Challenge { nonce, proof })
                 if secret.prove("callee", &hello, &nonce) == proof =>
             {
                 *self = Self::Verdict;
-                Step::Reply(Greeting::Proof(secret.prove("caller", &hello, &nonce).into()))
+                Step::Reply(HandshakeMessage::Proof(secret.prove("caller", &hello, &nonce).into()))
             }
-            (Self::Proof(hello, nonce), Greeting::Proof(proof))
+            (Self::Proof(hello, nonce), HandshakeMessage::Proof(proof))
                 if secret.prove("caller", hello, nonce) == proof =>
             {
                 Step::Proven(*hello)
             }
-            (Self::Verdict, Greeting::Verdict(verdict)) => Step::Judged(verdict),
+            (Self::Verdict, HandshakeMessage::Verdict(verdict)) => Step::Judged(verdict),
             _ => Step::HangUp,
         }
     }
@@ -153,7 +154,11 @@ mod tests {
         Secret::derive(&[job; 32], None)
     }
 
-    fn reply(side: &mut Handshake, greeting: &Greeting, secret: &Secret) -> Greeting {
+    fn reply(
+        side: &mut Handshake,
+        greeting: &HandshakeMessage,
+        secret: &Secret,
+    ) -> HandshakeMessage {
         match side.advance(greeting.clone(), secret) {
             Step::Reply(greeting) => greeting,
             step => panic!("expected a reply, got {step:?}"),
@@ -161,7 +166,7 @@ mod tests {
     }
 
     /// The hello, challenge and proof of a good handshake, and the callee that awaits that proof.
-    fn transcript() -> ([Greeting; 3], Handshake) {
+    fn transcript() -> ([HandshakeMessage; 3], Handshake) {
         let (mut caller, hello) = Handshake::call(CALLER, CALLEE, Purpose::Socket, [1; 32]);
         let mut callee = Handshake::answer(CALLEE, [2; 32]);
         let challenge = reply(&mut callee, &hello, &secret(7));
@@ -197,25 +202,30 @@ mod tests {
         reply(&mut later, &hello, &secret(7));
         assert!(matches!(later.advance(proof, &secret(7)), Step::HangUp));
 
-        let Greeting::Challenge { proof: reflected, .. } = challenge else {
+        let HandshakeMessage::Challenge { proof: reflected, .. } = challenge else {
             panic!("not a challenge")
         };
-        assert!(matches!(callee.advance(Greeting::Proof(reflected), &secret(7)), Step::HangUp));
+        assert!(matches!(
+            callee.advance(HandshakeMessage::Proof(reflected), &secret(7)),
+            Step::HangUp
+        ));
     }
 
     #[test]
     fn a_proof_binds_identity_purpose_and_version() {
-        let ([Greeting::Hello(hello), _, proof], _) = transcript() else { panic!("not a hello") };
+        let ([HandshakeMessage::Hello(hello), _, proof], _) = transcript() else {
+            panic!("not a hello")
+        };
         for altered in
             [Hello { from: ProcessId(3), ..hello }, Hello { purpose: Purpose::Control, ..hello }]
         {
             let mut callee = Handshake::answer(CALLEE, [2; 32]);
-            reply(&mut callee, &Greeting::Hello(altered), &secret(7));
+            reply(&mut callee, &HandshakeMessage::Hello(altered), &secret(7));
             assert!(matches!(callee.advance(proof.clone(), &secret(7)), Step::HangUp));
         }
         for altered in [Hello { to: ProcessId(3), ..hello }, Hello { version: 0, ..hello }] {
-            let step =
-                Handshake::answer(CALLEE, [2; 32]).advance(Greeting::Hello(altered), &secret(7));
+            let step = Handshake::answer(CALLEE, [2; 32])
+                .advance(HandshakeMessage::Hello(altered), &secret(7));
             assert!(matches!(step, Step::HangUp));
         }
     }

@@ -3,20 +3,19 @@
 //!
 //! It carries no user data and never waits for a caller, so it keeps running while a rank computes.
 
-mod clock;
 mod connection;
+mod connection_manager;
+mod consensus;
 mod dial;
 mod driver;
-mod election;
-mod fact;
+mod event;
+mod event_log;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod handshake;
-mod inspect;
-mod ledger;
+mod job_status;
 mod overlay;
-mod survey;
-mod switchboard;
+mod status_query;
 
 use std::io;
 use std::ops::Range;
@@ -29,17 +28,15 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use socket2::Socket;
 
-pub(crate) use clock::{Clock, TICK};
-pub(crate) use election::{Candidacy, Note, Standing, Verdict};
-pub(crate) use fact::{Ballot, Fact, Report};
+pub(crate) use consensus::{PaxosMessage, PeerStatus, ShrinkRequest, Verdict};
+pub(crate) use event::{Event, InstanceId};
 pub(crate) use handshake::Secret;
-pub use inspect::whereabouts;
-pub(crate) use survey::{Answers, Position};
+pub use job_status::job_status;
+pub(crate) use status_query::{Answers, CommStatus};
 
-use crate::error::ErrorKind;
-use crate::id::{ContextId, ProcessId};
 use crate::link::Opened;
-use crate::process::{Departure, Member, Node};
+use crate::runtime::ProcessState;
+use crate::types::{ContextId, ErrorKind, ExitReason, Member, ProcessId};
 
 /// Changes whenever anything that travels between ranks does.
 pub(crate) const PROTOCOL_VERSION: u8 = 1;
@@ -57,13 +54,13 @@ pub(crate) enum Command {
     },
     /// Drop this once the neighbours are connected.
     WhenWatched(Sender<()>),
-    Announce(Fact),
+    Announce(Event),
     /// This communicator has changed here: look again at what is known about it.
     Review(ContextId),
     /// Ask every process where it is.
     Survey(Sender<Answers>),
-    /// Take part in an election, until there is a verdict.
-    Shrink(Candidacy),
+    /// Take part in an consensus, until there is a verdict.
+    Shrink(ShrinkRequest),
     /// Watch over another ring of processes, of which `guests` are new, and beat at least this often.
     Admit {
         ring: Vec<Arc<Member>>,
@@ -72,9 +69,9 @@ pub(crate) enum Command {
         beat: Duration,
     },
     /// Say goodbye, and end the thread.
-    Leave(Departure),
+    Leave(ExitReason),
     /// End the thread with no goodbye.
-    Vanish,
+    Kill,
 }
 
 /// The way to the control thread. Commands sent after it has ended are dropped.
@@ -127,14 +124,14 @@ pub(crate) fn prepare(setup: Setup) -> io::Result<(Control, Starter, Receiver<Op
 }
 
 impl Starter {
-    pub(crate) fn start(self, node: &Arc<Node>) -> io::Result<JoinHandle<()>> {
-        let driver = driver::Driver::new(self, Arc::clone(node))?;
-        let node = Arc::clone(node);
+    pub(crate) fn start(self, process: &Arc<ProcessState>) -> io::Result<JoinHandle<()>> {
+        let driver = driver::Driver::new(self, Arc::clone(process))?;
+        let process = Arc::clone(process);
         std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
             // With this thread goes the clock, so no wait would ever end by itself.
             if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
                 let cause = io::Error::other("the control thread panicked");
-                node.condemn(ErrorKind::system("watch the other ranks", cause));
+                process.fail_all(ErrorKind::system("watch the other ranks", cause));
             }
         })
     }

@@ -13,19 +13,18 @@ use mio::Token;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
-use super::{Fact, Position};
-use crate::id::ProcessId;
-use crate::process::Member;
+use super::{CommStatus, Event};
+use crate::types::{Member, ProcessId};
 
 /// The longest message, far above a position in thousands of communicators.
 pub(super) const MAX_SIGNAL: usize = 4 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Signal {
+pub(super) enum ControlMessage {
     Beat,
-    Fact(Fact),
+    Event(Event),
     Question { survey: u64 },
-    Answer { survey: u64, from: ProcessId, positions: Vec<Position> },
+    Answer { survey: u64, from: ProcessId, positions: Vec<CommStatus> },
 }
 
 pub(super) struct Neighbour {
@@ -58,9 +57,9 @@ impl Ring {
             .take_while(move |&d| d < size);
         distances.flat_map(move |distance| {
             // Each silent one took a timeout to find, so a run of them is searched ever faster.
-            let skipped = from(distance).map_while(|peer| peer.departure.get());
+            let skipped = from(distance).map_while(|peer| peer.exit_reason.get());
             let silent = skipped.filter(|how| distance == 1 && how.is_unconfirmed()).count();
-            from(distance).filter(|peer| !peer.has_departed()).take(1 + 3 * silent)
+            from(distance).filter(|peer| !peer.has_exited()).take(1 + 3 * silent)
         })
     }
 }
@@ -78,7 +77,7 @@ impl Overlay {
     /// Drops the rings whose guests have all ended and are not `needed`. Returns those guests.
     pub(super) fn retire(&mut self, is_needed: impl Fn(ProcessId) -> bool) -> Vec<ProcessId> {
         let is_over = |guest: &Arc<Member>| {
-            guest.departure.get().is_some_and(|how| !how.is_unconfirmed()) && !is_needed(guest.id)
+            guest.exit_reason.get().is_some_and(|how| !how.is_unconfirmed()) && !is_needed(guest.id)
         };
         let retired = self
             .rings
@@ -106,20 +105,20 @@ impl Overlay {
 
     /// Those still believed to be alive.
     pub(super) fn live(&self) -> impl Iterator<Item = &Neighbour> {
-        self.neighbours.values().filter(|neighbour| !neighbour.peer.has_departed())
+        self.neighbours.values().filter(|neighbour| !neighbour.peer.has_exited())
     }
 
-    pub(super) fn send(&mut self, to: Token, signal: &Signal) {
+    pub(super) fn send(&mut self, to: Token, signal: &ControlMessage) {
         if let Some(neighbour) = self.neighbours.get_mut(&to) {
             neighbour.connection.queue(signal);
         }
     }
 
-    pub(super) fn flood(&mut self, signal: &Signal, except: Option<Token>) {
+    pub(super) fn flood(&mut self, signal: &ControlMessage, except: Option<Token>) {
         for (_, neighbour) in
             self.neighbours.iter_mut().filter(|(token, _)| Some(**token) != except)
         {
-            if !neighbour.peer.has_departed() {
+            if !neighbour.peer.has_exited() {
                 neighbour.connection.queue(signal);
             }
         }

@@ -9,9 +9,8 @@ use super::audit::Claimed;
 use super::fold::Variant;
 use super::nccl::{Operation, Reduction, Transfer};
 use super::session::{Issuer, Work};
-use crate::call::{Call, Fingerprint, Kind};
-use crate::error::Result;
 use crate::reduce::{Element, Op};
+use crate::types::{Call, Fingerprint, Kind, Result};
 
 /// Why a call is refused.
 type Checked<T> = Result<T, String>;

@@ -8,9 +8,8 @@ use super::form::form;
 use super::session::Owner;
 use super::{DeviceOptions, Gpu};
 use crate::api::Communicator;
-use crate::call::{Call, Fingerprint, Kind};
-use crate::error::Result;
-use crate::options::Order;
+use crate::reduce::Order;
+use crate::types::{Call, Fingerprint, Kind, Result};
 
 /// A group of ranks, each with a GPU. Clones are cheap, and are the same communicator.
 ///

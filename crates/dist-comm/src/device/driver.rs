@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 
 use libloading::Library;
 
-use crate::error::{ErrorKind, Result};
+use crate::types::{ErrorKind, Result};
 
 const DRIVER: &str = "libcuda.so.1";
 

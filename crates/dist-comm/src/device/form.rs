@@ -16,10 +16,8 @@ use super::plan::ALIGNMENT;
 use super::session::{Owner, Scratch};
 use super::{Gpu, driver};
 use crate::api::Communicator;
-use crate::call::Call;
-use crate::error::{ErrorKind, Party, Result};
-use crate::id::digest;
-use crate::process::Roster;
+use crate::types::{Call, ErrorKind, Group, Party, Result};
+use crate::util::digest;
 
 const CARD_BYTES: usize = 1024;
 const MAX_REASON: usize = CARD_BYTES - 8;
@@ -55,7 +53,7 @@ impl DeviceOptions {
 
     /// How long forming may take as a whole. The default is 120 s.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(crate::options::LONGEST_TIMEOUT), ..self }
+        Self { timeout: timeout.min(crate::types::LONGEST_TIMEOUT), ..self }
     }
 
     /// Replaces the timeout for this forming alone, and not for a later split.
@@ -84,14 +82,14 @@ struct Card {
 
 pub(super) fn form(host: &Communicator, options: &DeviceOptions, call: Call) -> Result<Arc<Owner>> {
     let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
-    let group = host.state();
+    let comm = host.state();
     let (card, parts) = match prepare(host, options) {
         Ok((card, parts)) => (Ok(card), Ok(parts)),
-        Err(kind) => (Err(kind.to_string()), Err(group.error(kind, Some(call)))),
+        Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
     };
     let cards = swap(host, card, deadline, call);
     let ((gpu, library, scratch), cards) = (parts?, cards?);
-    let id = judge(&group.roster, cards).map_err(|kind| group.error(kind, Some(call)))?;
+    let id = judge(&comm.group, cards).map_err(|kind| comm.error(kind, Some(call)))?;
 
     let owner = Owner::start(host.duplicate()?, gpu, library, scratch)?;
     owner.connect(id, deadline, call)?;
@@ -126,17 +124,17 @@ fn prepare(
     let card = Card {
         version: library.version,
         scratch_bytes,
-        seat: seat(&host.state().roster, &gpu)?,
+        seat: seat(&host.state().group, &gpu)?,
         id: id.map(Vec::from).unwrap_or_default(),
     };
     Ok((card, (gpu, library, scratch)))
 }
 
 /// Two variables of NCCL's let ranks share a GPU.
-fn seat(roster: &Roster, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
+fn seat(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
     let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
     let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
-    let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, roster.node.me.host_name);
+    let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.process.me.host_name);
     let may_share =
         may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
     Ok((!may_share).then(|| digest(seat.as_bytes())))
@@ -158,17 +156,17 @@ fn swap(
 }
 
 /// Every rank reaches the same verdict, since all have the same cards.
-fn judge(roster: &Roster, cards: Vec<Result<Card, String>>) -> Result<UniqueId, ErrorKind> {
-    let failed = |rank, reason| ErrorKind::PeerFailed { peer: roster.peer(rank), reason };
+fn judge(group: &Group, cards: Vec<Result<Card, String>>) -> Result<UniqueId, ErrorKind> {
+    let failed = |rank, reason| ErrorKind::PeerFailed { peer: group.peer(rank), reason };
     let cards =
         cards.into_iter().enumerate().map(|(rank, card)| card.map_err(|why| failed(rank, why)));
     let cards = cards.collect::<Result<Vec<_>, _>>()?;
     let agree = |describe: fn(&Card) -> String| {
         let side = |rank: usize| {
-            let (peer, action) = (roster.peer(rank), describe(&cards[rank]));
+            let (peer, action) = (group.peer(rank), describe(&cards[rank]));
             Box::new(Party { peer, action, location: None })
         };
-        let ours = side(roster.rank);
+        let ours = side(group.rank);
         let theirs = (0..cards.len()).map(side).find(|theirs| theirs.action != ours.action);
         theirs.map_or(Ok(()), |theirs| Err(ErrorKind::Mismatch { theirs, ours }))
     };

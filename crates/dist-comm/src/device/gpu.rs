@@ -9,9 +9,9 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, DriverErr
 
 use super::driver;
 use super::fold::{Kernels, MAX_ROWS, Rows, Variant};
-use crate::error::{ErrorKind, Result};
-use crate::lock;
 use crate::reduce::{Element, Op};
+use crate::types::{ErrorKind, Result};
+use crate::util::lock;
 
 /// Kernels stay loaded for the life of the process. Loading compiles them, and unloading waits for
 /// the GPU, which a drop must never do.

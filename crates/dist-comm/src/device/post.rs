@@ -7,10 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Communicator, Request};
-use crate::call::{Call, Kind};
-use crate::error::ErrorKind;
-use crate::group::Cause;
-use crate::process::Departure;
+use crate::types::{Call, Cause, ErrorKind, ExitReason, Kind};
 
 /// The tag of the audit's messages.
 pub(super) const NOTES: u32 = 0;
@@ -28,7 +25,7 @@ pub(super) fn read<T: DeserializeOwned>(heard: Request<Vec<u8>>, peer: usize) ->
     // A receive from a rank that has left fails nothing on the host, but here a call would wait for
     // ever. Any other error has failed the communicator already.
     let bytes = heard.wait().map_err(|error| match error.kind() {
-        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, Departure::Left),
+        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, ExitReason::Left),
         _ => Cause::Failed(peer, error.to_string()),
     })?;
     postcard::from_bytes(&bytes)

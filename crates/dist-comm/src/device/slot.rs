@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use super::{DeviceComm, DeviceOptions};
 use crate::api::Communicator;
-use crate::error::Result;
-use crate::lock;
+use crate::types::Result;
+use crate::util::lock;
 
 /// Empty until a device communicator has been formed. Clones are the same slot.
 #[derive(Clone, Debug, Default)]

@@ -9,9 +9,8 @@ use super::DeviceComm;
 use super::audit::{Claimed, Note};
 use super::nccl::{Operation, Transfer};
 use super::session::Work;
-use crate::call::{Call, Kind};
-use crate::error::{ErrorKind, Result};
 use crate::reduce::Element;
+use crate::types::{Call, ErrorKind, Kind, Result};
 
 /// Sends and receives that progress together, so that ranks which swap data do not wait for each other.
 ///

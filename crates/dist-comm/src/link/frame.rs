@@ -2,9 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Broken;
-use crate::call::{ElementType, Fingerprint};
-use crate::id::ContextId;
+use super::LinkError;
+use crate::types::{ContextId, ElementType, Fingerprint};
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 /// A longer transfer is cut up, so that it holds up other communicators only briefly.
@@ -91,7 +90,7 @@ impl Frame {
         })
     }
 
-    pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, Broken> {
+    pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, LinkError> {
         let Header { kind, len, context, credit, detail } = bytemuck::cast(*bytes);
         let (tag, id, element) =
             (detail[0] as u32, (detail[0] >> 32) as u32, ElementType::decode(detail[1]));
@@ -105,10 +104,10 @@ impl Frame {
             7 => (FrameKind::Refund, 0..=0),
             8 => (FrameKind::Inquiry, 0..=0),
             9 => (FrameKind::Farewell, 0..=0),
-            _ => return Err(Broken::Protocol("a frame of unknown kind")),
+            _ => return Err(LinkError::Protocol("a frame of unknown kind")),
         };
         if !lengths.contains(&(len as usize)) {
-            return Err(Broken::Protocol("a frame of impossible length"));
+            return Err(LinkError::Protocol("a frame of impossible length"));
         }
         Ok(Self { context: ContextId(context), len: len as usize, credit, kind })
     }

@@ -7,11 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, LazyLock};
 
 use super::frame::{Frame, HEADER_LEN};
-use super::{Closing, Filter, Letter, Links, Outcome, Pipe, Route, Sink, Source, Tcp, Wire};
-use crate::call::{ElementType, Fingerprint, Kind};
-use crate::id::{ContextId, ProcessId};
+use super::{Closing, Filter, Links, Outcome, RecvBuf, Route, SendBuf, SendDescriptor, Wire};
 use crate::progress::Doorbell;
-use crate::{Options, process, sys};
+use crate::transport::{Pipe, Tcp};
+use crate::types::{ContextId, ElementType, Fingerprint, Kind, Options, ProcessId};
+use crate::{runtime, sys};
 
 const UNTOUCHED: u8 = 0xa5;
 
@@ -25,7 +25,7 @@ pub fn link_frames(mut script: &[u8]) {
         .map(|end| end.set_nonblocking(true))
         .iter()
         .for_each(|set| assert!(set.is_ok()));
-    let peer = process::alone(Options::default()).0.members.remove(0);
+    let peer = runtime::alone(Options::default()).0.members.remove(0);
     let (opener, opened) = crossbeam_channel::unbounded();
     let _ = opener.send((Arc::clone(&peer), Wire::Tcp(Tcp::new(OwnedFd::from(ours).into()))));
 
@@ -42,9 +42,9 @@ pub fn link_frames(mut script: &[u8]) {
             buffers.last_mut().expect("just pushed").2.as_mut_ptr()
         };
         // SAFETY: `buffers` outlives `links`, and a buffer is touched only after its context is closed.
-        let sink = |ptr, len| unsafe { Sink::new(ptr, len) };
+        let sink = |ptr, len| unsafe { RecvBuf::new(ptr, len) };
         // SAFETY: as above.
-        let source = |ptr: *mut u8, len| unsafe { Source::new(ptr, len) };
+        let source = |ptr: *mut u8, len| unsafe { SendBuf::new(ptr, len) };
         match step % 8 {
             0 | 1 => {
                 drop(theirs.write(script.split_off(..script.len().min(a.into())).unwrap_or(&[])))
@@ -66,10 +66,10 @@ pub fn link_frames(mut script: &[u8]) {
             }
             3 => _ = links.stream_receive(&peer, route, call, sink(lend(len + 1), len + 1)),
             4 => {
-                let letter = Letter { tag, element, source: source(lend(len), len) };
+                let letter = SendDescriptor { tag, element, source: source(lend(len), len) };
                 let ticket = links.send(&peer, route, letter);
                 // One on a closed communicator is ended by its group.
-                if !links.office.closed.contains(&route.context) {
+                if !links.shared.closed.contains(&route.context) {
                     sends.push((route.context, ticket));
                 }
             }
@@ -93,7 +93,7 @@ pub fn link_frames(mut script: &[u8]) {
                 }
             }
         }
-        links.pump(&peer);
+        links.progress(&peer);
     }
     links.end_all();
     for (_, ticket) in sends {

@@ -2,42 +2,46 @@
 
 use std::sync::Arc;
 
-use super::courier::Courier;
-use super::mail::{Body, Delivery, Receive};
+use super::matcher::{Body, Delivery, Receive};
+use super::message_channel::MessageChannel;
 use super::{
-    Arrival, Broken, Envelope, Filter, Letter, Links, Outcome, Route, Sink, Ticket, link_to,
+    Arrival, Envelope, Filter, LinkError, Links, Outcome, RecvBuf, RequestId, Route,
+    SendDescriptor, link_to,
 };
-use crate::call::ElementType;
-use crate::id::ContextId;
-use crate::process::Member;
-use crate::progress::pace;
+use crate::progress::activity;
+use crate::types::{ContextId, ElementType, Member};
 
 impl Links {
-    pub(crate) fn send(&mut self, peer: &Arc<Member>, route: Route, letter: Letter) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
+    pub(crate) fn send(
+        &mut self,
+        peer: &Arc<Member>,
+        route: Route,
+        letter: SendDescriptor,
+    ) -> RequestId {
+        let ticket = self.shared.mail.new_ticket();
         if peer.id == self.own {
-            let Letter { tag, element, source } = letter;
+            let SendDescriptor { tag, element, source } = letter;
             let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
             let arrival = Arrival { envelope, body: Body::Here(source.bytes().to_vec()) };
-            let delivery = self.office.mail.arrive(route.context, arrival);
+            let delivery = self.shared.mail.arrive(route.context, arrival);
             self.deliver(route.context, delivery);
-            self.office.mail.finish(ticket, Outcome::Sent);
-        } else if peer.has_departed() {
-            self.office.mail.sever(ticket, (peer.id, Broken::Closed));
+            self.shared.mail.finish(ticket, Outcome::Sent);
+        } else if peer.has_exited() {
+            self.shared.mail.sever(ticket, (peer.id, LinkError::Closed));
         } else if self.has_closed(peer, route.context) {
-            self.office.mail.sever(ticket, (peer.id, Broken::Left));
+            self.shared.mail.sever(ticket, (peer.id, LinkError::Left));
         } else {
             let link = link_to(&mut self.links, peer);
             let channel = link.channels.get(&route.context);
             if channel.is_some_and(|channel| channel.courier.lacks_credit(letter.source.len())) {
-                link.pump(&mut self.office, false);
+                link.progress(&mut self.shared, false);
             }
-            if let Some(channel) = link.channel(route.context, &self.office) {
+            if let Some(channel) = link.channel(route.context, &self.shared) {
                 channel.courier.post(ticket, letter, route.window);
             }
-            link.flush(&mut self.office);
+            link.flush(&mut self.shared);
         }
-        pace::news();
+        activity::news();
         ticket
     }
 
@@ -47,10 +51,10 @@ impl Links {
         context: ContextId,
         filter: Filter,
         element: ElementType,
-        sink: Option<Sink>,
-    ) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
-        let delivery = self.office.mail.post(context, Receive { ticket, filter, element, sink });
+        sink: Option<RecvBuf>,
+    ) -> RequestId {
+        let ticket = self.shared.mail.new_ticket();
+        let delivery = self.shared.mail.post(context, Receive { ticket, filter, element, sink });
         self.deliver(context, delivery);
         ticket
     }
@@ -60,34 +64,34 @@ impl Links {
         &mut self,
         context: ContextId,
         arrival: Arrival,
-        sink: Sink,
-    ) -> Ticket {
-        let ticket = self.office.mail.new_ticket();
+        sink: RecvBuf,
+    ) -> RequestId {
+        let ticket = self.shared.mail.new_ticket();
         self.deliver(context, Some(Delivery { ticket, sink, arrival }));
         ticket
     }
 
     /// Once this gives the outcome, the transfer holds no loan.
-    pub(crate) fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
-        self.office.mail.collect(ticket)
+    pub(crate) fn collect(&mut self, ticket: RequestId) -> Option<Outcome> {
+        self.shared.mail.collect(ticket)
     }
 
     /// Takes back a receive and its loan. Returns false if it has found its message.
-    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: Ticket) -> bool {
-        self.office.mail.withdraw(context, ticket)
+    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: RequestId) -> bool {
+        self.shared.mail.withdraw(context, ticket)
     }
 
     pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
-        self.office.mail.peek(context, filter)
+        self.shared.mail.peek(context, filter)
     }
 
     /// Has `peer` say when it closes the communicator. Only the first call does anything.
     pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
         let link = link_to(&mut self.links, peer);
-        if let Some(channel) = link.channel(context, &self.office) {
+        if let Some(channel) = link.channel(context, &self.shared) {
             channel.courier.inquire();
         }
-        link.flush(&mut self.office);
+        link.flush(&mut self.shared);
     }
 
     /// Whether `peer` has answered an inquiry, so that all its messages have come.
@@ -99,16 +103,16 @@ impl Links {
 
     fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
         let Some(delivery) = delivery else { return };
-        pace::news();
+        activity::news();
         match self.links.get_mut(&delivery.arrival.envelope.from) {
             Some(link) => {
-                if let Some(channel) = link.channel(context, &self.office) {
-                    channel.courier.deliver(delivery, &mut self.office.mail);
+                if let Some(channel) = link.channel(context, &self.shared) {
+                    channel.courier.deliver(delivery, &mut self.shared.mail);
                 }
-                link.flush(&mut self.office);
+                link.flush(&mut self.shared);
             }
             // From this process itself.
-            None => Courier::default().deliver(delivery, &mut self.office.mail),
+            None => MessageChannel::default().deliver(delivery, &mut self.shared.mail),
         }
     }
 }

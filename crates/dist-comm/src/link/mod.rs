@@ -3,19 +3,18 @@
 //! Knows processes and contexts, never ranks. Nothing here waits: operations post transfers, and
 //! whichever thread pumps a link moves everybody's bytes.
 
-mod at_once;
-mod courier;
+mod buffers;
+mod fast_path;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod leaving;
-mod loan;
-mod mail;
+mod matcher;
+mod message_channel;
 mod messages;
 mod peer_link;
 mod reader;
+mod shutdown;
 mod stream;
-mod wire;
 mod writer;
 
 use std::sync::Arc;
@@ -23,19 +22,17 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-pub(crate) use courier::Letter;
-pub(crate) use loan::{Loans, Sink, Source};
-pub(crate) use mail::{Arrival, Envelope, Filter, Outcome, Ticket};
-pub(crate) use wire::{Pipe, Rdma, Tcp, Wire};
+use crate::transport::{LinkError, Wire};
+pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
+pub(crate) use matcher::{Arrival, Envelope, Filter, Outcome, RequestId};
+pub(crate) use message_channel::SendDescriptor;
 
-use crate::call::Fingerprint;
 use crate::control::{Command, Control};
-use crate::id::{ContextId, IdMap, ProcessId};
-use crate::process::Member;
-use crate::progress::{Interest, pace};
-use crate::recent::Recent;
-use courier::Courier;
-use mail::Mail;
+use crate::progress::{Interest, activity};
+use crate::types::{ContextId, Fingerprint, Member, ProcessId};
+use crate::util::{BoundedMap, IdMap};
+use matcher::Matcher;
+use message_channel::MessageChannel;
 use peer_link::{Link, State};
 use stream::Stream;
 
@@ -44,19 +41,6 @@ const MAX_WINDOW: usize = 256 << 10;
 
 /// A wire that the control thread has opened, and to whom.
 pub(crate) type Opened = (Arc<Member>, Wire);
-
-/// Why a link ended, or a communicator's part of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Broken {
-    #[error("its connection closed")]
-    Closed,
-    #[error("it closed the communicator")]
-    Left,
-    #[error("it sent {0}")]
-    Protocol(&'static str),
-    #[error("RDMA to it failed ({0}); see the cables, and DIST_RDMA_DEVICES")]
-    Rdma(&'static str),
-}
 
 /// A communicator, as the links know it.
 #[derive(Clone, Copy)]
@@ -83,17 +67,17 @@ pub(crate) struct StreamState {
 #[derive(Default)]
 struct Channel {
     stream: Stream,
-    courier: Courier,
+    courier: MessageChannel,
     is_ready: bool,
 }
 
 type Channels = IdMap<ContextId, Channel>;
 
 /// What all links share.
-struct Office {
-    mail: Mail,
+struct SharedLinkState {
+    mail: Matcher,
     /// Frames that were under way when their communicator closed are dropped.
-    closed: Recent<ContextId, Closing>,
+    closed: BoundedMap<ContextId, Closing>,
     control: Option<Control>,
 }
 
@@ -105,7 +89,7 @@ pub(crate) enum Closing {
     AfterFailure,
 }
 
-impl Office {
+impl SharedLinkState {
     fn dial(&self, peer: &Member) {
         if let Some(control) = &self.control {
             control.send(Command::OpenLink(peer.id));
@@ -116,7 +100,7 @@ impl Office {
 pub(crate) struct Links {
     own: ProcessId,
     links: IdMap<ProcessId, Link>,
-    office: Office,
+    shared: SharedLinkState,
     opened: Receiver<Opened>,
 }
 
@@ -128,22 +112,23 @@ fn link_to<'a>(links: &'a mut IdMap<ProcessId, Link>, peer: &Arc<Member>) -> &'a
 
 impl Links {
     pub(crate) fn new(own: ProcessId, control: Option<Control>, opened: Receiver<Opened>) -> Self {
-        let office = Office { mail: Mail::default(), closed: Recent::new(4096), control };
-        Self { own, links: IdMap::default(), office, opened }
+        let shared =
+            SharedLinkState { mail: Matcher::default(), closed: BoundedMap::new(4096), control };
+        Self { own, links: IdMap::default(), shared, opened }
     }
 
     /// Moves what can be moved to and from `peer`. Returns why the link has ended, if it has.
-    pub(crate) fn pump(&mut self, peer: &Arc<Member>) -> Option<Broken> {
-        let has_departed = peer.has_departed();
+    pub(crate) fn progress(&mut self, peer: &Arc<Member>) -> Option<LinkError> {
+        let has_exited = peer.has_exited();
         self.adopt();
         let link = link_to(&mut self.links, peer);
-        link.pump(&mut self.office, has_departed);
+        link.progress(&mut self.shared, has_exited);
         if let State::Ended(broken) = link.state { Some(broken) } else { None }
     }
 
     /// Pumps every link that has something to do. Before a sleep, it also arranges for each to end
     /// that sleep, and returns the sockets to watch.
-    pub(crate) fn sweep(&mut self, before_sleep: bool) -> Vec<Interest> {
+    pub(crate) fn progress_all(&mut self, before_sleep: bool) -> Vec<Interest> {
         self.adopt();
         let (mut sockets, mut interests) = (Vec::new(), Vec::new());
         for link in self.links.values_mut() {
@@ -151,7 +136,7 @@ impl Links {
                 State::Open(Wire::Tcp(tcp)) => {
                     let socket = Arc::clone(&tcp.socket);
                     if !link.writer.is_blocked() {
-                        link.flush(&mut self.office);
+                        link.flush(&mut self.shared);
                     }
                     let can_write =
                         matches!(&link.state, State::Open(Wire::Tcp(tcp)) if !tcp.is_write_closed);
@@ -164,13 +149,13 @@ impl Links {
                 }
                 State::Open(Wire::Pipe(pipe)) => {
                     if before_sleep {
-                        pipe.ask_to_be_woken(link.writer.has_output(&mut link.channels));
+                        pipe.arm_wakeup(link.writer.has_output(&mut link.channels));
                     }
-                    link.pump(&mut self.office, link.peer.has_departed());
+                    link.progress(&mut self.shared, link.peer.has_exited());
                 }
                 State::Open(Wire::Rdma(rdma)) => {
                     rdma.look_around(before_sleep.then_some(&mut interests));
-                    link.pump(&mut self.office, false);
+                    link.progress(&mut self.shared, false);
                 }
                 State::Unopened | State::Dialing | State::Ended(_) => {}
             }
@@ -184,7 +169,7 @@ impl Links {
         let ready: Vec<_> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
         for ((link, (socket, events)), is_ready) in sockets.into_iter().zip(ready) {
             if is_ready {
-                link.pump(&mut self.office, false);
+                link.progress(&mut self.shared, false);
             }
             interests.push((socket, events));
         }
@@ -197,11 +182,11 @@ impl Links {
             let has_inquired = link.close(context);
             if has_inquired && closing == Closing::Orderly {
                 link.writer.bid_farewell(context);
-                link.flush(&mut self.office);
+                link.flush(&mut self.shared);
             }
         }
-        self.office.mail.close(context);
-        self.office.closed.insert(context, closing);
+        self.shared.mail.close(context);
+        self.shared.closed.insert(context, closing);
     }
 
     /// Forgets a process that has ended, and is in no communicator.
@@ -217,7 +202,7 @@ impl Links {
             let link = link_to(&mut self.links, &peer);
             if matches!(link.state, State::Unopened | State::Dialing) {
                 link.state = State::Open(wire);
-                pace::news();
+                activity::news();
             }
         }
         has_news
@@ -232,15 +217,15 @@ impl Links {
         peer: &Arc<Member>,
         route: Route,
         call: Fingerprint,
-        source: Source,
+        source: SendBuf,
     ) -> u64 {
         let link = link_to(&mut self.links, peer);
-        let Some(Channel { stream, .. }) = link.channel(route.context, &self.office) else {
+        let Some(Channel { stream, .. }) = link.channel(route.context, &self.shared) else {
             return u64::MAX;
         };
         stream.begin(call, route.window);
         let end = stream.post_send(source);
-        link.flush(&mut self.office);
+        link.flush(&mut self.shared);
         end
     }
 
@@ -250,10 +235,10 @@ impl Links {
         peer: &Arc<Member>,
         route: Route,
         call: Fingerprint,
-        sink: Sink,
+        sink: RecvBuf,
     ) -> u64 {
         let link = link_to(&mut self.links, peer);
-        let Some(Channel { stream, .. }) = link.channel(route.context, &self.office) else {
+        let Some(Channel { stream, .. }) = link.channel(route.context, &self.shared) else {
             return u64::MAX;
         };
         stream.begin(call, route.window);

@@ -5,12 +5,11 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::reader::{Reader, Surroundings};
-use super::wire::Wire;
 use super::writer::Writer;
-use super::{Broken, Channel, Channels, Office};
-use crate::id::ContextId;
-use crate::process::Member;
-use crate::progress::pace;
+use super::{Channel, Channels, LinkError, SharedLinkState};
+use crate::progress::activity;
+use crate::transport::Wire;
+use crate::types::{ContextId, Member};
 
 pub(super) struct Link {
     pub peer: Arc<Member>,
@@ -25,7 +24,7 @@ pub(super) enum State {
     Dialing,
     Open(Wire),
     /// Nothing more will be read or written, and no loan is held.
-    Ended(Broken),
+    Ended(LinkError),
 }
 
 impl Link {
@@ -36,9 +35,13 @@ impl Link {
 
     /// The channel of `context`, which is about to be given something to write. `None` if another
     /// thread has just closed the communicator; the caller then waits, and finds that it has failed.
-    pub(super) fn channel(&mut self, context: ContextId, office: &Office) -> Option<&mut Channel> {
+    pub(super) fn channel(
+        &mut self,
+        context: ContextId,
+        shared: &SharedLinkState,
+    ) -> Option<&mut Channel> {
         let channel = match self.channels.entry(context) {
-            Entry::Vacant(_) if office.closed.contains(&context) => return None,
+            Entry::Vacant(_) if shared.closed.contains(&context) => return None,
             entry => entry.or_default(),
         };
         self.writer.mark_ready(context, channel);
@@ -46,68 +49,68 @@ impl Link {
     }
 
     /// Writes what it can.
-    pub(super) fn flush(&mut self, office: &mut Office) {
+    pub(super) fn flush(&mut self, shared: &mut SharedLinkState) {
         match &mut self.state {
             State::Open(_) if self.writer.is_idle() => {}
-            State::Open(wire) => self.writer.flush(wire, &mut self.channels, &mut office.mail),
+            State::Open(wire) => self.writer.flush(wire, &mut self.channels, &mut shared.mail),
             State::Unopened if self.writer.has_output(&mut self.channels) => {
-                office.dial(&self.peer);
+                shared.dial(&self.peer);
                 self.state = State::Dialing;
             }
             State::Unopened | State::Dialing => {}
-            &mut State::Ended(broken) => self.return_loans(broken, office),
+            &mut State::Ended(broken) => self.return_loans(broken, shared),
         }
     }
 
-    /// Writes and reads what it can. `has_departed` is what was known of the peer *before* wires
+    /// Writes and reads what it can. `has_exited` is what was known of the peer *before* wires
     /// were last adopted, so that all that it ever sent is within reach now.
-    pub(super) fn pump(&mut self, office: &mut Office, has_departed: bool) {
-        self.flush(office);
+    pub(super) fn progress(&mut self, shared: &mut SharedLinkState, has_exited: bool) {
+        self.flush(shared);
         let ending = match &mut self.state {
             State::Open(wire) => {
-                if has_departed && let Wire::Rdma(rdma) = wire {
+                if has_exited && let Wire::Rdma(rdma) = wire {
                     rdma.look_around(None);
                 }
                 // A socket reports its own end, after the last byte.
                 let ends_with_peer = matches!(wire, Wire::Pipe(_));
                 let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);
-                match self.reader.read(&mut Surroundings { peer, wire, channels, writer, office }) {
+                match self.reader.read(&mut Surroundings { peer, wire, channels, writer, shared }) {
                     Ok(is_empty) => {
-                        (is_empty && has_departed && ends_with_peer).then_some(Broken::Closed)
+                        (is_empty && has_exited && ends_with_peer).then_some(LinkError::Closed)
                     }
                     Err(broken) => Some(broken),
                 }
             }
-            State::Unopened | State::Dialing => has_departed.then_some(Broken::Closed),
+            State::Unopened | State::Dialing => has_exited.then_some(LinkError::Closed),
             State::Ended(_) => return,
         };
         if let Some(broken) = ending {
-            self.end(broken, office);
+            self.end(broken, shared);
         } else if !self.writer.is_blocked() {
-            self.flush(office);
+            self.flush(shared);
         }
     }
 
     /// Reads all that has come, rather than up to the first transfer that ends.
-    pub(super) fn drain(&mut self, office: &mut Office) {
+    pub(super) fn drain(&mut self, shared: &mut SharedLinkState) {
         // A departed peer had no more than its credit under way, which is far fewer frames than this.
         for _ in 0..1 << 16 {
-            pace::take();
-            self.pump(office, false);
-            if pace::take().is_none() {
+            activity::take();
+            self.progress(shared, false);
+            if activity::take().is_none() {
                 return;
             }
         }
     }
 
-    pub(super) fn end(&mut self, broken: Broken, office: &mut Office) {
+    pub(super) fn end(&mut self, broken: LinkError, shared: &mut SharedLinkState) {
         if let State::Open(Wire::Tcp(tcp)) = &self.state {
             // A sleeper may hold the descriptor a little longer, and the peer may be waiting for this.
             let _ = tcp.socket.shutdown(std::net::Shutdown::Both);
         }
         self.state = State::Ended(broken);
-        self.return_loans(broken, office);
-        pace::news();
+        self.return_loans(broken, shared);
+        activity::news();
     }
 
     /// Returns whether the peer has asked to be told.
@@ -117,13 +120,13 @@ impl Link {
         self.channels.remove(&context).is_some_and(|channel| channel.courier.peer_has_inquired)
     }
 
-    fn return_loans(&mut self, broken: Broken, office: &mut Office) {
+    fn return_loans(&mut self, broken: LinkError, shared: &mut SharedLinkState) {
         let ending = (self.peer.id, broken);
-        self.writer.sever(ending, &mut office.mail);
-        self.reader.sever(ending, office);
+        self.writer.sever(ending, &mut shared.mail);
+        self.reader.sever(ending, shared);
         for channel in self.channels.values_mut() {
             channel.stream.return_loans();
-            channel.courier.sever(ending, &mut office.mail);
+            channel.courier.sever(ending, &mut shared.mail);
         }
     }
 }

@@ -1,14 +1,13 @@
 //! Takes a link's frames off its wire, and steers each payload to where it belongs.
 
-use super::courier::Incoming;
 use super::frame::{Frame, FrameKind, HEADER_LEN};
-use super::mail::{Arrival, Body, Ending, Envelope, Outcome};
-use super::wire::Wire;
+use super::matcher::{Arrival, Body, Ending, Envelope, Outcome};
+use super::message_channel::Incoming;
 use super::writer::Writer;
-use super::{Broken, Channels, Closing, Office};
-use crate::call::Fingerprint;
-use crate::id::{ContextId, ProcessId};
-use crate::progress::pace;
+use super::{Channels, Closing, LinkError, SharedLinkState};
+use crate::progress::activity;
+use crate::transport::Wire;
+use crate::types::{ContextId, Fingerprint, ProcessId};
 
 /// How many communicators a peer may address at once.
 const MAX_CHANNELS: usize = 1 << 16;
@@ -45,7 +44,7 @@ pub(super) struct Surroundings<'a> {
     pub wire: &'a mut Wire,
     pub channels: &'a mut Channels,
     pub writer: &'a mut Writer,
-    pub office: &'a mut Office,
+    pub shared: &'a mut SharedLinkState,
 }
 
 impl Default for Reader {
@@ -57,9 +56,9 @@ impl Default for Reader {
 impl Reader {
     /// Reads until the wire is empty, or a transfer ends: its owner should see the bytes while they
     /// are in cache, and may post the next buffer before more arrive. Returns whether it is empty.
-    pub(super) fn read(&mut self, link: &mut Surroundings<'_>) -> Result<bool, Broken> {
+    pub(super) fn read(&mut self, link: &mut Surroundings<'_>) -> Result<bool, LinkError> {
         let (mut reads, mut has_ended_transfer) = (0, false);
-        while link.wire.has_leftovers() || !(has_ended_transfer || reads >= MAX_READS) {
+        while link.wire.has_buffered() || !(has_ended_transfer || reads >= MAX_READS) {
             reads += 1;
             let read = match &mut self.payload {
                 Some(payload) => {
@@ -72,7 +71,7 @@ impl Reader {
             if read == 0 {
                 return Ok(true);
             }
-            pace::news();
+            activity::news();
             if let Some(payload) = self.payload.take_if(|payload| payload.left == 0) {
                 has_ended_transfer |= payload.finish(link);
             }
@@ -85,7 +84,7 @@ impl Reader {
         self.header_read == 0 && self.payload.is_none()
     }
 
-    fn read_header(&mut self, link: &mut Surroundings<'_>) -> Result<usize, Broken> {
+    fn read_header(&mut self, link: &mut Surroundings<'_>) -> Result<usize, LinkError> {
         let read = link.wire.read(&mut self.header[self.header_read..])?;
         self.header_read += read;
         if self.header_read == HEADER_LEN {
@@ -107,11 +106,11 @@ impl Reader {
         }
     }
 
-    pub(super) fn sever(&mut self, ending: Ending, office: &mut Office) {
+    pub(super) fn sever(&mut self, ending: Ending, shared: &mut SharedLinkState) {
         if let Some(Payload { destination: Destination::Direct(incoming), .. }) =
             self.payload.take()
         {
-            office.mail.sever(incoming.ticket, ending);
+            shared.mail.sever(incoming.ticket, ending);
         }
     }
 }
@@ -120,16 +119,16 @@ impl Reader {
 fn admit(
     Frame { context, len, credit, kind }: Frame,
     link: &mut Surroundings<'_>,
-) -> Result<Destination, Broken> {
-    if kind == FrameKind::Inquiry && link.office.closed.get(&context) == Some(&Closing::Orderly) {
+) -> Result<Destination, LinkError> {
+    if kind == FrameKind::Inquiry && link.shared.closed.get(&context) == Some(&Closing::Orderly) {
         link.writer.bid_farewell(context);
     }
     if !link.channels.contains_key(&context) {
-        if link.office.closed.contains(&context) {
+        if link.shared.closed.contains(&context) {
             return Ok(Destination::Nowhere);
         }
         if link.channels.len() >= MAX_CHANNELS {
-            return Err(Broken::Protocol("too many communicators"));
+            return Err(LinkError::Protocol("too many communicators"));
         }
     }
     let channel = link.channels.entry(context).or_default();
@@ -138,7 +137,7 @@ fn admit(
         FrameKind::Stream(_) | FrameKind::Grant => channel.stream.on_header(credit, len)?,
         _ => channel.courier.on_refund(credit),
     }
-    let (from, mail) = (link.peer, &mut link.office.mail);
+    let (from, mail) = (link.peer, &mut link.shared.mail);
     Ok(match kind {
         FrameKind::Stream(call) => Destination::Stream(call),
         FrameKind::Grant | FrameKind::Refund => Destination::Nowhere,
@@ -161,7 +160,7 @@ fn admit(
         FrameKind::Offer { tag, element, bytes, id } => {
             channel.courier.on_offer()?;
             let bytes = usize::try_from(bytes)
-                .map_err(|_| Broken::Protocol("a message too long to address"))?;
+                .map_err(|_| LinkError::Protocol("a message too long to address"))?;
             let arrival = Arrival {
                 envelope: Envelope { from, tag, element, bytes },
                 body: Body::AtSender { id },
@@ -180,14 +179,14 @@ fn admit(
         {
             Destination::Accepted { id }
         }
-        FrameKind::Body { .. } => return Err(Broken::Protocol("bytes that were not asked for")),
+        FrameKind::Body { .. } => return Err(LinkError::Protocol("bytes that were not asked for")),
     })
 }
 
 impl Payload {
     /// Returns how many bytes came, and whether they ended a collective's receive.
-    fn read(&mut self, link: &mut Surroundings<'_>) -> Result<(usize, bool), Broken> {
-        const LOST: Broken = Broken::Protocol("a frame with no place to go");
+    fn read(&mut self, link: &mut Surroundings<'_>) -> Result<(usize, bool), LinkError> {
+        const LOST: LinkError = LinkError::Protocol("a frame with no place to go");
         let (wire, left) = (&mut *link.wire, self.left);
         let channel = link.channels.get_mut(&self.context);
         let (read, is_over) = match &mut self.destination {
@@ -210,7 +209,7 @@ impl Payload {
 
     /// Returns whether the frame ended a message.
     fn finish(self, link: &mut Surroundings<'_>) -> bool {
-        let mail = &mut link.office.mail;
+        let mail = &mut link.shared.mail;
         let Some(channel) = link.channels.get_mut(&self.context) else { return false };
         match self.destination {
             Destination::Stream(_) | Destination::Nowhere => return false,

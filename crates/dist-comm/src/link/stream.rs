@@ -9,9 +9,9 @@ use std::collections::VecDeque;
 use bytemuck::Zeroable;
 
 use super::frame::{FrameKind, MAX_PAYLOAD};
-use super::wire::Wire;
-use super::{Broken, MAX_WINDOW, Sink, Source};
-use crate::call::Fingerprint;
+use super::{LinkError, MAX_WINDOW, RecvBuf, SendBuf};
+use crate::transport::Wire;
+use crate::types::Fingerprint;
 
 pub(super) struct Stream {
     /// The call that the posted transfers belong to.
@@ -20,14 +20,14 @@ pub(super) struct Stream {
     /// The first frame that belonged to another call. Nothing is delivered after it.
     pub mismatch: Option<Fingerprint>,
 
-    sends: VecDeque<Source>,
+    sends: VecDeque<SendBuf>,
     // Positions in the outgoing direction.
     send_posted: u64,
     framed: u64,
     pub sent: u64,
     limit: u64,
 
-    receives: VecDeque<Sink>,
+    receives: VecDeque<RecvBuf>,
     /// Arrived before its receive was posted. Empty whenever `receives` is not.
     early: VecDeque<Early>,
     // Positions in the incoming direction.
@@ -72,14 +72,14 @@ impl Stream {
     }
 
     /// The send is over when `sent` reaches the returned position.
-    pub(super) fn post_send(&mut self, source: Source) -> u64 {
+    pub(super) fn post_send(&mut self, source: SendBuf) -> u64 {
         self.send_posted += source.len() as u64;
         self.sends.push_back(source);
         self.send_posted
     }
 
     /// The receive is over when `received` reaches the returned position.
-    pub(super) fn post_receive(&mut self, mut sink: Sink) -> u64 {
+    pub(super) fn post_receive(&mut self, mut sink: RecvBuf) -> u64 {
         self.receive_posted += sink.len() as u64;
         while sink.len() > 0
             && let Some(early) = self.early.front_mut()
@@ -102,7 +102,7 @@ impl Stream {
     }
 
     /// The next frame to write, with its credit and payload.
-    pub(super) fn next_frame(&mut self) -> Option<(FrameKind, u64, Source)> {
+    pub(super) fn next_frame(&mut self) -> Option<(FrameKind, u64, SendBuf)> {
         let allowed = self.limit.saturating_sub(self.framed).min(MAX_PAYLOAD as u64) as usize;
         let (kind, payload) = match self.sends.front_mut().filter(|_| allowed > 0) {
             Some(source) => {
@@ -114,7 +114,7 @@ impl Stream {
                 (FrameKind::Stream(self.call), payload)
             }
             None if self.receive_posted + self.window / 2 > self.granted => {
-                (FrameKind::Grant, Source::EMPTY)
+                (FrameKind::Grant, SendBuf::EMPTY)
             }
             None => return None,
         };
@@ -123,11 +123,11 @@ impl Stream {
     }
 
     /// Takes in the header of a `Stream` or `Grant` frame.
-    pub(super) fn on_header(&mut self, limit: u64, len: usize) -> Result<(), Broken> {
+    pub(super) fn on_header(&mut self, limit: u64, len: usize) -> Result<(), LinkError> {
         self.limit = self.limit.max(limit);
         self.arrived += len as u64;
         if self.arrived > self.receive_posted + MAX_WINDOW as u64 {
-            return Err(Broken::Protocol("more data than was granted"));
+            return Err(LinkError::Protocol("more data than was granted"));
         }
         Ok(())
     }
@@ -138,7 +138,7 @@ impl Stream {
         wire: &mut Wire,
         call: Fingerprint,
         left: usize,
-    ) -> Result<(usize, bool), Broken> {
+    ) -> Result<(usize, bool), LinkError> {
         if !self.receives.is_empty() && call != self.call {
             self.mismatch = Some(call);
             self.receives.clear();

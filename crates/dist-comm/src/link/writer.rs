@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use super::frame::{Frame, FrameKind, HEADER_LEN};
-use super::mail::{Ending, Mail, Outcome, Ticket};
-use super::wire::Wire;
-use super::{Channel, Channels, Source};
-use crate::id::ContextId;
-use crate::progress::pace;
+use super::matcher::{Ending, Matcher, Outcome, RequestId};
+use super::{Channel, Channels, SendBuf};
+use crate::progress::activity;
+use crate::transport::Wire;
+use crate::types::ContextId;
 
 /// A peer that reads as fast as we write must not keep the caller here.
 const MAX_FRAMES: usize = 64;
@@ -28,13 +28,13 @@ struct Outgoing {
     channel: Option<ContextId>,
     header: [u8; HEADER_LEN],
     header_written: usize,
-    payload: Source,
+    payload: SendBuf,
     completes: Completion,
 }
 
 enum Completion {
     StreamBytes(usize),
-    Send(Option<Ticket>),
+    Send(Option<RequestId>),
 }
 
 impl Writer {
@@ -79,7 +79,7 @@ impl Writer {
     }
 
     /// Writes until the wire is full or nothing is left, or for [`MAX_FRAMES`].
-    pub(super) fn flush(&mut self, wire: &mut Wire, channels: &mut Channels, mail: &mut Mail) {
+    pub(super) fn flush(&mut self, wire: &mut Wire, channels: &mut Channels, mail: &mut Matcher) {
         if !self.remnant.is_empty() {
             let written = wire.write(&[], &self.remnant);
             self.remnant.drain(..written);
@@ -94,7 +94,7 @@ impl Writer {
             let header = &frame.header[frame.header_written..];
             let written = wire.write(header, frame.payload.bytes());
             if written > 0 {
-                pace::news();
+                activity::news();
             }
             frame.payload.take(written.saturating_sub(header.len()));
             frame.header_written += written.min(header.len());
@@ -124,7 +124,7 @@ impl Writer {
         }
     }
 
-    pub(super) fn sever(&mut self, ending: Ending, mail: &mut Mail) {
+    pub(super) fn sever(&mut self, ending: Ending, mail: &mut Matcher) {
         if let Some(Outgoing { completes: Completion::Send(Some(ticket)), .. }) =
             std::mem::take(self).current
         {
@@ -154,6 +154,6 @@ fn next_frame(
 
 fn farewell(context: ContextId) -> Outgoing {
     let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Farewell }.encode();
-    let (payload, completes) = (Source::EMPTY, Completion::Send(None));
+    let (payload, completes) = (SendBuf::EMPTY, Completion::Send(None));
     Outgoing { channel: None, header, header_written: 0, payload, completes }
 }

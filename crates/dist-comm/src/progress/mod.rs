@@ -4,20 +4,22 @@
 //! used; a pending future is simply polled again. The compiler makes each `async fn` a resumable
 //! state machine, so an algorithm is written once and serves blocking and nonblocking calls alike.
 
+pub(crate) mod activity;
+mod clock;
 mod doorbell;
-pub(crate) mod pace;
-mod sleep;
+mod parker;
 mod tasks;
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+pub(crate) use clock::{Clock, TICK};
 pub(crate) use doorbell::Doorbell;
-pub(crate) use sleep::{Interest, Sleep};
-pub(crate) use tasks::{Task, Tasks};
+pub(crate) use parker::{Interest, Parker};
+pub(crate) use tasks::{Task, TaskQueue};
 
-use crate::process::Node;
+use crate::runtime::ProcessState;
 
 /// Polls before the first yield: a few microseconds, about the cost of the yield that it may save.
 const SPINS: u32 = 128;
@@ -40,31 +42,31 @@ pub(crate) fn until<T>(mut check: impl FnMut() -> Option<T>) -> impl Future<Outp
 }
 
 /// Hands control back to the poller once.
-pub(crate) async fn step_aside() {
+pub(crate) async fn yield_now() {
     let mut is_back = false;
     until(|| std::mem::replace(&mut is_back, true).then_some(())).await;
 }
 
 /// Runs an operation to its end on this thread.
 #[inline]
-pub(crate) fn block_on<T>(node: &Node, future: impl Future<Output = T>) -> T {
+pub(crate) fn block_on<T>(process: &ProcessState, future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
-    let spins = if node.me.is_crowded { 0 } else { SPINS };
-    drive(node, Backoff::new(spins, YIELD_FOR), || poll_once(future.as_mut()))
+    let spins = if process.me.is_oversubscribed { 0 } else { SPINS };
+    drive(process, Backoff::new(spins, YIELD_FOR), || poll_once(future.as_mut()))
 }
 
 #[inline]
-fn drive<T>(node: &Node, mut backoff: Backoff, mut poll: impl FnMut() -> Poll<T>) -> T {
+fn drive<T>(process: &ProcessState, mut backoff: Backoff, mut poll: impl FnMut() -> Poll<T>) -> T {
     loop {
-        let nap = backoff.is_spent.then(|| node.sleep.prepare());
+        let nap = backoff.is_spent.then(|| process.sleep.prepare());
         let result = poll();
         let mut interests = Vec::new();
         if result.is_pending() && (nap.is_some() || backoff.is_sweep_due()) {
-            node.tasks.help();
-            interests = node.links().sweep(nap.is_some());
-            interests.extend(node.mlx_ring.iter().flat_map(|ring| ring.interests()));
+            process.tasks.help();
+            interests = process.links().progress_all(nap.is_some());
+            interests.extend(process.mlx_ring.iter().flat_map(|ring| ring.interests()));
         }
-        let activity = pace::take();
+        let activity = activity::take();
         if result.is_pending() && activity.is_none() {
             match nap {
                 Some(nap) => nap.sleep(&interests),
@@ -74,7 +76,7 @@ fn drive<T>(node: &Node, mut backoff: Backoff, mut poll: impl FnMut() -> Poll<T>
         }
         drop(nap);
         if activity.is_news() {
-            node.sleep.wake_all();
+            process.sleep.wake_all();
         }
         match result {
             Poll::Ready(value) => return value,

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Poll, Waker};
 
-use super::{BACKGROUND_YIELD_FOR, Backoff, drive, pace, poll_once, until};
-use crate::id::ContextId;
-use crate::lock;
-use crate::process::Node;
+use super::{BACKGROUND_YIELD_FOR, Backoff, activity, drive, poll_once, until};
+use crate::runtime::ProcessState;
+use crate::types::ContextId;
+use crate::util::lock;
 
 type Operation = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -23,16 +23,22 @@ thread_local! {
 pub(crate) struct Task {
     pub context: ContextId,
     /// Whether peers need it to finish. They do not need a receive.
-    pub is_owed: bool,
+    pub must_complete: bool,
     operation: Mutex<Option<Operation>>,
     is_done: AtomicBool,
     waker: Mutex<Option<Waker>>,
 }
 
 impl Task {
-    pub(crate) fn new(context: ContextId, is_owed: bool, operation: Operation) -> Arc<Self> {
+    pub(crate) fn new(context: ContextId, must_complete: bool, operation: Operation) -> Arc<Self> {
         let operation = Mutex::new(Some(operation));
-        Arc::new(Self { context, is_owed, operation, is_done: false.into(), waker: None.into() })
+        Arc::new(Self {
+            context,
+            must_complete,
+            operation,
+            is_done: false.into(),
+            waker: None.into(),
+        })
     }
 
     /// Whether this thread is inside a task. An operator or a buffer's destructor can call back into
@@ -63,11 +69,11 @@ impl Task {
     /// It never unwinds, since a scope that stopped waiting halfway would free borrowed buffers.
     pub(crate) fn advance(&self, must_poll: bool) {
         // A poll before sleeping arranges the wake-up, so that one must not be skipped.
-        let must_poll = (must_poll || pace::is_drowsy()) && !Self::is_current();
+        let must_poll = (must_poll || activity::is_about_to_park()) && !Self::is_current();
         let operation =
             if must_poll { Some(lock(&self.operation)) } else { self.operation.try_lock().ok() };
         let Some(mut operation) = operation else { return };
-        pace::on_behalf(|| {
+        activity::on_behalf(|| {
             let Some(future) = operation.as_mut() else { return };
             let was_in_task = IS_IN_TASK.replace(true);
             let poll = contain(|| poll_once(future.as_mut()));
@@ -75,7 +81,7 @@ impl Task {
             if poll != Some(Poll::Pending) {
                 *operation = None;
                 self.is_done.store(true, Ordering::Release);
-                pace::news();
+                activity::news();
             }
         });
         drop(operation);
@@ -91,7 +97,7 @@ fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 #[derive(Default)]
-pub(crate) struct Tasks {
+pub(crate) struct TaskQueue {
     state: Mutex<State>,
     has_work: Condvar,
 }
@@ -103,34 +109,34 @@ struct State {
     is_stopped: bool,
 }
 
-impl Tasks {
+impl TaskQueue {
     /// Begins a task on this thread, so that tasks begin in the order of their calls. If the background
     /// thread cannot be started, the task is still pending, and waits advance it.
-    pub(crate) fn start(node: &Arc<Node>, task: &Arc<Task>) -> io::Result<()> {
-        Self::nudge(node, task, true);
+    pub(crate) fn start(process: &Arc<ProcessState>, task: &Arc<Task>) -> io::Result<()> {
+        Self::nudge(process, task, true);
         if task.is_done() {
             return Ok(());
         }
-        let mut state = lock(&node.tasks.state);
+        let mut state = lock(&process.tasks.state);
         state.pending.push(Arc::clone(task));
         if !state.has_thread {
-            let node = Arc::clone(node);
+            let process = Arc::clone(process);
             std::thread::Builder::new()
                 .name("dist-progress".to_owned())
-                .spawn(move || work(&node))?;
+                .spawn(move || work(&process))?;
             state.has_thread = true;
         }
         drop(state);
-        node.tasks.has_work.notify_one();
-        node.sleep.wake_all();
+        process.tasks.has_work.notify_one();
+        process.sleep.wake_all();
         Ok(())
     }
 
     /// Advances a task from outside any wait.
-    pub(crate) fn nudge(node: &Node, task: &Task, must_poll: bool) {
+    pub(crate) fn nudge(process: &ProcessState, task: &Task, must_poll: bool) {
         task.advance(must_poll);
-        if pace::take().is_news() {
-            node.sleep.wake_all();
+        if activity::take().is_news() {
+            process.sleep.wake_all();
         }
     }
 
@@ -154,8 +160,8 @@ impl Tasks {
     }
 }
 
-fn work(node: &Node) {
-    let tasks = &node.tasks;
+fn work(process: &ProcessState) {
+    let tasks = &process.tasks;
     loop {
         let is_idle = |state: &mut State| {
             state.pending.retain(|task| !task.is_done());
@@ -170,7 +176,7 @@ fn work(node: &Node) {
             return;
         }
         drop(state);
-        drive(node, Backoff::new(0, BACKGROUND_YIELD_FOR), || {
+        drive(process, Backoff::new(0, BACKGROUND_YIELD_FOR), || {
             if tasks.help() { Poll::Pending } else { Poll::Ready(()) }
         });
     }

@@ -97,7 +97,7 @@ mod sealed {
 /// `bf16`, `f32`, `f64`, `bool`, and `Complex` of `f32` or `f64`.
 ///
 /// The trait is sealed. No element has padding.
-pub trait Element: sealed::Sealed + crate::Plain {
+pub trait Element: sealed::Sealed + crate::reduce::Plain {
     /// This type at run time. `usize` and `isize` are the integers of their width.
     const DTYPE: Dtype;
 }

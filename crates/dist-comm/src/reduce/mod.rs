@@ -10,7 +10,10 @@ mod format;
 mod kernel;
 mod level;
 mod op;
+mod order;
 mod pass;
+mod plain;
+mod reducer;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -19,6 +22,10 @@ pub use element::{Dtype, Element};
 pub(crate) use kernel::{Kernel, Operand, Target};
 pub use level::vector_level;
 pub use op::Op;
+pub use order::Order;
+pub use plain::Plain;
+pub(crate) use plain::{Writable, bytes_of};
+pub(crate) use reducer::{MAX_USER_ELEMENT, Reducer, UserOp};
 
 /// How many of `leaves`, two or more, the pairwise tree has to the left of its root.
 #[inline]

@@ -166,7 +166,7 @@ fn a_backend_that_cannot_serve_is_unsupported() {
     for backend in [Backend::Shm, Backend::MlxRing] {
         let errors = join(
             2,
-            |rank| Options::default().backend(backend).pretend_host(rank),
+            |rank| Options::default().backend(backend).override_host_id(rank),
             Result::unwrap_err,
         );
         assert!(

@@ -26,8 +26,8 @@ impl Layout {
         match self {
             Self::Shm => Options::default().backend(Backend::Shm),
             Self::Tcp => Options::default().backend(Backend::Tcp),
-            Self::Pairs => Options::default().pretend_host(rank / 2),
-            Self::Dealt => Options::default().pretend_host(rank % 2),
+            Self::Pairs => Options::default().override_host_id(rank / 2),
+            Self::Dealt => Options::default().override_host_id(rank % 2),
         }
     }
 }

@@ -100,7 +100,7 @@ impl<'a> Nursery<'a> {
     }
 }
 
-impl dist_comm::spawning::Nursery for Nursery<'_> {
+impl dist_comm::spawning::ChildLauncher for Nursery<'_> {
     fn start(&mut self, invitation: &[u8]) -> Result<(), String> {
         self.started = Some(self.start_all(invitation).map_err(|error| error.to_string())?);
         Ok(())

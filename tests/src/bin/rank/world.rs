@@ -17,7 +17,7 @@ pub fn join() -> Result<Communicator, Box<dyn Error>> {
     let digit = hosts.chars().nth(contract()?.rank).and_then(|digit| digit.to_digit(10));
     let host = digit.ok_or("PRETEND_HOSTS has no digit for this rank")? as usize;
     let member = dist_spawn::attach_with(&Config::new(), &Vars::from_process(), |options| {
-        options.pretend_host(host)
+        options.override_host_id(host)
     })?;
     Ok(member.expect("there is a contract").communicator)
 }

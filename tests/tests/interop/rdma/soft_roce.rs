@@ -163,7 +163,7 @@ fn hosts_share_memory_inside_and_use_the_named_device_between() {
     need!(guest());
     let store = MemoryStore::new();
     let one = |rank: usize| {
-        let options = Options::default().backend(Backend::Rdma).pretend_host(rank / 2);
+        let options = Options::default().backend(Backend::Rdma).override_host_id(rank / 2);
         let options = options.rdma_devices(["rxe1:1:1".parse().unwrap()]).op_timeout(DEADLINE);
         let mut exchange = StoreExchange::new(store.clone(), rank, 4);
         let world = Communicator::join(&mut exchange, options).unwrap();

@@ -1,6 +1,6 @@
 //! Our declarations of libibverbs, against its C header.
 
-#[path = "../../../../crates/dist-comm/src/rdma/abi.rs"]
+#[path = "../../../../crates/dist-comm/src/transport/rdma/abi.rs"]
 mod abi;
 
 use dist_tests::{command, run, skip};

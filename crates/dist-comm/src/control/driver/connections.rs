@@ -7,46 +7,46 @@ use std::sync::Arc;
 use mio::Token;
 
 use super::Driver;
-use crate::control::Fact;
+use crate::control::Event;
 use crate::control::connection::Connection;
+use crate::control::connection_manager::ConnectionEvent;
 use crate::control::handshake::Purpose;
-use crate::control::overlay::{MAX_SIGNAL, Neighbour, Ring, Signal};
-use crate::control::survey::Asker;
-use crate::control::switchboard::Event;
-use crate::id::ProcessId;
-use crate::link::{Pipe, Tcp, Wire};
-use crate::process::{Departure, Member};
-use crate::{lock, rdma, sys};
+use crate::control::overlay::{ControlMessage, MAX_SIGNAL, Neighbour, Ring};
+use crate::control::status_query::Asker;
+use crate::sys;
+use crate::transport::{Pipe, Tcp, Wire, rdma};
+use crate::types::{ExitReason, Member, ProcessId};
+use crate::util::lock;
 
 impl Driver {
     pub(super) fn open_link(&mut self, peer: ProcessId) {
-        let Some(peer) = self.switchboard.members.get(&peer).cloned() else { return };
-        if !peer.shares_memory_with(&self.node.me) {
-            return self.switchboard.dial(&peer, Purpose::Socket, None);
+        let Some(peer) = self.connections.members.get(&peer).cloned() else { return };
+        if !peer.shares_memory_with(&self.process.me) {
+            return self.connections.dial(&peer, Purpose::Socket, None);
         }
-        if self.switchboard.lacks(&peer, Purpose::Pipe) {
+        if self.connections.lacks(&peer, Purpose::Pipe) {
             match Pipe::allocate(
-                self.switchboard.members.values().filter(|other| other.host == peer.host).count(),
+                self.connections.members.values().filter(|other| other.host == peer.host).count(),
             ) {
-                Ok(memory) => self.switchboard.dial(&peer, Purpose::Pipe, Some(Arc::new(memory))),
+                Ok(memory) => self.connections.dial(&peer, Purpose::Pipe, Some(Arc::new(memory))),
                 Err(error) => self.break_down("allocate shared memory", error),
             }
         }
     }
 
     pub(super) fn settle_connections(&mut self) {
-        for event in std::mem::take(&mut self.switchboard.events) {
+        for event in std::mem::take(&mut self.connections.events) {
             match event {
-                Event::Connected { peer, purpose, connection, memory } => {
+                ConnectionEvent::Connected { peer, purpose, connection, memory } => {
                     if let Err(error) = self.put_to_use(peer, purpose, connection, memory) {
                         self.break_down("set up a link", error);
                     }
-                    self.node.sleep.wake_all();
+                    self.process.sleep.wake_all();
                 }
-                Event::Inspect(connection) => self.begin_survey(Asker::Tool(connection)),
-                Event::Lost(peer, how) => self.learn(Fact::Departed(peer, how), None),
-                Event::Fenced => self.fence(),
-                Event::Broken(action, error) => self.break_down(action, error),
+                ConnectionEvent::Inspect(connection) => self.begin_survey(Asker::Tool(connection)),
+                ConnectionEvent::Lost(peer, how) => self.learn(Event::Departed(peer, how), None),
+                ConnectionEvent::Fenced => self.fence(),
+                ConnectionEvent::Failed(action, error) => self.break_down(action, error),
             }
         }
     }
@@ -64,8 +64,8 @@ impl Driver {
             Purpose::Control => {
                 self.facts
                     .news_for(peer.id)
-                    .for_each(|fact| connection.queue(&Signal::Fact(fact.clone())));
-                connection.queue(&Signal::Beat);
+                    .for_each(|fact| connection.queue(&ControlMessage::Event(fact.clone())));
+                connection.queue(&ControlMessage::Beat);
                 let token = connection.token;
                 let neighbour =
                     Neighbour { peer, connection, last_heard: self.now(), has_spoken: false };
@@ -74,31 +74,31 @@ impl Driver {
                 return Ok(());
             }
             Purpose::Segment(context) => {
-                if !lock(&self.node.closed).contains(&context) {
-                    lock(&self.node.segments).insert(context, memory?);
+                if !lock(&self.process.closed).contains(&context) {
+                    lock(&self.process.segments).insert(context, memory?);
                 }
                 return Ok(());
             }
-            Purpose::Socket if rdma::uses_rdma(&self.node.me, &peer) => {
-                let socket = connection.release(&self.switchboard.registry)?.into();
-                return rdma::pair(Arc::clone(&self.node), peer, socket, self.opened.clone());
+            Purpose::Socket if rdma::uses_rdma(&self.process.me, &peer) => {
+                let socket = connection.release(&self.connections.registry)?.into();
+                return rdma::pair(Arc::clone(&self.process), peer, socket, self.opened.clone());
             }
             Purpose::Socket => {
-                Wire::Tcp(Tcp::new(connection.release(&self.switchboard.registry)?.into()))
+                Wire::Tcp(Tcp::new(connection.release(&self.connections.registry)?.into()))
             }
             Purpose::Pipe => {
-                let doorbell = self.node.doorbell.clone().ok_or(io::ErrorKind::NotFound)?;
-                let is_first = self.node.me.id < peer.id;
+                let doorbell = self.process.doorbell.clone().ok_or(io::ErrorKind::NotFound)?;
+                let is_first = self.process.me.id < peer.id;
                 Wire::Pipe(Pipe::open(
                     &*memory?,
                     is_first,
                     doorbell,
-                    sys::local_address(&peer.bell_name())?,
+                    sys::local_address(&peer.doorbell_name())?,
                 )?)
             }
         };
         tracing::debug!(
-            rank = self.node.me.world_rank,
+            rank = self.process.me.world_rank,
             peer = peer.world_rank,
             ?purpose,
             "opened a link"
@@ -113,7 +113,7 @@ impl Driver {
             match neighbour.connection.receive(MAX_SIGNAL) {
                 Ok(None) => return,
                 // One that was given up for lost has no say any more.
-                Ok(Some(_)) if neighbour.peer.has_departed() => {}
+                Ok(Some(_)) if neighbour.peer.has_exited() => {}
                 Ok(Some(signal)) => {
                     (neighbour.last_heard, neighbour.has_spoken) = (now, true);
                     self.hear(signal, token);
@@ -122,15 +122,15 @@ impl Driver {
                     // Only the peer's own host can confirm its death.
                     let how = match error.raw_os_error() {
                         Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH) => {
-                            Departure::Unreachable(error.to_string())
+                            ExitReason::Unreachable(error.to_string())
                         }
-                        _ => Departure::Died,
+                        _ => ExitReason::Died,
                     };
                     let (peer, has_spoken) = (neighbour.peer.id, neighbour.has_spoken);
                     self.overlay.neighbours.remove(&token);
-                    self.switchboard.forget(peer, Purpose::Control);
+                    self.connections.forget(peer, Purpose::Control);
                     if has_spoken {
-                        self.learn(Fact::Departed(peer, how), None);
+                        self.learn(Event::Departed(peer, how), None);
                     }
                 }
             }
@@ -138,37 +138,37 @@ impl Driver {
     }
 
     /// Calls the neighbours that are missing.
-    pub(super) fn mend(&mut self) {
+    pub(super) fn repair_overlay(&mut self) {
         if self.linger_until.is_none() {
             self.overlay
                 .wanted()
-                .for_each(|peer| self.switchboard.dial(peer, Purpose::Control, None));
+                .for_each(|peer| self.connections.dial(peer, Purpose::Control, None));
             self.settle_connections();
         }
     }
 
     pub(super) fn admit(&mut self, ring: Ring) {
         let guests = &ring.members[ring.guests.clone()];
-        self.switchboard.members.extend(guests.iter().map(|guest| (guest.id, Arc::clone(guest))));
-        self.facts.make_room(self.switchboard.members.len());
+        self.connections.members.extend(guests.iter().map(|guest| (guest.id, Arc::clone(guest))));
+        self.facts.make_room(self.connections.members.len());
         guests.iter().for_each(|guest| self.facts.add_guest(guest.id));
         // A quicker parent may have told of a guest's death already.
         let is_guest = |process: &ProcessId| guests.iter().any(|guest| guest.id == *process);
         let deaths = self
             .facts
-            .select(|fact| matches!(fact, Fact::Departed(process, _) if is_guest(process)));
+            .select(|fact| matches!(fact, Event::Departed(process, _) if is_guest(process)));
         deaths.into_iter().for_each(|fact| self.act_on(fact));
         self.overlay.add(ring);
     }
 
     /// Frees what spawned children, or parents, have left behind.
     pub(super) fn retire_guests(&mut self) {
-        let groups = if self.overlay.has_guests() { self.node.groups() } else { return };
-        let Some(mut links) = self.node.links_if_free() else { return };
+        let comms = if self.overlay.has_guests() { self.process.comms() } else { return };
+        let Some(mut links) = self.process.links_if_free() else { return };
         for guest in
-            self.overlay.retire(|guest| groups.iter().any(|group| group.rank_of(guest).is_some()))
+            self.overlay.retire(|guest| comms.iter().any(|comm| comm.rank_of(guest).is_some()))
         {
-            self.switchboard.remove(guest);
+            self.connections.remove(guest);
             self.facts.remove_guest(guest);
             links.remove(guest);
         }

@@ -1,7 +1,7 @@
 //! The control thread's loop: it turns commands, socket events and time into facts, and acts on them.
 
 mod connections;
-mod facts;
+mod gossip;
 
 use std::io;
 use std::sync::Arc;
@@ -9,37 +9,36 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::election::Elections;
+use super::connection_manager::ConnectionManager;
+use super::consensus::Elections;
+use super::event_log::EventLog;
 use super::handshake::Purpose;
-use super::ledger::Ledger;
-use super::overlay::{Overlay, Ring, Signal};
-use super::survey::{Asker, Surveys};
-use super::switchboard::Switchboard;
-use super::{Command, Fact, Starter, TICK};
-use crate::error::ErrorKind;
-use crate::id::ProcessId;
+use super::overlay::{ControlMessage, Overlay, Ring};
+use super::status_query::{Asker, Surveys};
+use super::{Command, Event, Starter};
 use crate::link::Opened;
-use crate::process::{Departure, Node};
-use crate::progress::pace;
+use crate::progress::{TICK, activity};
+use crate::runtime::ProcessState;
 use crate::sys;
+use crate::types::{ErrorKind, ExitReason, ProcessId};
 
 /// How long a process that leaves waits for its neighbours to show that they have heard.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver {
-    node: Arc<Node>,
+    process: Arc<ProcessState>,
     poll: mio::Poll,
     commands: Receiver<Command>,
     opened: Sender<Opened>,
-    switchboard: Switchboard,
+    connections: ConnectionManager,
     overlay: Overlay,
-    facts: Ledger,
+    facts: EventLog,
     surveys: Surveys,
     elections: Elections,
     beat: Duration,
     last_beat: Duration,
     /// Goodbyes that came before the link that carries their sender's last words. They wait for it.
-    overtaking: Vec<(ProcessId, Departure)>,
+    overtaking: Vec<(ProcessId, ExitReason)>,
     when_watched: Vec<Sender<()>>,
     /// Set once this process is on its way out: when to stop waiting for the neighbours.
     linger_until: Option<Duration>,
@@ -49,21 +48,21 @@ pub(super) struct Driver {
 impl Driver {
     pub(super) fn new(
         Starter { setup, poll, commands, opened }: Starter,
-        node: Arc<Node>,
+        process: Arc<ProcessState>,
     ) -> io::Result<Self> {
         Ok(Self {
-            overlay: Overlay::new(setup.members.clone(), node.me.world_rank),
-            facts: Ledger::new(setup.members.len() + setup.parents.len()),
-            surveys: Surveys::new(node.me.id),
+            overlay: Overlay::new(setup.members.clone(), process.me.world_rank),
+            facts: EventLog::new(setup.members.len() + setup.parents.len()),
+            surveys: Surveys::new(process.me.id),
             elections: Elections::default(),
             beat: setup.beat,
-            switchboard: Switchboard::new(
-                node.me.id,
+            connections: ConnectionManager::new(
+                process.me.id,
                 setup,
-                node.options.peer_timeout,
+                process.options.peer_timeout,
                 poll.registry().try_clone()?,
             )?,
-            node,
+            process,
             poll,
             commands,
             opened,
@@ -85,14 +84,14 @@ impl Driver {
             match self.poll.poll(&mut events, Some(next_tick.saturating_sub(self.now()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     return self
-                        .node
-                        .condemn(ErrorKind::system("wait for the control connections", error));
+                        .process
+                        .fail_all(ErrorKind::system("wait for the control connections", error));
                 }
                 _ => {}
             }
             let now = Instant::now();
-            self.node.clock.advance(now - std::mem::replace(&mut last_run, now));
-            self.switchboard.now = self.now();
+            self.process.clock.advance(now - std::mem::replace(&mut last_run, now));
+            self.connections.now = self.now();
 
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command);
@@ -100,7 +99,7 @@ impl Driver {
             for event in &events {
                 match event.token() {
                     token if self.overlay.neighbours.contains_key(&token) => self.listen(token),
-                    token => self.switchboard.on_ready(token),
+                    token => self.connections.on_ready(token),
                 }
                 self.settle_connections();
             }
@@ -113,7 +112,7 @@ impl Driver {
                 self.on_departure(process, &how);
             }
             self.advance_elections();
-            self.mend();
+            self.repair_overlay();
             self.report();
             self.overlay.flush();
         }
@@ -123,22 +122,22 @@ impl Driver {
     }
 
     fn now(&self) -> Duration {
-        self.node.clock.now()
+        self.process.clock.now()
     }
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Vanish => self.stop_at_once(),
+            Command::Kill => self.stop_at_once(),
             _ if self.linger_until.is_some() => {}
             Command::OpenLink(peer) => self.open_link(peer),
             Command::Share { context, memory, with } => {
                 let memory = Arc::new(memory);
                 for peer in with
                     .iter()
-                    .filter_map(|id| self.switchboard.members.get(id).cloned())
+                    .filter_map(|id| self.connections.members.get(id).cloned())
                     .collect::<Vec<_>>()
                 {
-                    self.switchboard.dial(
+                    self.connections.dial(
                         &peer,
                         Purpose::Segment(context),
                         Some(Arc::clone(&memory)),
@@ -159,14 +158,15 @@ impl Driver {
             }
             Command::Survey(result) => self.begin_survey(Asker::Call(result)),
             Command::Leave(how) => {
-                self.overlay.flood(&Signal::Fact(Fact::Departed(self.node.me.id, how)), None);
+                self.overlay
+                    .flood(&ControlMessage::Event(Event::Departed(self.process.me.id, how)), None);
                 self.linger();
             }
         }
     }
 
     fn linger(&mut self) {
-        self.switchboard.close();
+        self.connections.close();
         self.linger_until.get_or_insert(self.now() + LINGER);
     }
 
@@ -179,16 +179,16 @@ impl Driver {
         if self.linger_until.is_some() {
             return;
         }
-        let (now, timeout) = (self.now(), self.node.options.peer_timeout);
+        let (now, timeout) = (self.now(), self.process.options.peer_timeout);
         let silent = self.overlay.live().filter(|neighbour| now - neighbour.last_heard > timeout);
         for peer in silent.map(|neighbour| neighbour.peer.id).collect::<Vec<_>>() {
-            self.learn(Fact::Departed(peer, Departure::Silent(timeout)), None);
+            self.learn(Event::Departed(peer, ExitReason::Silent(timeout)), None);
         }
         if now - self.last_beat + TICK > self.beat {
             self.last_beat = now;
-            self.overlay.flood(&Signal::Beat, None);
+            self.overlay.flood(&ControlMessage::Beat, None);
         }
-        self.switchboard.on_tick();
+        self.connections.on_tick();
         self.tend_links();
         self.retire_guests();
     }
@@ -196,12 +196,12 @@ impl Driver {
     /// Serves the peers that would otherwise wait for this process's next call: those that are
     /// leaving, and those that inquire after a communicator which it has closed.
     fn tend_links(&self) {
-        let Some(mut links) = self.node.links_if_free() else { return };
+        let Some(mut links) = self.process.links_if_free() else { return };
         let has_drained = links.drain_departed();
-        links.sweep(false);
+        links.progress_all(false);
         drop(links);
-        if pace::take().is_news() || has_drained {
-            self.node.sleep.wake_all();
+        if activity::take().is_news() || has_drained {
+            self.process.sleep.wake_all();
         }
     }
 }

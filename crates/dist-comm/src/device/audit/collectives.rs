@@ -8,8 +8,8 @@
 use std::collections::VecDeque;
 
 use crate::api::{Communicator, Request};
-use crate::call::Call;
-use crate::id::digest;
+use crate::types::Call;
+use crate::util::digest;
 
 /// The calls of a round, after its first.
 const WINDOW: usize = 63;

@@ -9,7 +9,7 @@ mod transfers;
 pub(super) use transfers::Note;
 
 use crate::api::Communicator;
-use crate::call::Call;
+use crate::types::Call;
 
 /// What peers must agree on about one call.
 pub(super) enum Claimed {

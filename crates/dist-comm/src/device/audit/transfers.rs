@@ -10,16 +10,15 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{ANY_SOURCE, Communicator, Request};
-use crate::call::{Call, ElementType, Kind};
 use crate::device::post;
-use crate::group::{Cause, Claim};
+use crate::types::{Call, CallDescription, Cause, ElementType, Kind};
 
 /// How often to look for notes that no call of this rank's is waiting for.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// One end of a transfer.
 #[derive(Clone, Serialize, Deserialize)]
-pub(in crate::device) struct Note {
+pub(crate) struct Note {
     pub is_send: bool,
     element: u64,
     count: usize,
@@ -45,22 +44,22 @@ struct Pairing {
 }
 
 impl Note {
-    pub(in crate::device) fn new(is_send: bool, element: ElementType, count: usize) -> Self {
+    pub(crate) fn new(is_send: bool, element: ElementType, count: usize) -> Self {
         let element = element.encode();
         Self { is_send, element, count, collectives_before: 0, place: String::new() }
     }
 
     /// Whether `other` describes the same data.
-    pub(in crate::device) fn fits(&self, other: &Self) -> bool {
+    pub(crate) fn fits(&self, other: &Self) -> bool {
         (self.element, self.count, self.collectives_before)
             == (other.element, other.count, other.collectives_before)
     }
 
-    fn claim(&self, rank: usize, peer: usize) -> Claim {
+    fn claim(&self, rank: usize, peer: usize) -> CallDescription {
         let data = ElementType::decode(self.element).describe(self.count);
         let (verb, way) = if self.is_send { ("send", "to") } else { ("recv", "from") };
         let before = self.collectives_before;
-        Claim {
+        CallDescription {
             rank,
             action: format!("called {verb}({data}, {way} rank {peer}) after {before} collectives"),
             location: Some(self.place.clone()),
@@ -150,7 +149,10 @@ impl Pairing {
                     Some((_, _, our)) => return mismatch(our.claim(rank, peer), their),
                     None if their.collectives_before < collectives => {
                         let action = "went on to the next collective without matching it".into();
-                        return mismatch(Claim { rank, action, location: None, call: None }, their);
+                        return mismatch(
+                            CallDescription { rank, action, location: None, call: None },
+                            their,
+                        );
                     }
                     None => break,
                 };

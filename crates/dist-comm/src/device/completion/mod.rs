@@ -19,8 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::audit::Claimed;
 use super::post;
 use crate::api::{ANY_SOURCE, Communicator, Request};
-use crate::call::{Call, Kind};
-use crate::group::Cause;
+use crate::types::{Call, Cause, Kind};
 
 #[derive(Serialize, Deserialize)]
 enum Voucher {
@@ -97,6 +96,6 @@ impl Completion {
     fn find_sender(&self, host: &Communicator) -> Option<usize> {
         let mut debtors = self.collectives.debtors().chain(self.transfers.debtors());
         let come = host.try_probe(ANY_SOURCE, post::VOUCHERS).ok()?.map(|status| status.source);
-        come.or_else(|| debtors.find(|&peer| host.state().roster.members[peer].has_departed()))
+        come.or_else(|| debtors.find(|&peer| host.state().group.members[peer].has_exited()))
     }
 }

@@ -24,7 +24,7 @@ entries! {
 
 /// One reduction, as the GPU runs it.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::device) struct Variant {
+pub(crate) struct Variant {
     pub(super) entry: Entry,
     /// Each format in `fold.cu` says what they mean to it.
     pub(super) constants: [u64; 2],
@@ -32,7 +32,7 @@ pub(in crate::device) struct Variant {
 
 impl Variant {
     /// `rows` is what a mean divides by. The error says why the pair is refused.
-    pub(in crate::device) fn new(dtype: Dtype, op: Op, rows: usize) -> Result<Self, String> {
+    pub(crate) fn new(dtype: Dtype, op: Op, rows: usize) -> Result<Self, String> {
         let (entry, constants) =
             choose(dtype, op, rows).ok_or_else(|| format!("{op} is not defined for {dtype}"))?;
         Ok(Self { entry, constants })
@@ -40,7 +40,8 @@ impl Variant {
 }
 
 fn choose(dtype: Dtype, op: Op, rows: usize) -> Option<(Entry, [u64; 2])> {
-    use {Dtype as D, Entry::*};
+    use Dtype as D;
+    use Entry::*;
     let scale = if op == Op::Mean { 1.0 / rows as f64 } else { 1.0 };
     let (single, double) = (u64::from((scale as f32).to_bits()), scale.to_bits());
     let flip = if op == Op::Max { u64::MAX } else { 0 };

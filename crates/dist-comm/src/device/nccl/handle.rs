@@ -11,9 +11,9 @@ use cudarc::driver::CudaStream;
 use super::abi::{self, ncclComm_t};
 use super::{Failure, Library, Operation, UniqueId};
 use crate::device::try_lock;
-use crate::lock;
+use crate::util::lock;
 
-pub(in crate::device) struct Handle {
+pub(crate) struct Handle {
     library: Library,
     state: Mutex<State>,
 }
@@ -28,7 +28,7 @@ enum State {
 unsafe impl Send for State {}
 
 /// What NCCL has done with the last call.
-pub(in crate::device) enum Progress {
+pub(crate) enum Progress {
     /// It is on its stream, and the next call may come.
     Ready,
     /// A thread of NCCL's is still at it. Nothing else may go to the communicator or to that stream.
@@ -38,12 +38,12 @@ pub(in crate::device) enum Progress {
 }
 
 impl Handle {
-    pub(in crate::device) fn new(library: Library) -> Self {
+    pub(crate) fn new(library: Library) -> Self {
         Self { library, state: Mutex::new(State::Unborn) }
     }
 
     /// Begins to join the other ranks, on the GPU whose context is current.
-    pub(in crate::device) fn start(&self, id: UniqueId, rank: usize, size: usize) -> Progress {
+    pub(crate) fn start(&self, id: UniqueId, rank: usize, size: usize) -> Progress {
         let mut state = lock(&self.state);
         let State::Unborn = *state else { return Progress::Ended };
         let (mut comm, mut config) = (std::ptr::null_mut(), abi::NONBLOCKING);
@@ -60,11 +60,7 @@ impl Handle {
     /// The last call was [`Progress::Ready`]. The ranks are this communicator's. The stream and the
     /// memory are its GPU's, and stay valid until the operation has run or [`abort`](Self::abort)
     /// has returned.
-    pub(in crate::device) unsafe fn queue(
-        &self,
-        operation: &Operation,
-        stream: &CudaStream,
-    ) -> Progress {
+    pub(crate) unsafe fn queue(&self, operation: &Operation, stream: &CudaStream) -> Progress {
         let state = lock(&self.state);
         let State::Live(comm) = *state else { return Progress::Ended };
         // SAFETY: the lock keeps `comm` live and ours, and the caller vouched for the rest.
@@ -75,7 +71,7 @@ impl Handle {
 
     /// Also finds the errors of work that is running. `None` if another thread is inside NCCL, so
     /// that a call that blocks there never blocks the asker.
-    pub(in crate::device) fn poll(&self) -> Option<Progress> {
+    pub(crate) fn poll(&self) -> Option<Progress> {
         let state = try_lock(&self.state)?;
         let State::Live(comm) = *state else { return Some(Progress::Ended) };
         // SAFETY: the lock keeps `comm` live and ours.
@@ -88,7 +84,7 @@ impl Handle {
 
     /// Stops its work on the GPU and frees it, which may take long. Returns false, having done
     /// nothing, if another thread is inside NCCL.
-    pub(in crate::device) fn abort(&self) -> bool {
+    pub(crate) fn abort(&self) -> bool {
         let Some(comm) = self.take() else { return false };
         if let State::Live(comm) = comm {
             // SAFETY: it was live, and no other thread can reach it any more.
@@ -100,7 +96,7 @@ impl Handle {
 
     /// Lets what was sent drain and frees it, or aborts it once `keep_waiting` says no. Returns false
     /// as [`abort`](Self::abort) does.
-    pub(in crate::device) fn finish(&self, mut keep_waiting: impl FnMut() -> bool) -> bool {
+    pub(crate) fn finish(&self, mut keep_waiting: impl FnMut() -> bool) -> bool {
         let Some(comm) = self.take() else { return false };
         let (State::Live(comm), nccl) = (comm, &self.library.functions) else { return true };
         // SAFETY: it was live, no other thread can reach it any more, and it is freed last.

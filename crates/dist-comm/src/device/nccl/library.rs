@@ -20,19 +20,19 @@ const ADVICE: &str = "install NCCL 2.27 or later (`pip install nvidia-nccl-cu12`
     NVIDIA's package libnccl2), and set DIST_NCCL_LIB to its libnccl.so.2 or put its folder on \
     LD_LIBRARY_PATH";
 
-pub(in crate::device) type UniqueId = [u8; 128];
+pub(crate) type UniqueId = [u8; 128];
 
 /// A loaded NCCL. It starts threads, so it is never unloaded.
-pub(in crate::device) struct Library {
+pub(crate) struct Library {
     pub(super) functions: Functions,
     pub version: Version,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(in crate::device) struct Version(c_int);
+pub(crate) struct Version(c_int);
 
 /// An error of NCCL's.
-pub(in crate::device) struct Failure {
+pub(crate) struct Failure {
     pub text: String,
     /// Whether NCCL also says this when another rank has gone.
     pub may_be_a_peers: bool,
@@ -41,7 +41,7 @@ pub(in crate::device) struct Failure {
 impl Library {
     /// Where a library is, is a fact of the process and no setting of one world. So `DIST_NCCL_LIB`
     /// is read here, as the system's loader reads `LD_LIBRARY_PATH`.
-    pub(in crate::device) fn load() -> Result<Self, String> {
+    pub(crate) fn load() -> Result<Self, String> {
         let path = std::env::var_os(var::NCCL_LIB).unwrap_or_default();
         let path = Path::new(OsStr::from_bytes(path.as_bytes().trim_ascii()));
         let [usual, other] = match path {
@@ -73,7 +73,7 @@ impl Library {
     }
 
     /// Starts a listener in this process, which serves one communicator's start.
-    pub(in crate::device) fn unique_id(&self) -> Result<UniqueId, Failure> {
+    pub(crate) fn unique_id(&self) -> Result<UniqueId, Failure> {
         let mut id = abi::ncclUniqueId { internal: [0; 128] };
         // SAFETY: `id` outlives the call.
         match unsafe { (self.functions.ncclGetUniqueId)(&mut id) } {

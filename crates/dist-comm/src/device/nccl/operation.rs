@@ -3,8 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::abi::{self, Functions, cudaStream_t, ncclComm_t, ncclResult_t};
-use crate::options::Order;
-use crate::reduce::{Dtype, Op};
+use crate::reduce::{Dtype, Op, Order};
 
 #[derive(Debug)]
 pub(crate) enum Operation {

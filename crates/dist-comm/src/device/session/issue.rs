@@ -11,14 +11,13 @@ use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
 use super::monitor::Notice;
 use super::relay::Relay;
 use super::{Scratch, Session, poll_for, poll_until};
-use crate::call::{Call, Fingerprint, Site};
 use crate::device::audit::Claimed;
 use crate::device::fold::Variant;
 use crate::device::gpu::describe;
 use crate::device::nccl::{Failure, Operation, Progress, UniqueId};
 use crate::device::plan::Step;
-use crate::error::{Error, ErrorKind, Result};
-use crate::lock;
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
+use crate::util::lock;
 
 /// Past this many calls that have not retired, a call waits. CUDA's own queue is far shorter.
 const MOST_UNRETIRED: u64 = 1 << 16;
@@ -42,13 +41,13 @@ impl Line {
 }
 
 /// What a call does on the GPU.
-pub(in crate::device) enum Work<'a> {
+pub(crate) enum Work<'a> {
     Nccl(Operation),
     Plan(Variant, &'a mut dyn Iterator<Item = Step>),
 }
 
 /// The right to make the next call.
-pub(in crate::device) struct Issuer<'a> {
+pub(crate) struct Issuer<'a> {
     session: &'a Session,
     line: MutexGuard<'a, Line>,
 }
@@ -67,7 +66,7 @@ impl From<DriverError> for Halt {
 }
 
 impl Session {
-    pub(in crate::device) fn issuer(&self) -> Result<Issuer<'_>> {
+    pub(crate) fn issuer(&self) -> Result<Issuer<'_>> {
         let line = lock(&self.line);
         if let Some(old) = self.made.load(Ordering::Relaxed).checked_sub(MOST_UNRETIRED)
             && !self.has_retired(old)
@@ -82,12 +81,7 @@ impl Session {
     }
 
     /// Joins the other ranks' NCCL.
-    pub(in crate::device) fn connect(
-        &self,
-        id: UniqueId,
-        deadline: Instant,
-        call: Call,
-    ) -> Result<()> {
+    pub(crate) fn connect(&self, id: UniqueId, deadline: Instant, call: Call) -> Result<()> {
         let start = Instant::now();
         let connect = || {
             self.gpu.make_current()?;
@@ -142,7 +136,7 @@ impl Session {
 
 impl Issuer<'_> {
     /// Why `stream` cannot take a call on the buffers that `owners` has the names and streams of.
-    pub(in crate::device) fn check(
+    pub(crate) fn check(
         &self,
         stream: &CudaStream,
         owners: &[(&str, &CudaStream)],
@@ -161,14 +155,14 @@ impl Issuer<'_> {
         }
     }
 
-    pub(in crate::device) fn number(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
+    pub(crate) fn number(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
         self.line.collectives += 1;
         fingerprint.seq = self.line.collectives as u32;
         Call { fingerprint, seq: self.line.collectives, site }
     }
 
     /// Counts a collective that does nothing on the GPU.
-    pub(in crate::device) fn mention(&mut self, call: Call) {
+    pub(crate) fn mention(&mut self, call: Call) {
         self.announce(call, Claimed::Collective, None);
         self.session.notify(Notice::Queued(None));
     }
@@ -176,12 +170,7 @@ impl Issuer<'_> {
     /// A refused collective still counts. So if all ranks refuse it they stay in step, and if only
     /// some do, the rest get a mismatch rather than pairing up with a later call.
     #[cold]
-    pub(in crate::device) fn refuse(
-        &mut self,
-        fingerprint: Fingerprint,
-        site: Site,
-        why: String,
-    ) -> Error {
+    pub(crate) fn refuse(&mut self, fingerprint: Fingerprint, site: Site, why: String) -> Error {
         let call = self.number(fingerprint.refused(), site);
         self.mention(call);
         self.session.host.state().error(ErrorKind::InvalidArgument(why), Some(call))
@@ -190,7 +179,7 @@ impl Issuer<'_> {
     /// # Safety
     /// `stream` has passed [`check`](Self::check). `work` names only ranks of this communicator, and
     /// only memory of its GPU that `stream` may use until all that is queued here has run.
-    pub(in crate::device) unsafe fn issue(
+    pub(crate) unsafe fn issue(
         &mut self,
         call: Call,
         claimed: Claimed,
@@ -231,7 +220,7 @@ impl Issuer<'_> {
             let relay = self.line.relay.take().map_or_else(|| Relay::new(&self.session.gpu), Ok)?;
             self.line.relay.insert(relay).follow(stream)?;
         }
-        let limit = self.session.host.state().roster.node.options.op_timeout;
+        let limit = self.session.host.state().group.process.options.op_timeout;
         limit.map(|_| self.mark(stream)).transpose()
     }
 

@@ -29,12 +29,11 @@ use super::nccl::{Handle, Library};
 use super::plan::Planner;
 use super::{Gpu, try_lock};
 use crate::api::Communicator;
-use crate::call::Call;
-use crate::error::{Error, ErrorKind, Result};
-use crate::lock;
+use crate::types::{Call, Error, ErrorKind, Result};
+use crate::util::lock;
 use monitor::{Monitor, Notice};
 
-pub(super) struct Session {
+pub(crate) struct Session {
     pub host: Communicator,
     pub gpu: Gpu,
     pub planner: Planner,
@@ -153,7 +152,7 @@ impl Session {
 
     /// How long an ending waits for NCCL.
     fn patience(&self) -> Duration {
-        self.host.state().roster.node.options.peer_timeout.min(Duration::from_secs(10))
+        self.host.state().group.process.options.peer_timeout.min(Duration::from_secs(10))
     }
 }
 

@@ -14,14 +14,13 @@ use cudarc::driver::{CudaEvent, DriverError};
 
 use super::Session;
 use crate::api::Communicator;
-use crate::call::Call;
-use crate::control::TICK;
 use crate::device::audit::{Audit, Claimed};
 use crate::device::completion::Completion;
 use crate::device::gpu::describe;
 use crate::device::nccl::{Failure, Progress};
-use crate::error::ErrorKind;
-use crate::group::{Cause, Group};
+use crate::progress::TICK;
+use crate::runtime::CommState;
+use crate::types::{Call, Cause, ErrorKind};
 
 /// How long a rank that may only be a victim waits for the one at fault to be named.
 const VICTIMS_GRACE: Duration = Duration::from_secs(2);
@@ -86,11 +85,11 @@ impl Monitor {
 
     /// The call that an error names: the one in dispute, or the oldest that has not run here, or the
     /// oldest that waits for its peers' word. The audit and that word both lag.
-    pub(super) fn call_at_fault(&mut self, group: &Group) -> Option<Call> {
+    pub(super) fn call_at_fault(&mut self, comm: &CommState) -> Option<Call> {
         let calls = || self.backlog.iter().map(|entry| entry.call);
         let numbered = |seq| calls().find(|call| call.seq > 0 && call.fingerprint.seq == seq);
-        self.disputed = self.disputed.or_else(|| group.join_dispute(numbered));
-        let is_mismatch = matches!(group.failure(), Some(ErrorKind::Mismatch { .. }));
+        self.disputed = self.disputed.or_else(|| comm.join_dispute(numbered));
+        let is_mismatch = matches!(comm.failure(), Some(ErrorKind::Mismatch { .. }));
         let is_suspect = |entry: &&Entry| {
             if is_mismatch { !self.audit.has_passed(entry.ticket) } else { entry.ticket > self.ran }
         };
@@ -105,12 +104,12 @@ impl Monitor {
     }
 
     pub(super) fn advance(&mut self, session: &Session) {
-        let group = session.host.state();
-        let now = group.roster.node.clock.now();
+        let comm = session.host.state();
+        let now = comm.group.process.clock.now();
         while let Ok(notice) = self.inbox.try_recv() {
             self.read(notice, now);
         }
-        if group.failure().is_some() {
+        if comm.failure().is_some() {
             return;
         }
         self.audit.advance(&session.host);
@@ -120,12 +119,12 @@ impl Monitor {
                 Err(cause) => Ok(Some(cause)),
             };
             match found {
-                Ok(cause) => drop(cause.map(|cause| group.fail(cause))),
+                Ok(cause) => drop(cause.map(|cause| comm.fail(cause))),
                 Err(failure) => self.read(Notice::Trouble(failure), now),
             }
         }
         if let Some((text, _)) = self.trouble.as_ref().filter(|(_, at)| now >= *at) {
-            group.fail(Cause::Failed(group.roster.rank, text.clone()));
+            comm.fail(Cause::Failed(comm.group.rank, text.clone()));
         }
     }
 
@@ -191,9 +190,9 @@ impl Monitor {
 
     /// The audit times out a call that a rank has not made. This is for one that all have made.
     fn find_overdue(&mut self, session: &Session, now: Duration) -> Result<Option<Cause>, Failure> {
-        let roster = &session.host.state().roster;
+        let group = &session.host.state().group;
         let oldest = self.backlog.front_mut().filter(|entry| self.audit.has_passed(entry.ticket));
-        let Some((entry, after)) = oldest.zip(roster.node.options.op_timeout) else {
+        let Some((entry, after)) = oldest.zip(group.process.options.op_timeout) else {
             return Ok(None);
         };
         // The first reading of the clock may have been a tick old.
@@ -206,7 +205,7 @@ impl Monitor {
                  hangs, or raise DIST_OP_TIMEOUT",
                 entry.call
             );
-            Some(Cause::Failed(roster.rank, reason))
+            Some(Cause::Failed(group.rank, reason))
         } else {
             (waited - after >= VICTIMS_GRACE).then(|| Cause::Timeout { missing: Vec::new(), after })
         })

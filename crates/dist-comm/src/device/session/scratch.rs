@@ -6,7 +6,7 @@ use crate::device::Gpu;
 
 /// Dropping it frees it, which may wait for the GPU. Whoever has queued work on it drops it only
 /// after that work.
-pub(in crate::device) struct Scratch {
+pub(crate) struct Scratch {
     gpu: Gpu,
     address: u64,
     bytes: usize,
@@ -14,7 +14,7 @@ pub(in crate::device) struct Scratch {
 
 impl Scratch {
     /// Not a `CudaSlice`, which belongs to one stream.
-    pub(in crate::device) fn new(gpu: &Gpu, bytes: usize) -> Result<Self, DriverError> {
+    pub(crate) fn new(gpu: &Gpu, bytes: usize) -> Result<Self, DriverError> {
         gpu.make_current()?;
         // SAFETY: the context is current, and no step reads a byte that an earlier one did not write.
         let address = unsafe { result::malloc_sync(bytes) }?;

@@ -15,9 +15,8 @@ use super::{Scratch, Session, poll_for, poll_until};
 use crate::api::Communicator;
 use crate::device::Gpu;
 use crate::device::nccl::Library;
-use crate::error::{ErrorKind, Result};
-use crate::group::Cause;
-use crate::lock;
+use crate::types::{Cause, ErrorKind, Result};
+use crate::util::lock;
 
 /// How often it looks while calls are being made, and for how long after the last.
 const BUSY_TICK: Duration = Duration::from_millis(1);
@@ -28,14 +27,14 @@ const IDLE_TICK: Duration = Duration::from_millis(50);
 static OWNERS: Mutex<Vec<Weak<Owner>>> = Mutex::new(Vec::new());
 
 /// Held by user-facing handles only. Dropping it closes the session.
-pub(in crate::device) struct Owner {
+pub(crate) struct Owner {
     session: Arc<Session>,
     thread: JoinHandle<()>,
 }
 
 impl Owner {
     /// `host` is a communicator that nothing else uses.
-    pub(in crate::device) fn start(
+    pub(crate) fn start(
         host: Communicator,
         gpu: Gpu,
         library: Library,
@@ -58,7 +57,7 @@ impl Owner {
 
     /// Hooks run last first. So, called once NCCL has started, this comes before its own teardown
     /// and CUDA's, and before the host's goodbye.
-    pub(in crate::device) fn close_at_exit() {
+    pub(crate) fn close_at_exit() {
         extern "C" fn close_all() {
             let owners: Vec<_> = lock(&OWNERS).iter().filter_map(Weak::upgrade).collect();
             owners.iter().for_each(|owner| owner.close());
@@ -68,27 +67,27 @@ impl Owner {
     }
 
     fn close(&self) {
-        let (session, group) = (&*self.session, self.session.host.state());
-        let node = &group.roster.node;
+        let (session, comm) = (&*self.session, self.session.host.state());
+        let process = &comm.group.process;
         // A forked child has our memory, but neither our threads nor our GPU.
-        if node.me.pid != std::process::id() || session.is_closing.load(Ordering::Acquire) {
+        if process.me.pid != std::process::id() || session.is_closing.load(Ordering::Acquire) {
             return;
         }
-        let limit = node.options.peer_timeout;
+        let limit = process.options.peer_timeout;
         if std::thread::panicking() {
-            group.fail_by_panic();
+            comm.fail_by_panic();
         } else if !poll_for(limit, || session.is_idle() || session.failure().is_some()) {
             let reason = format!(
                 "it closed its device communicator, and {limit:.1?} later its calls had not finished"
             );
-            group.fail(Cause::Failed(group.roster.rank, reason));
+            comm.fail(Cause::Failed(comm.group.rank, reason));
         }
         let is_lost = !session.is_idle() && !session.is_failure_known.load(Ordering::Relaxed);
         if is_lost
             && !std::thread::panicking()
             && let Err(error) = session.health()
         {
-            crate::notify(format_args!("GPU calls that nobody waited for failed: {error}"));
+            crate::util::notify(format_args!("GPU calls that nobody waited for failed: {error}"));
         }
         session.is_closing.store(true, Ordering::Release);
         session.wake_watchdog();
@@ -167,7 +166,7 @@ impl Session {
         };
         if !poll_for(self.patience(), end) {
             let cause = self.failure().unwrap_or(&ErrorKind::Closed);
-            crate::notify(format_args!(
+            crate::util::notify(format_args!(
                 "a call is stuck inside NCCL, which cannot be aborted: {cause}"
             ));
             poll_until(end);

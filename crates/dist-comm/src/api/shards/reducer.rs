@@ -1,0 +1,175 @@
+//! The reduction over logical shards.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::api::caller::fingerprint_of;
+use crate::api::operator::sealed::Resolved;
+use crate::api::{Communicator, Operator, Shards};
+use crate::backend::{Collective, Compound, Forest, Values, subtrees};
+use crate::reduce::{Order, Plain, Writable, bytes_of};
+use crate::types::{ErrorKind, Kind, Result};
+
+/// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
+/// the same bits on any number of ranks.
+///
+/// It folds this rank's shards as they come, in at most `2 log2(shards) + 1` buffers, and only those
+/// partial results travel. It serves any number of reductions, one after another.
+///
+/// ```
+/// # use dist_comm::{Communicator, Op, Shards};
+/// # let world = Communicator::alone();
+/// let mut reducer = world.shard_reducer(Shards::new(8)?, Op::Mean);
+/// for shard in reducer.shards() {
+///     reducer.add(&[shard as f32; 100])?;
+/// }
+/// let mut mean = [0.0; 100];
+/// reducer.all_reduce(&mut mean)?;
+/// assert_eq!(mean, [3.5; 100]);
+/// # Ok::<(), dist_comm::Error>(())
+/// ```
+pub struct ShardReducer<T, O = crate::Op> {
+    communicator: Communicator,
+    shards: Shards,
+    op: O,
+    /// The number of elements in each value of this reduction, once there is one.
+    len: Option<usize>,
+    /// The subtrees that are folded so far, from left to right.
+    folded: Vec<(Range<usize>, Vec<u8>)>,
+    spare: Vec<Vec<u8>>,
+    element: PhantomData<fn(T)>,
+}
+
+impl Communicator {
+    /// Prepares reductions over `shards`. It makes no collective call, so after a
+    /// [`shrink`](Self::shrink) or a merge each rank simply asks the new communicator for another.
+    pub fn shard_reducer<T: Plain, O: Operator<T>>(
+        &self,
+        shards: Shards,
+        op: O,
+    ) -> ShardReducer<T, O> {
+        let (communicator, element) = (self.clone(), PhantomData);
+        ShardReducer {
+            communicator,
+            shards,
+            op,
+            len: None,
+            folded: Vec::new(),
+            spare: Vec::new(),
+            element,
+        }
+    }
+}
+
+impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
+    /// The shards of this rank. Each needs one [`add`](Self::add), in this order.
+    pub fn shards(&self) -> Range<usize> {
+        self.shards.of_rank(self.communicator.rank(), self.communicator.size())
+    }
+
+    /// Takes the value of this rank's next shard. It involves no other rank.
+    ///
+    /// # Errors
+    /// If every shard has its value, or this one has another length than the first.
+    pub fn add(&mut self, value: &[T]) -> Result<()> {
+        let (own, shard) = (self.shards(), self.next_shard());
+        let reducer = self.op.resolve(Order::Tree, self.shards.count()).reducer;
+        let reducer = if shard == own.end {
+            Err(format!("this rank's shards, {own:?}, have all been added"))
+        } else {
+            self.check_len("value", value.len()).and(reducer)
+        };
+        let reducer = reducer.map_err(ErrorKind::InvalidArgument)?;
+        self.len = Some(value.len());
+
+        // The subtrees that are whole now begin as before, and the last ends with this shard.
+        let whole: Vec<_> = subtrees(self.shards.count(), own.start..shard + 1).collect();
+        let value = bytes_of(value);
+        if whole.len() > self.folded.len() {
+            let mut buffer = self.spare.pop().unwrap_or_default();
+            buffer.resize(value.len() / reducer.raw_size() * reducer.partial_size(), 0);
+            reducer.widen(value, false, &mut buffer);
+            self.folded.push((shard..shard + 1, buffer));
+            return Ok(());
+        }
+        let (mut leaves, mut right) = self.folded.pop().expect("at least one subtree is whole");
+        reducer.accumulate(&mut right, value, false);
+        for (left_leaves, mut left) in self.folded.drain(whole.len() - 1..).rev() {
+            reducer.accumulate(&mut left, &right, true);
+            self.spare.push(std::mem::replace(&mut right, left));
+            leaves = left_leaves;
+        }
+        self.folded.push((leaves.start..shard + 1, right));
+        Ok(())
+    }
+
+    /// Gives every rank the reduction over all shards; a mean divides by their number. Collective.
+    /// Whatever the outcome, the next [`add`](Self::add) begins a new reduction.
+    #[track_caller]
+    pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
+        let (world, count) = (&self.communicator, self.shards.count());
+        let Resolved { op, reducer } = self.op.resolve(Order::Tree, count);
+        let fingerprint =
+            fingerprint_of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
+        let reducer = match self.next_shard() {
+            shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
+            _ => self.check_len("output", output.len()).and(reducer),
+        };
+        let buffers: Vec<_> = self.folded.iter().map(|(_, buffer)| &buffer[..]).collect();
+        let mut output = Writable::new(output);
+        let (output, size) = (output.bytes(), world.size());
+        let is_a_subtree_each = count.is_multiple_of(size) && (count / size).is_power_of_two();
+        let work = reducer.map(|reducer| {
+            if is_a_subtree_each && size > 1 && reducer.partial_size() == reducer.raw_size() {
+                // The rest of the tree is that over the ranks.
+                output.copy_from_slice(buffers[0]);
+                return Collective::Reduce { data: output, reducer, root: None };
+            }
+            let forest = Forest::new(count, (0..size).map(|rank| self.shards.of_rank(rank, size)));
+            let values = Values { buffers: &buffers, are_partial: true };
+            Collective::Compound(Box::new(Compound::Subtrees { forest, values, output, reducer }))
+        });
+        let result = world.block_on(world.caller().perform(fingerprint.op(op, Order::Tree), work));
+        self.len = None;
+        self.spare.extend(self.folded.drain(..).map(|(_, buffer)| buffer));
+        result
+    }
+
+    fn next_shard(&self) -> usize {
+        self.folded.last().map_or(self.shards().start, |(leaves, _)| leaves.end)
+    }
+
+    fn check_len(&self, name: &str, len: usize) -> Result<(), String> {
+        match self.len.filter(|&first| first != len) {
+            Some(first) => Err(format!(
+                "the {name} has {len} elements, but the first shard's value had {first}"
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl<T, O> fmt::Debug for ShardReducer<T, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShardReducer")
+            .field("communicator", &self.communicator)
+            .field("shards", &self.shards)
+            .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Op;
+    use crate::api::*;
+
+    #[test]
+    fn memory_grows_with_the_logarithm_of_the_shards() {
+        let mut reducer = Communicator::alone().shard_reducer(Shards::new(5000).unwrap(), Op::Sum);
+        reducer.shards().for_each(|_| reducer.add(&[1u32]).unwrap());
+        let mut sum = [0];
+        reducer.all_reduce(&mut sum).unwrap();
+        assert_eq!((sum, reducer.spare.len()), ([5000], 12));
+    }
+}

@@ -1,0 +1,164 @@
+//! The nonblocking connections to both neighbours, and what each is waited on for.
+
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use rustix::event::PollFlags;
+use socket2::SockRef;
+
+use super::layout::Side;
+use crate::progress::{Interest, activity};
+use crate::sys;
+
+/// Why a transfer cannot go on.
+pub(super) enum Fault {
+    Closed(Side),
+    /// What connected is a rank that looks for its job's store.
+    OtherBackend,
+}
+
+/// Which of the four streams a call needs: for each side, `IN`, `OUT`, both or neither.
+#[derive(Clone, Copy)]
+pub(super) struct Streams([PollFlags; 2]);
+
+impl Streams {
+    pub(super) const ALL: Self = Self([PollFlags::IN.union(PollFlags::OUT); 2]);
+
+    pub(super) fn one(side: Side, direction: PollFlags) -> Self {
+        let mut streams = [PollFlags::empty(); 2];
+        streams[side as usize] = direction;
+        Self(streams)
+    }
+
+    pub(super) fn overlap(self, other: Self) -> bool {
+        self.0.iter().zip(other.0).any(|(ours, theirs)| ours.intersects(theirs))
+    }
+}
+
+pub(super) struct Sockets {
+    sides: [Vec<Socket>; 2],
+    /// How many bytes have gone either way.
+    pub moved: u64,
+}
+
+struct Socket {
+    /// Shared with a sleeping thread, which keeps the descriptor open while it polls.
+    stream: Arc<TcpStream>,
+    /// The directions in which a call is blocked.
+    awaited: PollFlags,
+    has_spoken: bool,
+}
+
+impl Sockets {
+    pub(super) fn new(left: Vec<TcpStream>, right: Vec<TcpStream>) -> io::Result<Self> {
+        let adopt = |stream: TcpStream| {
+            stream.set_nonblocking(true)?;
+            stream.set_nodelay(true)?;
+            Ok(Socket { stream: Arc::new(stream), awaited: PollFlags::empty(), has_spoken: false })
+        };
+        let side = |streams: Vec<_>| streams.into_iter().map(adopt).collect::<io::Result<_>>();
+        Ok(Self { sides: [side(left)?, side(right)?], moved: 0 })
+    }
+
+    /// Writes a prefix of `bytes`, which is not empty; 0 means that the connection is full.
+    pub(super) fn write(
+        &mut self,
+        side: Side,
+        connection: usize,
+        bytes: &[u8],
+    ) -> Result<usize, Fault> {
+        let stream = &*self.sides[side as usize][connection].stream;
+        let result = SockRef::from(stream).send_with_flags(bytes, sys::NO_SIGPIPE);
+        self.account(side, connection, PollFlags::OUT, result)
+    }
+
+    /// Fills a prefix of `into`, which is not empty; 0 means that nothing has arrived.
+    pub(super) fn read(
+        &mut self,
+        side: Side,
+        connection: usize,
+        into: &mut [u8],
+    ) -> Result<usize, Fault> {
+        let socket = &mut self.sides[side as usize][connection];
+        if !socket.has_spoken {
+            match is_store_client(&socket.stream) {
+                Ok(true) => return Err(Fault::OtherBackend),
+                Ok(false) => socket.has_spoken = true,
+                Err(error) => return self.account(side, connection, PollFlags::IN, Err(error)),
+            }
+        }
+        let result = (&*socket.stream).read(into);
+        self.account(side, connection, PollFlags::IN, result)
+    }
+
+    fn account(
+        &mut self,
+        side: Side,
+        connection: usize,
+        direction: PollFlags,
+        result: io::Result<usize>,
+    ) -> Result<usize, Fault> {
+        let awaited = &mut self.sides[side as usize][connection].awaited;
+        match result {
+            Ok(len @ 1..) => {
+                awaited.remove(direction);
+                self.moved += len as u64;
+                activity::progress();
+                Ok(len)
+            }
+            Err(error) if is_transient(&error) => {
+                if !awaited.contains(direction) {
+                    awaited.insert(direction);
+                    // A thread that is already asleep does not watch this yet.
+                    activity::news();
+                }
+                Ok(0)
+            }
+            _ => Err(Fault::Closed(side)),
+        }
+    }
+
+    /// A write to a closed connection succeeds at first, so a sender has to look.
+    pub(super) fn check_open(&self, side: Side) -> Result<(), Fault> {
+        match self.sides[side as usize][0].stream.peek(&mut [0]) {
+            Ok(1..) => Ok(()),
+            Err(error) if is_transient(&error) => Ok(()),
+            _ => Err(Fault::Closed(side)),
+        }
+    }
+
+    /// The side that a call on `streams` is blocked on. One that sends nothing comes first.
+    pub(super) fn holdup(&self, streams: Streams) -> Option<Side> {
+        [PollFlags::IN, PollFlags::OUT].into_iter().find_map(|direction| {
+            [Side::Left, Side::Right].into_iter().find(|&side| {
+                let direction = direction & streams.0[side as usize];
+                self.sides[side as usize].iter().any(|socket| socket.awaited.intersects(direction))
+            })
+        })
+    }
+
+    pub(super) fn stop_watching(&mut self, streams: Streams) {
+        for (sockets, directions) in self.sides.iter_mut().zip(streams.0) {
+            sockets.iter_mut().for_each(|socket| socket.awaited.remove(directions));
+        }
+    }
+
+    pub(super) fn interests(&self) -> impl Iterator<Item = Interest> {
+        let awaited = self.sides.iter().flatten().filter(|socket| !socket.awaited.is_empty());
+        awaited.map(|socket| (Arc::clone(&socket.stream) as _, socket.awaited))
+    }
+}
+
+/// Whether the first bytes are those of a rank with another backend, which takes rank 0's address
+/// for the job's store. They come in one piece, and must never be read as data.
+pub(super) fn is_store_client(stream: &TcpStream) -> io::Result<bool> {
+    let greeting = dist_rdzv::dial::greeting();
+    let mut first = vec![0; greeting.len()];
+    let len = stream.peek(&mut first)?;
+    Ok(first[..len] == greeting)
+}
+
+pub(super) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

@@ -1,0 +1,132 @@
+//! Collectives that only move data. Their elements are bytes.
+
+use super::distances;
+use crate::backend::Parts;
+use crate::backend::collective::piece;
+use crate::backend::schedule::step::{Area, Block, Schedule};
+use crate::backend::schedule::topology::Topology;
+
+/// How many peers an exchange talks to at once.
+const PEERS_AT_ONCE: usize = 16;
+
+/// The dissemination barrier, which also spreads `len` bytes from `root`: its messages include a
+/// binomial tree, so those carry the data in place of a token.
+pub(crate) fn disseminate(size: usize, len: usize, root: usize) -> Schedule<'static> {
+    let write = move |_, block: &mut Block| {
+        let (rank, data) = (block.rank, Area::Output.at(0..len));
+        let place = (rank + size - root) % size;
+        for distance in distances(size) {
+            let gets_data = len > 0 && (distance..2 * distance).contains(&place);
+            let gives_data = len > 0 && place < distance && place + distance < size;
+            block.receive(
+                (rank + size - distance) % size,
+                if gets_data { data } else { Area::Token.at(0..1) },
+            );
+            block.send(
+                (rank + distance) % size,
+                if gives_data { data } else { Area::Token.at(1..2) },
+            );
+            block.next_stage();
+            block.wait();
+        }
+    };
+    Schedule { blocks: 1, under_way: 1, hears_everyone: true, write: Box::new(write) }
+}
+
+/// A large broadcast, piped along the ring so that each rank sends it once.
+pub(crate) fn chain(topology: &Topology, len: usize, chunk: usize, root: usize) -> Schedule<'_> {
+    let write = move |index, block: &mut Block| {
+        let (rank, data) = (block.rank, Area::Output.at(piece(0..len, index, chunk)));
+        if rank != root {
+            block.receive(topology.along_ring(rank, topology.size() - 1), data);
+        }
+        block.next_stage();
+        if topology.along_ring(rank, 1) != root {
+            block.send(topology.along_ring(rank, 1), data);
+        }
+    };
+    Schedule {
+        blocks: len.div_ceil(chunk),
+        under_way: 4,
+        hears_everyone: false,
+        write: Box::new(write),
+    }
+}
+
+/// An all-gather in log N rounds, in which each rank doubles the run of parts that it has.
+pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
+    // The parts of `ranks` ranks from `first` on, which wrap around into a second span.
+    let spans = move |first: usize, ranks: usize| {
+        let (first, wrapped) = (first % size, (first % size + ranks).saturating_sub(size));
+        let tail = parts.of(first).start..parts.of(first + ranks - wrapped - 1).end;
+        [tail, 0..parts.of(wrapped).start].map(|range| Area::Output.at(range))
+    };
+    let write = move |_, block: &mut Block| {
+        let rank = block.rank;
+        let (input, own) =
+            (Area::Input.at(0..parts.of(rank).len()), Area::Output.at(parts.of(rank)));
+        for distance in distances(size) {
+            let ranks = distance.min(size - distance);
+            let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
+            spans(from, ranks).into_iter().for_each(|span| _ = block.receive(from, span));
+            if distance == 1 {
+                block.send(to, input);
+                block.copy(input, own);
+            } else {
+                spans(rank, ranks).into_iter().for_each(|span| block.send(to, span));
+            }
+            block.next_stage();
+            block.wait();
+        }
+        if size == 1 {
+            block.copy(input, own);
+        }
+    };
+    Schedule {
+        blocks: 1,
+        under_way: 1,
+        hears_everyone: parts.are_all_filled(size),
+        write: Box::new(write),
+    }
+}
+
+/// An all-gather along the ring, in which each part enters each host once.
+pub(crate) fn all_gather_ring<'a>(
+    topology: &'a Topology,
+    parts: &'a Parts,
+    chunk: usize,
+) -> Schedule<'a> {
+    let size = topology.size();
+    let write = move |index, block: &mut Block| {
+        let rank = block.rank;
+        let behind = |steps: usize| topology.along_ring(rank, size - steps);
+        let part = |steps: usize| Area::Output.at(parts.piece(behind(steps), index, chunk));
+        block.copy(Area::Input.at(piece(0..parts.of(rank).len(), index, chunk)), part(0));
+        for step in 0..size - 1 {
+            block.receive(behind(1), part(step + 1));
+            block.send(topology.along_ring(rank, 1), part(step));
+            block.next_stage();
+        }
+    };
+    let (blocks, hears_everyone) = (parts.longest().div_ceil(chunk), parts.are_all_filled(size));
+    Schedule { blocks, under_way: 2, hears_everyone, write: Box::new(write) }
+}
+
+/// Every part goes straight to its receiver.
+pub(crate) fn exchange<'a>(size: usize, sends: &'a Parts, receives: &'a Parts) -> Schedule<'a> {
+    let write = move |index: usize, block: &mut Block| {
+        // A rank's own part comes last, to be copied while the others travel.
+        let (to, from) = ((block.rank + index + 1) % size, (block.rank + size - index - 1) % size);
+        let (outgoing, incoming) =
+            (Area::Input.at(sends.of(to)), Area::Output.at(receives.of(from)));
+        if to == block.rank {
+            block.copy(outgoing, incoming);
+        } else {
+            block.receive(from, incoming);
+            block.send(to, outgoing);
+        }
+    };
+    // Only even parts tell a rank that the other ranks' parts are filled too.
+    let hears_everyone = matches!((sends, receives), (Parts::Even(1..), Parts::Even(1..)));
+    Schedule { blocks: size, under_way: PEERS_AT_ONCE, hears_everyone, write: Box::new(write) }
+}

@@ -1,0 +1,153 @@
+//! Runs the real generators and the real executor for any number of ranks, on one thread.
+//!
+//! Its network buffers nothing: a transfer happens at a random moment after both ends have posted it.
+//! So a schedule that needs buffering deadlocks here, and one that touches memory in flight goes wrong.
+
+mod costs;
+#[cfg(feature = "nccl")]
+mod device;
+mod properties;
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::pin::Pin;
+use std::task::Poll;
+
+use super::choose::Chooser;
+use super::executor::{Port, Region, Transfer, Workspace};
+use crate::backend::{Collective, OpError};
+use crate::progress::poll_once;
+
+/// How a run went.
+#[derive(Default)]
+struct Run {
+    /// The longest chain of messages in which each was sent after the last had arrived.
+    rounds: usize,
+    /// How many ranks returned.
+    finished: usize,
+}
+
+/// A transfer's mark, its memory, and its poster's round.
+type Posted = (u64, Region, usize);
+
+#[derive(Default)]
+struct Network {
+    /// The unmatched sends and receives of each ordered pair.
+    queues: HashMap<(usize, usize), [VecDeque<Posted>; 2]>,
+    /// Pairs, once for each transfer whose two ends are posted.
+    matched: Vec<(usize, usize)>,
+    /// The round that a finished transfer brings its poster to.
+    over: HashMap<u64, usize>,
+    marks: u64,
+}
+
+struct SimulatedPort<'a> {
+    network: &'a RefCell<Network>,
+    rank: usize,
+    round: usize,
+}
+
+impl Port for SimulatedPort<'_> {
+    unsafe fn post(&mut self, peer: usize, is_receive: bool, region: Region) -> u64 {
+        assert!(peer != self.rank && region.len > 0);
+        let network = &mut *self.network.borrow_mut();
+        let pair = if is_receive { (peer, self.rank) } else { (self.rank, peer) };
+        let queues = network.queues.entry(pair).or_default();
+        network.marks += 1;
+        queues[usize::from(is_receive)].push_back((network.marks, region, self.round));
+        if queues[usize::from(is_receive)].len() <= queues[usize::from(!is_receive)].len() {
+            network.matched.push(pair);
+        }
+        network.marks
+    }
+
+    fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result<(), OpError> {
+        let over = &mut self.network.borrow_mut().over;
+        transfers.retain(|transfer| {
+            over.remove(&transfer.mark).map(|round| self.round = self.round.max(round)).is_none()
+        });
+        Ok(())
+    }
+}
+
+impl Network {
+    fn deliver(&mut self, pair: (usize, usize)) {
+        let [sends, receives] = self.queues.get_mut(&pair).unwrap();
+        let ((send, from, round), (receive, into, _)) =
+            (sends.pop_front().unwrap(), receives.pop_front().unwrap());
+        if sends.is_empty() && receives.is_empty() {
+            self.queues.remove(&pair);
+        }
+        assert_eq!(
+            from.len, into.len,
+            "the two ends of a transfer from rank {} to rank {} differ",
+            pair.0, pair.1
+        );
+        // SAFETY: both executors keep their regions until they see these marks, and are suspended now.
+        unsafe { std::ptr::copy_nonoverlapping(from.ptr, into.ptr, from.len) };
+        self.over.extend([(send, 0), (receive, round + 1)]);
+    }
+}
+
+/// Runs `work[rank]` on each rank until nothing more can happen. The rank that is `absent` never
+/// starts. With no `seed`, every transfer takes the same time.
+fn simulate(
+    choose: &Chooser<'_>,
+    work: &mut [Collective<'_>],
+    seed: Option<u64>,
+    absent: Option<usize>,
+) -> Run {
+    let network = RefCell::new(Network::default());
+    let start = |(rank, work)| {
+        let port = SimulatedPort { network: &network, rank, round: 0 };
+        let program = async move {
+            super::execute(port, rank, choose, &mut Workspace::default(), work)
+                .await
+                .ok()
+                .unwrap()
+                .round
+        };
+        (absent != Some(rank)).then(|| Box::pin(program) as Program<'_>)
+    };
+    drive(&network, work.iter_mut().enumerate().map(start).collect(), seed)
+}
+
+/// One rank's part. It ends with its cost, of which a run keeps the greatest as its `rounds`.
+type Program<'a> = Pin<Box<dyn Future<Output = usize> + 'a>>;
+
+fn drive(
+    network: &RefCell<Network>,
+    mut ranks: Vec<Option<Program<'_>>>,
+    seed: Option<u64>,
+) -> Run {
+    let (mut run, mut random) = (Run::default(), seed.unwrap_or(0));
+    let mut awake: BTreeSet<_> = (0..ranks.len()).collect();
+    while !awake.is_empty() {
+        for rank in std::mem::take(&mut awake) {
+            if let Some(Poll::Ready(round)) =
+                ranks[rank].as_mut().map(|program| poll_once(program.as_mut()))
+            {
+                ranks[rank] = None;
+                (run.finished, run.rounds) = (run.finished + 1, run.rounds.max(round));
+            }
+        }
+        let network = &mut *network.borrow_mut();
+        let due =
+            if seed.is_some() { network.matched.len().div_ceil(8) } else { network.matched.len() };
+        for _ in 0..due {
+            random = mix(random, 1);
+            let pair = network.matched.swap_remove(random as usize % network.matched.len());
+            network.deliver(pair);
+            awake.extend([pair.0, pair.1]);
+        }
+    }
+    run
+}
+
+/// Neither commutative nor associative, so a fold of these shows the exact shape of its tree.
+fn mix(left: u64, right: u64) -> u64 {
+    let mixed = (left.rotate_left(23) ^ right)
+        .wrapping_add(0x9e37_79b9_7f4a_7c15)
+        .wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    mixed ^ mixed >> 29
+}

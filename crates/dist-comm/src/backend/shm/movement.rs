@@ -1,0 +1,107 @@
+//! Collectives in shared memory that only move data.
+
+use std::ops::Range;
+
+use super::round::RoundView;
+use super::rounds;
+use crate::backend::collective::piece;
+use crate::backend::{OpError, Parts};
+use crate::sys::{copy_past_cache, copy_shared};
+
+/// An output this long has left the caches by the time that its last part is written.
+const BEYOND_CACHE: usize = 16 << 20;
+
+/// Fills the part `range` of `output`.
+#[inline]
+fn deliver(output: &mut [u8], range: Range<usize>, bytes: &[u8]) {
+    if output.len() < BEYOND_CACHE {
+        copy_shared(&mut output[range], bytes);
+    } else {
+        copy_past_cache(&mut output[range], bytes);
+    }
+}
+
+/// The root writes one piece while the rest read the last, so even a modest buffer goes in several.
+pub(super) async fn broadcast(
+    view: &mut RoundView<'_>,
+    data: &mut [u8],
+    root: usize,
+    is_oversubscribed: bool,
+) -> Result<(), OpError> {
+    let room = view.segment.layout.tray;
+    let per_round = if is_oversubscribed {
+        room
+    } else {
+        (data.len() / 8).next_multiple_of(64).max(8 << 10).min(room)
+    };
+    for round in 0..rounds(data.len(), per_round) {
+        let range = piece(0..data.len(), round, per_round);
+        let bytes = &mut data[range];
+        if view.step.rank == root {
+            view.post(bytes);
+        }
+        view.next_round().await?;
+        if view.step.rank != root {
+            copy_shared(bytes, view.posted(root, bytes.len()));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn all_gather(
+    view: &mut RoundView<'_>,
+    input: &[u8],
+    output: &mut [u8],
+    parts: &Parts,
+) -> Result<(), OpError> {
+    let per_round = view.segment.layout.tray;
+    for round in 0..rounds(parts.longest(), per_round) {
+        let own = &input[piece(0..input.len(), round, per_round)];
+        view.post(own);
+        // While it is still in the nearest cache.
+        deliver(output, parts.piece(view.step.rank, round, per_round), own);
+        view.next_round().await?;
+        collect_posts(view, output, |peer| parts.piece(peer, round, per_round));
+    }
+    Ok(())
+}
+
+#[inline]
+pub(super) fn collect_posts(
+    view: &RoundView<'_>,
+    output: &mut [u8],
+    piece: impl Fn(usize) -> Range<usize>,
+) {
+    for peer in view.peers() {
+        deliver(output, piece(peer), view.posted(peer, piece(peer).len()));
+    }
+}
+
+pub(super) async fn exchange(
+    view: &mut RoundView<'_>,
+    (input, sends): (&[u8], &Parts),
+    (output, receives): (&mut [u8], &Parts),
+    longest: usize,
+) -> Result<(), OpError> {
+    let per_round = view.segment.layout.tray;
+    for round in 0..rounds(longest, per_round) {
+        view.hand_out(input, |peer| sends.piece(peer, round, per_round));
+        view.next_round().await?;
+        let own = &input[sends.piece(view.step.rank, round, per_round)];
+        collect_trays(view, own, output, |peer| receives.piece(peer, round, per_round));
+    }
+    Ok(())
+}
+
+#[inline]
+pub(super) fn collect_trays(
+    view: &mut RoundView<'_>,
+    own: &[u8],
+    output: &mut [u8],
+    piece: impl Fn(usize) -> Range<usize>,
+) {
+    deliver(output, piece(view.step.rank), own);
+    for peer in view.peers() {
+        deliver(output, piece(peer), view.tray(peer, 0, piece(peer).len()));
+    }
+}

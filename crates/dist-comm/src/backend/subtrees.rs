@@ -1,0 +1,234 @@
+//! Reductions whose leaves are not the ranks: logical shards, or the ranks of one side.
+//!
+//! Each rank holds the partial results of some whole subtrees of the pairwise tree. Chunk by chunk,
+//! every rank is sent its stripe of all of them, folds the rest of the tree, and shares the result.
+
+use std::ops::Range;
+
+use super::collective::piece;
+use super::{Collective, Compound, Engine, OpError, Parts, Reducer};
+use crate::reduce::left_subtree;
+use crate::types::{Call, Group};
+
+/// About the most that a rank stages, and is sent, for one chunk.
+const SCRATCH: usize = 2 << 20;
+
+/// Who holds which leaves.
+pub(crate) struct Forest {
+    /// The largest subtrees that lie within one rank's leaves, in order, each with that rank.
+    subtrees: Vec<(Range<usize>, usize)>,
+    leaves: usize,
+}
+
+/// One rank's values: a buffer for each of its subtrees.
+#[derive(Clone, Copy)]
+pub(crate) struct Values<'a> {
+    pub buffers: &'a [&'a [u8]],
+    pub are_partial: bool,
+}
+
+/// What is kept from chunk to chunk.
+#[derive(Default)]
+struct Scratch {
+    staged: Vec<u8>,
+    received: Vec<u8>,
+    result: Vec<u8>,
+}
+
+/// The subtrees that lie within `run`, of the tree over `leaves`.
+pub(crate) fn subtrees(leaves: usize, run: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut next = run.start;
+    std::iter::from_fn(move || {
+        let mut node = 0..leaves;
+        while next < run.end && (node.start < next || node.end > run.end) {
+            let middle = node.start + left_subtree(node.len());
+            node = if next < middle { node.start..middle } else { middle..node.end };
+        }
+        (next < run.end).then(|| std::mem::replace(&mut next, node.end)..node.end)
+    })
+}
+
+impl Forest {
+    /// `runs` has each rank's leaves. Together they count up from 0.
+    pub(crate) fn new(leaves: usize, runs: impl Iterator<Item = Range<usize>>) -> Self {
+        let of_rank = |(rank, run)| subtrees(leaves, run).map(move |subtree| (subtree, rank));
+        Self { subtrees: runs.enumerate().flat_map(of_rank).collect(), leaves }
+    }
+
+    /// The tree over `side`, whose ranks each hold a leaf.
+    fn of_side(side: Range<usize>) -> Self {
+        let leaves = side.len();
+        Self {
+            subtrees: side.enumerate().map(|(leaf, rank)| (leaf..leaf + 1, rank)).collect(),
+            leaves,
+        }
+    }
+
+    fn held_by(&self, ranks: usize) -> Vec<usize> {
+        let mut counts = vec![0; ranks];
+        self.subtrees.iter().for_each(|(_, rank)| counts[*rank] += 1);
+        counts
+    }
+}
+
+pub(super) async fn run(
+    engine: &mut Engine,
+    group: &Group,
+    call: &Call,
+    work: &mut Compound<'_>,
+) -> Result<(), OpError> {
+    match work {
+        Compound::Subtrees { forest, values, output, reducer } => {
+            reduce(engine, (group, call), forest, *values, output, reducer).await
+        }
+        Compound::Across { data, reducers } => {
+            reduce_across(engine, (group, call), data, reducers).await
+        }
+    }
+}
+
+/// Gives every rank the fold of the whole forest.
+async fn reduce(
+    engine: &mut Engine,
+    (group, call): (&Group, &Call),
+    forest: &Forest,
+    values: Values<'_>,
+    output: &mut [u8],
+    reducer: &Reducer<'_>,
+) -> Result<(), OpError> {
+    let mut folder = Folder::new(group, call, forest, reducer);
+    let (raw, count) = (reducer.raw_size(), output.len() / reducer.raw_size());
+    for chunk in chunks(count, folder.chunk_len()) {
+        let output = &mut output[chunk.start * raw..chunk.end * raw];
+        folder.fold(engine, values, chunk, output).await?;
+    }
+    Ok(())
+}
+
+/// Replaces `data` on each side with the fold of the other side's. `reducers` are those of the sides.
+async fn reduce_across(
+    engine: &mut Engine,
+    (group, call): (&Group, &Call),
+    data: &mut [u8],
+    reducers: &[Reducer<'_>; 2],
+) -> Result<(), OpError> {
+    let sides = group.sides();
+    let forests = sides.clone().map(Forest::of_side);
+    let mut folders = [0, 1].map(|side| Folder::new(group, call, &forests[side], &reducers[side]));
+    let raw = reducers[0].raw_size();
+    let mut results = [Vec::new(), Vec::new()];
+    for chunk in chunks(data.len() / raw, folders[0].chunk_len().min(folders[1].chunk_len())) {
+        let data = &mut data[chunk.start * raw..chunk.end * raw];
+        for ((folder, side), result) in folders.iter_mut().zip(&sides).zip(&mut results) {
+            let own = [&*data];
+            let buffers = if side.contains(&group.rank) { &own[..] } else { &[] };
+            result.resize(data.len(), 0);
+            folder
+                .fold(engine, Values { buffers, are_partial: false }, 0..chunk.len(), result)
+                .await?;
+        }
+        data.copy_from_slice(&results[usize::from(sides[0].contains(&group.rank))]);
+    }
+    Ok(())
+}
+
+/// An empty call has a chunk too, to compare fingerprints.
+fn chunks(count: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count.div_ceil(len).max(1)).map(move |index| piece(0..count, index, len))
+}
+
+struct Folder<'a> {
+    group: &'a Group,
+    call: &'a Call,
+    forest: &'a Forest,
+    reducer: &'a Reducer<'a>,
+    /// How many subtrees each rank holds.
+    held: Vec<usize>,
+    most_held: usize,
+    scratch: Scratch,
+}
+
+impl<'a> Folder<'a> {
+    fn new(group: &'a Group, call: &'a Call, forest: &'a Forest, reducer: &'a Reducer<'a>) -> Self {
+        let held = forest.held_by(group.size());
+        let most_held = held.iter().copied().max().unwrap_or(1);
+        Self { group, call, forest, reducer, held, most_held, scratch: Scratch::default() }
+    }
+
+    /// In elements.
+    fn chunk_len(&self) -> usize {
+        (SCRATCH / self.most_held / self.reducer.partial_size()).max(1)
+    }
+
+    /// `output` gets the elements in `chunk`.
+    async fn fold(
+        &mut self,
+        engine: &mut Engine,
+        values: Values<'_>,
+        chunk: Range<usize>,
+        output: &mut [u8],
+    ) -> Result<(), OpError> {
+        let Self { group, call, reducer, held, scratch, .. } = self;
+        let (size, raw, wide) = (group.size(), reducer.raw_size(), reducer.partial_size());
+        let stripe_len = chunk.len().div_ceil(size);
+        let stripe = |rank| piece(chunk.clone(), rank, stripe_len);
+        let own_len = stripe(group.rank).len();
+
+        scratch.staged.resize(values.buffers.len() * chunk.len() * wide, 0);
+        let (mut room, width) =
+            (&mut scratch.staged[..], if values.are_partial { wide } else { raw });
+        for stripe in (0..size).map(stripe) {
+            for buffer in values.buffers {
+                let (place, rest) = room.split_at_mut(stripe.len() * wide);
+                let value = &buffer[stripe.start * width..stripe.end * width];
+                reducer.widen(value, values.are_partial, place);
+                room = rest;
+            }
+        }
+        scratch.received.resize(self.forest.subtrees.len() * own_len * wide, 0);
+        let mut exchange = Collective::Exchange {
+            input: &scratch.staged,
+            sends: Parts::of_lengths(
+                (0..size).map(|rank| values.buffers.len() * stripe(rank).len() * wide),
+            ),
+            output: &mut scratch.received,
+            receives: Parts::of_lengths(held.iter().map(|count| count * own_len * wide)),
+            longest: Some(self.most_held * stripe_len * wide),
+        };
+        engine.run_part(group, call, &mut exchange).await?;
+
+        scratch.result.resize(own_len * raw, 0);
+        if own_len > 0 {
+            let partials = scratch.received.chunks_mut(own_len * wide);
+            let mut partials =
+                self.forest.subtrees.iter().map(|(leaves, _)| leaves).zip(partials).peekable();
+            reducer.finish(
+                fold_node(0..self.forest.leaves, &mut partials, reducer),
+                &mut scratch.result,
+            );
+        }
+        let parts = Parts::of_lengths((0..size).map(|rank| stripe(rank).len() * raw));
+        engine
+            .run_part(
+                group,
+                call,
+                &mut Collective::AllGather { input: &scratch.result, output, parts },
+            )
+            .await
+    }
+}
+
+/// Folds a node of the tree into the first of its subtrees' buffers, which come next in `partials`.
+fn fold_node<'a>(
+    node: Range<usize>,
+    partials: &mut std::iter::Peekable<impl Iterator<Item = (&'a Range<usize>, &'a mut [u8])>>,
+    reducer: &Reducer<'_>,
+) -> &'a mut [u8] {
+    if let Some((_, whole)) = partials.next_if(|(leaves, _)| **leaves == node) {
+        return whole;
+    }
+    let middle = node.start + left_subtree(node.len());
+    let left = fold_node(node.start..middle, partials, reducer);
+    reducer.accumulate(left, fold_node(middle..node.end, partials, reducer), true);
+    left
+}

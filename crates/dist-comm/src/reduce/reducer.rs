@@ -1,0 +1,149 @@
+//! A built-in kernel or an operator of the user's, behind one way to fold.
+
+use bytemuck::Pod;
+
+use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
+
+/// The largest element of a user's operator. Every engine can stage at least one of these.
+pub(crate) const MAX_USER_ELEMENT: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Reducer<'a> {
+    BuiltIn(Kernel, Order),
+    User(UserOp<'a>),
+}
+
+/// An operator with its types erased.
+#[derive(Clone, Copy)]
+pub(crate) struct UserOp<'a> {
+    size: usize,
+    operator: &'a (dyn Sync + 'a),
+    fold: unsafe fn(*const (), usize, usize, &dyn Fn(usize) -> Operand, Target),
+}
+
+impl<'a> UserOp<'a> {
+    pub(crate) fn new<T: Pod, F: Fn(T, T) -> T + Sync>(operator: &'a F) -> Self {
+        Self { size: size_of::<T>(), operator, fold: fold_user::<T, F> }
+    }
+}
+
+impl Reducer<'_> {
+    /// The size of an element in the user's buffer.
+    #[inline]
+    pub(crate) fn raw_size(&self) -> usize {
+        match self {
+            Self::BuiltIn(kernel, _) => kernel.raw_size(),
+            Self::User(op) => op.size,
+        }
+    }
+
+    /// The size of an element of a partial result.
+    pub(crate) fn partial_size(&self) -> usize {
+        match self {
+            Self::BuiltIn(kernel, _) => kernel.partial_size(),
+            Self::User(op) => op.size,
+        }
+    }
+
+    /// Whether operands may be combined in any order. A user's operator need not commute.
+    pub(crate) fn is_order_free(&self) -> bool {
+        matches!(self, Self::BuiltIn(kernel, order) if kernel.order_free() || *order == Order::Any)
+    }
+
+    /// Folds `count` elements of each operand by the pairwise tree.
+    ///
+    /// # Safety
+    /// As for [`Kernel::fold`]: every pointer is valid for `count` elements of its width, and a target
+    /// overlaps an operand exactly or not at all.
+    #[inline]
+    pub(crate) unsafe fn fold(
+        &self,
+        count: usize,
+        operands: usize,
+        operand: impl Fn(usize) -> Operand,
+        target: Target,
+    ) {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::BuiltIn(kernel, _) => unsafe { kernel.fold(count, operands, operand, target) },
+            // SAFETY: the caller's promise, and `new` paired this function with this operator.
+            Self::User(op) => unsafe {
+                (op.fold)(std::ptr::from_ref(op.operator).cast(), count, operands, &operand, target)
+            },
+        }
+    }
+}
+
+/// Folds of whole slices.
+impl Reducer<'_> {
+    /// Stores `value` as partial results.
+    pub(crate) fn widen(&self, value: &[u8], is_partial: bool, into: &mut [u8]) {
+        if is_partial || self.raw_size() == self.partial_size() {
+            into.copy_from_slice(value);
+        } else {
+            self.fold_slices((into, true), false, (value, false));
+        }
+    }
+
+    /// Replaces the partial results in `left` with their fold with `right`.
+    pub(crate) fn accumulate(&self, left: &mut [u8], right: &[u8], is_right_partial: bool) {
+        self.fold_slices((left, true), true, (right, is_right_partial));
+    }
+
+    /// Turns partial results into a user's elements, which scales a mean and rounds a half type.
+    pub(crate) fn finish(&self, partial: &[u8], into: &mut [u8]) {
+        self.fold_slices((into, false), false, (partial, true));
+    }
+
+    /// Each slice comes with whether it holds partial results.
+    fn fold_slices(&self, into: (&mut [u8], bool), is_into_left: bool, right: (&[u8], bool)) {
+        let width = |is_partial| if is_partial { self.partial_size() } else { self.raw_size() };
+        let count = right.0.len() / width(right.1);
+        assert_eq!(into.0.len(), count * width(into.1));
+        let target =
+            Target { ptr: into.0.as_mut_ptr(), copy: std::ptr::null_mut(), partial: into.1 };
+        let operands = [
+            Operand { ptr: target.ptr, partial: target.partial },
+            Operand { ptr: right.0.as_ptr(), partial: right.1 },
+        ];
+        let operands = &operands[usize::from(!is_into_left)..];
+        // SAFETY: both slices hold `count` elements of their width, and are borrowed apart. The
+        // target is the left operand exactly, or none.
+        unsafe { self.fold(count, operands.len(), |index| operands[index], target) };
+    }
+}
+
+/// # Safety
+/// As for [`Reducer::fold`], and `operator` points to an `F`.
+unsafe fn fold_user<T: Pod, F: Fn(T, T) -> T>(
+    operator: *const (),
+    count: usize,
+    operands: usize,
+    operand: &dyn Fn(usize) -> Operand,
+    target: Target,
+) {
+    // SAFETY: the caller's promise.
+    let operator = unsafe { &*operator.cast::<F>() };
+    for index in 0..count {
+        // SAFETY: `index` is in range, and any bytes are a valid `T`.
+        let leaf = |which| unsafe { operand(which).ptr.cast::<T>().add(index).read_unaligned() };
+        let value = tree(0, operands, &leaf, operator);
+        for place in [target.ptr, target.copy].into_iter().filter(|place| !place.is_null()) {
+            // SAFETY: `index` is in range, and this element of every operand has been read.
+            unsafe { place.cast::<T>().add(index).write_unaligned(value) };
+        }
+    }
+}
+
+fn tree<T>(
+    first: usize,
+    len: usize,
+    leaf: &impl Fn(usize) -> T,
+    operator: &impl Fn(T, T) -> T,
+) -> T {
+    if len == 1 {
+        return leaf(first);
+    }
+    let left = left_subtree(len);
+    operator(tree(first, left, leaf, operator), tree(first + left, len - left, leaf, operator))
+}

@@ -1,0 +1,169 @@
+//! Checks [`Rings`] itself under loom, on rings so small that a few writes reuse every line. Loom
+//! fails the test on a data race in a line, and on a sleeper that is never woken.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use loom::cell::UnsafeCell;
+use loom::sync::Notify;
+use loom::sync::atomic::{AtomicU64, fence};
+
+use super::rings::{DATA, LINE, Rings, Shared};
+
+const CAPACITY: usize = 2 * LINE;
+
+struct Line {
+    word: AtomicU64,
+    bytes: UnsafeCell<[u8; LINE]>,
+}
+
+struct Memory {
+    lines: HashMap<usize, Line>,
+    doorbells: [Notify; 2],
+}
+
+/// Weakens the protocol, to show that the model can fail.
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    None,
+    RelaxedStores,
+    NoFences,
+}
+
+#[derive(Clone)]
+struct End {
+    // Loom's threads share one real thread. Its own `Arc` would add orderings that hide races.
+    memory: Rc<Memory>,
+    side: usize,
+    sabotage: Sabotage,
+}
+
+impl End {
+    fn line(&self, offset: usize) -> &Line {
+        &self.memory.lines[&(offset / LINE)]
+    }
+
+    /// Repeats `attempt` until it moves some bytes, and sleeps in between as a link does.
+    fn persist(
+        &self,
+        rings: &mut Rings<Self>,
+        mut attempt: impl FnMut(&mut Rings<Self>) -> usize,
+    ) -> usize {
+        loop {
+            if let moved @ 1.. = attempt(rings) {
+                return moved;
+            }
+            rings.arm_wakeup(self.side == 0);
+            match attempt(rings) {
+                0 => self.memory.doorbells[self.side].wait(),
+                moved => return moved,
+            }
+        }
+    }
+}
+
+impl Shared for End {
+    const RECORDS: u32 = 2;
+
+    fn load(&self, word: usize, order: Ordering) -> u64 {
+        self.line(word).word.load(order)
+    }
+
+    fn store(&self, word: usize, value: u64, order: Ordering) {
+        let is_weak = self.sabotage == Sabotage::RelaxedStores;
+        self.line(word).word.store(value, if is_weak { Ordering::Relaxed } else { order });
+    }
+
+    fn take(&self, word: usize, order: Ordering) -> u64 {
+        self.line(word).word.swap(0, order)
+    }
+
+    fn fence(&self, order: Ordering) {
+        if self.sabotage != Sabotage::NoFences {
+            fence(order);
+        }
+    }
+
+    fn wake_peer(&self) {
+        self.memory.doorbells[1 - self.side].notify();
+    }
+
+    unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]) {
+        let record = [head, body].concat();
+        for (part, at) in record.chunks(LINE).zip((offset..).step_by(LINE)) {
+            // SAFETY: loom runs one thread at a time, and reports any access that is not ordered.
+            let bytes = self.line(at).bytes.with_mut(|bytes| unsafe { &mut *bytes });
+            bytes[at % LINE..][..part.len()].copy_from_slice(part);
+        }
+    }
+
+    unsafe fn get(&self, offset: usize, into: &mut [u8]) {
+        for (part, at) in into.chunks_mut(LINE).zip((offset..).step_by(LINE)) {
+            // SAFETY: as above.
+            let bytes = self.line(at).bytes.with(|bytes| unsafe { &*bytes });
+            part.copy_from_slice(&bytes[at % LINE..][..part.len()]);
+        }
+    }
+}
+
+fn check(writes: &'static [usize], sabotage: Sabotage) {
+    let mut model = loom::model::Builder::new();
+    // `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
+    model.preemption_bound.get_or_insert(2);
+    model.check(move || {
+        // Of each ring: its control words, its two records, and its data area.
+        let used = (0..10).chain(DATA / LINE..(DATA + CAPACITY) / LINE);
+        let used = used.flat_map(|line| [line, line + (DATA + CAPACITY) / LINE]);
+        let line = || Line { word: AtomicU64::new(0), bytes: UnsafeCell::new([0; LINE]) };
+        let lines = used.map(|index| (index, line())).collect();
+        let memory = Rc::new(Memory { lines, doorbells: [Notify::new(), Notify::new()] });
+        let [writer, reader] =
+            [0, 1].map(|side| End { memory: Rc::clone(&memory), side, sabotage });
+        let stream = move || (1..).take(writes.iter().sum()).collect::<Vec<u8>>();
+
+        let writing = loom::thread::spawn(move || {
+            let (mut rings, stream) = (Rings::new(writer.clone(), CAPACITY, true), stream());
+            let mut rest = &stream[..];
+            for &len in writes {
+                let mut bytes = rest.split_off(..len).unwrap();
+                while !bytes.is_empty() {
+                    let (head, body) = bytes.split_at(bytes.len() / 2);
+                    bytes = &bytes[writer.persist(&mut rings, |rings| rings.write(head, body))..];
+                }
+            }
+        });
+        let (mut rings, mut received) =
+            (Rings::new(reader.clone(), CAPACITY, false), Vec::<u8>::new());
+        while received.len() < stream().len() {
+            let mut room = [0; LINE];
+            let count = reader.persist(&mut rings, |rings| rings.read(&mut room).unwrap());
+            received.extend(&room[..count]);
+        }
+        assert_eq!(received, stream());
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn reused_records_never_race_or_oversleep() {
+    check(&[8, 9, 10], Sabotage::None);
+}
+
+/// The second write is cut in two by the end of the data area.
+#[test]
+fn reused_data_never_races_or_oversleeps() {
+    check(&[60, 130], Sabotage::None);
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn a_weaker_store_is_caught_as_a_race() {
+    check(&[8], Sabotage::RelaxedStores);
+}
+
+#[test]
+#[should_panic(expected = "deadlock")]
+fn a_missing_fence_is_caught_as_a_lost_wakeup() {
+    check(&[8], Sabotage::NoFences);
+}

@@ -1,0 +1,233 @@
+//! The protocol of a pipe: two one-way rings, in any memory.
+//!
+//! A ring is a queue of records. Each record has a cache line of its own, holding its number, its
+//! length and, if they fit, its bytes, so a small message costs one cache miss. Longer records put
+//! their bytes in a circular data area. Invariant: a record's line and bytes belong to the writer
+//! until it stores the record's number, and then to the reader until it publishes having read it.
+
+use std::sync::atomic::Ordering;
+
+use crate::transport::LinkError;
+
+pub(super) const LINE: usize = 64;
+const INLINE: usize = LINE - 8;
+const RECORDS: u32 = 256;
+/// The reader starts on one record while the writer fills the next.
+pub(super) const MAX_RECORD: usize = 16 << 10;
+
+// Offsets in a ring. Words that different sides write are two lines apart, for the prefetcher.
+const READ_SO_FAR: usize = 0;
+const READER_SLEEPS: usize = 2 * LINE;
+const WRITER_SLEEPS: usize = 4 * LINE;
+const LINES: usize = 8 * LINE;
+pub(super) const DATA: usize = LINES + RECORDS as usize * LINE;
+
+/// A place in a ring. Both counts wrap.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    record: u32,
+    data: u32,
+}
+
+/// What the two ends share, by offset. The model checker supplies its own.
+pub(crate) trait Shared {
+    /// How many of a ring's lines are used.
+    const RECORDS: u32 = RECORDS;
+
+    fn load(&self, word: usize, order: Ordering) -> u64;
+    fn store(&self, word: usize, value: u64, order: Ordering);
+    fn take(&self, word: usize, order: Ordering) -> u64;
+    fn fence(&self, order: Ordering);
+    fn wake_peer(&self);
+
+    /// Writes `head` and then `body`.
+    ///
+    /// # Safety
+    /// The peer must not use those bytes meanwhile.
+    unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]);
+
+    /// # Safety
+    /// The peer must not write those bytes meanwhile.
+    unsafe fn get(&self, offset: usize, into: &mut [u8]);
+}
+
+/// One end. It accesses control words and the first word of each line only atomically, and other
+/// bytes never so.
+pub(crate) struct Rings<M> {
+    memory: M,
+    /// The size of each data area, a power of two.
+    capacity: usize,
+    outgoing: usize,
+    incoming: usize,
+    written: Cursor,
+    /// How far the peer had read when last asked.
+    freed: Cursor,
+    read: Cursor,
+    /// Bytes already taken from the record at `read`.
+    taken: usize,
+}
+
+impl<M: Shared> Rings<M> {
+    /// `memory` has `2 * (DATA + capacity)` bytes. The two ends pass opposite values of `is_first`.
+    pub(super) fn new(memory: M, capacity: usize, is_first: bool) -> Self {
+        let ring = DATA + capacity;
+        let (outgoing, incoming) = if is_first { (0, ring) } else { (ring, 0) };
+        let start = Cursor::default();
+        Self {
+            memory,
+            capacity,
+            outgoing,
+            incoming,
+            written: start,
+            freed: start,
+            read: start,
+            taken: 0,
+        }
+    }
+
+    pub(crate) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
+        let total = head.len() + body.len();
+        while let len @ 1.. = self.room_for(head.len() + body.len()) {
+            let from_head = head.split_off(..head.len().min(len)).unwrap_or_default();
+            let from_body = body.split_off(..len - from_head.len()).unwrap_or_default();
+            let place = self.place(self.outgoing, self.written, len);
+            // SAFETY: `room_for` saw (with Acquire) that the reader is done with the place, so by the
+            // invariant it is ours until the store below.
+            unsafe { self.memory.put(place, from_head, from_body) };
+
+            let line = Self::line(self.outgoing, self.written);
+            self.written = self.written.after(len);
+            self.memory.store(
+                line,
+                u64::from(self.written.record) << 32 | len as u64,
+                Ordering::Release,
+            );
+        }
+        let written = total - head.len() - body.len();
+        if written > 0 {
+            self.wake(self.outgoing + READER_SLEEPS);
+        }
+        written
+    }
+
+    /// Whether so many bytes can be written now, as one record.
+    #[inline]
+    pub(crate) fn takes_whole(&mut self, len: usize) -> bool {
+        self.room_for(len) == len
+    }
+
+    pub(crate) fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
+        let left = self.peek(into)?;
+        if left > into.len() {
+            self.taken += into.len();
+        } else if left > 0 {
+            self.finish_record(self.taken + left);
+        }
+        Ok(left.min(into.len()))
+    }
+
+    /// Fills a prefix of `into` and takes nothing. Returns how many bytes of the record are left.
+    #[inline]
+    pub(crate) fn peek(&self, into: &mut [u8]) -> Result<usize, LinkError> {
+        let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
+        if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
+            return Ok(0);
+        }
+        let len = word as u32 as usize;
+        if len <= self.taken || len > INLINE.max(self.until_wrap(self.read)) {
+            return Err(LinkError::Protocol("a record of impossible length"));
+        }
+        let place = self.place(self.incoming, self.read, len);
+        let count = into.len().min(len - self.taken);
+        // SAFETY: the Acquire load saw the record's number, so by the invariant its bytes are
+        // complete, and stay unchanged until `finish_record`.
+        unsafe { self.memory.get(place + self.taken, &mut into[..count]) };
+        Ok(len - self.taken)
+    }
+
+    /// Reads the rest of a record, past the `peeked` bytes.
+    #[inline]
+    pub(crate) fn take_rest(&mut self, peeked: usize, into: &mut [u8]) {
+        self.taken += peeked;
+        if into.is_empty() {
+            self.finish_record(self.taken);
+        } else {
+            // Only a peer that rewrites a published record could make this fail.
+            let _ = self.read(into);
+        }
+    }
+
+    #[inline]
+    fn finish_record(&mut self, len: usize) {
+        (self.read, self.taken) = (self.read.after(len), 0);
+        let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
+        self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
+        self.wake(self.incoming + WRITER_SLEEPS);
+    }
+
+    pub(crate) fn has_buffered(&self) -> bool {
+        self.taken > 0
+    }
+
+    /// Asks the peer to ring when it writes, and, if `wants_room`, when it reads. Look again afterwards.
+    pub(crate) fn arm_wakeup(&self, wants_room: bool) {
+        self.memory.store(self.incoming + READER_SLEEPS, 1, Ordering::Relaxed);
+        if wants_room {
+            self.memory.store(self.outgoing + WRITER_SLEEPS, 1, Ordering::Relaxed);
+        }
+        self.memory.fence(Ordering::SeqCst);
+    }
+
+    fn wake(&self, sleeps: usize) {
+        // Pairs with the fence above: we see the request, or the sleeper's last look sees our store.
+        self.memory.fence(Ordering::SeqCst);
+        if self.memory.load(sleeps, Ordering::Relaxed) != 0
+            && self.memory.take(sleeps, Ordering::Relaxed) != 0
+        {
+            self.memory.wake_peer();
+        }
+    }
+
+    /// The length of the next record, given that `wanted` bytes wait; 0 if there is no room for it.
+    fn room_for(&mut self, wanted: usize) -> usize {
+        let len = if wanted <= INLINE {
+            wanted
+        } else {
+            wanted.min(MAX_RECORD).min(self.until_wrap(self.written))
+        };
+        let (end, capacity) = (self.written.after(len), self.capacity);
+        let fits = |freed: Cursor| {
+            end.record.wrapping_sub(freed.record) <= M::RECORDS
+                && end.data.wrapping_sub(freed.data) as usize <= capacity
+        };
+        if len > 0 && !fits(self.freed) {
+            let so_far = self.memory.load(self.outgoing + READ_SO_FAR, Ordering::Acquire);
+            self.freed = Cursor { record: (so_far >> 32) as u32, data: so_far as u32 };
+        }
+        if fits(self.freed) { len } else { 0 }
+    }
+
+    fn until_wrap(&self, cursor: Cursor) -> usize {
+        self.capacity - (cursor.data as usize & (self.capacity - 1))
+    }
+
+    /// Where a record of `len` bytes at `cursor` keeps them.
+    fn place(&self, ring: usize, cursor: Cursor, len: usize) -> usize {
+        if len <= INLINE {
+            Self::line(ring, cursor) + 8
+        } else {
+            ring + DATA + self.capacity - self.until_wrap(cursor)
+        }
+    }
+
+    fn line(ring: usize, cursor: Cursor) -> usize {
+        ring + LINES + (cursor.record % M::RECORDS) as usize * LINE
+    }
+}
+
+impl Cursor {
+    fn after(self, len: usize) -> Self {
+        let data = if len <= INLINE { 0 } else { len.next_multiple_of(LINE) as u32 };
+        Self { record: self.record.wrapping_add(1), data: self.data.wrapping_add(data) }
+    }
+}

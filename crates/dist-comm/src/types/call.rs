@@ -1,0 +1,244 @@
+//! What a rank says about the call it is making, so that peers can check that they make the same.
+
+use std::fmt;
+use std::panic::Location;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use crate::reduce::{Dtype, Op, Order};
+
+/// The user's line that made a call.
+pub(crate) type Site = &'static Location<'static>;
+
+macro_rules! call_kinds {
+    ($($kind:ident $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[cfg_attr(not(all(feature = "nccl", feature = "serde")), allow(dead_code))]
+        pub(crate) enum Kind { $($kind,)* }
+        const KIND_NAMES: &[&str] = &[$($name,)*];
+    };
+}
+
+call_kinds! {
+    Join "init",
+    Barrier "barrier",
+    Broadcast "broadcast",
+    BroadcastVec "broadcast_vec",
+    BroadcastValue "broadcast_value",
+    AllReduce "all_reduce",
+    Any "any",
+    All "all",
+    Reduce "reduce",
+    ReduceScatter "reduce_scatter",
+    ReduceScatterV "reduce_scatter_v",
+    Scan "scan",
+    ExclusiveScan "exclusive_scan",
+    AllGather "all_gather",
+    AllGatherV "all_gather_v",
+    AllGatherValue "all_gather_value",
+    Gather "gather",
+    GatherV "gather_v",
+    Scatter "scatter",
+    ScatterV "scatter_v",
+    AllToAll "all_to_all",
+    AllToAllV "all_to_all_v",
+    Split "split",
+    SplitByHost "split_by_host",
+    Duplicate "duplicate",
+    Mesh "mesh",
+    AllReduceShards "all_reduce over shards",
+    Allocate "allocate",
+    AgreeOnStep "agree_on_step",
+    Shrink "shrink",
+    Spawn "spawn",
+    Merge "merge",
+    Disconnect "disconnect",
+    Send "send",
+    Recv "recv",
+    Probe "probe",
+    SendRecv "send_recv",
+    DeviceInit "device_init",
+}
+
+/// How the elements of a buffer are described to peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ElementType {
+    /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone.
+    code: u8,
+    pub size: usize,
+}
+
+impl ElementType {
+    pub(crate) fn of<T: 'static>() -> Self {
+        Dtype::of::<T>().map_or(Self { code: 0, size: size_of::<T>() }, Self::from)
+    }
+
+    pub(crate) fn encode(self) -> u64 {
+        (self.size as u64) << 8 | u64::from(self.code)
+    }
+
+    pub(crate) fn decode(word: u64) -> Self {
+        Self { code: word as u8, size: (word >> 8) as usize }
+    }
+
+    pub(crate) fn describe_any_count(self) -> String {
+        self.describe("n")
+    }
+
+    /// Such as `12 x f32`.
+    pub(crate) fn describe(self, count: impl fmt::Display) -> String {
+        match Dtype::from_code(self.code) {
+            Some(dtype) => format!("{count} x {dtype}"),
+            None => format!("{count} x {}-byte elements", self.size),
+        }
+    }
+}
+
+impl From<Dtype> for ElementType {
+    fn from(dtype: Dtype) -> Self {
+        Self { code: dtype as u8, size: dtype.size() }
+    }
+}
+
+/// Everything about a collective that its ranks must agree on. It travels with the call's data.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize)]
+pub(crate) struct Fingerprint {
+    /// A number of elements, or a digest of per-rank counts.
+    count: u64,
+    /// Or a number of logical shards.
+    root: u32,
+    element_size: u32,
+    /// The low half of the call's number on its communicator.
+    pub seq: u32,
+    kind: u8,
+    element_code: u8,
+    op: u8,
+    flags: u8,
+}
+
+const HAS_COUNT: u8 = 1;
+const HAS_DIGEST: u8 = 2;
+const HAS_ROOT: u8 = 4;
+const ANY_ORDER: u8 = 8;
+const REFUSED: u8 = 16;
+const HAS_SHARDS: u8 = 32;
+const USER_OP: u8 = u8::MAX;
+
+impl Fingerprint {
+    #[inline]
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self { kind: kind as u8, ..Self::zeroed() }
+    }
+
+    #[inline]
+    pub(crate) fn element(self, element: ElementType) -> Self {
+        Self { element_code: element.code, element_size: element.size as u32, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn count(self, count: usize) -> Self {
+        Self { count: count as u64, flags: self.flags | HAS_COUNT, ..self }
+    }
+
+    /// For arguments that are too long to send whole.
+    pub(crate) fn digest(self, arguments: &[u8]) -> Self {
+        Self { count: crate::util::digest(arguments), flags: self.flags | HAS_DIGEST, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn root(self, root: usize) -> Self {
+        Self { root: u32::try_from(root).unwrap_or(u32::MAX), flags: self.flags | HAS_ROOT, ..self }
+    }
+
+    pub(crate) fn shards(self, count: usize) -> Self {
+        Self { root: count as u32, flags: self.flags | HAS_SHARDS, ..self }
+    }
+
+    /// `None` stands for an operator of the user's.
+    #[inline]
+    pub(crate) fn op(self, op: Option<Op>, order: Order) -> Self {
+        let order = if order == Order::Any { ANY_ORDER } else { 0 };
+        Self { op: op.map_or(USER_OP, |op| op as u8), flags: self.flags | order, ..self }
+    }
+
+    /// The same call, turned down for its arguments, so that it matches no call that went ahead.
+    pub(crate) fn refused(self) -> Self {
+        Self { flags: self.flags | REFUSED, ..self }
+    }
+
+    pub(crate) fn is(&self, kind: Kind) -> bool {
+        self.kind == kind as u8
+    }
+
+    /// The element type and the operator, if both are built in.
+    pub(crate) fn reduction(&self) -> Option<(Dtype, Op)> {
+        Dtype::from_code(self.element_code).zip(Op::from_code(self.op))
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown call")
+    }
+
+    /// So many bytes of this call's elements, such as `12 x f32`.
+    pub(crate) fn describe_bytes(&self, bytes: usize) -> String {
+        self.element_type().describe(bytes.checked_div(self.element_size as usize).unwrap_or(0))
+    }
+
+    fn element_type(&self) -> ElementType {
+        ElementType { code: self.element_code, size: self.element_size as usize }
+    }
+
+    fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// Such as `reduce(1000 x f32, sum, root 2)`.
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let element = self.element_type();
+        let parts = [
+            self.has(HAS_COUNT).then(|| element.describe(self.count)),
+            (!self.has(HAS_COUNT) && element.size > 0).then(|| element.describe_any_count()),
+            self.has(HAS_DIGEST).then(|| format!("sizes that hash to {:08x}", self.count as u32)),
+            Op::from_code(self.op).map(|op| op.to_string()),
+            (self.op == USER_OP).then(|| "user operator".to_owned()),
+            self.has(ANY_ORDER).then(|| "any order".to_owned()),
+            self.has(HAS_ROOT).then(|| format!("root {}", self.root)),
+            self.has(HAS_SHARDS).then(|| format!("{} shards", self.root)),
+            self.has(REFUSED).then(|| "refused for its arguments".to_owned()),
+        ];
+        write!(f, "{}({})", self.name(), parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// A call that this rank has made.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Call {
+    pub fingerprint: Fingerprint,
+    /// Collectives are numbered from 1 on each communicator; 0 marks any other call.
+    pub seq: u64,
+    pub site: Site,
+}
+
+impl Call {
+    pub(crate) fn unnumbered(kind: Kind, site: Site) -> Self {
+        Self { fingerprint: Fingerprint::new(kind), seq: 0, site }
+    }
+
+    pub(crate) fn place(&self) -> String {
+        format!("{}:{}", self.site.file(), self.site.line())
+    }
+}
+
+/// Such as `all_reduce #812 at train.rs:40`.
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.seq {
+            0 => write!(f, "{} at {}", self.fingerprint.name(), self.place()),
+            seq => write!(f, "{} #{seq} at {}", self.fingerprint.name(), self.place()),
+        }
+    }
+}

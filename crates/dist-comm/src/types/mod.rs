@@ -1,0 +1,23 @@
+//! The plain data that every layer speaks in: ids, members and groups, calls, errors and options.
+//!
+//! Nothing here owns a socket, a thread or a lock.
+
+mod call;
+mod cause;
+mod error;
+mod group;
+mod id;
+mod member;
+mod options;
+
+pub(crate) use call::{Call, ElementType, Fingerprint, Kind, Site};
+pub(crate) use cause::{CallDescription, CallReport, Cause};
+pub(crate) use error::zeroed_vec;
+pub use error::{Error, ErrorKind, Party, Peer, Result};
+pub(crate) use group::Group;
+pub(crate) use id::{ContextId, Derived, ProcessId};
+pub(crate) use member::{
+    Connectivity, ExitReason, Member, SOCKET_PREFIX, doorbell_name, listener_name,
+};
+pub(crate) use options::LONGEST_TIMEOUT;
+pub use options::{Fault, Options};

@@ -1,0 +1,143 @@
+//! The settings of a world, passed as values: this crate reads no variable.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dist_env::{Backend, Cabling, Key, RdmaPort, Settings};
+
+/// Longer than any job, and short enough to add to an `Instant`.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// What a hook set by [`Options::on_call`] does to its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum Fault {
+    /// The call goes ahead.
+    None,
+    /// The rank drops its connections without a goodbye, as a killed process would, and the call fails.
+    Die,
+}
+
+type Hook<In, Out> = Arc<dyn Fn(In) -> Out + Send + Sync>;
+
+/// How to [`join`](crate::Communicator::join) a world.
+#[derive(Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) backend: Backend,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) op_timeout: Option<Duration>,
+    pub(crate) key: Option<Key>,
+    pub(crate) interface: Option<String>,
+    pub(crate) rdma_devices: Vec<RdmaPort>,
+    pub(crate) cabling: Option<Cabling>,
+    pub(crate) job_id: String,
+    pub(crate) override_host_id: u64,
+    pub(crate) on_call: Option<Hook<u64, Fault>>,
+    pub(crate) on_failure: Option<Hook<usize, ()>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Any,
+            deadline: None,
+            peer_timeout: Settings::DEFAULT_PEER_TIMEOUT,
+            op_timeout: None,
+            key: None,
+            interface: None,
+            rdma_devices: Vec::new(),
+            cabling: None,
+            job_id: String::new(),
+            override_host_id: 0,
+            on_call: None,
+            on_failure: None,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn join_deadline(&self) -> Instant {
+        self.deadline.unwrap_or_else(|| Instant::now() + Settings::DEFAULT_INIT_TIMEOUT)
+    }
+
+    /// Forces a transport. By default ranks of one host share memory, and the rest use TCP.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// When joining must be over. The default is 120 s after it starts.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// How long a peer may be silent before it counts as lost. The default is 30 s; values under
+    /// half a second count as half a second. A peer that computes is never silent.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: timeout.clamp(Duration::from_millis(500), LONGEST_TIMEOUT), ..self }
+    }
+
+    /// How long one call may wait. By default there is no limit.
+    pub fn op_timeout(self, timeout: Duration) -> Self {
+        Self { op_timeout: Some(timeout), ..self }
+    }
+
+    /// The secret that every connection must prove. Without one, rank 0 draws a secret and
+    /// publishes it through the store.
+    pub fn key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// The network interface by which other hosts reach this one.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        Self { interface: Some(name.into()), ..self }
+    }
+
+    /// The ports that [`Backend::Rdma`] uses on a switched fabric. By default it picks an active one.
+    pub fn rdma_devices(self, ports: impl IntoIterator<Item = RdmaPort>) -> Self {
+        Self { rdma_devices: ports.into_iter().collect(), ..self }
+    }
+
+    /// Which RDMA ports are cabled to which ranks. With this, [`Backend::Any`] uses RDMA too.
+    pub fn cabling(self, cabling: Cabling) -> Self {
+        Self { cabling: Some(cabling), ..self }
+    }
+
+    /// The job's name. Ranks that give different names refuse each other.
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: id.into(), ..self }
+    }
+
+    /// For tests: ranks that give different numbers act as if on different hosts, and use TCP.
+    #[doc(hidden)]
+    pub fn override_host_id(self, host: usize) -> Self {
+        Self { override_host_id: host as u64, ..self }
+    }
+
+    /// For tests: runs at the start of each call that this rank makes, with the number made before.
+    #[doc(hidden)]
+    pub fn on_call(self, hook: impl Fn(u64) -> Fault + Send + Sync + 'static) -> Self {
+        Self { on_call: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Runs, on any thread, before a call returns an error that blames a rank. It is given that
+    /// process's rank in the joined world, and must not block.
+    #[doc(hidden)]
+    pub fn on_failure(self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
+        Self { on_failure: Some(Arc::new(hook)), ..self }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("backend", &self.backend)
+            .field("peer_timeout", &self.peer_timeout)
+            .field("op_timeout", &self.op_timeout)
+            .field("interface", &self.interface)
+            .field("job_id", &self.job_id)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,22 @@
+//! Small helpers that know nothing of ranks or networks.
+
+mod bounded_map;
+mod hash;
+
+use std::io::Write;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use bounded_map::BoundedMap;
+pub(crate) use hash::{IdMap, digest};
+
+/// Locks `mutex` even if a thread panicked while it held it, because closing a communicator must
+/// still work during unwinding.
+#[inline]
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Tells the user on stderr, in one write. Unlike `eprintln!`, it never panics on a closed stream.
+pub(crate) fn notify(text: std::fmt::Arguments<'_>) {
+    let _ = std::io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
+}
