@@ -1,8 +1,24 @@
 //! The entry points of the fuzz targets. Not part of a normal build.
 
-pub use crate::control::fuzz::{greetings, signals};
-pub use crate::link::fuzz::{link_frames, pipe_records};
-pub use crate::runtime::fuzz::join_records;
+use std::panic::Location;
+
+pub use crate::control::fuzz::handshake;
+pub use crate::link::fuzz::link_frames;
+pub use crate::runtime::join::fuzz::join_records;
+use crate::runtime::{CommState, join};
+pub use crate::transport::fuzz::shm_ring_records;
+use crate::types::{Call, Fingerprint, Kind, Options};
+
+/// What a neighbour's control thread says, as far as the errors and reports that are worded from it.
+pub fn control_messages(bytes: &[u8]) {
+    let ((group, membership), site) = (join::alone(Options::default()), Location::caller());
+    let process = &membership.0;
+    let comm = CommState::form(process, group, Call::unnumbered(Kind::Join, site), None).0;
+    let call = || comm.refuse(Fingerprint::new(Kind::Barrier), site, String::new()).to_string();
+    call();
+    crate::control::fuzz::control_messages(bytes, &**process, &process.progress);
+    call();
+}
 
 #[cfg(test)]
 mod tests {
@@ -11,7 +27,7 @@ mod tests {
 
     #[test]
     fn a_promise_in_this_ranks_own_name_starts_no_endless_vote() {
-        super::signals(&[1, 3, 0, 0, 0, 1, 48, 0]);
+        super::control_messages(&[1, 3, 0, 0, 0, 1, 48, 0]);
     }
 
     proptest! {
@@ -23,12 +39,12 @@ mod tests {
 
         #[test]
         fn decoders_survive_noise(bytes in prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..300)) {
-            super::greetings(&bytes);
-            super::signals(&bytes);
+            super::handshake(&bytes);
+            super::control_messages(&bytes);
             super::join_records(&bytes);
             super::link_frames(&bytes);
             #[cfg(target_os = "linux")]
-            super::pipe_records(&bytes);
+            super::shm_ring_records(&bytes);
         }
     }
 }

@@ -46,7 +46,7 @@ pub use api::spawning;
 pub use api::{
     ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator,
     OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter,
-    StepAgreement, TagFilter, Transport,
+    StepAgreement, TagFilter,
 };
 pub use availability::{check_backend, is_available};
 pub use control::job_status;
@@ -55,7 +55,7 @@ pub use dist_rdzv;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use reduce::{Dtype, Element, Op, Order, Plain, vector_level};
-pub use runtime::Status;
+pub use transport::TransportKind as Transport;
 #[doc(hidden)]
 pub use transport::rdma::probe as probe_rdma;
-pub use types::{Error, ErrorKind, Fault, Options, Party, Peer, Result};
+pub use types::{Error, ErrorKind, Fault, Options, Party, Peer, Result, Status};

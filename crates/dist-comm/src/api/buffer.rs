@@ -6,11 +6,10 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::Communicator;
-use super::caller::fingerprint_of;
 use crate::backend::{Collective, SegmentSlice};
 use crate::reduce::Plain;
 use crate::sys::Mapping;
-use crate::types::{Call, ErrorKind, Kind, Result};
+use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// The smallest usual page, to which every mapping is aligned.
 const MAX_ALIGNMENT: usize = 4096;
@@ -28,7 +27,7 @@ impl Communicator {
     /// Collective. The memory is freed when every rank has dropped its buffer.
     ///
     /// An [`all_reduce`](Self::all_reduce) on this communicator copies less when every rank passes a
-    /// part of its buffer from one call. The result is the same either way. Peers never write to it.
+    /// part of its buffer from one call. The result is the same either way. The peers map it read-only.
     ///
     /// ```
     /// # let world = dist_comm::Communicator::alone();
@@ -43,19 +42,20 @@ impl Communicator {
     /// otherwise on those that lack it. The communicator stays usable.
     #[track_caller]
     pub fn allocate<T: Plain>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let (caller, fingerprint) = (self.caller(), fingerprint_of::<T>(Kind::Allocate).count(len));
+        let (caller, fingerprint) =
+            (self.caller(), Fingerprint::of::<T>(Kind::Allocate).count(len));
         let fits =
             |bytes: &usize| *bytes <= isize::MAX as usize / 2 && align_of::<T>() <= MAX_ALIGNMENT;
         let bytes = len.checked_mul(size_of::<T>()).filter(fits);
         let mut shared = None;
         let work = bytes.map(|len| Collective::Allocate { len, slice: &mut shared });
         let refusal = || format!("no buffer can hold {len} elements of {} bytes", size_of::<T>());
-        self.block_on(caller.perform(fingerprint, work.ok_or_else(refusal)))?;
+        self.block_on(caller.run(fingerprint, work.ok_or_else(refusal)))?;
         let private = || match Mapping::private(bytes.unwrap_or(0).max(1)) {
             Ok(memory) => Ok(SegmentSlice { memory: Arc::new(memory), offset: 0 }),
             Err(cause) => Err(ErrorKind::system("allocate a buffer", cause)),
         };
-        let call = Call::unnumbered(Kind::Allocate, caller.site);
+        let call = caller.call(Kind::Allocate);
         let slice =
             shared.unwrap_or_else(private).map_err(|kind| self.comm().error(kind, Some(call)))?;
         Ok(SharedBuffer { slice, len, element: PhantomData })
@@ -72,7 +72,7 @@ impl<T> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the portion is mapped and aligned, and began as zeros, which are a valid `T`. Nothing
+        // SAFETY: the slice is mapped and aligned, and began as zeros, which are a valid `T`. Nothing
         // writes to it but through `deref_mut`.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }

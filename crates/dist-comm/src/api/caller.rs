@@ -1,33 +1,26 @@
-//! Every collective, once: says what peers must agree on, and runs it.
+//! Describes each collective: its fingerprint, which all ranks must agree on, and its work in bytes.
 
 use std::sync::atomic::AtomicBool;
 
-use super::Operator;
 use super::arguments::Checked;
 use super::operator::sealed::Resolved;
-use crate::backend::mlx_ring::stand_in;
+use super::{Operator, SourceFilter, TagFilter};
 use crate::backend::{Collective, Parts};
 use crate::reduce::{Order, Plain, Writable, bytes_of};
 use crate::runtime::CommState;
-use crate::types::{
-    Call, ElementType, Error, ErrorKind, Fingerprint, Kind, Result, Site, zeroed_vec,
-};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Kind, RecvSpec, Result, Site, zeroed_vec};
 
-/// One call by the user.
+/// The context of one call by the user. It is `pub` only because the sealed part of [`Operator`] names it.
 #[derive(Clone, Copy)]
-pub(super) struct Caller<'a> {
-    pub comm: &'a CommState,
-    pub order: Order,
-    pub site: Site,
-    /// Set for a nonblocking call: whether its request has been cancelled.
-    pub background: Option<&'a AtomicBool>,
+pub struct Caller<'a> {
+    pub(super) comm: &'a CommState,
+    pub(super) order: Order,
+    pub(super) site: Site,
+    /// Set for a nonblocking call: the flag that cancels its request.
+    pub(super) cancel: Option<&'a AtomicBool>,
 }
 
-pub(super) fn fingerprint_of<T: Plain>(kind: Kind) -> Fingerprint {
-    Fingerprint::new(kind).element(ElementType::of::<T>())
-}
-
-impl Caller<'_> {
+impl<'a> Caller<'a> {
     pub(super) fn rank(&self) -> usize {
         self.comm.group.rank
     }
@@ -36,31 +29,48 @@ impl Caller<'_> {
         self.comm.group.size()
     }
 
+    /// A call that is no collective, or that is made of several.
     #[inline]
-    pub(super) fn perform(
+    pub(super) fn call(&self, kind: Kind) -> Call {
+        Call::unnumbered(kind, self.site)
+    }
+
+    #[inline]
+    pub(super) fn recv_spec(&self, source: SourceFilter, tag: TagFilter) -> RecvSpec<'a> {
+        RecvSpec { source: source.0, tag: tag.0, cancel: self.cancel }
+    }
+
+    #[inline]
+    pub(super) fn run(
         self,
         fingerprint: Fingerprint,
         work: Checked<Collective<'_>>,
     ) -> impl Future<Output = Result<()>> {
-        self.comm.perform(fingerprint, self.site, work, self.background.is_some())
+        let limit = self.comm.process.options.op_timeout;
+        self.comm.run(limit, fingerprint, self.site, work, self.cancel.is_some())
     }
 
-    /// For a length that a peer chose.
-    pub(super) fn make_room<T: Plain>(&self, kind: Kind, len: usize) -> Result<Vec<T>> {
+    pub(super) fn refuse(&self, fingerprint: Fingerprint, reason: String) -> Error {
+        self.comm.refuse(fingerprint, self.site, reason)
+    }
+
+    /// Allocates for a length that a peer chose.
+    pub(super) fn allocate_vec<T: Plain>(&self, kind: Kind, len: usize) -> Result<Vec<T>> {
         zeroed_vec(len).map_err(|cause| self.fail(kind, cause))
     }
 
-    /// Fails the communicator between two steps of one call, since the other ranks go on to the next.
+    /// Fails the communicator between two steps of one call. The other ranks go on to the next step, and
+    /// would otherwise wait there for this one.
     pub(super) fn fail(&self, kind: Kind, cause: ErrorKind) -> Error {
-        self.comm.error(self.comm.fail_with(cause), Some(Call::unnumbered(kind, self.site)))
+        self.comm.error(self.comm.fail_with(cause), Some(self.call(kind)))
     }
 
     pub(super) fn barrier(self) -> impl Future<Output = Result<()>> {
-        self.perform(Fingerprint::new(Kind::Barrier), Ok(Collective::Barrier))
+        self.run(Fingerprint::new(Kind::Barrier), Ok(Collective::Barrier))
     }
 
     pub(super) async fn broadcast<T: Plain>(self, data: &mut [T], root: usize) -> Result<()> {
-        self.broadcast_as(fingerprint_of::<T>(Kind::Broadcast).count(data.len()), data, root).await
+        self.broadcast_as(Fingerprint::of::<T>(Kind::Broadcast).count(data.len()), data, root).await
     }
 
     /// The length, and then the elements.
@@ -70,10 +80,10 @@ impl Caller<'_> {
         data: &mut Vec<T>,
         root: usize,
     ) -> Result<()> {
-        let (fingerprint, mut len) = (fingerprint_of::<T>(kind), [data.len()]);
+        let (fingerprint, mut len) = (Fingerprint::of::<T>(kind), [data.len()]);
         self.broadcast_as(fingerprint, &mut len, root).await?;
         if data.len() != len[0] {
-            *data = self.make_room(kind, len[0])?;
+            *data = self.allocate_vec(kind, len[0])?;
         }
         self.broadcast_as(fingerprint.count(data.len()), data, root).await
     }
@@ -85,12 +95,9 @@ impl Caller<'_> {
         root: usize,
     ) -> Result<()> {
         let mut data = Writable::new(data);
-        let data = data.bytes();
-        self.perform(
-            fingerprint.root(root),
-            self.check_root(root).map(|()| Collective::Broadcast { data, root }),
-        )
-        .await
+        let work =
+            self.check_root(root).map(|()| Collective::Broadcast { data: data.bytes(), root });
+        self.run(fingerprint.root(root), work).await
     }
 
     #[inline]
@@ -101,40 +108,14 @@ impl Caller<'_> {
         op: &impl Operator<T>,
         root: Option<usize>,
     ) -> Result<()> {
-        let (fingerprint, mut data) =
-            (fingerprint_of::<T>(kind).count(data.len()), Writable::new(data));
-        let (fingerprint, work) =
-            self.reduction(fingerprint, data.bytes(), op.resolve(self.order, self.size()), root);
-        self.perform(fingerprint, work).await
-    }
-
-    /// A blocking all-reduce.
-    #[inline]
-    pub(super) fn all_reduce_here(
-        self,
-        fingerprint: Fingerprint,
-        data: &mut [u8],
-        op: Resolved<'_>,
-    ) -> Result<()> {
-        let (fingerprint, work) = self.reduction(fingerprint, data, op, None);
-        self.comm.perform_here(fingerprint, self.site, work)
-    }
-
-    #[inline(always)]
-    fn reduction<'w>(
-        self,
-        fingerprint: Fingerprint,
-        data: &'w mut [u8],
-        Resolved { op, reducer }: Resolved<'w>,
-        root: Option<usize>,
-    ) -> (Fingerprint, Checked<Collective<'w>>) {
-        let fingerprint = fingerprint.op(op, self.order);
-        let fingerprint = root.map_or(fingerprint, |root| fingerprint.root(root));
-        let reducer = reducer.or_else(|why| {
-            self.comm.mlx_ring().and_then(|_| stand_in(fingerprint, data.len())).ok_or(why)
-        });
-        let reducer = root.map_or(Ok(()), |root| self.check_root(root)).and(reducer);
-        (fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
+        let Resolved { op, reducer } = op.resolve(self, self.size());
+        let fingerprint =
+            Fingerprint::of::<T>(kind).count(data.len()).op(op, self.order).root(root);
+        let mut data = Writable::new(data);
+        let (data, reducer) =
+            (data.bytes(), root.map_or(Ok(()), |root| self.check_root(root)).and(reducer));
+        self.run(fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
+            .await
     }
 
     pub(super) async fn scan<T: Plain>(
@@ -144,16 +125,13 @@ impl Caller<'_> {
         is_inclusive: bool,
     ) -> Result<()> {
         let Resolved { op, reducer } =
-            op.resolve(self.order, (self.rank() + usize::from(is_inclusive)).max(1));
+            op.resolve(self, (self.rank() + usize::from(is_inclusive)).max(1));
         let kind = if is_inclusive { Kind::Scan } else { Kind::ExclusiveScan };
-        let (fingerprint, mut data) =
-            (fingerprint_of::<T>(kind).count(data.len()).op(op, self.order), Writable::new(data));
-        let data = data.bytes();
-        self.perform(
-            fingerprint,
-            reducer.map(|reducer| Collective::Scan { data, reducer, is_inclusive }),
-        )
-        .await
+        let fingerprint = Fingerprint::of::<T>(kind).count(data.len()).op(op, self.order);
+        let mut data = Writable::new(data);
+        let work =
+            reducer.map(|reducer| Collective::Scan { data: data.bytes(), reducer, is_inclusive });
+        self.run(fingerprint, work).await
     }
 
     /// With no `counts`, every rank gets an equal part.
@@ -164,17 +142,20 @@ impl Caller<'_> {
         output: &mut [T],
         op: &impl Operator<T>,
     ) -> Result<()> {
-        let Resolved { op, reducer } = op.resolve(self.order, self.size());
-        let fingerprint =
-            shape::<T>([Kind::ReduceScatter, Kind::ReduceScatterV], output.len(), counts)
-                .op(op, self.order);
+        let Resolved { op, reducer } = op.resolve(self, self.size());
+        let fingerprint = fingerprint_of_counts::<T>(
+            [Kind::ReduceScatter, Kind::ReduceScatterV],
+            output.len(),
+            counts,
+        )
+        .op(op, self.order);
         let parts = self.divide::<T>(("input", input.len()), counts, ("output", output.len()));
         let (input, mut output) = (bytes_of(input), Writable::new(output));
         let output = output.bytes();
         let work = parts.and_then(|parts| {
             Ok(Collective::ReduceScatter { input, output, parts, reducer: reducer? })
         });
-        self.perform(fingerprint, work).await
+        self.run(fingerprint, work).await
     }
 
     pub(super) async fn all_gather<T: Plain>(
@@ -183,7 +164,8 @@ impl Caller<'_> {
         output: &mut [T],
         counts: Option<&[usize]>,
     ) -> Result<()> {
-        let fingerprint = shape::<T>([Kind::AllGather, Kind::AllGatherV], input.len(), counts);
+        let fingerprint =
+            fingerprint_of_counts::<T>([Kind::AllGather, Kind::AllGatherV], input.len(), counts);
         self.all_gather_as(fingerprint, input, output, counts).await
     }
 
@@ -198,7 +180,7 @@ impl Caller<'_> {
         let parts = self.divide::<T>(("output", output.len()), counts, ("input", input.len()));
         let (input, mut output) = (bytes_of(input), Writable::new(output));
         let output = output.bytes();
-        self.perform(fingerprint, parts.map(|parts| Collective::AllGather { input, output, parts }))
+        self.run(fingerprint, parts.map(|parts| Collective::AllGather { input, output, parts }))
             .await
     }
 
@@ -211,17 +193,9 @@ impl Caller<'_> {
     ) -> Result<()> {
         let parts =
             self.divide_at::<T>(root, ("output", output.len()), counts, ("input", input.len()));
-        let kinds = [Kind::Gather, Kind::GatherV];
-        let even = counts.is_none().then_some(input.len());
-        self.exchange(
-            kinds,
-            even,
-            Some(root),
-            input,
-            output,
-            parts.map(|(whole, own)| (own, whole)),
-        )
-        .await
+        let (even, parts) =
+            (counts.is_none().then_some(input.len()), parts.map(|(whole, own)| (own, whole)));
+        self.exchange([Kind::Gather, Kind::GatherV], even, Some(root), input, output, parts).await
     }
 
     pub(super) async fn scatter<T: Plain>(
@@ -256,15 +230,8 @@ impl Caller<'_> {
         };
         let parts = parts("input", input.len(), 0)
             .and_then(|sends| Ok((sends, parts("output", output.len(), 1)?)));
-        self.exchange(
-            [Kind::AllToAll, Kind::AllToAllV],
-            counts.is_none().then_some(each),
-            None,
-            input,
-            output,
-            parts,
-        )
-        .await
+        let even = counts.is_none().then_some(each);
+        self.exchange([Kind::AllToAll, Kind::AllToAllV], even, None, input, output, parts).await
     }
 
     /// `even` is the count of every part, if all have the same. `parts` has the sends and the receives.
@@ -278,10 +245,9 @@ impl Caller<'_> {
         parts: Checked<(Parts, Parts)>,
     ) -> Result<()> {
         let fingerprint = even.map_or_else(
-            || fingerprint_of::<T>(kinds[1]),
-            |count| fingerprint_of::<T>(kinds[0]).count(count),
+            || Fingerprint::of::<T>(kinds[1]),
+            |count| Fingerprint::of::<T>(kinds[0]).count(count),
         );
-        let fingerprint = root.map_or(fingerprint, |root| fingerprint.root(root));
         let (input, mut output, longest) =
             (bytes_of(input), Writable::new(output), even.map(|count| count * size_of::<T>()));
         let output = output.bytes();
@@ -292,18 +258,18 @@ impl Caller<'_> {
             receives,
             longest,
         });
-        self.perform(fingerprint, work).await
+        self.run(fingerprint.root(root), work).await
     }
 }
 
-/// For the calls in which every rank knows every count.
-fn shape<T: Plain>(
+/// The fingerprint of a call in which every rank knows every count.
+fn fingerprint_of_counts<T: Plain>(
     [even, varying]: [Kind; 2],
     own: usize,
     counts: Option<&[usize]>,
 ) -> Fingerprint {
     counts.map_or_else(
-        || fingerprint_of::<T>(even).count(own),
-        |counts| fingerprint_of::<T>(varying).digest(bytes_of(counts)),
+        || Fingerprint::of::<T>(even).count(own),
+        |counts| Fingerprint::of::<T>(varying).digest(bytes_of(counts)),
     )
 }

@@ -1,7 +1,8 @@
 //! The blocking collectives.
 
-use super::caller::fingerprint_of;
-use super::operator::resolve_built_in;
+use std::panic::Location;
+
+use super::operator::sealed::Resolved;
 use super::{Communicator, Operator};
 use crate::backend::Collective;
 use crate::reduce::{Dtype, Op, Plain, Writable};
@@ -13,26 +14,27 @@ impl Communicator {
     /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
     #[track_caller]
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        let (fingerprint, op) = (
-            fingerprint_of::<T>(Kind::AllReduce).count(data.len()),
-            op.resolve(self.order, self.size()),
-        );
-        self.caller().all_reduce_here(fingerprint, Writable::new(data).bytes(), op)
+        let Resolved { op, reducer } = op.resolve(self.caller(), self.size());
+        let fingerprint =
+            Fingerprint::of::<T>(Kind::AllReduce).count(data.len()).op(op, self.order);
+        let mut data = Writable::new(data);
+        let work =
+            reducer.map(|reducer| Collective::Reduce { data: data.bytes(), reducer, root: None });
+        self.comm().run_blocking(fingerprint, Location::caller(), work)
     }
 
     /// [`all_reduce`](Self::all_reduce) for a tensor whose element type is known only at run time.
     /// `bytes` need not be aligned. Ranks may mix the two forms.
     #[track_caller]
     pub fn all_reduce_bytes(&self, bytes: &mut [u8], dtype: Dtype, op: Op) -> Result<()> {
-        let fingerprint = Fingerprint::new(Kind::AllReduce)
-            .element(dtype.into())
-            .count(bytes.len() / dtype.size());
-        let mut op = resolve_built_in(dtype, op, self.order, self.size());
+        let Resolved { op, mut reducer } = self.caller().built_in(dtype, op, self.size());
+        let fingerprint = Fingerprint::new(Kind::AllReduce).element(dtype.into());
+        let fingerprint = fingerprint.count(bytes.len() / dtype.size()).op(op, self.order);
         if !bytes.len().is_multiple_of(dtype.size()) {
-            op.reducer =
-                Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
+            reducer = Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
         }
-        self.caller().all_reduce_here(fingerprint, bytes, op)
+        let work = reducer.map(|reducer| Collective::Reduce { data: bytes, reducer, root: None });
+        self.comm().run_blocking(fingerprint, Location::caller(), work)
     }
 
     /// Replaces `data` on `root` with the reduction of all ranks' `data`. The others' stays as it is.
@@ -102,11 +104,8 @@ impl Communicator {
     /// Returns once every rank has called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.comm().perform_here(
-            Fingerprint::new(Kind::Barrier),
-            self.caller().site,
-            Ok(Collective::Barrier),
-        )
+        let fingerprint = Fingerprint::new(Kind::Barrier);
+        self.comm().run_blocking(fingerprint, Location::caller(), Ok(Collective::Barrier))
     }
 
     /// Copies `root`'s `data` to every rank.

@@ -9,11 +9,13 @@ use dist_env::Endpoint;
 use dist_rdzv::Exchange;
 
 use super::caller::Caller;
+use crate::progress::Task;
 use crate::reduce::Order;
-use crate::runtime::{CommState, MembershipGuard};
+use crate::runtime::join::{self, Joined};
+use crate::runtime::{CommState, Membership};
+use crate::transport::TransportKind as Transport;
 use crate::types::{Call, ErrorKind, Group, Kind, Options, Result};
 use crate::util::lock;
-use crate::{progress, runtime};
 
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
 ///
@@ -27,31 +29,13 @@ use crate::{progress, runtime};
 #[derive(Clone)]
 pub struct Communicator {
     handle: Arc<Handle>,
-    pub(super) order: Order,
+    pub(crate) order: Order,
 }
 
 struct Handle {
     comm: Arc<CommState>,
     /// Gone once the communicator is closed.
-    membership: Mutex<Option<Arc<MembershipGuard>>>,
-}
-
-/// What carries a communicator's data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Nothing: it has one rank.
-    None,
-    /// Shared memory.
-    Shm,
-    /// TCP.
-    Tcp,
-    /// The wire of MLX's ring.
-    MlxRing,
-    /// Shared memory inside hosts, and TCP between them.
-    Mixed,
-    /// RDMA, between some or all of the ranks that share no memory.
-    Rdma,
+    membership: Mutex<Option<Arc<Membership>>>,
 }
 
 impl Communicator {
@@ -62,17 +46,12 @@ impl Communicator {
     #[track_caller]
     pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
-        let (group, membership) = match (exchange.rank(), exchange.size()) {
-            (0, 1) => runtime::alone(options),
-            _ => runtime::join(exchange, options, deadline, None)?,
+        let joined = match (exchange.rank(), exchange.size()) {
+            (0, 1) => join::alone(options),
+            _ => join::join(exchange, options, deadline, None)?,
         };
         let call = Call::unnumbered(Kind::Join, Location::caller());
-        Self::form(
-            group,
-            membership,
-            call,
-            Some(deadline.saturating_duration_since(Instant::now())),
-        )
+        Self::form(joined, call, Some(deadline.saturating_duration_since(Instant::now())))
     }
 
     /// Joins a ring whose other ranks may run MLX, as `rank`. `hosts` has each rank's addresses, as
@@ -88,36 +67,32 @@ impl Communicator {
     #[track_caller]
     pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
-        let (group, membership) = runtime::join_mlx_ring(hosts, rank, options, deadline)?;
-        Self::form(group, membership, Call::unnumbered(Kind::Join, Location::caller()), None)
+        let joined = join::join_mlx_ring(hosts, rank, options, deadline)?;
+        Self::form(joined, Call::unnumbered(Kind::Join, Location::caller()), None)
     }
 
     /// A world of one. It starts no thread and opens no socket.
+    #[doc(alias = "singleton")]
     #[track_caller]
     pub fn alone() -> Self {
-        let (group, membership) = runtime::alone(Options::default());
         let call = Call::unnumbered(Kind::Join, Location::caller());
-        Self::form(group, membership, call, None)
+        Self::form(join::alone(Options::default()), call, None)
             .expect("a world of one needs nothing that can fail")
     }
 
     pub(super) fn form(
-        group: Group,
-        membership: Arc<MembershipGuard>,
+        (group, membership): Joined,
         call: Call,
         limit: Option<Duration>,
     ) -> Result<Self> {
-        match CommState::form(group, call, limit) {
-            (comm, Ok(())) => Ok(Self::new(comm, membership)),
-            (comm, Err(kind)) => {
-                let error = comm.error(kind, Some(call));
-                comm.close();
-                Err(error)
-            }
-        }
+        let (comm, formed) = CommState::form(&membership.0, group, call, limit);
+        // If forming failed, dropping the new handle closes the communicator.
+        let this = Self::new(comm, membership);
+        formed.map_err(|kind| this.comm().error(kind, Some(call)))?;
+        Ok(this)
     }
 
-    pub(super) fn new(comm: Arc<CommState>, membership: Arc<MembershipGuard>) -> Self {
+    pub(super) fn new(comm: Arc<CommState>, membership: Arc<Membership>) -> Self {
         let handle = Handle { comm, membership: Mutex::new(Some(membership)) };
         Self { handle: Arc::new(handle), order: Order::Tree }
     }
@@ -125,13 +100,13 @@ impl Communicator {
     /// This process's number, from 0 to `size() - 1`.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.comm().group.rank
+        self.group().rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.comm().group.size()
+        self.group().size()
     }
 
     /// This rank's number among the communicator's ranks on its host.
@@ -145,13 +120,13 @@ impl Communicator {
     }
 
     pub(super) fn local_ranks(&self) -> impl Iterator<Item = usize> {
-        let Group { members, process, .. } = &self.comm().group;
-        (0..members.len()).filter(|&rank| members[rank].host == process.me.host)
+        let Group { members, rank: own, .. } = self.group();
+        (0..members.len()).filter(|&rank| members[rank].host == members[*own].host)
     }
 
     /// The name of the host of `rank`, if there is such a rank.
     pub fn host_name(&self, rank: usize) -> Option<&str> {
-        self.comm().group.members.get(rank).map(|member| &*member.host_name)
+        self.group().members.get(rank).map(|member| &*member.host_name)
     }
 
     /// The rank that this communicator's `rank` has in `other`, if it is in both. Communicators of
@@ -165,30 +140,16 @@ impl Communicator {
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
     pub fn translate_rank(&self, rank: usize, other: &Self) -> Option<usize> {
-        // A world of one takes a new id in order to spawn.
+        // A world of one joins again under a new id when it spawns, so its own id may differ in `other`.
         if rank == self.rank() {
             return Some(other.rank());
         }
-        other.comm().rank_of(self.comm().group.members.get(rank)?.id)
+        other.group().rank_of(self.group().members.get(rank)?.id)
     }
 
     /// What carries this communicator's data.
     pub fn transport(&self) -> Transport {
-        let members = &self.comm().group.members;
-        let mut hosts = std::collections::HashSet::new();
-        if members.len() == 1 {
-            Transport::None
-        } else if self.comm().mlx_ring().is_some() {
-            Transport::MlxRing
-        } else if members.iter().all(|member| member.shares_memory_with(&members[0])) {
-            Transport::Shm
-        } else if crate::transport::rdma::links_any(members) {
-            Transport::Rdma
-        } else if members.iter().any(|member| member.shares_memory && !hosts.insert(member.host)) {
-            Transport::Mixed
-        } else {
-            Transport::Tcp
-        }
+        self.comm().process.protocol.transport(self.group())
     }
 
     /// The same communicator, with reductions that combine in `order`. All ranks must use the same.
@@ -208,26 +169,31 @@ impl Communicator {
     /// Closes the communicator on this rank, for every clone, without waiting for the other ranks.
     ///
     /// Pending sends and collectives get up to the peer timeout to finish. When a process has closed or
-    /// dropped its last communicator, or exits, it says goodbye to its peers.
+    /// dropped its last communicator, or exits, it leaves the job gracefully.
     pub fn close(&self) {
         self.handle.close();
     }
 
     /// Ends every process of the job with exit status `code`. No destructor runs.
     pub fn abort(&self, code: i32) -> ! {
-        self.comm().group.process.abort(code)
+        self.comm().process.abort(code)
     }
 
     #[inline]
-    pub(super) fn comm(&self) -> &Arc<CommState> {
+    pub(crate) fn comm(&self) -> &Arc<CommState> {
         &self.handle.comm
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &Group {
+        &self.handle.comm.group
     }
 
     pub(super) fn is_closed(&self) -> bool {
         lock(&self.handle.membership).is_none()
     }
 
-    pub(super) fn membership(&self) -> Result<Arc<MembershipGuard>> {
+    pub(super) fn membership(&self) -> Result<Arc<Membership>> {
         lock(&self.handle.membership)
             .clone()
             .ok_or_else(|| self.comm().error(ErrorKind::Closed, None))
@@ -236,12 +202,12 @@ impl Communicator {
     #[inline]
     #[track_caller]
     pub(super) fn caller(&self) -> Caller<'_> {
-        Caller { comm: self.comm(), order: self.order, site: Location::caller(), background: None }
+        Caller { comm: self.comm(), order: self.order, site: Location::caller(), cancel: None }
     }
 
     #[inline]
     pub(super) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
-        progress::block_on(&self.comm().group.process, operation)
+        self.comm().block_on(operation)
     }
 }
 
@@ -253,8 +219,9 @@ impl Handle {
             comm.close();
             drop(membership);
         };
-        if progress::Task::is_current() {
-            // An operator or a buffer owned the last handle, and closing waits for its task.
+        if Task::is_current() {
+            // An operator or a buffer owned the last handle. Closing waits for pending tasks, and would
+            // wait for the one that is running this, so another thread does it.
             let _ = std::thread::Builder::new().name("dist-close".to_owned()).spawn(close);
         } else {
             close();
@@ -276,18 +243,5 @@ impl fmt::Debug for Communicator {
             .field("transport", &self.transport())
             .field("order", &self.order)
             .finish()
-    }
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-            Self::MlxRing => "mlx-ring",
-            Self::Mixed => "shm+tcp",
-            Self::Rdma => "rdma",
-        })
     }
 }

@@ -28,13 +28,7 @@ impl<C> Mesh<C> {
     /// Wraps each communicator in another type.
     #[doc(hidden)]
     pub fn map<D>(self, mut wrap: impl FnMut(C) -> D) -> Mesh<D> {
-        Mesh {
-            axes: self
-                .axes
-                .into_iter()
-                .map(|(name, communicator)| (name, wrap(communicator)))
-                .collect(),
-        }
+        Mesh { axes: self.axes.into_iter().map(|(name, axis)| (name, wrap(axis))).collect() }
     }
 }
 
@@ -45,31 +39,23 @@ impl Communicator {
     /// passes `None` gets none.
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
-        let wishes =
-            self.gather_wishes(self.caller(), Fingerprint::new(Kind::Split), colour, key)?;
-        colour.map(|_| self.form_child(wishes)).transpose()
+        let split = self.plan_split(self.caller(), Fingerprint::new(Kind::Split), colour, key)?;
+        colour.map(|_| self.form_child(split)).transpose()
     }
 
     /// The same ranks in the same order, for another thread or a library to use.
     #[track_caller]
     pub fn duplicate(&self) -> Result<Self> {
-        self.form_child(self.gather_wishes(
-            self.caller(),
-            Fingerprint::new(Kind::Duplicate),
-            Some(0),
-            0,
-        )?)
+        let fingerprint = Fingerprint::new(Kind::Duplicate);
+        self.form_child(self.plan_split(self.caller(), fingerprint, Some(0), 0)?)
     }
 
     /// The ranks of this host, in their present order.
     #[track_caller]
     pub fn split_by_host(&self) -> Result<Self> {
-        self.form_child(self.gather_wishes(
-            self.caller(),
-            Fingerprint::new(Kind::SplitByHost),
-            self.local_ranks().next(),
-            0,
-        )?)
+        let (fingerprint, colour) =
+            (Fingerprint::new(Kind::SplitByHost), self.local_ranks().next());
+        self.form_child(self.plan_split(self.caller(), fingerprint, colour, 0)?)
     }
 
     /// Lays the ranks out on a grid with these named axes, whose lengths multiply to `size()`.
@@ -85,80 +71,61 @@ impl Communicator {
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
         let caller = self.caller();
         let fingerprint = Fingerprint::new(Kind::Mesh).digest(format!("{axes:?}").as_bytes());
-        let repeated = axes
-            .iter()
-            .enumerate()
-            .find(|(index, axis)| axes[..*index].iter().any(|other| other.0 == axis.0));
-        let refusal = if let Some((_, (name, _))) = repeated {
-            Some(format!("the mesh has two axes named {name:?}"))
-        } else {
-            let cells = axes.iter().try_fold(1usize, |cells, (_, len)| cells.checked_mul(*len));
-            (cells != Some(self.size())).then(|| {
-                format!(
-                    "the mesh {axes:?} does not have one cell for each of {} ranks",
-                    self.size()
-                )
-            })
-        };
-        if let Some(reason) = refusal {
-            return Err(self.comm().refuse(fingerprint, caller.site, reason));
+        let is_repeated = |&index: &usize| axes[..index].iter().any(|it| it.0 == axes[index].0);
+        if let Some((name, _)) = (0..axes.len()).find(is_repeated).map(|index| axes[index]) {
+            return Err(caller.refuse(fingerprint, format!("the mesh has two axes named {name:?}")));
         }
         let mut stride = self.size();
+        if axes.iter().try_fold(1usize, |cells, (_, len)| cells.checked_mul(*len)) != Some(stride) {
+            let reason =
+                format!("the mesh {axes:?} does not have one cell for each of {stride} ranks");
+            return Err(caller.refuse(fingerprint, reason));
+        }
         let along = |&(name, len): &(&str, usize)| {
             stride /= len;
             let first_of_line = self.rank() - self.rank() / stride % len * stride;
-            Ok((
-                name.to_owned(),
-                self.form_child(self.gather_wishes(
-                    caller,
-                    fingerprint,
-                    Some(first_of_line),
-                    0,
-                )?)?,
-            ))
+            let split = self.plan_split(caller, fingerprint, Some(first_of_line), 0)?;
+            Ok((name.to_owned(), self.form_child(split)?))
         };
         Ok(Mesh { axes: axes.iter().map(along).collect::<Result<_>>()? })
     }
 
-    pub(super) fn gather_wishes(
+    /// Gathers every rank's colour and key, and finds this rank's part.
+    pub(super) fn plan_split(
         &self,
         caller: Caller<'_>,
         fingerprint: Fingerprint,
         colour: Option<usize>,
         key: usize,
-    ) -> Result<Wishes> {
-        let (comm, tint) = (self.comm(), colour.unwrap_or(0) as u64);
-        let time = comm.splits.fetch_add(1, Ordering::Relaxed);
-        let context = comm.group.context().derive(Derived::Part { colour: tint }, time);
-        let own = [u64::from(colour.is_some()), tint, key as u64];
+    ) -> Result<Split> {
+        let (comm, own) =
+            (self.comm(), [colour.is_some().into(), colour.unwrap_or(0) as u64, key as u64]);
+        let count = comm.splits.fetch_add(1, Ordering::Relaxed);
+        let context = comm.group.context.derive(Derived::Split(own[1]), count);
         let mut all = vec![[0; 3]; self.size()];
-        self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None)).inspect_err(
-            |error| {
-                // It may have succeeded on others of this colour, who would wait for this rank.
-                if colour.is_some() {
-                    let cause = Cause::Withdrew(comm.group.process.me.id, error.kind().to_string());
-                    comm.group
-                        .process
-                        .tell_control(Command::Announce(Event::Failed(context, cause)));
-                }
-            },
-        )?;
+        let gathered = self.block_on(caller.all_gather_as(fingerprint, &[own], &mut all, None));
+        // The gather may have succeeded on other ranks of this colour, who would wait for this one.
+        if let (Err(error), Some(_)) = (&gathered, colour) {
+            let cause = Cause::Withdrew(comm.process.me.id, error.kind().to_string());
+            comm.process.control.send(Command::Gossip(Event::Failed(context, cause)));
+        }
+        gathered?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
         ranks.sort_by_key(|&rank| all[rank][2]);
-        Ok(Wishes { context, ranks, call: Call { fingerprint, seq: 0, site: caller.site } })
+        Ok(Split { context, ranks, call: Call { fingerprint, seq: 0, site: caller.site } })
     }
 
-    pub(super) fn form_child(&self, Wishes { ranks, context, call }: Wishes) -> Result<Self> {
-        let parent = &self.comm().group;
-        let group = parent.select(context, ranks);
-        Ok(Self::form(group, self.membership()?, call, parent.process.options.op_timeout)?
-            .with_order(self.order))
+    pub(super) fn form_child(&self, Split { ranks, context, call }: Split) -> Result<Self> {
+        let (group, limit) =
+            (self.group().select(context, &ranks), self.comm().process.options.op_timeout);
+        Ok(Self::form((group, self.membership()?), call, limit)?.with_order(self.order))
     }
 }
 
-/// The ranks that chose this rank's colour, in their new order.
-pub(super) struct Wishes {
+/// This rank's part of a split.
+pub(super) struct Split {
+    /// The ranks that chose its colour, in their new order.
     pub ranks: Vec<usize>,
     context: ContextId,
     pub call: Call,

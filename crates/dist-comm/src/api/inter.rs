@@ -1,19 +1,19 @@
 //! Two groups that talk to each other: parents, and the children that they spawned.
 //!
 //! Underneath is one communicator of both sides, parents first. Only this file, and the way in which
-//! errors name ranks, knows of the border.
+//! errors name ranks, knows that it has two sides.
 
 use std::fmt;
 use std::ops::Range;
 
-use super::caller::fingerprint_of;
 use super::{Communicator, Operator, SourceFilter, TagFilter};
 use crate::backend::{Collective, Compound};
 use crate::reduce::{Plain, Writable};
-use crate::runtime::Status;
-use crate::types::{Call, ErrorKind, Fingerprint, Kind, Result};
+use crate::transport::TransportKind as Transport;
+use crate::types::{ErrorKind, Fingerprint, Kind, Result, Status};
 
-/// The root's neighbours drop a broadcast's data, in pieces of this many bytes.
+/// The other ranks of a root's side receive its broadcast too, and discard it. It goes in pieces of this
+/// many bytes, so that they need no buffer of its whole length.
 const BROADCAST_PIECE: usize = 4 << 20;
 
 /// A local group and a remote one. Clones are cheap, and are the same intercommunicator.
@@ -56,7 +56,7 @@ impl InterCommunicator {
     }
 
     /// What carries the data of the two sides.
-    pub fn transport(&self) -> super::Transport {
+    pub fn transport(&self) -> Transport {
         self.both.transport()
     }
 
@@ -131,19 +131,14 @@ impl InterCommunicator {
         };
         let Some(root) = side.clone().nth(number) else {
             let reason = format!("there is no {name} rank {number} on a side of {}", side.len());
-            return Err(both.comm().refuse(
-                fingerprint_of::<T>(Kind::Broadcast),
-                caller.site,
-                reason,
-            ));
+            return Err(caller.refuse(Fingerprint::of::<T>(Kind::Broadcast), reason));
         };
         let run = |fingerprint: Fingerprint, data: &mut [u8]| {
-            both.block_on(
-                caller.perform(fingerprint.root(root), Ok(Collective::Broadcast { data, root })),
-            )
+            let work = Ok(Collective::Broadcast { data, root });
+            both.block_on(caller.run(fingerprint.root(root), work))
         };
         let mut roots_count = data.len();
-        run(fingerprint_of::<T>(Kind::Broadcast), bytemuck::bytes_of_mut(&mut roots_count))?;
+        run(Fingerprint::of::<T>(Kind::Broadcast), bytemuck::bytes_of_mut(&mut roots_count))?;
         let is_bystander = both.rank() != root && side.contains(&both.rank());
         let count = if is_bystander { roots_count } else { data.len() };
         let (len, mut data, mut dropped) =
@@ -156,7 +151,7 @@ impl InterCommunicator {
             } else {
                 &mut data.bytes()[piece]
             };
-            run(fingerprint_of::<T>(Kind::Broadcast).count(count), place)?;
+            run(Fingerprint::of::<T>(Kind::Broadcast).count(count), place)?;
         }
         Ok(())
     }
@@ -165,39 +160,31 @@ impl InterCommunicator {
     /// tree on that side's ranks.
     #[track_caller]
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        let both = &self.both;
-        let [first, second] =
-            both.comm().group.sides().map(|side| op.resolve(both.order, side.len()));
+        let (both, caller) = (&self.both, self.both.caller());
+        let [first, second] = both.group().sides().map(|side| op.resolve(caller, side.len()));
         let fingerprint =
-            fingerprint_of::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
+            Fingerprint::of::<T>(Kind::AllReduce).count(data.len()).op(first.op, both.order);
         let mut data = Writable::new(data);
         let (data, reducers) =
             (data.bytes(), first.reducer.and_then(|first| Ok([first, second.reducer?])));
         let work = reducers
             .map(|reducers| Collective::Compound(Box::new(Compound::Across { data, reducers })));
-        both.block_on(both.caller().perform(fingerprint, work))
+        both.block_on(caller.run(fingerprint, work))
     }
 
     /// One communicator of both sides, each in its own order. The side that passes `true` is ranked
     /// last; if both pass the same, the children are. This intercommunicator stays usable.
     #[track_caller]
     pub fn merge(&self, is_last: bool) -> Result<Communicator> {
-        let wishes = self.both.gather_wishes(
-            self.both.caller(),
-            Fingerprint::new(Kind::Merge),
-            Some(0),
-            is_last.into(),
-        )?;
-        // Sorted by the flag, which leaves the sides whole only if each agrees on it.
+        let (both, fingerprint) = (&self.both, Fingerprint::new(Kind::Merge));
+        let split = both.plan_split(both.caller(), fingerprint, Some(0), is_last.into())?;
+        // The ranks are sorted by their flags, which keeps a side together only if its ranks agree.
         let side = |rank: &usize| self.local().contains(rank);
-        if wishes.ranks.chunk_by(|left, right| side(left) == side(right)).count() > 2 {
+        if split.ranks.chunk_by(|left, right| side(left) == side(right)).count() > 2 {
             let reason = "the ranks of one side passed different flags to merge".to_owned();
-            return Err(self
-                .both
-                .comm()
-                .error(ErrorKind::InvalidArgument(reason), Some(wishes.call)));
+            return Err(both.comm().error(ErrorKind::InvalidArgument(reason), Some(split.call)));
         }
-        self.both.form_child(wishes)
+        both.form_child(split)
     }
 
     /// Waits until both sides have called it, and closes the intercommunicator. From then on a failure
@@ -206,9 +193,9 @@ impl InterCommunicator {
     pub fn disconnect(&self) -> Result<()> {
         let (both, fingerprint) = (&self.both, Fingerprint::new(Kind::Disconnect));
         let caller = both.caller();
-        let barrier = || both.block_on(caller.perform(fingerprint, Ok(Collective::Barrier)));
-        // Nobody leaves the second before all have left the first. So what a rank does afterwards
-        // can fail only the second, which does not count.
+        let barrier = || both.block_on(caller.run(fingerprint, Ok(Collective::Barrier)));
+        // No rank leaves the second barrier before all have left the first. So a rank that crashes right
+        // after this call can fail only a peer's second barrier, whose result is ignored.
         let result = barrier().inspect(|()| drop(barrier()));
         both.close();
         result
@@ -220,16 +207,16 @@ impl InterCommunicator {
     }
 
     fn local(&self) -> Range<usize> {
-        self.both.comm().group.local()
+        self.both.group().local()
     }
 
     fn remote(&self) -> Range<usize> {
-        self.both.comm().group.remote()
+        self.both.group().remote()
     }
 
     #[track_caller]
     fn address(&self, kind: Kind, rank: usize) -> Result<usize> {
-        let call = Call::unnumbered(kind, self.both.caller().site);
+        let call = self.both.caller().call(kind);
         self.remote().nth(rank).ok_or_else(|| {
             let reason =
                 format!("there is no remote rank {rank} on a side of {}", self.remote_size());

@@ -5,11 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use super::Communicator;
-use super::caller::Caller;
 use crate::progress::{poll_once, until};
 use crate::reduce::Plain;
-use crate::runtime::{Status, Wanted};
-use crate::types::{Call, Kind, Result};
+use crate::types::{Kind, RecvSpec, Result, Status};
 
 /// Receives from whichever rank sends first.
 pub const ANY_SOURCE: SourceFilter = SourceFilter(None);
@@ -55,10 +53,7 @@ impl Communicator {
     /// that swap data use [`send_recv`](Self::send_recv) or [`nonblocking`](Self::nonblocking) calls.
     #[track_caller]
     pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        match self.comm().send_at_once(data, dest, tag) {
-            Some(()) => Ok(()),
-            None => self.block_on(self.caller().send(data, dest, tag)),
-        }
+        self.comm().send_blocking(data, dest, tag, &self.caller().call(Kind::Send))
     }
 
     /// Receives a message into `buffer`. A message of another length or type is a mismatch; use
@@ -70,11 +65,8 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let (source, tag) = (source.into().0, tag.into().0);
-        match self.comm().receive_at_once(buffer, source, tag) {
-            Some(status) => Ok(status),
-            None => self.block_on(self.caller().recv(buffer, source, tag)),
-        }
+        let spec = self.caller().recv_spec(source.into(), tag.into());
+        self.comm().recv_blocking(buffer, spec, &self.caller().call(Kind::Recv))
     }
 
     /// Receives a message of any length.
@@ -84,7 +76,8 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<(Vec<T>, Status)> {
-        self.block_on(self.caller().recv_vec(source.into().0, tag.into().0))
+        let spec = self.caller().recv_spec(source.into(), tag.into());
+        self.block_on(self.comm().recv_vec(spec, self.caller().call(Kind::Recv)))
     }
 
     /// Sends and receives at once, so that a ring of these calls cannot deadlock.
@@ -98,15 +91,13 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         recv_tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let (comm, call) = (self.comm(), Call::unnumbered(Kind::SendRecv, self.caller().site));
+        let (comm, call) = (self.comm(), self.caller().call(Kind::SendRecv));
         let (source, has_send_failed) = (source.into().0, AtomicBool::new(false));
-        comm.check_ranks([Some(dest), source], &call)?;
-        let wanted =
-            Wanted { source, tag: recv_tag.into().0, is_cancelled: Some(&has_send_failed) };
-        let (mut receive, mut send) = (
-            pin!(comm.receive(buffer, wanted, &call)),
-            pin!(comm.send(data, dest, send_tag, &call)),
-        );
+        // Both ranks are checked first, so that a bad source does not leave the message sent.
+        [Some(dest), source].into_iter().try_for_each(|peer| comm.check_rank(peer, &call))?;
+        let spec = RecvSpec { source, tag: recv_tag.into().0, cancel: Some(&has_send_failed) };
+        let mut receive = pin!(comm.recv(buffer, spec, call));
+        let mut send = pin!(comm.send(data, dest, send_tag, call));
         let (mut received, mut sent) = (Poll::Pending, Poll::Pending);
         self.block_on(until(|| {
             if sent.is_pending() {
@@ -130,9 +121,8 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let caller = self.caller();
-        let call = Call::unnumbered(Kind::Probe, caller.site);
-        self.block_on(self.comm().probe(caller.wanted(source.into().0, tag.into().0), &call))
+        let spec = self.caller().recv_spec(source.into(), tag.into());
+        self.block_on(self.comm().probe(spec, self.caller().call(Kind::Probe)))
     }
 
     /// Describes a matching message if one has arrived.
@@ -142,42 +132,7 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Option<Status>> {
-        let caller = self.caller();
-        let (wanted, call) = (
-            caller.wanted(source.into().0, tag.into().0),
-            Call::unnumbered(Kind::Probe, caller.site),
-        );
-        self.block_on(async { self.comm().try_probe(wanted, &call) })
-    }
-}
-
-impl<'a> Caller<'a> {
-    pub(super) async fn send<T: Plain>(self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        self.comm.send(data, dest, tag, &Call::unnumbered(Kind::Send, self.site)).await
-    }
-
-    pub(super) async fn recv<T: Plain>(
-        self,
-        buffer: &mut [T],
-        source: Option<usize>,
-        tag: Option<u32>,
-    ) -> Result<Status> {
-        self.comm
-            .receive(buffer, self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
-            .await
-    }
-
-    pub(super) async fn recv_vec<T: Plain>(
-        self,
-        source: Option<usize>,
-        tag: Option<u32>,
-    ) -> Result<(Vec<T>, Status)> {
-        self.comm
-            .receive_vec(self.wanted(source, tag), &Call::unnumbered(Kind::Recv, self.site))
-            .await
-    }
-
-    fn wanted(&self, source: Option<usize>, tag: Option<u32>) -> Wanted<'a> {
-        Wanted { source, tag, is_cancelled: self.background }
+        let spec = self.caller().recv_spec(source.into(), tag.into());
+        self.comm().try_probe(spec, self.caller().call(Kind::Probe))
     }
 }

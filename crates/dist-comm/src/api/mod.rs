@@ -1,5 +1,7 @@
-//! What users call. Each operation is written once, in `caller`; the blocking and the nonblocking
-//! faces differ only in who drives it.
+//! What users call. It checks arguments, describes a call in bytes, and hands it to the runtime.
+//!
+//! Each collective is described once, as a future in `caller`. A blocking call polls that future on
+//! its own thread, and a nonblocking one makes a task of it.
 
 mod arguments;
 mod buffer;
@@ -22,7 +24,7 @@ pub mod spawning;
 mod values;
 
 pub use buffer::SharedBuffer;
-pub use communicator::{Communicator, Transport};
+pub use communicator::Communicator;
 pub use groups::Mesh;
 pub use inter::{InterCommunicator, Root};
 pub use messages::{ANY_SOURCE, ANY_TAG, SourceFilter, TagFilter};

@@ -1,5 +1,5 @@
-//! The nonblocking face of every call. A call owns its buffers or borrows them inside a scope, so
-//! that forgetting its request is sound.
+//! The nonblocking form of every call. A call either owns its buffers, or borrows them inside a scope
+//! that waits for it. So leaking its request cannot leave a pointer to freed memory.
 
 use std::marker::PhantomData;
 use std::panic::Location;
@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::caller::Caller;
-use super::scope::Scoped;
+use super::scope::ScopeState;
 use super::{Communicator, Operator, Request, SharedBuffer, SourceFilter, TagFilter};
 use crate::reduce::{Order, Plain};
-use crate::runtime::{CommState, Status};
-use crate::types::{Kind, Result, Site};
+use crate::runtime::CommState;
+use crate::types::{Kind, Result, Site, Status};
 
 /// Starts calls that progress while the caller computes. Each takes its buffers, and its [`Request`]
 /// gives them back. Otherwise they are the [`Communicator`]'s calls of the same names, and match them.
@@ -20,7 +20,7 @@ use crate::types::{Kind, Result, Site};
 /// inside a [`scope`](Communicator::scope).
 pub struct Nonblocking<'env> {
     communicator: Communicator,
-    scoped: Option<Arc<Scoped>>,
+    scope: Option<Arc<ScopeState>>,
     invariant: PhantomData<fn(&'env ()) -> &'env ()>,
 }
 
@@ -70,23 +70,19 @@ struct Background {
     comm: Arc<CommState>,
     order: Order,
     site: Site,
-    is_cancelled: Arc<AtomicBool>,
+    cancel: Arc<AtomicBool>,
 }
 
 impl Background {
     fn caller(&self) -> Caller<'_> {
-        Caller {
-            comm: &self.comm,
-            order: self.order,
-            site: self.site,
-            background: Some(&self.is_cancelled),
-        }
+        let Self { comm, order, site, cancel } = self;
+        Caller { comm, order: *order, site, cancel: Some(cancel) }
     }
 }
 
 /// Starts `$call` on a `Caller` named `$caller`. The request gives `$result`.
 macro_rules! start {
-    ($self:ident, |$caller:ident| $call:expr, $result:expr) => {
+    ($self:ident, $result:expr, |$caller:ident| $call:expr) => {
         $self.start(true, |background| async move {
             let $caller = background.caller();
             $call.await?;
@@ -97,9 +93,9 @@ macro_rules! start {
 
 impl<'env> Nonblocking<'env> {
     /// # Safety
-    /// Either `'env` is `'static`, or the tasks of `scoped` are all done before it ends.
-    pub(super) unsafe fn new(communicator: &Communicator, scoped: Option<Arc<Scoped>>) -> Self {
-        Self { communicator: communicator.clone(), scoped, invariant: PhantomData }
+    /// Either `'env` is `'static`, or the tasks of `scope` are all done before it ends.
+    pub(super) unsafe fn new(communicator: &Communicator, scope: Option<Arc<ScopeState>>) -> Self {
+        Self { communicator: communicator.clone(), scope, invariant: PhantomData }
     }
 
     #[track_caller]
@@ -111,20 +107,14 @@ impl<'env> Nonblocking<'env> {
     where
         F: Future<Output = Result<R>> + Send + 'env,
     {
-        let (communicator, is_cancelled) = (&self.communicator, Arc::default());
+        let (communicator, cancel) = (&self.communicator, Arc::default());
         let (comm, order, site) =
             (Arc::clone(communicator.comm()), communicator.order, Location::caller());
-        let operation =
-            operation(Background { comm, order, site, is_cancelled: Arc::clone(&is_cancelled) });
-        // SAFETY: the operation lives for `'env`, which the caller of `new` has vouched for.
+        let operation = operation(Background { comm, order, site, cancel: Arc::clone(&cancel) });
+        // SAFETY: the operation lives for `'env`, and the caller of `new` has promised that
+        // the task is done by then.
         unsafe {
-            Request::start(
-                communicator,
-                must_complete,
-                self.scoped.clone(),
-                is_cancelled,
-                operation,
-            )
+            Request::start(communicator, must_complete, self.scope.clone(), cancel, operation)
         }
     }
 
@@ -136,7 +126,12 @@ impl<'env> Nonblocking<'env> {
         dest: usize,
         tag: u32,
     ) -> Request<A> {
-        start!(self, |caller| caller.send(data.as_ref(), dest, tag), data)
+        start!(self, data, |caller| caller.comm.send(
+            data.as_ref(),
+            dest,
+            tag,
+            caller.call(Kind::Send)
+        ))
     }
 
     /// Starts [`Communicator::recv`].
@@ -147,9 +142,11 @@ impl<'env> Nonblocking<'env> {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Request<(B, Status)> {
-        let (source, tag) = (source.into().0, tag.into().0);
+        let (source, tag) = (source.into(), tag.into());
         self.start(false, |background| async move {
-            let status = background.caller().recv(buffer.as_mut(), source, tag).await?;
+            let caller = background.caller();
+            let (spec, call) = (caller.recv_spec(source, tag), caller.call(Kind::Recv));
+            let status = caller.comm.recv(buffer.as_mut(), spec, call).await?;
             Ok((buffer, status))
         })
     }
@@ -161,17 +158,17 @@ impl<'env> Nonblocking<'env> {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Request<(Vec<T>, Status)> {
-        let (source, tag) = (source.into().0, tag.into().0);
-        self.start(
-            false,
-            |background| async move { background.caller().recv_vec(source, tag).await },
-        )
+        let (source, tag) = (source.into(), tag.into());
+        self.start(false, |background| async move {
+            let caller = background.caller();
+            caller.comm.recv_vec(caller.recv_spec(source, tag), caller.call(Kind::Recv)).await
+        })
     }
 
     /// Starts [`Communicator::barrier`].
     #[track_caller]
     pub fn barrier(&self) -> Request<()> {
-        start!(self, |caller| caller.barrier(), ())
+        start!(self, (), |caller| caller.barrier())
     }
 
     /// Starts [`Communicator::broadcast`].
@@ -181,7 +178,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         root: usize,
     ) -> Request<B> {
-        start!(self, |caller| caller.broadcast(data.as_mut(), root), data)
+        start!(self, data, |caller| caller.broadcast(data.as_mut(), root))
     }
 
     /// Starts [`Communicator::all_reduce`].
@@ -191,7 +188,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, |caller| caller.reduce(Kind::AllReduce, data.as_mut(), &op, None), data)
+        start!(self, data, |caller| caller.reduce(Kind::AllReduce, data.as_mut(), &op, None))
     }
 
     /// Starts [`Communicator::reduce`].
@@ -202,7 +199,7 @@ impl<'env> Nonblocking<'env> {
         op: impl Operator<T> + Send + 'env,
         root: usize,
     ) -> Request<B> {
-        start!(self, |caller| caller.reduce(Kind::Reduce, data.as_mut(), &op, Some(root)), data)
+        start!(self, data, |caller| caller.reduce(Kind::Reduce, data.as_mut(), &op, Some(root)))
     }
 
     /// Starts [`Communicator::scan`].
@@ -212,7 +209,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, |caller| caller.scan(data.as_mut(), &op, true), data)
+        start!(self, data, |caller| caller.scan(data.as_mut(), &op, true))
     }
 
     /// Starts [`Communicator::exclusive_scan`].
@@ -222,7 +219,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, |caller| caller.scan(data.as_mut(), &op, false), data)
+        start!(self, data, |caller| caller.scan(data.as_mut(), &op, false))
     }
 
     /// Starts [`Communicator::reduce_scatter`].
@@ -237,11 +234,12 @@ impl<'env> Nonblocking<'env> {
         A: AsRef<[T]> + Send + 'env,
         B: OutputBuffer<T> + Send + 'env,
     {
-        start!(
-            self,
-            |caller| caller.reduce_scatter(input.as_ref(), None, output.as_mut(), &op),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.reduce_scatter(
+            input.as_ref(),
+            None,
+            output.as_mut(),
+            &op
+        ))
     }
 
     /// Starts [`Communicator::reduce_scatter_v`].
@@ -258,11 +256,12 @@ impl<'env> Nonblocking<'env> {
         B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
-        start!(
-            self,
-            |caller| caller.reduce_scatter(input.as_ref(), Some(&counts), output.as_mut(), &op),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.reduce_scatter(
+            input.as_ref(),
+            Some(&counts),
+            output.as_mut(),
+            &op
+        ))
     }
 
     /// Starts [`Communicator::all_gather`].
@@ -272,11 +271,11 @@ impl<'env> Nonblocking<'env> {
         A: AsRef<[T]> + Send + 'env,
         B: OutputBuffer<T> + Send + 'env,
     {
-        start!(
-            self,
-            |caller| caller.all_gather(input.as_ref(), output.as_mut(), None),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.all_gather(
+            input.as_ref(),
+            output.as_mut(),
+            None
+        ))
     }
 
     /// Starts [`Communicator::all_gather_v`].
@@ -292,11 +291,11 @@ impl<'env> Nonblocking<'env> {
         B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
-        start!(
-            self,
-            |caller| caller.all_gather(input.as_ref(), output.as_mut(), Some(&counts)),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.all_gather(
+            input.as_ref(),
+            output.as_mut(),
+            Some(&counts)
+        ))
     }
 
     /// Starts [`Communicator::gather`].
@@ -306,11 +305,12 @@ impl<'env> Nonblocking<'env> {
         A: AsRef<[T]> + Send + 'env,
         B: OutputBuffer<T> + Send + 'env,
     {
-        start!(
-            self,
-            |caller| caller.gather(input.as_ref(), output.as_mut(), None, root),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.gather(
+            input.as_ref(),
+            output.as_mut(),
+            None,
+            root
+        ))
     }
 
     /// Starts [`Communicator::gather_v`].
@@ -327,11 +327,12 @@ impl<'env> Nonblocking<'env> {
         B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
-        start!(
-            self,
-            |caller| caller.gather(input.as_ref(), output.as_mut(), Some(&counts), root),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.gather(
+            input.as_ref(),
+            output.as_mut(),
+            Some(&counts),
+            root
+        ))
     }
 
     /// Starts [`Communicator::scatter`].
@@ -341,11 +342,12 @@ impl<'env> Nonblocking<'env> {
         A: AsRef<[T]> + Send + 'env,
         B: OutputBuffer<T> + Send + 'env,
     {
-        start!(
-            self,
-            |caller| caller.scatter(input.as_ref(), None, output.as_mut(), root),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.scatter(
+            input.as_ref(),
+            None,
+            output.as_mut(),
+            root
+        ))
     }
 
     /// Starts [`Communicator::scatter_v`].
@@ -362,11 +364,12 @@ impl<'env> Nonblocking<'env> {
         B: OutputBuffer<T> + Send + 'env,
     {
         let counts = counts.to_vec();
-        start!(
-            self,
-            |caller| caller.scatter(input.as_ref(), Some(&counts), output.as_mut(), root),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.scatter(
+            input.as_ref(),
+            Some(&counts),
+            output.as_mut(),
+            root
+        ))
     }
 
     /// Starts [`Communicator::all_to_all`].
@@ -376,11 +379,11 @@ impl<'env> Nonblocking<'env> {
         A: AsRef<[T]> + Send + 'env,
         B: OutputBuffer<T> + Send + 'env,
     {
-        start!(
-            self,
-            |caller| caller.all_to_all(input.as_ref(), output.as_mut(), None),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.all_to_all(
+            input.as_ref(),
+            output.as_mut(),
+            None
+        ))
     }
 
     /// Starts [`Communicator::all_to_all_v`].
@@ -397,10 +400,10 @@ impl<'env> Nonblocking<'env> {
         B: OutputBuffer<T> + Send + 'env,
     {
         let (sends, receives) = (input_counts.to_vec(), output_counts.to_vec());
-        start!(
-            self,
-            |caller| caller.all_to_all(input.as_ref(), output.as_mut(), Some([&sends, &receives])),
-            (input, output)
-        )
+        start!(self, (input, output), |caller| caller.all_to_all(
+            input.as_ref(),
+            output.as_mut(),
+            Some([&sends, &receives])
+        ))
     }
 }

@@ -1,8 +1,10 @@
 //! What a reduction can be given: a built-in operator or a function of the user's.
 
 use bytemuck::Pod;
+use sealed::{Resolve, Resolved};
 
-use crate::reduce::{Dtype, Element, Kernel, MAX_USER_ELEMENT, Op, Order, Plain, Reducer, UserOp};
+use super::caller::Caller;
+use crate::reduce::{Dtype, Element, MAX_USER_ELEMENT, Op, Plain, Reducer, UserOp};
 
 /// An operator that reduces elements of type `T`.
 ///
@@ -23,43 +25,41 @@ impl<T: Element> Operator<T> for Op {}
 impl<T: Pod + Plain, F: Fn(T, T) -> T + Sync> Operator<T> for F {}
 
 pub(super) mod sealed {
-    use super::{Op, Order, Reducer};
+    use super::{Caller, Op, Reducer};
 
     pub struct Resolved<'a> {
         /// `None` for a function of the user's.
         pub(crate) op: Option<Op>,
+        /// Or why the operator is refused.
         pub(crate) reducer: Result<Reducer<'a>, String>,
     }
 
     pub trait Resolve<T> {
         /// `ranks` is what a mean divides by.
-        fn resolve(&self, order: Order, ranks: usize) -> Resolved<'_>;
+        fn resolve(&self, caller: Caller<'_>, ranks: usize) -> Resolved<'_>;
     }
 }
 
-use sealed::{Resolve, Resolved};
-
-#[inline]
-pub(super) fn resolve_built_in(
-    dtype: Dtype,
-    op: Op,
-    order: Order,
-    ranks: usize,
-) -> Resolved<'static> {
-    let kernel =
-        Kernel::new(dtype, op, ranks).ok_or_else(|| format!("{op} is not defined for {dtype}"));
-    Resolved { op: Some(op), reducer: kernel.map(|kernel| Reducer::BuiltIn(kernel, order)) }
+impl Caller<'_> {
+    #[inline]
+    pub(super) fn built_in(self, dtype: Dtype, op: Op, ranks: usize) -> Resolved<'static> {
+        let reducer = self.comm.process.protocol.reducer(dtype, op, self.order, ranks);
+        Resolved {
+            op: Some(op),
+            reducer: reducer.ok_or_else(|| format!("{op} is not defined for {dtype}")),
+        }
+    }
 }
 
 impl<T: Element> Resolve<T> for Op {
     #[inline]
-    fn resolve(&self, order: Order, ranks: usize) -> Resolved<'_> {
-        resolve_built_in(T::DTYPE, *self, order, ranks)
+    fn resolve(&self, caller: Caller<'_>, ranks: usize) -> Resolved<'_> {
+        caller.built_in(T::DTYPE, *self, ranks)
     }
 }
 
 impl<T: Pod, F: Fn(T, T) -> T + Sync> Resolve<T> for F {
-    fn resolve(&self, _: Order, _: usize) -> Resolved<'_> {
+    fn resolve(&self, _: Caller<'_>, _: usize) -> Resolved<'_> {
         let reducer = match size_of::<T>() {
             1..=MAX_USER_ELEMENT => Ok(Reducer::User(UserOp::new(self))),
             size => Err(format!(

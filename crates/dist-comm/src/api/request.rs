@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use super::Communicator;
-use super::scope::Scoped;
-use crate::progress::{Task, TaskQueue, poll_once, until};
+use super::scope::ScopeState;
+use crate::progress::{Task, poll_once, until};
 use crate::runtime::CommState;
 use crate::types::{Error, ErrorKind, Result};
 use crate::util::lock;
@@ -21,38 +21,34 @@ use crate::util::lock;
 /// dropped request fails its communicator, so that it is not lost.
 pub struct Request<T> {
     task: Arc<Task>,
-    slot: Arc<Slot<T>>,
+    completion: Arc<Completion<T>>,
     communicator: Communicator,
 }
 
 /// Where a task leaves its result, or the panic of the user's operator.
-struct Slot<T> {
+struct Completion<T> {
     outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
-    is_cancelled: Arc<AtomicBool>,
+    cancel: Arc<AtomicBool>,
     comm: Arc<CommState>,
-    scoped: Option<Arc<Scoped>>,
+    scope: Option<Arc<ScopeState>>,
 }
 
 impl<T: Send> Request<T> {
-    /// Starts `operation`. `must_complete` says that peers need it to finish.
+    /// Starts `operation`. `must_complete` says that peers wait for it.
     ///
     /// # Safety
     /// Whatever `operation` borrows must live until the request's task is done.
     pub(super) unsafe fn start(
         communicator: &Communicator,
         must_complete: bool,
-        scoped: Option<Arc<Scoped>>,
-        is_cancelled: Arc<AtomicBool>,
+        scope: Option<Arc<ScopeState>>,
+        cancel: Arc<AtomicBool>,
         operation: impl Future<Output = Result<T>> + Send,
     ) -> Self {
         let comm = communicator.comm();
-        let slot = Arc::new(Slot {
-            outcome: Mutex::new(None),
-            is_cancelled,
-            comm: Arc::clone(comm),
-            scoped,
-        });
-        let destination = Arc::clone(&slot);
+        let outcome = Mutex::new(None);
+        let completion = Arc::new(Completion { outcome, cancel, comm: Arc::clone(comm), scope });
+        let destination = Arc::clone(&completion);
         let operation: Pin<Box<dyn Future<Output = ()> + Send + '_>> = Box::pin(async move {
             let mut operation = pin!(operation);
             let outcome = until(|| {
@@ -69,22 +65,21 @@ impl<T: Send> Request<T> {
         // caller keeps the borrows alive until then.
         let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
             unsafe { std::mem::transmute(operation) };
-        let task = Task::new(comm.group.context(), must_complete, operation);
-        if let Some(scoped) = &slot.scoped {
-            scoped.add(&task, &slot.is_cancelled);
+        let task = Task::new(comm.group.context, must_complete, operation);
+        if let Some(scope) = &completion.scope {
+            scope.add(&task, &completion.cancel);
         }
-        if let Err(cause) = TaskQueue::start(&comm.group.process, &task) {
+        if let Err(cause) = comm.process.progress.spawn(&task) {
             comm.fail_with(ErrorKind::system("start the progress thread", cause));
         }
-        Self { task, slot, communicator: communicator.clone() }
+        Self { task, completion, communicator: communicator.clone() }
     }
 }
 
 impl<T> Request<T> {
     /// Whether the call is over, so that [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> bool {
-        TaskQueue::nudge(&self.slot.comm.group.process, &self.task, false);
-        self.task.is_done()
+        self.completion.comm.process.progress.poll_task(&self.task, false)
     }
 
     /// Waits until the call is over. If its operator panicked, the panic goes on from here.
@@ -109,12 +104,7 @@ impl<T> Request<T> {
     /// Waits for one of `requests`, removes it, and returns the index that it had and its result.
     /// Returns `None` if there are none.
     pub fn wait_any(requests: &mut Vec<Self>) -> Option<(usize, Result<T>)> {
-        let first_over = until(|| {
-            requests.iter().position(|request| {
-                request.task.advance(false);
-                request.task.is_done()
-            })
-        });
+        let first_over = until(|| requests.iter().position(|request| request.task.poll(false)));
         let index = requests.first()?.communicator.block_on(first_over);
         Some((index, requests.remove(index).wait()))
     }
@@ -124,7 +114,7 @@ impl<T> Request<T> {
     /// # Errors
     /// Those of the blocking call.
     pub fn cancel(self) -> Result<Option<T>> {
-        self.slot.is_cancelled.store(true, Ordering::Relaxed);
+        self.completion.cancel.store(true, Ordering::Relaxed);
         let is_receive = !self.task.must_complete;
         match self.wait() {
             Err(error) if is_receive && found_no_message(&error) => Ok(None),
@@ -133,7 +123,7 @@ impl<T> Request<T> {
     }
 
     fn take(&self) -> Result<T> {
-        let outcome = lock(&self.slot.outcome).take();
+        let outcome = lock(&self.completion.outcome).take();
         outcome.map_or_else(
             || Err(ErrorKind::Cancelled.into()),
             |outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
@@ -145,37 +135,41 @@ impl<T> Future for Request<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.task.notify(context.waker());
-        if self.task.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
+        if self.task.is_done_or_wake(context.waker()) {
+            Poll::Ready(self.take())
+        } else {
+            Poll::Pending
+        }
     }
 }
 
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
-        if self.slot.scoped.is_some() || self.task.must_complete {
+        if self.completion.scope.is_some() || self.task.must_complete {
             return;
         }
-        self.slot.is_cancelled.store(true, Ordering::Relaxed);
+        self.completion.cancel.store(true, Ordering::Relaxed);
         if !self.task.is_done() {
-            // Now rather than soon, or it could take a message that is meant for the next receive.
-            TaskQueue::nudge(&self.slot.comm.group.process, &self.task, true);
+            // The task is polled here so that the receive is withdrawn at once. If that were left to the
+            // background thread, it could still take a message that is meant for the next receive.
+            self.completion.comm.process.progress.poll_task(&self.task, true);
         }
     }
 }
 
-/// What a cancelled receive may end with. Whether its sender left first is a race.
+/// A receive that is cancelled before a match may also end with `PeerLeft`, if its sender exits first.
 fn found_no_message(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLeft { .. })
 }
 
-impl<T> Drop for Slot<T> {
+impl<T> Drop for Completion<T> {
     fn drop(&mut self) {
         if let Some(Ok(Err(error))) = lock(&self.outcome).take()
-            && !(self.is_cancelled.load(Ordering::Relaxed) && found_no_message(&error))
+            && !(self.cancel.load(Ordering::Relaxed) && found_no_message(&error))
         {
             self.comm.fail_with(error.kind().clone());
-            if let Some(scoped) = &self.scoped {
-                lock(&scoped.unclaimed).get_or_insert(error);
+            if let Some(scope) = &self.scope {
+                lock(&scope.first_error).get_or_insert(error);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::Communicator;
 use crate::runtime::CommState;
-use crate::types::{Call, Fingerprint, Kind, Result};
+use crate::types::{Fingerprint, Kind, Result};
 
 /// How far the ranks have come, from [`Communicator::agree_on_step`]. It is the same on all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,14 +44,14 @@ impl Communicator {
     /// by silent ones, which may be going on by themselves. Then this rank should exit.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
-        let (comm, call) = (self.comm(), Call::unnumbered(Kind::Shrink, self.caller().site));
-        if let Some(ring) = comm.mlx_ring() {
-            return Err(ring.call(comm, call).unsupported("shrink"));
-        }
+        let (comm, call) = (self.comm(), self.caller().call(Kind::Shrink));
+        comm.process.protocol.admit(&call).map_err(|kind| comm.refusal(kind, call))?;
         let membership = self.membership()?;
-        let group = comm.elect_survivors(&call).map_err(|kind| comm.error(kind, Some(call)))?;
-        // The other survivors may hold it already, so it is returned even if it has failed.
-        let survivors = CommState::form(group, call, comm.group.process.options.op_timeout).0;
+        let group = comm.agree_on_survivors(&call).map_err(|kind| comm.error(kind, Some(call)))?;
+        // Forming may have succeeded on other survivors, so the communicator is returned even if it has
+        // failed. They can then all shrink it in turn.
+        let survivors =
+            CommState::form(&comm.process, group, call, comm.process.options.op_timeout).0;
         Ok(Self::new(survivors, membership).with_order(self.order))
     }
 

@@ -1,79 +1,77 @@
 //! How a communicator takes in a new world of children. Starting processes is another crate's job.
 //!
-//! 1. The root gives the children an invitation: the job's secret, and where the parents listen.
+//! 1. The root gives the children its spawn info: the job's secret, and where the parents listen.
 //! 2. The children join their own world with that secret, and reply with where they listen.
-//! 3. Every parent admits the children. Only then are those released, so no call of theirs is turned away.
+//! 3. Every parent adds the children to its peers. Only then are the children released, so that no parent
+//!    refuses a connection of theirs.
 //! 4. Both sides form one communicator, and the parents agree on whether that worked.
 
 use std::panic::Location;
-use std::sync::Arc;
 use std::time::Instant;
 
 use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
 
 use super::caller::Caller;
 use super::{Communicator, InterCommunicator};
-use crate::runtime;
-use crate::runtime::{MembershipGuard, Reply, SpawnInfo};
-use crate::types::{Call, ErrorKind, Fingerprint, Group, Kind, Options, Result};
+use crate::runtime::join::{self, Joined, SpawnInfo, SpawnReply};
+use crate::types::{Call, ErrorKind, Fingerprint, Kind, Options, Result, Site};
 
 pub use crate::runtime::leave_all;
 pub use crate::sys::at_exit;
 
-/// The root's way to its children. An error is the text that every parent gets.
+/// How the root starts its children and talks to them. An error is the text that every parent gets.
 pub trait ChildLauncher {
-    /// Starts the children, and gives them `invitation`.
-    fn start(&mut self, invitation: &[u8]) -> Result<(), String>;
+    /// Starts the children, and gives them `spawn_info`.
+    fn start(&mut self, spawn_info: &[u8]) -> Result<(), String>;
     /// Waits a moment for their reply.
     fn reply(&mut self) -> Result<Option<Vec<u8>>, String>;
     /// Lets them go on.
     fn release(&mut self) -> Result<(), String>;
 }
 
-/// The parents' side. Only the root's `nursery` is used. If it fails, `parents` stays usable.
+/// The parents' side. Only the root's `launcher` is used. If it fails, `parents` stays usable.
 ///
-/// A world of one has no sockets, so for the children's sake it joins another, with `options`.
+/// A world of one has no sockets that children could connect to, so it first joins a second world of one
+/// that has them, with `options`.
 #[track_caller]
 pub fn accept(
     parents: &Communicator,
     root: usize,
-    nursery: &mut dyn ChildLauncher,
+    launcher: &mut dyn ChildLauncher,
     options: Options,
 ) -> Result<InterCommunicator> {
     let (caller, fingerprint) = (parents.caller(), Fingerprint::new(Kind::Spawn).root(root));
     let (call, deadline) =
         (Call { fingerprint, seq: 0, site: caller.site }, options.join_deadline());
-    if let Err(reason) = caller.check_root(root) {
-        return Err(parents.comm().refuse(fingerprint, caller.site, reason));
-    }
-    let talk = Talk { parents, caller, call, root };
-    let (own, mut membership, mut listening) = (&parents.comm().group, parents.membership()?, None);
-    if let Some(ring) = parents.comm().mlx_ring() {
-        return Err(ring.call(parents.comm(), call).unsupported("spawn"));
-    }
-    if !own.process.is_listening() {
+    caller.check_root(root).map_err(|reason| caller.refuse(fingerprint, reason))?;
+    let (mut membership, mut rejoined) = (parents.membership()?, None);
+    membership.0.protocol.admit(&call).map_err(|kind| caller.comm.refusal(kind, call))?;
+    if membership.0.control.parameters().is_none() {
         let mut exchange = StoreExchange::new(MemoryStore::new(), 0, 1);
-        let joined = runtime::join(&mut exchange, options, deadline, None)?;
-        (listening, membership) = (Some(joined.0), joined.1);
+        let joined = join::join(&mut exchange, options, deadline, None)?;
+        (rejoined, membership) = (Some(joined.0), joined.1);
     }
-    let own = listening.as_ref().unwrap_or(own);
+    let (process, own) = (&membership.0, rejoined.as_ref().unwrap_or(parents.group()));
 
-    talk.root_says(|| nursery.start(&SpawnInfo::new(own).encode()).map(|()| Vec::new()))?;
-    // Many short calls, so that a slow child trips no operation timeout, and a parent's death is seen.
+    let start = || launcher.start(&SpawnInfo::encode(process, own)).map(|()| Vec::new());
+    run_on_root(caller, call, root, start)?;
+    // The root polls in many short calls. One long one could trip the other parents' operation timeout,
+    // and would keep the root from noticing a parent's death.
     let mut reply = Vec::new();
     while reply.is_empty() {
-        reply = talk.root_says(|| nursery.reply().map(Option::unwrap_or_default))?;
+        reply =
+            run_on_root(caller, call, root, || launcher.reply().map(Option::unwrap_or_default))?;
     }
-    let both = Reply::decode(&reply)?.admit(own);
-    talk.root_says(|| Ok(Vec::new()))?;
-    talk.root_says(|| nursery.release().map(|()| Vec::new()))?;
-    let formed = connect(both, membership, call, deadline);
+    let both = SpawnReply::decode(&reply)?.add_children(process, own);
+    run_on_root(caller, call, root, || Ok(Vec::new()))?;
+    run_on_root(caller, call, root, || launcher.release().map(|()| Vec::new()))?;
+    let formed = connect((both, membership), call.site, deadline);
 
     let mut failed = vec![false; parents.size()];
     parents.block_on(caller.all_gather_as(fingerprint, &[formed.is_err()], &mut failed, None))?;
-    if let Some(witness) = failed.iter().position(|&failed| failed) {
+    if let Some(first_failed) = failed.iter().position(|&failed| failed) {
         let reason = formed.as_ref().err().map(|error| error.kind().to_string());
-        Talk { root: witness, ..talk }.root_says(|| Err(reason.unwrap_or_default()))?;
+        run_on_root(caller, call, first_failed, || Err(reason.unwrap_or_default()))?;
     }
     formed
 }
@@ -85,53 +83,42 @@ pub fn accept(
 pub fn join(
     exchange: &mut dyn Exchange,
     options: Options,
-    invitation: &[u8],
+    spawn_info: &[u8],
     reply: impl FnOnce(&[u8]) -> Result<()>,
 ) -> Result<(Communicator, InterCommunicator)> {
-    let (invitation, deadline) = (SpawnInfo::decode(invitation)?, options.join_deadline());
+    let (parents, deadline) = (SpawnInfo::decode(spawn_info)?, options.join_deadline());
     let call = Call::unnumbered(Kind::Join, Location::caller());
-    let (group, membership) = runtime::join(exchange, options, deadline, Some(&invitation))?;
-    let limit = deadline.saturating_duration_since(Instant::now());
-    let world = Communicator::form(group, Arc::clone(&membership), call, Some(limit))?;
-    let own = &world.comm().group;
-    reply(&Reply::new(own).encode())?;
-    let parents = connect(invitation.accept(own), membership, call, deadline)?;
-    Ok((world, parents))
+    let joined = join::join(exchange, options, deadline, Some(&parents))?;
+    let (membership, limit) =
+        (joined.1.clone(), deadline.saturating_duration_since(Instant::now()));
+    let world = Communicator::form(joined, call, Some(limit))?;
+    reply(&SpawnReply::encode(&membership.0, world.group()))?;
+    let both = parents.add_parents(&membership.0, world.group());
+    Ok((world, connect((both, membership), call.site, deadline)?))
 }
 
-fn connect(
-    both: Group,
-    membership: Arc<MembershipGuard>,
-    call: Call,
-    deadline: Instant,
-) -> Result<InterCommunicator> {
+fn connect(both: Joined, site: Site, deadline: Instant) -> Result<InterCommunicator> {
     let limit = deadline.saturating_duration_since(Instant::now());
     // Both sides must make the same call, although one is in `spawn` and the other in `init`.
-    let call = Call::unnumbered(Kind::Spawn, call.site);
-    Communicator::form(both, membership, call, Some(limit)).map(InterCommunicator::new)
+    let call = Call::unnumbered(Kind::Spawn, site);
+    Communicator::form(both, call, Some(limit)).map(InterCommunicator::new)
 }
 
-/// The parents' calls during one spawn.
-struct Talk<'a> {
-    parents: &'a Communicator,
-    caller: Caller<'a>,
+/// Runs `step` on `root`, and gives every parent its result. It is a barrier too.
+fn run_on_root(
+    caller: Caller<'_>,
     call: Call,
     root: usize,
-}
-
-impl Talk<'_> {
-    /// Runs `step` on the root, and gives every parent its result. It is a barrier too.
-    fn root_says(&self, step: impl FnOnce() -> Result<Vec<u8>, String>) -> Result<Vec<u8>> {
-        let Self { parents, caller, call, root } = *self;
-        let said = if parents.rank() == root { step() } else { Ok(Vec::new()) };
-        let is_error = said.is_err();
-        let mut bytes = said.unwrap_or_else(String::into_bytes);
-        bytes.push(is_error.into());
-        parents.block_on(caller.broadcast_vec(Kind::Spawn, &mut bytes, root))?;
-        if bytes.pop() == Some(0) {
-            return Ok(bytes);
-        }
-        let reason = String::from_utf8_lossy(&bytes).into_owned();
-        Err(parents.comm().error(ErrorKind::Spawn { reason }, Some(call)))
+    step: impl FnOnce() -> Result<Vec<u8>, String>,
+) -> Result<Vec<u8>> {
+    let result = if caller.rank() == root { step() } else { Ok(Vec::new()) };
+    let is_error = result.is_err();
+    let mut bytes = result.unwrap_or_else(String::into_bytes);
+    bytes.push(is_error.into());
+    caller.comm.block_on(caller.broadcast_vec(Kind::Spawn, &mut bytes, root))?;
+    if bytes.pop() == Some(0) {
+        return Ok(bytes);
     }
+    let reason = String::from_utf8_lossy(&bytes).into_owned();
+    Err(caller.comm.error(ErrorKind::Spawn { reason }, Some(call)))
 }

@@ -33,14 +33,10 @@ impl Communicator {
         let own = caller.encode(kind, value)?;
         let mut lens = vec![0; self.size()];
         self.block_on(caller.all_gather_as(Fingerprint::new(kind), &[own.len()], &mut lens, None))?;
-        let mut all = caller
-            .make_room(kind, lens.iter().fold(0, |total: usize, &len| total.saturating_add(len)))?;
-        self.block_on(caller.all_gather_as(
-            Fingerprint::new(kind).digest(bytes_of(&lens)),
-            &own,
-            &mut all,
-            Some(&lens),
-        ))?;
+        let mut all =
+            caller.allocate_vec(kind, lens.iter().copied().fold(0, usize::saturating_add))?;
+        let fingerprint = Fingerprint::new(kind).digest(bytes_of(&lens));
+        self.block_on(caller.all_gather_as(fingerprint, &own, &mut all, Some(&lens)))?;
         let mut rest = &all[..];
         let decode =
             |(rank, &len)| caller.decode(kind, rest.split_off(..len).unwrap_or_default(), rank);
@@ -51,14 +47,9 @@ impl Communicator {
 impl Caller<'_> {
     fn encode(&self, kind: Kind, value: &impl Serialize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        let refuse = |error| {
-            self.comm.refuse(
-                Fingerprint::new(kind),
-                self.site,
-                format!("cannot serialize the value: {error}"),
-            )
-        };
-        ciborium::into_writer(value, &mut bytes).map_err(refuse)?;
+        ciborium::into_writer(value, &mut bytes).map_err(|error| {
+            self.refuse(Fingerprint::new(kind), format!("cannot serialize the value: {error}"))
+        })?;
         Ok(bytes)
     }
 

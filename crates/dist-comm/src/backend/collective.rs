@@ -1,9 +1,10 @@
-//! A collective, described in bytes. The API has checked every length against it.
+//! A collective, described in bytes. The API has checked that its lengths fit together.
 
 use std::ops::Range;
 
+use super::SegmentSlice;
 use super::subtrees::{Forest, Values};
-use super::{Reducer, SegmentSlice};
+use crate::reduce::Reducer;
 use crate::types::ErrorKind;
 
 pub(crate) enum Collective<'a> {
@@ -42,15 +43,16 @@ pub(crate) enum Collective<'a> {
         sends: Parts,
         output: &'a mut [u8],
         receives: Parts,
-        /// The longest part that any rank sends. If unknown, nor is it known that senders and
-        /// receivers agree on lengths.
+        /// The longest part that any rank sends. With variable counts no rank knows it at first; the
+        /// check of the counts finds it, before a backend sees the exchange.
         longest: Option<usize>,
     },
-    /// Memory that peers can read. An engine that has none leaves `slice` empty.
+    /// Memory that peers can read. A backend that has none leaves `slice` empty.
     Allocate {
         len: usize,
         slice: &'a mut Option<Result<SegmentSlice, ErrorKind>>,
     },
+    /// A backend never sees this, only the collectives that it is made of.
     Compound(Box<Compound<'a>>),
 }
 
@@ -62,7 +64,7 @@ pub(crate) enum Compound<'a> {
         output: &'a mut [u8],
         reducer: Reducer<'a>,
     },
-    /// Each side of an intercommunicator gets the other's fold. There is a reducer for each side.
+    /// Each side of an intercommunicator gets the other's reduction. There is a reducer for each side.
     Across {
         data: &'a mut [u8],
         reducers: [Reducer<'a>; 2],

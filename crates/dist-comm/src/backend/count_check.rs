@@ -5,25 +5,27 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Collective, Engine, OpError, Parts, Reducer, UserOp};
-use crate::types::{Call, CallDescription, Cause, Group};
+use super::{AnyBackend, Backend, Collective, OpError, OpResult, Parts};
+use crate::reduce::{Reducer, UserOp};
+use crate::types::{Call, Cause, Group};
+use crate::util::digest;
 
 /// What a rank tells a receiver when the sum shows that somebody is wrong.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Notice {
+struct SendCount {
     bytes: u64,
     /// The end of the call's file and line, padded with zeros.
-    place: [u8; 128],
+    location: [u8; 128],
 }
 
-/// Fills in the exchange's longest part.
+/// If the counts agree, also fills in the exchange's longest part.
 pub(super) async fn check_counts(
-    engine: &mut Engine,
+    backend: &mut AnyBackend,
     group: &Group,
     call: &Call,
     work: &mut Collective<'_>,
-) -> Result<(), OpError> {
+) -> OpResult {
     let Collective::Exchange { sends, receives, longest, .. } = work else { return Ok(()) };
     let rank = group.rank;
     let balance = (0..group.size()).fold(0u64, |sum, peer| {
@@ -38,34 +40,35 @@ pub(super) async fn check_counts(
         |left: [u64; 2], right: [u64; 2]| [left[0].wrapping_add(right[0]), left[1].max(right[1])];
     let (data, reducer) =
         (bytemuck::bytes_of_mut(&mut totals), Reducer::User(UserOp::new(&combine)));
-    engine.run_part(group, call, &mut Collective::Reduce { data, reducer, root: None }).await?;
+    backend.run(group, call, &mut Collective::Reduce { data, reducer, root: None }).await?;
     if totals[0] == 0 {
         *longest = Some(totals[1] as usize);
         return Ok(());
     }
 
-    let place = call.place();
-    let tail = &place.as_bytes()[place.len().saturating_sub(128)..];
-    let mut own = Notice::zeroed();
-    own.place[..tail.len()].copy_from_slice(tail);
+    let location = call.location();
+    let tail = &location.as_bytes()[location.len().saturating_sub(128)..];
+    let mut own = SendCount::zeroed();
+    own.location[..tail.len()].copy_from_slice(tail);
     let sent: Vec<_> = (0..group.size())
-        .map(|peer| Notice { bytes: sends.of(peer).len() as u64, ..own })
+        .map(|peer| SendCount { bytes: sends.of(peer).len() as u64, ..own })
         .collect();
     let mut received = sent.clone();
-    let mut notices = Collective::Exchange {
+    let mut counts = Collective::Exchange {
         input: bytemuck::cast_slice(&sent),
-        sends: Parts::Even(size_of::<Notice>()),
+        sends: Parts::Even(size_of::<SendCount>()),
         output: bytemuck::cast_slice_mut(&mut received),
-        receives: Parts::Even(size_of::<Notice>()),
-        longest: Some(size_of::<Notice>()),
+        receives: Parts::Even(size_of::<SendCount>()),
+        longest: Some(size_of::<SendCount>()),
     };
-    engine.run_part(group, call, &mut notices).await?;
-    let Some((sender, notice)) = received
+    backend.run(group, call, &mut counts).await?;
+    let Some((sender, count)) = received
         .iter()
         .enumerate()
-        .find(|(peer, notice)| notice.bytes != receives.of(*peer).len() as u64)
+        .find(|(peer, count)| count.bytes != receives.of(*peer).len() as u64)
     else {
-        // The rank that was sent the wrong length fails the communicator.
+        // The sum shows a mismatch, but not at this rank. The receiver that finds it fails the
+        // communicator, which ends this wait.
         return std::future::pending().await;
     };
     let (name, amount) =
@@ -74,19 +77,16 @@ pub(super) async fn check_counts(
         "called {name} to receive {} from rank {sender}",
         amount(receives.of(sender).len())
     );
-    let offered = format!("called {name} to send {} to rank {rank}", amount(notice.bytes as usize));
-    let sender_place = String::from_utf8_lossy(&notice.place).trim_end_matches('\0').to_owned();
-    Err(OpError::Cause(Box::new(Cause::Mismatch(Box::new([
-        CallDescription { rank, action: expected, location: Some(place), call: None },
-        CallDescription { rank: sender, action: offered, location: Some(sender_place), call: None },
-    ])))))
+    let offered = format!("called {name} to send {} to rank {rank}", amount(count.bytes as usize));
+    let sender_location =
+        String::from_utf8_lossy(&count.location).trim_end_matches('\0').to_owned();
+    let sides = [(rank, expected, Some(location)), (sender, offered, Some(sender_location))];
+    Err(OpError::Cause(Box::new(Cause::pairwise(sides))))
 }
 
 fn hash(sender: usize, receiver: usize, bytes: usize) -> u64 {
     match bytes {
         0 => 0,
-        _ => {
-            crate::util::digest(bytemuck::bytes_of(&[sender as u64, receiver as u64, bytes as u64]))
-        }
+        _ => digest(bytemuck::bytes_of(&[sender as u64, receiver as u64, bytes as u64])),
     }
 }

@@ -1,105 +1,111 @@
-//! Carries out a described collective, by means chosen only from facts that all ranks share.
+//! Backends: each carries out the collectives of one communicator.
 //!
-//! A communicator on one host has collectives of its own in shared memory. Any other runs
-//! schedules over links, which themselves use shared memory inside a host.
+//! | Backend | Serves |
+//! |---|---|
+//! | `shm` | Ranks that all share memory. It has collectives of its own, in one segment. |
+//! | `schedule` | Any other ranks. It runs generated steps over the links. |
+//! | `mlx_ring` | A process in a ring of MLX's, which has no links. |
+//!
+//! [`Protocol`] chooses among them, from facts that all ranks share, and also routes messages. The
+//! layers above use only it and [`Backend`]. `tests/backends.rs` checks each against the trait's rules.
 
 mod collective;
 mod count_check;
-pub(crate) mod mlx_ring;
+mod messages;
+mod mlx_ring;
+mod protocol;
 mod schedule;
 mod shm;
 mod subtrees;
 
-use crate::reduce::{Reducer, UserOp};
 pub(crate) use collective::{Collective, Compound, Parts};
+pub(crate) use messages::Messages;
+pub(crate) use mlx_ring::Ring;
+pub(crate) use protocol::{Native, Protocol};
 pub(crate) use shm::SegmentSlice;
 pub(crate) use subtrees::{Forest, Values, subtrees};
 
 use crate::transport::LinkError;
 use crate::types::{Call, Cause, ErrorKind, Fingerprint, Group};
 
-/// Why an operation cannot go on, as far as the data plane can tell.
+/// Every rank gives its backend the same collectives in the same order, one at a time.
+pub(crate) trait Backend {
+    /// Tries to finish a short call at once: with no future, no long wait, no error and no code of the
+    /// user's. Returns whether it did. If not, [`run`](Self::run) comes next, with the same arguments.
+    fn try_fast_path(&mut self, _: &Group, _: &Call, _: &mut Collective<'_>) -> bool {
+        false
+    }
+
+    /// Returns `Ok` only after every rank has entered the call. The future may be dropped at any poll,
+    /// and must then leave no pointer to the call's buffers. After that or an error, no call follows.
+    async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult;
+}
+
+/// Any one backend. It is an enum and not a `dyn Backend` so that a call allocates no future.
+pub(crate) enum AnyBackend {
+    Shm(shm::ShmBackend),
+    Schedule(schedule::ScheduleBackend),
+    MlxRing(std::sync::Arc<Ring>),
+}
+
+impl Backend for AnyBackend {
+    #[inline(always)]
+    fn try_fast_path(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> bool {
+        match self {
+            Self::Shm(backend) => backend.try_fast_path(group, call, work),
+            Self::Schedule(backend) => backend.try_fast_path(group, call, work),
+            Self::MlxRing(backend) => backend.try_fast_path(group, call, work),
+        }
+    }
+
+    #[inline]
+    async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
+        match self {
+            Self::Shm(backend) => backend.run(group, call, work).await,
+            Self::Schedule(backend) => backend.run(group, call, work).await,
+            Self::MlxRing(backend) => Box::pin(backend.run(group, call, work)).await,
+        }
+    }
+}
+
+/// Runs any collective. One that takes several steps runs them all under the fingerprint of `call`.
+#[inline]
+pub(crate) async fn run_collective(
+    backend: &mut AnyBackend,
+    group: &Group,
+    call: &Call,
+    work: &mut Collective<'_>,
+) -> OpResult {
+    match work {
+        Collective::Compound(work) => {
+            return Box::pin(subtrees::run(backend, group, call, work)).await;
+        }
+        Collective::Exchange { longest: None, .. } => {
+            Box::pin(count_check::check_counts(backend, group, call, work)).await?
+        }
+        _ => {}
+    }
+    backend.run(group, call, work).await
+}
+
+pub(crate) type OpResult<T = ()> = Result<T, OpError>;
+
+/// Why an operation cannot go on, as far as its data shows. The runtime turns it into the user's error.
 pub(crate) enum OpError {
-    Mismatch {
-        rank: usize,
-        theirs: Fingerprint,
-    },
-    /// It needs this rank, from which nothing more will come.
-    Gone {
-        rank: usize,
-        link: LinkError,
-    },
-    /// Something that must fail the communicator.
+    /// This rank made another call.
+    Mismatch { rank: usize, theirs: Fingerprint },
+    /// The operation needs this rank, from which nothing more will come.
+    PeerGone { rank: usize, link: LinkError },
+    /// Fails the communicator, for a cause that is known in full.
     Cause(Box<Cause>),
-    /// Something that the caller is simply told.
-    Error(Box<ErrorKind>),
+    /// Fails the communicator, with this error on this rank.
+    Fatal(Box<ErrorKind>),
+    /// Ends this call alone.
+    Local(Box<ErrorKind>),
 }
 
 impl From<ErrorKind> for OpError {
     fn from(kind: ErrorKind) -> Self {
-        Self::Error(Box::new(kind))
-    }
-}
-
-pub(crate) enum Engine {
-    Shared(shm::Engine),
-    Scheduled(schedule::Engine),
-}
-
-impl Engine {
-    /// Collective over the roster.
-    pub(crate) async fn new(group: &Group) -> Result<Self, OpError> {
-        let first = &group.members[0];
-        if group.size() > 1 && group.members.iter().all(|member| member.shares_memory_with(first)) {
-            Ok(Self::Shared(shm::Engine::new(group).await?))
-        } else {
-            Ok(Self::Scheduled(schedule::Engine::new(group)))
-        }
-    }
-
-    /// Returns whether the call is done. If not, [`run`](Self::run) must come next, with the same call.
-    #[inline(always)]
-    pub(crate) fn try_at_once(
-        &mut self,
-        group: &Group,
-        call: &Call,
-        work: &mut Collective<'_>,
-    ) -> bool {
-        let Self::Shared(engine) = self else { return false };
-        engine.try_at_once(group, call.fingerprint, work)
-    }
-
-    /// Returns `Ok` only after every rank has entered the same call.
-    #[inline]
-    pub(crate) async fn run(
-        &mut self,
-        group: &Group,
-        call: &Call,
-        work: &mut Collective<'_>,
-    ) -> Result<(), OpError> {
-        match work {
-            Collective::Compound(work) => {
-                return Box::pin(subtrees::run(self, group, call, work)).await;
-            }
-            Collective::Exchange { longest: None, .. } => {
-                Box::pin(count_check::check_counts(self, group, call, work)).await?
-            }
-            _ => {}
-        }
-        self.run_part(group, call, work).await
-    }
-
-    /// Runs a collective that is made of no others, under the fingerprint of the call that it serves.
-    #[inline]
-    async fn run_part(
-        &mut self,
-        group: &Group,
-        call: &Call,
-        work: &mut Collective<'_>,
-    ) -> Result<(), OpError> {
-        match self {
-            Self::Shared(engine) => engine.run(group, call.fingerprint, work).await,
-            Self::Scheduled(engine) => engine.run(group, call.fingerprint, work).await,
-        }
+        Self::Fatal(Box::new(kind))
     }
 }

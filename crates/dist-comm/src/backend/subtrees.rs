@@ -1,19 +1,19 @@
 //! Reductions whose leaves are not the ranks: logical shards, or the ranks of one side.
 //!
 //! Each rank holds the partial results of some whole subtrees of the pairwise tree. Chunk by chunk,
-//! every rank is sent its stripe of all of them, folds the rest of the tree, and shares the result.
+//! every rank is sent its stripe of all of them, reduces the rest of the tree, and shares the result.
 
 use std::ops::Range;
 
 use super::collective::piece;
-use super::{Collective, Compound, Engine, OpError, Parts, Reducer};
-use crate::reduce::left_subtree;
+use super::{AnyBackend, Backend, Collective, Compound, OpResult, Parts};
+use crate::reduce::{Reducer, left_subtree};
 use crate::types::{Call, Group};
 
 /// About the most that a rank stages, and is sent, for one chunk.
 const SCRATCH: usize = 2 << 20;
 
-/// Who holds which leaves.
+/// Which rank holds which subtrees of the pairwise tree.
 pub(crate) struct Forest {
     /// The largest subtrees that lie within one rank's leaves, in order, each with that rank.
     subtrees: Vec<(Range<usize>, usize)>,
@@ -72,72 +72,49 @@ impl Forest {
 }
 
 pub(super) async fn run(
-    engine: &mut Engine,
+    backend: &mut AnyBackend,
     group: &Group,
     call: &Call,
     work: &mut Compound<'_>,
-) -> Result<(), OpError> {
+) -> OpResult {
     match work {
         Compound::Subtrees { forest, values, output, reducer } => {
-            reduce(engine, (group, call), forest, *values, output, reducer).await
+            let (mut tree, raw) =
+                (TreeReduction::new(group, call, forest, reducer), reducer.raw_size());
+            for chunk in chunks(output.len() / raw, tree.chunk_len()) {
+                let output = &mut output[chunk.start * raw..chunk.end * raw];
+                tree.reduce_chunk(backend, *values, chunk, output).await?;
+            }
         }
         Compound::Across { data, reducers } => {
-            reduce_across(engine, (group, call), data, reducers).await
+            let (sides, raw) = (group.sides(), reducers[0].raw_size());
+            let forests = sides.clone().map(Forest::of_side);
+            let mut trees =
+                [0, 1].map(|it| TreeReduction::new(group, call, &forests[it], &reducers[it]));
+            let mut results = [Vec::new(), Vec::new()];
+            for chunk in chunks(data.len() / raw, trees[0].chunk_len().min(trees[1].chunk_len())) {
+                let data = &mut data[chunk.start * raw..chunk.end * raw];
+                for ((tree, side), result) in trees.iter_mut().zip(&sides).zip(&mut results) {
+                    let own = [&*data];
+                    let buffers = if side.contains(&group.rank) { &own[..] } else { &[] };
+                    let values = Values { buffers, are_partial: false };
+                    result.resize(data.len(), 0);
+                    tree.reduce_chunk(backend, values, 0..chunk.len(), result).await?;
+                }
+                data.copy_from_slice(&results[usize::from(sides[0].contains(&group.rank))]);
+            }
         }
-    }
-}
-
-/// Gives every rank the fold of the whole forest.
-async fn reduce(
-    engine: &mut Engine,
-    (group, call): (&Group, &Call),
-    forest: &Forest,
-    values: Values<'_>,
-    output: &mut [u8],
-    reducer: &Reducer<'_>,
-) -> Result<(), OpError> {
-    let mut folder = Folder::new(group, call, forest, reducer);
-    let (raw, count) = (reducer.raw_size(), output.len() / reducer.raw_size());
-    for chunk in chunks(count, folder.chunk_len()) {
-        let output = &mut output[chunk.start * raw..chunk.end * raw];
-        folder.fold(engine, values, chunk, output).await?;
     }
     Ok(())
 }
 
-/// Replaces `data` on each side with the fold of the other side's. `reducers` are those of the sides.
-async fn reduce_across(
-    engine: &mut Engine,
-    (group, call): (&Group, &Call),
-    data: &mut [u8],
-    reducers: &[Reducer<'_>; 2],
-) -> Result<(), OpError> {
-    let sides = group.sides();
-    let forests = sides.clone().map(Forest::of_side);
-    let mut folders = [0, 1].map(|side| Folder::new(group, call, &forests[side], &reducers[side]));
-    let raw = reducers[0].raw_size();
-    let mut results = [Vec::new(), Vec::new()];
-    for chunk in chunks(data.len() / raw, folders[0].chunk_len().min(folders[1].chunk_len())) {
-        let data = &mut data[chunk.start * raw..chunk.end * raw];
-        for ((folder, side), result) in folders.iter_mut().zip(&sides).zip(&mut results) {
-            let own = [&*data];
-            let buffers = if side.contains(&group.rank) { &own[..] } else { &[] };
-            result.resize(data.len(), 0);
-            folder
-                .fold(engine, Values { buffers, are_partial: false }, 0..chunk.len(), result)
-                .await?;
-        }
-        data.copy_from_slice(&results[usize::from(sides[0].contains(&group.rank))]);
-    }
-    Ok(())
-}
-
-/// An empty call has a chunk too, to compare fingerprints.
+/// An empty call has one chunk too, because the ranks must still compare fingerprints.
 fn chunks(count: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count.div_ceil(len).max(1)).map(move |index| piece(0..count, index, len))
 }
 
-struct Folder<'a> {
+/// Reduces a whole forest, chunk by chunk, and gives every rank the result.
+struct TreeReduction<'a> {
     group: &'a Group,
     call: &'a Call,
     forest: &'a Forest,
@@ -148,7 +125,7 @@ struct Folder<'a> {
     scratch: Scratch,
 }
 
-impl<'a> Folder<'a> {
+impl<'a> TreeReduction<'a> {
     fn new(group: &'a Group, call: &'a Call, forest: &'a Forest, reducer: &'a Reducer<'a>) -> Self {
         let held = forest.held_by(group.size());
         let most_held = held.iter().copied().max().unwrap_or(1);
@@ -161,13 +138,13 @@ impl<'a> Folder<'a> {
     }
 
     /// `output` gets the elements in `chunk`.
-    async fn fold(
+    async fn reduce_chunk(
         &mut self,
-        engine: &mut Engine,
+        backend: &mut AnyBackend,
         values: Values<'_>,
         chunk: Range<usize>,
         output: &mut [u8],
-    ) -> Result<(), OpError> {
+    ) -> OpResult {
         let Self { group, call, reducer, held, scratch, .. } = self;
         let (size, raw, wide) = (group.size(), reducer.raw_size(), reducer.partial_size());
         let stripe_len = chunk.len().div_ceil(size);
@@ -195,7 +172,7 @@ impl<'a> Folder<'a> {
             receives: Parts::of_lengths(held.iter().map(|count| count * own_len * wide)),
             longest: Some(self.most_held * stripe_len * wide),
         };
-        engine.run_part(group, call, &mut exchange).await?;
+        backend.run(group, call, &mut exchange).await?;
 
         scratch.result.resize(own_len * raw, 0);
         if own_len > 0 {
@@ -203,23 +180,18 @@ impl<'a> Folder<'a> {
             let mut partials =
                 self.forest.subtrees.iter().map(|(leaves, _)| leaves).zip(partials).peekable();
             reducer.finish(
-                fold_node(0..self.forest.leaves, &mut partials, reducer),
+                reduce_node(0..self.forest.leaves, &mut partials, reducer),
                 &mut scratch.result,
             );
         }
         let parts = Parts::of_lengths((0..size).map(|rank| stripe(rank).len() * raw));
-        engine
-            .run_part(
-                group,
-                call,
-                &mut Collective::AllGather { input: &scratch.result, output, parts },
-            )
-            .await
+        let mut gather = Collective::AllGather { input: &scratch.result, output, parts };
+        backend.run(group, call, &mut gather).await
     }
 }
 
-/// Folds a node of the tree into the first of its subtrees' buffers, which come next in `partials`.
-fn fold_node<'a>(
+/// Reduces a node of the tree into the first of its subtrees' buffers, which come next in `partials`.
+fn reduce_node<'a>(
     node: Range<usize>,
     partials: &mut std::iter::Peekable<impl Iterator<Item = (&'a Range<usize>, &'a mut [u8])>>,
     reducer: &Reducer<'_>,
@@ -228,7 +200,7 @@ fn fold_node<'a>(
         return whole;
     }
     let middle = node.start + left_subtree(node.len());
-    let left = fold_node(node.start..middle, partials, reducer);
-    reducer.accumulate(left, fold_node(middle..node.end, partials, reducer), true);
+    let left = reduce_node(node.start..middle, partials, reducer);
+    reducer.accumulate(left, reduce_node(middle..node.end, partials, reducer), true);
     left
 }

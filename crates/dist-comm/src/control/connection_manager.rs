@@ -21,7 +21,7 @@ use super::handshake::{
     Handshake, HandshakeMessage, Hello, MAX_GREETING, Purpose, Secret, Step, Verdict,
 };
 use crate::sys;
-use crate::types::{ExitReason, Member, ProcessId};
+use crate::types::{ExitReason, LocalSocket, Member, ProcessId};
 use crate::util::IdMap;
 
 const LISTENERS: [Token; 2] = [Token(1), Token(2)];
@@ -71,29 +71,24 @@ pub(super) struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    pub(super) fn new(
-        own: ProcessId,
-        setup: super::Setup,
-        timeout: Duration,
-        registry: Registry,
-    ) -> io::Result<Self> {
+    pub(super) fn new(setup: &mut super::Setup, registry: Registry) -> io::Result<Self> {
         for (listener, token) in setup.listeners.iter().zip(LISTENERS) {
             registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
         }
         Ok(Self {
             members: setup
                 .members
-                .into_iter()
-                .chain(setup.parents)
-                .map(|member| (member.id, member))
+                .iter()
+                .chain(&setup.parents)
+                .map(|it| (it.id, it.clone()))
                 .collect(),
             registry,
             events: Vec::new(),
             now: Duration::ZERO,
-            own,
-            secret: setup.secret,
-            timeout,
-            listeners: setup.listeners.into(),
+            own: setup.local.me.id,
+            secret: setup.parameters.secret.clone(),
+            timeout: setup.local.options.peer_timeout,
+            listeners: std::mem::take(&mut setup.listeners),
             max_strangers: getrlimit(Resource::Nofile)
                 .current
                 .map_or(MAX_STRANGERS, |limit| MAX_STRANGERS.min(limit as usize / 4)),
@@ -115,7 +110,10 @@ impl ConnectionManager {
         if !self.lacks(peer, purpose) {
             return;
         }
-        let addresses = match memory.as_ref().map(|_| sys::local_address(&peer.listener_name())) {
+        let addresses = match memory
+            .as_ref()
+            .map(|_| sys::local_address(&peer.socket_name(LocalSocket::Listener)))
+        {
             Some(Ok(door)) => vec![door],
             Some(Err(error)) => {
                 return self.events.push(ConnectionEvent::Failed("name a local socket", error));

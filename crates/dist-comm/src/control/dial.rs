@@ -90,7 +90,7 @@ impl Dial {
             && self.failures >= 2 * self.addresses.len()
             && waited >= GRACE
         {
-            return Some(ExitReason::Vanished(refusal.clone()));
+            return Some(ExitReason::Refused(refusal.clone()));
         }
         (waited >= timeout).then(|| match &self.last_failure {
             _ if is_connected => ExitReason::Silent(timeout),

@@ -7,11 +7,11 @@ use crate::types::{CallReport, Cause, ContextId, ExitReason, Fingerprint, Proces
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Event {
-    Departed(ProcessId, ExitReason),
+    Exited(ProcessId, ExitReason),
     Failed(ContextId, Cause),
     /// Ranks that disagree may exchange no data at all, so one that has waited says what it waits in.
     Waiting(ContextId, CallReport),
-    Vote(InstanceId, PaxosMessage),
+    Paxos(InstanceId, PaxosMessage),
     /// Who ends the job, with which exit status, and the worlds that it has communicators with.
     Aborted(ProcessId, i32, Vec<ProcessId>),
 }
@@ -27,25 +27,25 @@ pub(crate) struct InstanceId {
 /// call, that is one flood.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Topic {
-    Departed(ProcessId, std::mem::Discriminant<ExitReason>),
+    Exited(ProcessId, std::mem::Discriminant<ExitReason>),
     Failed(ContextId),
     Waiting(ContextId, Fingerprint),
-    Vote(InstanceId, (std::mem::Discriminant<PaxosMessage>, usize, usize)),
+    Paxos(InstanceId, (std::mem::Discriminant<PaxosMessage>, usize, usize)),
     Aborted(ProcessId),
 }
 
 impl Event {
     pub(super) fn topic(&self) -> Topic {
         match self {
-            Self::Departed(process, how) => Topic::Departed(*process, std::mem::discriminant(how)),
+            Self::Exited(process, how) => Topic::Exited(*process, std::mem::discriminant(how)),
             Self::Failed(context, _) => Topic::Failed(*context),
             Self::Waiting(context, report) => Topic::Waiting(*context, report.fingerprint),
-            Self::Vote(ballot, note) => Topic::Vote(*ballot, note.subject()),
+            Self::Paxos(instance, note) => Topic::Paxos(*instance, note.subject()),
             Self::Aborted(process, ..) => Topic::Aborted(*process),
         }
     }
 
     pub(super) fn is_about(&self, context: ContextId) -> bool {
-        matches!(self, Self::Failed(subject, _) | Self::Waiting(subject, _) | Self::Vote(InstanceId { old: subject, .. }, _) if *subject == context)
+        matches!(self, Self::Failed(subject, _) | Self::Waiting(subject, _) | Self::Paxos(InstanceId { old: subject, .. }, _) if *subject == context)
     }
 }

@@ -33,7 +33,7 @@ impl EventLog {
     /// For a departure of each process, and the notes of a few elections.
     pub(super) fn make_room(&mut self, processes: usize) {
         self.room = self.room.max(8 * processes + 1024);
-        self.topics.make_room(MEMORY * self.room);
+        self.topics.grow_to(MEMORY * self.room);
     }
 
     pub(super) fn add_guest(&mut self, guest: ProcessId) {
@@ -78,7 +78,7 @@ mod tests {
 
     #[test]
     fn a_replay_is_no_news_and_a_guest_hears_nothing_older_than_itself() {
-        let fact = |number| Event::Departed(ProcessId(number), ExitReason::Left);
+        let fact = |number| Event::Exited(ProcessId(number), ExitReason::Left);
         let (mut small, mut large) = (EventLog::new(2), EventLog::new(200));
         for number in 0..5000 {
             assert!(small.record(&fact(number)) && large.record(&fact(number)));

@@ -3,16 +3,15 @@
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::panic::Location;
+use std::sync::Arc;
 
 use super::connection::{Connection, encode};
 use super::consensus::{Elections, ShrinkRequest};
 use super::handshake::{Handshake, HandshakeMessage, MAX_GREETING, Purpose, Secret, Step};
 use super::overlay::{ControlMessage, MAX_SIGNAL};
-use super::{Answers, Event, job_status};
-use crate::runtime;
-use crate::runtime::CommState;
-use crate::types::{Call, Fingerprint, Kind, Options, ProcessId};
+use super::{Control, Event, Runtime, Statuses, job_status};
+use crate::progress::ProgressEngine;
+use crate::types::{Member, Peer, ProcessId};
 
 /// Has `take` read a connection after each piece of `bytes`, until it returns `None`.
 fn deliver(bytes: &[u8], mut take: impl FnMut(&mut Connection) -> Option<()>) {
@@ -28,7 +27,7 @@ fn deliver(bytes: &[u8], mut take: impl FnMut(&mut Connection) -> Option<()>) {
 }
 
 /// What a stranger says, as caller and as callee.
-pub fn greetings(bytes: &[u8]) {
+pub fn handshake(bytes: &[u8]) {
     let (own, secret) = (ProcessId(1), Secret::derive(&[7; 32], None));
     let (calling, _) = Handshake::call(own, ProcessId(2), Purpose::Control, [1; 32]);
     let (_, hello) = Handshake::call(ProcessId(2), own, Purpose::Control, [2; 32]);
@@ -48,43 +47,41 @@ pub fn greetings(bytes: &[u8]) {
     }
 }
 
-/// What a neighbour says, as far as the errors and reports that are worded from it.
-pub fn signals(bytes: &[u8]) {
-    let ((group, _lease), site) = (runtime::alone(Options::default()), Location::caller());
-    let comm = CommState::form(group, Call::unnumbered(Kind::Join, site), None).0;
-    let call = || comm.refuse(Fingerprint::new(Kind::Barrier), site, String::new()).to_string();
+/// What a neighbour says, as far as consensus and reports take it. Events also go to `runtime`.
+pub(crate) fn control_messages(bytes: &[u8], runtime: &dyn Runtime, progress: &ProgressEngine) {
+    let (me, control) = (Arc::new(Member::default()), Control::default());
     let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
-    call();
     deliver(&framed, |connection| {
         match connection.receive(MAX_SIGNAL).ok()? {
-            Some(ControlMessage::Event(Event::Departed(_, how))) => {
-                drop(how.blame(comm.group.peer(0)).to_string())
+            Some(ControlMessage::Event(Event::Exited(_, how))) => {
+                drop(how.blame(Peer::new(0, "a host")).to_string())
             }
-            Some(ControlMessage::Event(Event::Failed(_, cause))) => drop(comm.on_failure(&cause)),
+            Some(ControlMessage::Event(Event::Failed(_, cause))) => {
+                runtime.on_event(&Event::Failed(me.id.world_context(), cause));
+            }
             Some(ControlMessage::Event(Event::Waiting(_, report))) => {
-                drop(comm.contradict(&report).map(|cause| comm.on_failure(&cause)));
+                let context = me.id.world_context();
+                let mismatch = runtime.on_event(&Event::Waiting(context, report));
+                mismatch.map(|cause| runtime.on_event(&Event::Failed(context, cause)));
             }
-            Some(ControlMessage::Event(Event::Vote(ballot, note))) => {
-                let (process, mut elections) = (&comm.group.process, Elections::default());
-                let (members, (verdict, _heard)) =
-                    (vec![process.me.clone(); 3], crossbeam_channel::bounded(1));
+            Some(ControlMessage::Event(Event::Paxos(instance, note))) => {
+                let (members, mut elections) = (vec![me.clone(); 3], Elections::default());
+                let (decision, _heard) = crossbeam_channel::bounded(1);
                 elections.enter(ShrinkRequest {
-                    ballot,
+                    instance,
                     rank: 1,
                     members,
                     deadline: None,
-                    verdict,
+                    decision,
                 });
-                elections.hear(process, ballot, note);
-                elections.advance(process);
+                elections.hear(&control, instance, note);
+                elections.advance(&control, progress);
             }
             Some(ControlMessage::Answer { positions, .. }) => {
-                let me = &*comm.group.process.me;
-                job_status::describe(&[me], &Answers::from([(me.id, positions)]), "");
+                job_status::describe(&[&me], &Statuses::from([(me.id, positions)]), "");
             }
             _ => {}
         }
         Some(())
     });
-    call();
 }

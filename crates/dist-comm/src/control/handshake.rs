@@ -23,10 +23,8 @@ pub(crate) struct Secret([u8; 32]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Purpose {
     Control,
-    /// The connection becomes a data link.
-    Socket,
-    /// It carries the memory of a data link, and closes.
-    Pipe,
+    /// The connection becomes the transport of a link, or sets that up.
+    Link,
     /// It carries the memory of a communicator, and closes.
     Segment(ContextId),
 }
@@ -167,7 +165,7 @@ mod tests {
 
     /// The hello, challenge and proof of a good handshake, and the callee that awaits that proof.
     fn transcript() -> ([HandshakeMessage; 3], Handshake) {
-        let (mut caller, hello) = Handshake::call(CALLER, CALLEE, Purpose::Socket, [1; 32]);
+        let (mut caller, hello) = Handshake::call(CALLER, CALLEE, Purpose::Link, [1; 32]);
         let mut callee = Handshake::answer(CALLEE, [2; 32]);
         let challenge = reply(&mut callee, &hello, &secret(7));
         let proof = reply(&mut caller, &challenge, &secret(7));
@@ -182,7 +180,7 @@ mod tests {
         }
         let step = callee.advance(proof, &secret(7));
         assert!(
-            matches!(step, Step::Proven(Hello { from: CALLER, purpose: Purpose::Socket, .. })),
+            matches!(step, Step::Proven(Hello { from: CALLER, purpose: Purpose::Link, .. })),
             "{step:?}"
         );
     }
@@ -190,7 +188,7 @@ mod tests {
     #[test]
     fn another_jobs_secret_fails_on_both_sides() {
         let ([_, challenge, proof], mut callee) = transcript();
-        let (mut caller, _) = Handshake::call(CALLER, CALLEE, Purpose::Socket, [1; 32]);
+        let (mut caller, _) = Handshake::call(CALLER, CALLEE, Purpose::Link, [1; 32]);
         assert!(matches!(caller.advance(challenge, &secret(8)), Step::HangUp));
         assert!(matches!(callee.advance(proof, &secret(8)), Step::HangUp));
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::Answers;
+use super::Statuses;
 use super::connection::encode;
 use super::handshake::HandshakeMessage;
 use crate::sys;
-use crate::types::{ErrorKind, ExitReason, Member, Result, SOCKET_PREFIX};
+use crate::types::{ErrorKind, ExitReason, LocalSocket, Member, Result};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The report must fit in a socket's buffer, since the control thread does not wait to send it.
@@ -27,10 +27,10 @@ const MAX_REPORT: usize = 64 << 10;
 /// [`ErrorKind::InvalidArgument`] if that process is no rank; [`ErrorKind::System`] if it does not answer.
 #[doc(hidden)]
 pub fn job_status(pid: u32) -> Result<String> {
-    let prefix = format!("{SOCKET_PREFIX}.{pid}.");
+    let (prefix, suffix) = LocalSocket::Listener.affixes(pid);
     let mut doors =
         sys::local_names().map_err(|cause| ErrorKind::system("list local sockets", cause))?;
-    doors.retain(|name| name.starts_with(&prefix) && name.ends_with(".door"));
+    doors.retain(|name| name.starts_with(&prefix) && name.ends_with(suffix));
     doors.sort_unstable();
     doors.dedup();
     if doors.is_empty() {
@@ -61,7 +61,7 @@ fn ask(door: &str) -> io::Result<String> {
 }
 
 /// Words the answers to a survey, in ranks of the joined world. `members` is in that order.
-pub(super) fn describe(members: &[&Member], answers: &Answers, recent_calls: &str) -> String {
+pub(super) fn describe(members: &[&Member], answers: &Statuses, recent_calls: &str) -> String {
     // By communicator, the largest first, and then by what the ranks do.
     let mut states = BTreeMap::<_, BTreeMap<State, Vec<usize>>>::new();
     let mut absent = BTreeMap::<State, Vec<usize>>::new();
@@ -69,9 +69,7 @@ pub(super) fn describe(members: &[&Member], answers: &Answers, recent_calls: &st
         let Some(positions) = answers.get(&member.id) else {
             let state = match member.exit_reason.get() {
                 None => State::Past("did not answer".to_owned()),
-                Some(ExitReason::Left | ExitReason::Vanished(_)) => {
-                    State::Past("exited".to_owned())
-                }
+                Some(ExitReason::Left | ExitReason::Refused(_)) => State::Past("exited".to_owned()),
                 Some(_) => State::Past("failed".to_owned()),
             };
             absent.entry(state).or_default().push(member.world_rank);

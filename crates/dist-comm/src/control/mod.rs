@@ -21,118 +21,149 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
-use socket2::Socket;
-
-pub(crate) use consensus::{PaxosMessage, PeerStatus, ShrinkRequest, Verdict};
+pub(crate) use consensus::{Decision, PaxosMessage, PeerStatus, ShrinkRequest};
+use crossbeam_channel::Sender;
 pub(crate) use event::{Event, InstanceId};
 pub(crate) use handshake::Secret;
 pub use job_status::job_status;
-pub(crate) use status_query::{Answers, CommStatus};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+pub(crate) use status_query::{CommStatus, Statuses};
 
-use crate::link::Opened;
-use crate::runtime::ProcessState;
-use crate::types::{ContextId, ErrorKind, ExitReason, Member, ProcessId};
+use crate::link::Links;
+use crate::transport::{LocalEnd, Owner};
+use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
+use crate::util::{BoundedMap, IdMap, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 1;
+pub(crate) const PROTOCOL_VERSION: u8 = 2;
 
 const WAKER: mio::Token = mio::Token(0);
 
+/// What the other threads of a process ask of its control thread.
 pub(crate) enum Command {
-    /// Open the data link to this process.
+    /// Open the link to this process.
     OpenLink(ProcessId),
-    /// Give a communicator's shared memory to these processes.
-    Share {
+    /// Send shared memory to these processes, who will find it in [`Control::segments`].
+    ShareSegment {
         context: ContextId,
         memory: OwnedFd,
         with: Vec<ProcessId>,
     },
-    /// Drop this once the neighbours are connected.
-    WhenWatched(Sender<()>),
-    Announce(Event),
-    /// This communicator has changed here: look again at what is known about it.
-    Review(ContextId),
+    /// Drop this sender once all neighbours are connected. From then on they would notice if this
+    /// process died, and it would hear of any failure.
+    NotifyWhenConnected(Sender<()>),
+    Gossip(Event),
+    /// This communicator has just been formed or closed here, or has refused a call. Act again on the
+    /// events that are known about it, which may have come too early to mean anything.
+    Replay(ContextId),
     /// Ask every process where it is.
-    Survey(Sender<Answers>),
-    /// Take part in an consensus, until there is a verdict.
+    QueryStatus(Sender<Statuses>),
+    /// Take part in a shrink's consensus, until there is a decision.
     Shrink(ShrinkRequest),
-    /// Watch over another ring of processes, of which `guests` are new, and beat at least this often.
-    Admit {
+    /// After a spawn: also watch the ring of parents and children, in which this process has `own_index`.
+    AddPeers {
         ring: Vec<Arc<Member>>,
-        own_place: usize,
-        guests: Range<usize>,
-        beat: Duration,
+        own_index: usize,
+        new: Range<usize>,
+        heartbeat: Duration,
     },
-    /// Say goodbye, and end the thread.
+    /// Gossip this process's exit, and end the thread.
     Leave(ExitReason),
-    /// End the thread with no goodbye.
+    /// End the thread and tell nobody, as if the process had been killed.
     Kill,
 }
 
-/// The way to the control thread. Commands sent after it has ended are dropped.
-#[derive(Clone)]
-pub(crate) struct Control {
-    commands: Sender<Command>,
-    waker: Arc<mio::Waker>,
+/// The process's communicators, as far as the control thread needs them. No method may wait.
+pub(crate) trait Runtime: Owner {
+    /// Applies an event to the communicators that it concerns. If it shows that a peer made another
+    /// call than this rank did, returns that mismatch.
+    fn on_event(&self, event: &Event) -> Option<Cause>;
+    /// Fails this communicator if one of its members has failed.
+    fn check_members(&self, context: ContextId);
+    /// Whether any open communicator has this process.
+    fn has_member(&self, process: ProcessId) -> bool;
+    fn statuses(&self) -> Vec<CommStatus>;
+    /// This process's last collectives, as text for a person.
+    fn recent_calls(&self) -> String;
+    /// Tells the supervisor, if there is one, who is at fault.
+    fn blame(&self, culprit: &Member);
+    /// Fails every communicator of this process, present or future, and tells nobody.
+    fn fail_all(&self, cause: ErrorKind);
+}
+
+/// What a process must know to become a member of a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JoinParameters {
     pub secret: Secret,
-    pub beat: Duration,
+    /// The time between heartbeats.
+    pub heartbeat: Duration,
+}
+
+/// What a control thread starts from.
+pub(crate) struct Setup {
+    pub listeners: Vec<Socket>,
+    pub parameters: JoinParameters,
+    pub members: Vec<Arc<Member>>,
+    /// In a spawned world, the parents. Their connections are accepted from the start.
+    pub parents: Vec<Arc<Member>>,
+    pub local: Arc<LocalEnd>,
+    pub links: Arc<Mutex<Links>>,
+    pub runtime: Arc<dyn Runtime>,
+}
+
+/// The handle of a process's control thread. With no thread running, commands are dropped.
+#[derive(Default)]
+pub(crate) struct Control {
+    /// Shared memory that a communicator's rank 0 has sent, until this rank maps it.
+    pub segments: Mutex<IdMap<ContextId, Arc<OwnedFd>>>,
+    /// For each communicator that this process has closed: its rank there, and how many collectives it
+    /// made. A peer that waits in a later collective can then be told that it waits in vain.
+    pub closed: Mutex<BoundedMap<ContextId, (usize, u64)>>,
+    started: OnceLock<(Sender<Command>, mio::Waker, JoinParameters)>,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Control {
+    pub(crate) fn start(self: &Arc<Self>, setup: Setup) -> io::Result<()> {
+        let (poll, (sender, commands)) = (mio::Poll::new()?, crossbeam_channel::unbounded());
+        let waker = mio::Waker::new(poll.registry(), WAKER)?;
+        self.started.get_or_init(|| (sender, waker, setup.parameters.clone()));
+        let runtime = Arc::clone(&setup.runtime);
+        let driver = driver::Driver::new(setup, Arc::clone(self), poll, commands)?;
+        let thread =
+            std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
+                // The clock stops with this thread, so no timeout would ever end a wait.
+                if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
+                    let cause = io::Error::other("the control thread panicked");
+                    runtime.fail_all(ErrorKind::system("watch the other ranks", cause));
+                }
+            })?;
+        *lock(&self.thread) = Some(thread);
+        Ok(())
+    }
+
+    /// `None` if no thread was started: in a world of one that was not spawned, or on MLX's ring.
+    pub(crate) fn parameters(&self) -> Option<&JoinParameters> {
+        self.started.get().map(|(.., parameters)| parameters)
+    }
+
     pub(crate) fn send(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
-            // If this fails, the next tick finds the command.
-            let _ = self.waker.wake();
+        if let Some((commands, waker, _)) = self.started.get()
+            && commands.send(command).is_ok()
+        {
+            // If this fails, the thread finds the command at its next tick.
+            let _ = waker.wake();
         }
     }
-}
 
-pub(crate) struct Setup {
-    pub listeners: [Socket; 2],
-    pub secret: Secret,
-    pub members: Vec<Arc<Member>>,
-    /// Those of a spawned world, whose calls it takes from the start.
-    pub parents: Vec<Arc<Member>>,
-    /// The time between heartbeats.
-    pub beat: Duration,
-}
-
-/// A control thread that lacks only its node, which in turn is built around the way to the thread.
-pub(crate) struct Starter {
-    setup: Setup,
-    poll: mio::Poll,
-    commands: Receiver<Command>,
-    opened: Sender<Opened>,
-}
-
-/// Also returns the queue on which data links arrive as they open.
-pub(crate) fn prepare(setup: Setup) -> io::Result<(Control, Starter, Receiver<Opened>)> {
-    let poll = mio::Poll::new()?;
-    let waker = Arc::new(mio::Waker::new(poll.registry(), WAKER)?);
-    let (command_sender, commands) = crossbeam_channel::unbounded();
-    let (opened, wires) = crossbeam_channel::unbounded();
-    Ok((
-        Control { commands: command_sender, waker, secret: setup.secret.clone(), beat: setup.beat },
-        Starter { setup, poll, commands, opened },
-        wires,
-    ))
-}
-
-impl Starter {
-    pub(crate) fn start(self, process: &Arc<ProcessState>) -> io::Result<JoinHandle<()>> {
-        let driver = driver::Driver::new(self, Arc::clone(process))?;
-        let process = Arc::clone(process);
-        std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
-            // With this thread goes the clock, so no wait would ever end by itself.
-            if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
-                let cause = io::Error::other("the control thread panicked");
-                process.fail_all(ErrorKind::system("watch the other ranks", cause));
-            }
-        })
+    /// Waits for the thread to end, after a command that ends it.
+    pub(crate) fn join(&self) {
+        let thread = lock(&self.thread).take();
+        thread.map(JoinHandle::join);
     }
 }

@@ -89,10 +89,6 @@ impl Overlay {
             .collect()
     }
 
-    pub(super) fn has_guests(&self) -> bool {
-        self.rings.len() > 1
-    }
-
     /// The processes that this one should be connected to now.
     pub(super) fn wanted(&self) -> impl Iterator<Item = &Arc<Member>> {
         self.rings.iter().flat_map(Ring::wanted)

@@ -27,17 +27,17 @@ pub(crate) struct CommStatus {
     pub last_finished: Option<String>,
 }
 
-pub(crate) type Answers = HashMap<ProcessId, Vec<CommStatus>>;
+pub(crate) type Statuses = HashMap<ProcessId, Vec<CommStatus>>;
 
 /// Who gets the result.
 pub(super) enum Asker {
-    Call(Sender<Answers>),
+    Call(Sender<Statuses>),
     Tool(Connection),
 }
 
 pub(super) struct Open {
     pub asker: Asker,
-    pub answers: Answers,
+    pub answers: Statuses,
     since: Duration,
 }
 
@@ -56,7 +56,7 @@ impl Surveys {
 
     pub(super) fn begin(&mut self, asker: Asker, now: Duration) -> u64 {
         self.next_id = self.next_id.wrapping_add(1);
-        self.open.insert(self.next_id, Open { asker, answers: Answers::new(), since: now });
+        self.open.insert(self.next_id, Open { asker, answers: Statuses::new(), since: now });
         self.next_id
     }
 

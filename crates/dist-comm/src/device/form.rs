@@ -82,7 +82,7 @@ struct Card {
 
 pub(super) fn form(host: &Communicator, options: &DeviceOptions, call: Call) -> Result<Arc<Owner>> {
     let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
-    let comm = host.state();
+    let comm = host.comm();
     let (card, parts) = match prepare(host, options) {
         Ok((card, parts)) => (Ok(card), Ok(parts)),
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
@@ -124,7 +124,7 @@ fn prepare(
     let card = Card {
         version: library.version,
         scratch_bytes,
-        seat: seat(&host.state().group, &gpu)?,
+        seat: seat(&host.comm().group, &gpu)?,
         id: id.map(Vec::from).unwrap_or_default(),
     };
     Ok((card, (gpu, library, scratch)))
@@ -134,7 +134,7 @@ fn prepare(
 fn seat(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
     let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
     let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
-    let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.process.me.host_name);
+    let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.members[group.rank].host_name);
     let may_share =
         may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
     Ok((!may_share).then(|| digest(seat.as_bytes())))

@@ -72,3 +72,5 @@ fn try_lock<T>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, 
         Err(std::sync::TryLockError::WouldBlock) => None,
     }
 }
+
+pub(crate) const PROBE: Option<crate::runtime::availability::Probe> = Some(probe);

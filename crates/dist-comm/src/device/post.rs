@@ -17,7 +17,7 @@ pub(super) const VOUCHERS: u32 = 1;
 /// A peer that has left shows only where a rank listens to it.
 pub(super) fn send(host: &Communicator, peer: usize, tag: u32, value: &impl Serialize) {
     let call = Call::unnumbered(Kind::Send, Location::caller());
-    host.post(call, postcard::to_stdvec(value).unwrap_or_default(), peer, tag);
+    host.send_detached(call, postcard::to_stdvec(value).unwrap_or_default(), peer, tag);
 }
 
 /// What a receive from `peer` that is over has brought.
@@ -25,7 +25,7 @@ pub(super) fn read<T: DeserializeOwned>(heard: Request<Vec<u8>>, peer: usize) ->
     // A receive from a rank that has left fails nothing on the host, but here a call would wait for
     // ever. Any other error has failed the communicator already.
     let bytes = heard.wait().map_err(|error| match error.kind() {
-        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, ExitReason::Left),
+        ErrorKind::PeerLeft { .. } => Cause::Exited(peer, ExitReason::Left),
         _ => Cause::Failed(peer, error.to_string()),
     })?;
     postcard::from_bytes(&bytes)

@@ -23,6 +23,6 @@ impl Slot {
             Some(formed) => formed,
             empty => empty.insert(DeviceComm::new(host, options)?),
         };
-        Ok(formed.with_order(host.reduction_order()))
+        Ok(formed.with_order(host.order))
     }
 }

@@ -98,7 +98,7 @@ impl<'a> Transfers<'a> {
         let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Location::caller()));
         let checked = self.refusal.clone().map_or_else(|| self.check_own_ends(), Err);
         if let Err(why) = checked.and_then(|()| issuer.check(self.stream, &[])) {
-            return Err(session.host.state().error(ErrorKind::InvalidArgument(why), Some(call)));
+            return Err(session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call)));
         }
         let transfers = self.ends.iter().map(|(transfer, _)| *transfer).collect();
         let notes = self.ends.into_iter().map(|(transfer, note)| (transfer.peer, note));

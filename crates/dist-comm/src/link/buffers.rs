@@ -5,19 +5,17 @@
 //! transfer over, or until [`Links::close`](super::Links::close) has taken every loan back.
 
 use std::slice;
+use std::sync::Mutex;
 
-use super::Closing;
-use crate::types::Group;
+use super::{Closing, Links};
+use crate::types::ContextId;
+use crate::util::lock;
 
 /// Takes back every loan of a communicator when dropped, so an operation that is dropped halfway
 /// leaves no pointer behind. The communicator is of no use afterwards.
-pub(crate) struct PostedBuffersGuard<'a>(&'a Group);
+pub(crate) struct PostedBuffersGuard<'a>(pub &'a Mutex<Links>, pub ContextId);
 
-impl<'a> PostedBuffersGuard<'a> {
-    pub(crate) fn new(group: &'a Group) -> Self {
-        Self(group)
-    }
-
+impl PostedBuffersGuard<'_> {
     /// The links have reported this operation's transfers over.
     pub(crate) fn disarm(self) {
         std::mem::forget(self);
@@ -26,7 +24,7 @@ impl<'a> PostedBuffersGuard<'a> {
 
 impl Drop for PostedBuffersGuard<'_> {
     fn drop(&mut self) {
-        self.0.process.links().close(self.0.context(), Closing::AfterFailure);
+        lock(self.0).close(self.1, Closing::AfterFailure);
     }
 }
 

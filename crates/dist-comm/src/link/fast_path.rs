@@ -7,13 +7,13 @@ use std::task::Poll;
 
 use super::frame::{Frame, FrameKind, HEADER_LEN};
 use super::peer_link::State;
-use super::{Envelope, Links, Route, Wire};
+use super::{Envelope, Links, Route};
 use crate::types::{ContextId, ElementType, ProcessId};
 
 impl Links {
     /// `None`, with nothing changed, if the message must take the long way.
     #[inline]
-    pub(crate) fn send_at_once(
+    pub(crate) fn try_send_fast(
         &mut self,
         peer: ProcessId,
         Route { context, window }: Route,
@@ -21,20 +21,24 @@ impl Links {
         bytes: &[u8],
     ) -> Option<()> {
         let (link, len) = (self.links.get_mut(&peer)?, bytes.len());
-        let State::Open(Wire::Pipe(pipe)) = &mut link.state else { return None };
+        let State::Open(transport) = &mut link.state else { return None };
         let courier = &mut link.channels.get_mut(&context)?.courier;
-        if link.writer.is_blocked() || !courier.is_idle() || !pipe.takes_whole(HEADER_LEN + len) {
+        if link.writer.is_blocked()
+            || !courier.is_idle()
+            || !transport.can_write_record(HEADER_LEN + len)
+        {
             return None;
         }
         let kind = courier.pay(tag, element, len, window)?;
-        pipe.write(&Frame { context, len, credit: courier.take_refund(), kind }.encode(), bytes);
+        transport
+            .write(&Frame { context, len, credit: courier.take_refund(), kind }.encode(), bytes);
         Some(())
     }
 
     /// Fills `buffer` if the next thing from `peer` is a message that fits it. `None`, with nothing
     /// changed, if the receive must take the long way.
     #[inline]
-    pub(crate) fn receive_at_once(
+    pub(crate) fn try_receive_fast(
         &mut self,
         peer: ProcessId,
         context: ContextId,
@@ -42,7 +46,7 @@ impl Links {
         buffer: &mut [u8],
     ) -> Option<Poll<Envelope>> {
         let (link, len) = (self.links.get_mut(&peer)?, buffer.len());
-        let State::Open(Wire::Pipe(pipe)) = &mut link.state else { return None };
+        let State::Open(transport) = &mut link.state else { return None };
         let channel = link.channels.get_mut(&context)?;
         // An earlier message, or an earlier receive, goes first.
         let is_next = link.reader.is_between_frames() && self.shared.mail.is_empty(context);
@@ -50,7 +54,7 @@ impl Links {
             return None;
         }
         let mut header = [0; HEADER_LEN];
-        match pipe.peek(&mut header).ok()? {
+        match transport.peek_record(&mut header)? {
             0 => return Some(Poll::Pending),
             left if left != HEADER_LEN + len => return None,
             _ => {}
@@ -63,7 +67,7 @@ impl Links {
         }
         // The long way finds the same breach of the protocol, and ends the link.
         channel.courier.on_message(len, window).ok()?;
-        pipe.take_rest(HEADER_LEN, buffer);
+        transport.take_record(HEADER_LEN, buffer);
         channel.courier.on_refund(frame.credit);
         channel.courier.on_consumed(len);
         if channel.courier.is_refund_due() {

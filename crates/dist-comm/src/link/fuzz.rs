@@ -2,16 +2,13 @@
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use super::frame::{Frame, HEADER_LEN};
-use super::{Closing, Filter, Links, Outcome, RecvBuf, Route, SendBuf, SendDescriptor, Wire};
-use crate::progress::Doorbell;
-use crate::transport::{Pipe, Tcp};
-use crate::types::{ContextId, ElementType, Fingerprint, Kind, Options, ProcessId};
-use crate::{runtime, sys};
+use super::{Closing, Filter, Links, MAX_WINDOW, Outcome, RecvBuf, Route, SendBuf, SendDescriptor};
+use crate::transport::Tcp;
+use crate::types::{ContextId, ElementType, Fingerprint, Kind, Member, ProcessId};
 
 const UNTOUCHED: u8 = 0xa5;
 
@@ -25,17 +22,21 @@ pub fn link_frames(mut script: &[u8]) {
         .map(|end| end.set_nonblocking(true))
         .iter()
         .for_each(|set| assert!(set.is_ok()));
-    let peer = runtime::alone(Options::default()).0.members.remove(0);
+    let peer = Arc::new(Member::default());
     let (opener, opened) = crossbeam_channel::unbounded();
-    let _ = opener.send((Arc::clone(&peer), Wire::Tcp(Tcp::new(OwnedFd::from(ours).into()))));
+    let _ = opener.send((Arc::clone(&peer), Box::new(Tcp::new(OwnedFd::from(ours).into())) as _));
 
     // Each lent buffer has a byte beyond its loan, and its context until that is closed.
     let mut buffers: Vec<(Option<ContextId>, usize, Vec<u8>)> = Vec::new();
-    let (mut links, mut sends) = (Links::new(ProcessId(!peer.id.0), None, opened), Vec::new());
+    let (mut links, mut sends) =
+        (Links::new(ProcessId(!peer.id.0), Box::new(drop), opened), Vec::new());
     let (call, element) = (Fingerprint::new(Kind::Barrier), ElementType::of::<u8>());
     for _ in 0..200 {
         let Some(&[step, a, b]) = script.split_off(..3) else { break };
-        let (route, tag) = (Route::new(ContextId(u64::from(step >> 7)), 2), u32::from(b & 1));
+        let (route, tag) = (
+            Route { context: ContextId(u64::from(step >> 7)), window: MAX_WINDOW },
+            u32::from(b & 1),
+        );
         let len = usize::from(a) << if b & 0x80 == 0 { 0 } else { 9 };
         let mut lend = |len: usize| {
             buffers.push((Some(route.context), len, vec![UNTOUCHED; len + 1]));
@@ -79,7 +80,7 @@ pub fn link_frames(mut script: &[u8]) {
             }
             6 => drop(theirs.write(&vec![!UNTOUCHED; len])),
             _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),
-            _ if a < 210 => links.inquire(&peer, route.context),
+            _ if a < 210 => links.query_close(&peer, route.context),
             _ => {
                 links.close(
                     route.context,
@@ -95,42 +96,16 @@ pub fn link_frames(mut script: &[u8]) {
         }
         links.progress(&peer);
     }
-    links.end_all();
+    links.close_all();
     for (_, ticket) in sends {
-        let outcome = links.collect(ticket);
+        let outcome = links.take_outcome(ticket);
         assert!(
-            matches!(outcome, Some(Outcome::Sent | Outcome::Severed(..))),
+            matches!(outcome, Some(Outcome::Sent | Outcome::Aborted(..))),
             "a send waits for ever"
         );
     }
     drop(links);
     for (_, loan, bytes) in buffers {
         assert!(bytes[loan..] == vec![UNTOUCHED; bytes.len() - loan], "a write outside a loan");
-    }
-}
-
-/// A script of reads and writes on a pipe, whose peer stores any words in the shared memory.
-pub fn pipe_records(script: &[u8]) {
-    static BELL: LazyLock<(Arc<Doorbell>, String)> = LazyLock::new(|| {
-        let name = format!("dist-fuzz.{}", std::process::id());
-        (Arc::new(Doorbell::bind(&name).expect("a free name")), name)
-    });
-    let memory = Pipe::allocate(1024).expect("shared memory");
-    let own_bell = sys::local_address(&BELL.1).expect("a short name");
-    let is_first = script.len().is_multiple_of(2);
-    let mut wire =
-        Wire::Pipe(Pipe::open(&memory, is_first, Arc::clone(&BELL.0), own_bell).expect("a pipe"));
-    let (memory, mut buffer) = (std::fs::File::from(memory), vec![0; 1 << 16]);
-    let size = memory.metadata().expect("a size").len();
-    for step in script.as_chunks::<12>().0 {
-        let number = usize::from(u16::from_le_bytes([step[1], step[2]]));
-        match step[0] % 4 {
-            0 => assert!(wire.write(&step[4..], &buffer[..number]) <= 8 + number),
-            1 => assert!(wire.read(&mut buffer[..=number]).unwrap_or(0) <= number + 1),
-            ring => {
-                let line = u64::from(ring - 2) * size / 2 + number as u64 % 264 * 64;
-                memory.write_all_at(&step[4..], line).expect("a place inside the memory");
-            }
-        }
     }
 }

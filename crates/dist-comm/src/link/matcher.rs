@@ -43,9 +43,9 @@ pub(crate) enum Outcome {
     /// The message is the caller's now, to pass to `Links::receive_claimed` with a buffer.
     Claimed(Arrival),
     /// The first matching message has another type or length.
-    Unfit(Envelope),
+    Mismatch(Envelope),
     /// The link to this peer ended first.
-    Severed(ProcessId, LinkError),
+    Aborted(ProcessId, LinkError),
 }
 
 /// Whose link has ended, and why.
@@ -102,7 +102,7 @@ impl Receive {
 impl Matcher {
     /// Ends a transfer whose link has ended.
     pub(super) fn sever(&mut self, ticket: RequestId, (peer, broken): Ending) {
-        self.finish(ticket, Outcome::Severed(peer, broken));
+        self.finish(ticket, Outcome::Aborted(peer, broken));
     }
 
     pub(super) fn new_ticket(&mut self) -> RequestId {
@@ -115,7 +115,7 @@ impl Matcher {
     }
 
     #[inline]
-    pub(super) fn collect(&mut self, ticket: RequestId) -> Option<Outcome> {
+    pub(super) fn take_outcome(&mut self, ticket: RequestId) -> Option<Outcome> {
         if self.outcomes.is_empty() { None } else { self.outcomes.remove(&ticket) }
     }
 
@@ -144,7 +144,7 @@ impl Matcher {
         };
         let envelope = mailbox.arrived[index].envelope;
         if !receive.fits(&envelope) {
-            self.finish(receive.ticket, Outcome::Unfit(envelope));
+            self.finish(receive.ticket, Outcome::Mismatch(envelope));
             return None;
         }
         let arrival = mailbox.arrived.remove(index)?;
@@ -166,7 +166,7 @@ impl Matcher {
             if receive.fits(&arrival.envelope) {
                 return self.pair(receive, arrival);
             }
-            self.finish(receive.ticket, Outcome::Unfit(arrival.envelope));
+            self.finish(receive.ticket, Outcome::Mismatch(arrival.envelope));
         }
     }
 
@@ -186,7 +186,7 @@ impl Matcher {
     }
 
     /// Takes back a receive. Returns false if it has found its message.
-    pub(super) fn withdraw(&mut self, context: ContextId, ticket: RequestId) -> bool {
+    pub(super) fn cancel(&mut self, context: ContextId, ticket: RequestId) -> bool {
         let Some(Mailbox { waiting, .. }) = self.boxes.get_mut(&context) else { return false };
         waiting
             .iter()

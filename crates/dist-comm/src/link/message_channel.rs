@@ -4,7 +4,7 @@
 //! other is only offered, and travels when a receive accepts it. So a receiver holds at most a
 //! window of bytes and [`MAX_OFFERS`] envelopes for each sender.
 //!
-//! Closing a communicator sends nothing, except to the peers that have waited long enough to inquire.
+//! Closing a communicator sends nothing, except to the peers that have waited long enough to query_close.
 
 use std::collections::VecDeque;
 
@@ -71,7 +71,7 @@ impl MessageChannel {
         self.queued.push_back((ticket, letter));
     }
 
-    pub(super) fn inquire(&mut self) {
+    pub(super) fn query_close(&mut self) {
         if self.inquiry == Inquiry::None {
             self.inquiry = Inquiry::Due;
         }

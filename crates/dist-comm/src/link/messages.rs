@@ -41,7 +41,7 @@ impl Links {
             }
             link.flush(&mut self.shared);
         }
-        activity::news();
+        activity::mark_wakeup();
         ticket
     }
 
@@ -72,13 +72,13 @@ impl Links {
     }
 
     /// Once this gives the outcome, the transfer holds no loan.
-    pub(crate) fn collect(&mut self, ticket: RequestId) -> Option<Outcome> {
-        self.shared.mail.collect(ticket)
+    pub(crate) fn take_outcome(&mut self, ticket: RequestId) -> Option<Outcome> {
+        self.shared.mail.take_outcome(ticket)
     }
 
     /// Takes back a receive and its loan. Returns false if it has found its message.
-    pub(crate) fn withdraw(&mut self, context: ContextId, ticket: RequestId) -> bool {
-        self.shared.mail.withdraw(context, ticket)
+    pub(crate) fn cancel(&mut self, context: ContextId, ticket: RequestId) -> bool {
+        self.shared.mail.cancel(context, ticket)
     }
 
     pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
@@ -86,10 +86,10 @@ impl Links {
     }
 
     /// Has `peer` say when it closes the communicator. Only the first call does anything.
-    pub(crate) fn inquire(&mut self, peer: &Arc<Member>, context: ContextId) {
+    pub(crate) fn query_close(&mut self, peer: &Arc<Member>, context: ContextId) {
         let link = link_to(&mut self.links, peer);
         if let Some(channel) = link.channel(context, &self.shared) {
-            channel.courier.inquire();
+            channel.courier.query_close();
         }
         link.flush(&mut self.shared);
     }
@@ -103,7 +103,7 @@ impl Links {
 
     fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
         let Some(delivery) = delivery else { return };
-        activity::news();
+        activity::mark_wakeup();
         match self.links.get_mut(&delivery.arrival.envelope.from) {
             Some(link) => {
                 if let Some(channel) = link.channel(context, &self.shared) {

@@ -17,20 +17,19 @@ mod shutdown;
 mod stream;
 mod writer;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crossbeam_channel::Receiver;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, Timespec};
 
-use crate::transport::{LinkError, Wire};
 pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
 pub(crate) use matcher::{Arrival, Envelope, Filter, Outcome, RequestId};
 pub(crate) use message_channel::SendDescriptor;
 
-use crate::control::{Command, Control};
-use crate::progress::{Interest, activity};
-use crate::types::{ContextId, Fingerprint, Member, ProcessId};
-use crate::util::{BoundedMap, IdMap};
+use crate::progress::{Interest, Reactor, activity};
+use crate::transport::{LinkError, Transport};
+use crate::types::{ContextId, Fingerprint, Group, Member, ProcessId};
+use crate::util::{BoundedMap, IdMap, lock};
 use matcher::Matcher;
 use message_channel::MessageChannel;
 use peer_link::{Link, State};
@@ -40,7 +39,7 @@ use stream::Stream;
 const MAX_WINDOW: usize = 256 << 10;
 
 /// A wire that the control thread has opened, and to whom.
-pub(crate) type Opened = (Arc<Member>, Wire);
+pub(crate) type Opened = (Arc<Member>, Box<dyn Transport>);
 
 /// A communicator, as the links know it.
 #[derive(Clone, Copy)]
@@ -51,8 +50,10 @@ pub(crate) struct Route {
 
 impl Route {
     /// The window shrinks in a large communicator, so that all its peers together cost little memory.
-    pub(crate) fn new(context: ContextId, size: usize) -> Self {
-        Self { context, window: ((8 << 20) / size).clamp(16 << 10, MAX_WINDOW) }
+    #[inline]
+    pub(crate) fn of(group: &Group) -> Self {
+        let window = (8 << 20) / group.size() as u32;
+        Self { context: group.context, window: (window as usize).clamp(16 << 10, MAX_WINDOW) }
     }
 }
 
@@ -78,23 +79,18 @@ struct SharedLinkState {
     mail: Matcher,
     /// Frames that were under way when their communicator closed are dropped.
     closed: BoundedMap<ContextId, Closing>,
-    control: Option<Control>,
+    dial: Dialer,
 }
+
+/// Asks for a transport to this process, which later arrives as an [`Opened`].
+type Dialer = Box<dyn Fn(ProcessId) + Send>;
 
 #[derive(PartialEq)]
 pub(crate) enum Closing {
-    /// Peers that inquire are told.
+    /// Peers that query_close are told.
     Orderly,
     /// The control plane tells the peers why, and a farewell must not overtake that.
     AfterFailure,
-}
-
-impl SharedLinkState {
-    fn dial(&self, peer: &Member) {
-        if let Some(control) = &self.control {
-            control.send(Command::OpenLink(peer.id));
-        }
-    }
 }
 
 pub(crate) struct Links {
@@ -111,9 +107,9 @@ fn link_to<'a>(links: &'a mut IdMap<ProcessId, Link>, peer: &Arc<Member>) -> &'a
 }
 
 impl Links {
-    pub(crate) fn new(own: ProcessId, control: Option<Control>, opened: Receiver<Opened>) -> Self {
+    pub(crate) fn new(own: ProcessId, dial: Dialer, opened: Receiver<Opened>) -> Self {
         let shared =
-            SharedLinkState { mail: Matcher::default(), closed: BoundedMap::new(4096), control };
+            SharedLinkState { mail: Matcher::default(), closed: BoundedMap::default(), dial };
         Self { own, links: IdMap::default(), shared, opened }
     }
 
@@ -128,50 +124,34 @@ impl Links {
 
     /// Pumps every link that has something to do. Before a sleep, it also arranges for each to end
     /// that sleep, and returns the sockets to watch.
-    pub(crate) fn progress_all(&mut self, before_sleep: bool) -> Vec<Interest> {
+    pub(crate) fn progress_all(&mut self, will_park: bool) -> Vec<Interest> {
         self.adopt();
         let (mut sockets, mut interests) = (Vec::new(), Vec::new());
         for link in self.links.values_mut() {
-            match &mut link.state {
-                State::Open(Wire::Tcp(tcp)) => {
-                    let socket = Arc::clone(&tcp.socket);
-                    if !link.writer.is_blocked() {
-                        link.flush(&mut self.shared);
-                    }
-                    let can_write =
-                        matches!(&link.state, State::Open(Wire::Tcp(tcp)) if !tcp.is_write_closed);
-                    let output = if can_write && link.writer.is_blocked() {
-                        PollFlags::OUT
-                    } else {
-                        PollFlags::empty()
-                    };
-                    sockets.push((link, (socket, PollFlags::IN | output)));
-                }
-                State::Open(Wire::Pipe(pipe)) => {
-                    if before_sleep {
-                        pipe.arm_wakeup(link.writer.has_output(&mut link.channels));
-                    }
-                    link.progress(&mut self.shared, link.peer.has_exited());
-                }
-                State::Open(Wire::Rdma(rdma)) => {
-                    rdma.look_around(before_sleep.then_some(&mut interests));
-                    link.progress(&mut self.shared, false);
-                }
-                State::Unopened | State::Dialing | State::Ended(_) => {}
+            if matches!(link.state, State::Open(_)) && !link.writer.is_blocked() {
+                link.flush(&mut self.shared);
+            }
+            let State::Open(transport) = &mut link.state else { continue };
+            let wants_write = link.writer.has_output(&mut link.channels);
+            if will_park {
+                transport.arm_wakeup(wants_write, &mut interests);
+            } else {
+                transport.poll();
+            }
+            match transport.readiness(wants_write) {
+                Some(interest) => sockets.push((link, interest)),
+                None => link.progress(&mut self.shared, link.peer.has_exited()),
             }
         }
         let mut polled: Vec<_> =
             sockets.iter().map(|(_, (socket, events))| PollFd::new(socket, *events)).collect();
         if !polled.is_empty() {
-            // After an interruption no socket looks ready, and the next sweep makes up for it.
+            // After an interruption no socket looks ready, and the next call makes up for it.
             let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
         }
         let ready: Vec<_> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
-        for ((link, (socket, events)), is_ready) in sockets.into_iter().zip(ready) {
-            if is_ready {
-                link.progress(&mut self.shared, false);
-            }
-            interests.push((socket, events));
+        for ((link, _), _) in sockets.into_iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
+            link.progress(&mut self.shared, false);
         }
         interests
     }
@@ -202,10 +182,16 @@ impl Links {
             let link = link_to(&mut self.links, &peer);
             if matches!(link.state, State::Unopened | State::Dialing) {
                 link.state = State::Open(wire);
-                activity::news();
+                activity::mark_wakeup();
             }
         }
         has_news
+    }
+}
+
+impl Reactor for Mutex<Links> {
+    fn progress_all(&self, will_park: bool) -> Vec<Interest> {
+        lock(self).progress_all(will_park)
     }
 }
 

@@ -8,7 +8,7 @@ use super::reader::{Reader, Surroundings};
 use super::writer::Writer;
 use super::{Channel, Channels, LinkError, SharedLinkState};
 use crate::progress::activity;
-use crate::transport::Wire;
+use crate::transport::Transport;
 use crate::types::{ContextId, Member};
 
 pub(super) struct Link {
@@ -22,7 +22,7 @@ pub(super) struct Link {
 pub(super) enum State {
     Unopened,
     Dialing,
-    Open(Wire),
+    Open(Box<dyn Transport>),
     /// Nothing more will be read or written, and no loan is held.
     Ended(LinkError),
 }
@@ -52,9 +52,11 @@ impl Link {
     pub(super) fn flush(&mut self, shared: &mut SharedLinkState) {
         match &mut self.state {
             State::Open(_) if self.writer.is_idle() => {}
-            State::Open(wire) => self.writer.flush(wire, &mut self.channels, &mut shared.mail),
+            State::Open(wire) => {
+                self.writer.flush(&mut **wire, &mut self.channels, &mut shared.mail)
+            }
             State::Unopened if self.writer.has_output(&mut self.channels) => {
-                shared.dial(&self.peer);
+                (shared.dial)(self.peer.id);
                 self.state = State::Dialing;
             }
             State::Unopened | State::Dialing => {}
@@ -68,18 +70,12 @@ impl Link {
         self.flush(shared);
         let ending = match &mut self.state {
             State::Open(wire) => {
-                if has_exited && let Wire::Rdma(rdma) = wire {
-                    rdma.look_around(None);
+                if has_exited {
+                    wire.on_peer_exit();
                 }
-                // A socket reports its own end, after the last byte.
-                let ends_with_peer = matches!(wire, Wire::Pipe(_));
                 let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);
-                match self.reader.read(&mut Surroundings { peer, wire, channels, writer, shared }) {
-                    Ok(is_empty) => {
-                        (is_empty && has_exited && ends_with_peer).then_some(LinkError::Closed)
-                    }
-                    Err(broken) => Some(broken),
-                }
+                let wire = &mut **wire;
+                self.reader.read(&mut Surroundings { peer, wire, channels, writer, shared }).err()
             }
             State::Unopened | State::Dialing => has_exited.then_some(LinkError::Closed),
             State::Ended(_) => return,
@@ -104,13 +100,12 @@ impl Link {
     }
 
     pub(super) fn end(&mut self, broken: LinkError, shared: &mut SharedLinkState) {
-        if let State::Open(Wire::Tcp(tcp)) = &self.state {
-            // A sleeper may hold the descriptor a little longer, and the peer may be waiting for this.
-            let _ = tcp.socket.shutdown(std::net::Shutdown::Both);
+        if let State::Open(transport) = &mut self.state {
+            transport.close();
         }
         self.state = State::Ended(broken);
         self.return_loans(broken, shared);
-        activity::news();
+        activity::mark_wakeup();
     }
 
     /// Returns whether the peer has asked to be told.

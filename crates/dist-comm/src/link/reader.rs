@@ -6,7 +6,7 @@ use super::message_channel::Incoming;
 use super::writer::Writer;
 use super::{Channels, Closing, LinkError, SharedLinkState};
 use crate::progress::activity;
-use crate::transport::Wire;
+use crate::transport::Transport;
 use crate::types::{ContextId, Fingerprint, ProcessId};
 
 /// How many communicators a peer may address at once.
@@ -41,7 +41,7 @@ enum Destination {
 /// The rest of a link, as its reader needs it.
 pub(super) struct Surroundings<'a> {
     pub peer: ProcessId,
-    pub wire: &'a mut Wire,
+    pub wire: &'a mut dyn Transport,
     pub channels: &'a mut Channels,
     pub writer: &'a mut Writer,
     pub shared: &'a mut SharedLinkState,
@@ -55,8 +55,8 @@ impl Default for Reader {
 
 impl Reader {
     /// Reads until the wire is empty, or a transfer ends: its owner should see the bytes while they
-    /// are in cache, and may post the next buffer before more arrive. Returns whether it is empty.
-    pub(super) fn read(&mut self, link: &mut Surroundings<'_>) -> Result<bool, LinkError> {
+    /// are in cache, and may post the next buffer before more arrive.
+    pub(super) fn read(&mut self, link: &mut Surroundings<'_>) -> Result<(), LinkError> {
         let (mut reads, mut has_ended_transfer) = (0, false);
         while link.wire.has_buffered() || !(has_ended_transfer || reads >= MAX_READS) {
             reads += 1;
@@ -69,14 +69,14 @@ impl Reader {
                 None => self.read_header(link)?,
             };
             if read == 0 {
-                return Ok(true);
+                break;
             }
-            activity::news();
+            activity::mark_wakeup();
             if let Some(payload) = self.payload.take_if(|payload| payload.left == 0) {
                 has_ended_transfer |= payload.finish(link);
             }
         }
-        Ok(false)
+        Ok(())
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 
 use super::frame::{FrameKind, MAX_PAYLOAD};
 use super::{LinkError, MAX_WINDOW, RecvBuf, SendBuf};
-use crate::transport::Wire;
+use crate::transport::Transport;
 use crate::types::Fingerprint;
 
 pub(super) struct Stream {
@@ -135,7 +135,7 @@ impl Stream {
     /// Reads up to `left` bytes of a frame of `call`. Returns how many, and whether a receive ended.
     pub(super) fn read(
         &mut self,
-        wire: &mut Wire,
+        wire: &mut dyn Transport,
         call: Fingerprint,
         left: usize,
     ) -> Result<(usize, bool), LinkError> {

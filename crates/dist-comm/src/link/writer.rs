@@ -6,7 +6,7 @@ use super::frame::{Frame, FrameKind, HEADER_LEN};
 use super::matcher::{Ending, Matcher, Outcome, RequestId};
 use super::{Channel, Channels, SendBuf};
 use crate::progress::activity;
-use crate::transport::Wire;
+use crate::transport::Transport;
 use crate::types::ContextId;
 
 /// A peer that reads as fast as we write must not keep the caller here.
@@ -79,7 +79,12 @@ impl Writer {
     }
 
     /// Writes until the wire is full or nothing is left, or for [`MAX_FRAMES`].
-    pub(super) fn flush(&mut self, wire: &mut Wire, channels: &mut Channels, mail: &mut Matcher) {
+    pub(super) fn flush(
+        &mut self,
+        wire: &mut dyn Transport,
+        channels: &mut Channels,
+        mail: &mut Matcher,
+    ) {
         if !self.remnant.is_empty() {
             let written = wire.write(&[], &self.remnant);
             self.remnant.drain(..written);
@@ -94,7 +99,7 @@ impl Writer {
             let header = &frame.header[frame.header_written..];
             let written = wire.write(header, frame.payload.bytes());
             if written > 0 {
-                activity::news();
+                activity::mark_wakeup();
             }
             frame.payload.take(written.saturating_sub(header.len()));
             frame.header_written += written.min(header.len());

@@ -1,6 +1,6 @@
-//! Time as this process has lived it.
+//! The clock of all timeouts. It leaves out the time for which this process was paused.
 //!
-//! The control thread advances it and skips its own pauses, so suspending a whole job trips no
+//! The control thread advances it and skips its own long gaps, so suspending a whole job trips no
 //! timeout. Reading it is one load, cheap enough for a spinning wait.
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 /// The control thread runs at least this often, so a reading is at most this old.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
-/// A longer gap between two runs was a pause.
-const LONGEST_STEP: Duration = Duration::from_millis(200);
+/// A waiting thread runs more often than this, so a longer gap was a pause of the process.
+pub(crate) const LONGEST_STEP: Duration = Duration::from_millis(200);
 
 pub(crate) struct Clock {
     micros: AtomicU64,

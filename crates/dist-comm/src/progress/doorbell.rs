@@ -1,6 +1,7 @@
-//! Wakes a sleeping process of this host.
+//! A process's doorbell: a local datagram socket that its parked threads watch. To ring it is to send
+//! it a byte.
 //!
-//! A datagram socket rather than a futex, so that one `poll` covers shared memory and TCP alike.
+//! A futex would be cheaper, but with a socket one `poll` waits for shared memory and TCP alike.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -23,10 +24,12 @@ impl Doorbell {
         Ok(Self { socket, address })
     }
 
-    /// Errors are of no use here: a full queue has a ring pending, and a missing one has no sleeper.
+    /// Rings the doorbell at `address`. Errors are ignored: if its queue is full it has been rung
+    /// already, and if it is gone there is nobody to wake.
     pub(crate) fn ring(&self, address: &SockAddr) {
         let sent = self.socket.send_to(&[0], address);
-        // Rings that nobody has collected count against the sender, so it may be our queue that is full.
+        // Unread datagrams count against their sender's buffer, so ours may be full while the
+        // receiver's is empty. A fresh socket has an empty one.
         if sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
             && let Ok(spare) = unbound()
         {
@@ -34,11 +37,11 @@ impl Doorbell {
         }
     }
 
-    pub(super) fn ring_own(&self) {
+    pub(crate) fn ring_own(&self) {
         self.ring(&self.address);
     }
 
-    pub(super) fn silence(&self) {
+    pub(crate) fn drain(&self) {
         const MOST_RINGS: usize = 1024;
         (0..MOST_RINGS).find(|_| self.socket.recv(&mut [MaybeUninit::uninit()]).is_err());
     }

@@ -1,7 +1,8 @@
 //! Puts waiting threads to sleep without missing what they wait for.
 //!
-//! A thread first declares that it is about to sleep, then looks once more, then sleeps. One
-//! sleeper watches the sockets; the others follow it on a condition variable.
+//! A thread first declares that it is about to park, then polls once more, and only then sleeps. One
+//! parked thread, the *leader*, sleeps in `poll(2)` on the sockets and the doorbell. The others, the
+//! *followers*, sleep on a condition variable that the leader signals when it wakes.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
@@ -13,97 +14,93 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::{Doorbell, activity};
 use crate::util::lock;
 
-/// Sleepers look around this often, which is how they notice deadlines.
+/// Parked threads poll again at least this often, which is how they notice deadlines.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A descriptor, and the events on it that should end a sleep.
 pub(crate) type Interest = (Arc<dyn AsFd + Send + Sync>, PollFlags);
 
-pub(crate) struct Parker {
-    /// A world of one has none, and no peer to ring it.
+#[derive(Default)]
+pub(super) struct Parker {
+    /// With none, there is no socket to watch either, and every parked thread is a follower.
     doorbell: Option<Arc<Doorbell>>,
-    sleepers: AtomicUsize,
-    /// Grows whenever sleepers should look again.
+    parked: AtomicUsize,
+    /// Grows at each wake-up, so that a thread which is about to park can tell that it missed one.
     epoch: AtomicU64,
-    has_watcher: Mutex<bool>,
+    has_leader: Mutex<bool>,
     followers: Condvar,
 }
 
-/// A declared intent to sleep.
-pub(super) struct Nap<'a> {
-    sleep: &'a Parker,
+/// A thread's declared intent to park.
+pub(super) struct ParkGuard<'a> {
+    parker: &'a Parker,
     epoch: u64,
 }
 
 impl Parker {
-    pub(crate) fn new(doorbell: Option<Arc<Doorbell>>) -> Self {
-        Self {
-            doorbell,
-            sleepers: 0.into(),
-            epoch: 0.into(),
-            has_watcher: false.into(),
-            followers: Condvar::new(),
-        }
+    pub(super) fn new(doorbell: Option<Arc<Doorbell>>) -> Self {
+        Self { doorbell, ..Self::default() }
     }
 
     #[cold]
-    pub(super) fn prepare(&self) -> Nap<'_> {
+    pub(super) fn prepare(&self) -> ParkGuard<'_> {
         let epoch = self.epoch.load(Ordering::SeqCst);
-        self.sleepers.fetch_add(1, Ordering::SeqCst);
-        // Pairs with the fence in `wake_all`: it sees this sleeper, or the last look sees its news.
+        self.parked.fetch_add(1, Ordering::SeqCst);
+        // Pairs with the fence in `wake_all`: either that call sees this thread counted, or this
+        // thread's last poll sees the change that the call announces.
         fence(Ordering::SeqCst);
-        activity::set_drowsy(true);
-        Nap { sleep: self, epoch }
+        activity::set_about_to_park(true);
+        ParkGuard { parker: self, epoch }
     }
 
-    /// Makes every thread that sleeps, or is about to, look again.
-    pub(crate) fn wake_all(&self) {
+    pub(super) fn wake_all(&self) {
         fence(Ordering::SeqCst);
-        if self.sleepers.load(Ordering::Relaxed) == 0 {
+        if self.parked.load(Ordering::Relaxed) == 0 {
             return;
         }
-        let has_watcher = lock(&self.has_watcher);
+        let has_leader = lock(&self.has_leader);
         self.epoch.fetch_add(1, Ordering::SeqCst);
         match &self.doorbell {
-            Some(doorbell) if *has_watcher => doorbell.ring_own(),
+            Some(doorbell) if *has_leader => doorbell.ring_own(),
             _ => self.followers.notify_all(),
         }
     }
 }
 
-impl Nap<'_> {
+impl ParkGuard<'_> {
     #[cold]
-    pub(super) fn sleep(self, interests: &[Interest]) {
-        let sleep = self.sleep;
-        let mut has_watcher = lock(&sleep.has_watcher);
-        if sleep.epoch.load(Ordering::SeqCst) != self.epoch {
+    pub(super) fn park(self, interests: &[Interest]) {
+        let parker = self.parker;
+        let mut has_leader = lock(&parker.has_leader);
+        if parker.epoch.load(Ordering::SeqCst) != self.epoch {
             return;
         }
-        let Some(doorbell) = sleep.doorbell.as_ref().filter(|_| !*has_watcher) else {
-            drop(sleep.followers.wait_timeout(has_watcher, LONGEST_SLEEP));
+        let Some(doorbell) = parker.doorbell.as_ref().filter(|_| !*has_leader) else {
+            drop(parker.followers.wait_timeout(has_leader, LONGEST_SLEEP));
             return;
         };
-        *has_watcher = true;
-        drop(has_watcher);
+        *has_leader = true;
+        drop(has_leader);
 
         let mut watched: Vec<_> =
             interests.iter().map(|(socket, events)| PollFd::new(socket, *events)).collect();
         watched.push(PollFd::new(doorbell, PollFlags::IN));
         // An interruption only ends the sleep early.
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(LONGEST_SLEEP).ok().as_ref());
-        doorbell.silence();
+        doorbell.drain();
 
-        // The ring may have been meant for any thread, even one that has yet to lie down.
-        let mut has_watcher = lock(&sleep.has_watcher);
-        *has_watcher = false;
-        sleep.epoch.fetch_add(1, Ordering::SeqCst);
-        sleep.followers.notify_all();
+        // The doorbell does not say which thread it was rung for. That may even be one that has
+        // declared its intent but is not asleep yet, so the epoch grows too.
+        let mut has_leader = lock(&parker.has_leader);
+        *has_leader = false;
+        parker.epoch.fetch_add(1, Ordering::SeqCst);
+        parker.followers.notify_all();
     }
 }
 
-impl Drop for Nap<'_> {
+impl Drop for ParkGuard<'_> {
     fn drop(&mut self) {
-        activity::set_drowsy(false);
-        self.sleep.sleepers.fetch_sub(1, Ordering::SeqCst);
+        activity::set_about_to_park(false);
+        self.parker.parked.fetch_sub(1, Ordering::SeqCst);
     }
 }

@@ -1,10 +1,13 @@
-//! A built-in kernel or an operator of the user's, behind one way to fold.
+//! A reducer: a built-in kernel or an operator of the user's, behind one interface.
+//!
+//! *Raw* elements are as the user has them. *Partial* ones are intermediate results, which for the half
+//! types are widened to f32 so that a sum is rounded only once.
 
 use bytemuck::Pod;
 
 use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
 
-/// The largest element of a user's operator. Every engine can stage at least one of these.
+/// The largest element of a user's operator. Every backend can stage at least one of these.
 pub(crate) const MAX_USER_ELEMENT: usize = 2048;
 
 #[derive(Clone, Copy)]
@@ -18,12 +21,12 @@ pub(crate) enum Reducer<'a> {
 pub(crate) struct UserOp<'a> {
     size: usize,
     operator: &'a (dyn Sync + 'a),
-    fold: unsafe fn(*const (), usize, usize, &dyn Fn(usize) -> Operand, Target),
+    reduce: unsafe fn(*const (), usize, usize, &dyn Fn(usize) -> Operand, Target),
 }
 
 impl<'a> UserOp<'a> {
     pub(crate) fn new<T: Pod, F: Fn(T, T) -> T + Sync>(operator: &'a F) -> Self {
-        Self { size: size_of::<T>(), operator, fold: fold_user::<T, F> }
+        Self { size: size_of::<T>(), operator, reduce: reduce_user::<T, F> }
     }
 }
 
@@ -50,13 +53,13 @@ impl Reducer<'_> {
         matches!(self, Self::BuiltIn(kernel, order) if kernel.order_free() || *order == Order::Any)
     }
 
-    /// Folds `count` elements of each operand by the pairwise tree.
+    /// Reduces `count` elements of each operand by the pairwise tree.
     ///
     /// # Safety
     /// As for [`Kernel::fold`]: every pointer is valid for `count` elements of its width, and a target
     /// overlaps an operand exactly or not at all.
     #[inline]
-    pub(crate) unsafe fn fold(
+    pub(crate) unsafe fn reduce(
         &self,
         count: usize,
         operands: usize,
@@ -68,35 +71,46 @@ impl Reducer<'_> {
             Self::BuiltIn(kernel, _) => unsafe { kernel.fold(count, operands, operand, target) },
             // SAFETY: the caller's promise, and `new` paired this function with this operator.
             Self::User(op) => unsafe {
-                (op.fold)(std::ptr::from_ref(op.operator).cast(), count, operands, &operand, target)
+                (op.reduce)(
+                    std::ptr::from_ref(op.operator).cast(),
+                    count,
+                    operands,
+                    &operand,
+                    target,
+                )
             },
         }
     }
 }
 
-/// Folds of whole slices.
+/// Reductions of whole slices.
 impl Reducer<'_> {
     /// Stores `value` as partial results.
     pub(crate) fn widen(&self, value: &[u8], is_partial: bool, into: &mut [u8]) {
         if is_partial || self.raw_size() == self.partial_size() {
             into.copy_from_slice(value);
         } else {
-            self.fold_slices((into, true), false, (value, false));
+            self.reduce_slices((into, true), false, (value, false));
         }
     }
 
-    /// Replaces the partial results in `left` with their fold with `right`.
+    /// Replaces the raw elements in `left` with their reduction with those in `right`.
+    pub(crate) fn combine(&self, left: &mut [u8], right: &[u8]) {
+        self.reduce_slices((left, false), true, (right, false));
+    }
+
+    /// Replaces the partial results in `left` with their reduction with `right`.
     pub(crate) fn accumulate(&self, left: &mut [u8], right: &[u8], is_right_partial: bool) {
-        self.fold_slices((left, true), true, (right, is_right_partial));
+        self.reduce_slices((left, true), true, (right, is_right_partial));
     }
 
     /// Turns partial results into a user's elements, which scales a mean and rounds a half type.
     pub(crate) fn finish(&self, partial: &[u8], into: &mut [u8]) {
-        self.fold_slices((into, false), false, (partial, true));
+        self.reduce_slices((into, false), false, (partial, true));
     }
 
     /// Each slice comes with whether it holds partial results.
-    fn fold_slices(&self, into: (&mut [u8], bool), is_into_left: bool, right: (&[u8], bool)) {
+    fn reduce_slices(&self, into: (&mut [u8], bool), is_into_left: bool, right: (&[u8], bool)) {
         let width = |is_partial| if is_partial { self.partial_size() } else { self.raw_size() };
         let count = right.0.len() / width(right.1);
         assert_eq!(into.0.len(), count * width(into.1));
@@ -109,13 +123,13 @@ impl Reducer<'_> {
         let operands = &operands[usize::from(!is_into_left)..];
         // SAFETY: both slices hold `count` elements of their width, and are borrowed apart. The
         // target is the left operand exactly, or none.
-        unsafe { self.fold(count, operands.len(), |index| operands[index], target) };
+        unsafe { self.reduce(count, operands.len(), |index| operands[index], target) };
     }
 }
 
 /// # Safety
-/// As for [`Reducer::fold`], and `operator` points to an `F`.
-unsafe fn fold_user<T: Pod, F: Fn(T, T) -> T>(
+/// As for [`Reducer::reduce`], and `operator` points to an `F`.
+unsafe fn reduce_user<T: Pod, F: Fn(T, T) -> T>(
     operator: *const (),
     count: usize,
     operands: usize,
@@ -124,10 +138,15 @@ unsafe fn fold_user<T: Pod, F: Fn(T, T) -> T>(
 ) {
     // SAFETY: the caller's promise.
     let operator = unsafe { &*operator.cast::<F>() };
+    // Two operands are by far the usual case, and this way their loop can be vectorized.
+    let pair = (operands == 2).then(|| [operand(0), operand(1)]);
     for index in 0..count {
         // SAFETY: `index` is in range, and any bytes are a valid `T`.
-        let leaf = |which| unsafe { operand(which).ptr.cast::<T>().add(index).read_unaligned() };
-        let value = tree(0, operands, &leaf, operator);
+        let read = |from: Operand| unsafe { from.ptr.cast::<T>().add(index).read_unaligned() };
+        let value = match pair {
+            Some([left, right]) => operator(read(left), read(right)),
+            None => tree(0, operands, &|which| read(operand(which)), operator),
+        };
         for place in [target.ptr, target.copy].into_iter().filter(|place| !place.is_null()) {
             // SAFETY: `index` is in range, and this element of every operand has been read.
             unsafe { place.cast::<T>().add(index).write_unaligned(value) };

@@ -1,22 +1,16 @@
-//! This process as a member of a job: how it joins, whom it knows, and how it leaves.
+//! The state of a process and of its communicators, and their life: joining, failing, shrinking, leaving.
+//!
+//! This is the layer that puts the ones below together. A process has one [`ProcessState`] for each
+//! world that it has joined, and one [`CommState`] for each communicator.
 
-mod addresses;
+pub(crate) mod availability;
 mod comm;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod join;
+mod events;
+pub(crate) mod join;
 mod membership;
-mod mlx_ring;
 mod process;
-mod record;
-mod spawn;
 
-use crate::types::{ExitReason, Group, Member};
-pub use comm::Status;
-pub(crate) use comm::{CommState, Wanted, describe_recent_calls};
-pub(crate) use join::{alone, join};
-pub(crate) use membership::MembershipGuard;
+pub(crate) use comm::CommState;
+pub(crate) use membership::Membership;
 pub use membership::leave_all;
-pub(crate) use mlx_ring::join_mlx_ring;
 pub(crate) use process::ProcessState;
-pub(crate) use spawn::{Reply, SpawnInfo};

@@ -1,13 +1,14 @@
 //! A region of memory that several processes map, or a process and a device.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
-/// Hands out pointers and atomics only: who may touch which bytes is its user's protocol.
+/// Gives only raw pointers and atomics, because the protocol of its user decides who may touch what.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
@@ -42,6 +43,17 @@ impl Mapping {
         // SAFETY: the kernel picks a free address, so no existing memory is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
         Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    /// Takes away this process's right to write outside `writable`, whose ends are on page boundaries.
+    pub(crate) fn protect_outside(self, writable: Range<usize>) -> io::Result<Self> {
+        for (offset, len) in [(0, writable.start), (writable.end, self.len - writable.end)] {
+            if len > 0 {
+                // SAFETY: the range is mapped, and owning `self` means that nothing borrows it.
+                unsafe { mm::mprotect(self.at(offset, len).cast(), len, MprotectFlags::READ)? };
+            }
+        }
+        Ok(self)
     }
 
     /// The address of `len` bytes at `offset`. Panics if they are not all mapped.

@@ -1,4 +1,5 @@
-//! What a rank says about the call it is making, so that peers can check that they make the same.
+//! Describes a call. A collective's *fingerprint* holds all that its ranks must agree on, and travels
+//! with its data, so that ranks which make different calls get an error and not a wrong result.
 
 use std::fmt;
 use std::panic::Location;
@@ -107,7 +108,7 @@ impl From<Dtype> for ElementType {
 pub(crate) struct Fingerprint {
     /// A number of elements, or a digest of per-rank counts.
     count: u64,
-    /// Or a number of logical shards.
+    /// The root, or a number of logical shards.
     root: u32,
     element_size: u32,
     /// The low half of the call's number on its communicator.
@@ -133,6 +134,11 @@ impl Fingerprint {
     }
 
     #[inline]
+    pub(crate) fn of<T: 'static>(kind: Kind) -> Self {
+        Self::new(kind).element(ElementType::of::<T>())
+    }
+
+    #[inline]
     pub(crate) fn element(self, element: ElementType) -> Self {
         Self { element_code: element.code, element_size: element.size as u32, ..self }
     }
@@ -142,13 +148,14 @@ impl Fingerprint {
         Self { count: count as u64, flags: self.flags | HAS_COUNT, ..self }
     }
 
-    /// For arguments that are too long to send whole.
+    /// Stands for arguments that are too long to send whole, such as a count for each rank.
     pub(crate) fn digest(self, arguments: &[u8]) -> Self {
         Self { count: crate::util::digest(arguments), flags: self.flags | HAS_DIGEST, ..self }
     }
 
     #[inline]
-    pub(crate) fn root(self, root: usize) -> Self {
+    pub(crate) fn root(self, root: impl Into<Option<usize>>) -> Self {
+        let Some(root) = root.into() else { return self };
         Self { root: u32::try_from(root).unwrap_or(u32::MAX), flags: self.flags | HAS_ROOT, ..self }
     }
 
@@ -163,7 +170,7 @@ impl Fingerprint {
         Self { op: op.map_or(USER_OP, |op| op as u8), flags: self.flags | order, ..self }
     }
 
-    /// The same call, turned down for its arguments, so that it matches no call that went ahead.
+    /// Marks a call that was refused for its arguments, so that it matches no call that went ahead.
     pub(crate) fn refused(self) -> Self {
         Self { flags: self.flags | REFUSED, ..self }
     }
@@ -228,7 +235,7 @@ impl Call {
         Self { fingerprint: Fingerprint::new(kind), seq: 0, site }
     }
 
-    pub(crate) fn place(&self) -> String {
+    pub(crate) fn location(&self) -> String {
         format!("{}:{}", self.site.file(), self.site.line())
     }
 }
@@ -237,8 +244,8 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.seq {
-            0 => write!(f, "{} at {}", self.fingerprint.name(), self.place()),
-            seq => write!(f, "{} #{seq} at {}", self.fingerprint.name(), self.place()),
+            0 => write!(f, "{} at {}", self.fingerprint.name(), self.location()),
+            seq => write!(f, "{} #{seq} at {}", self.fingerprint.name(), self.location()),
         }
     }
 }

@@ -1,36 +1,39 @@
-//! Why a communicator failed, in the form that travels to its other ranks.
+//! Why a communicator failed, in the form that is gossiped to its other ranks.
+//!
+//! An [`ErrorKind`] is worded for one rank: a mismatch, for one, says which call is "ours". So ranks
+//! exchange a [`Cause`], and each turns it into an error of its own.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::types::{Call, ErrorKind, ExitReason, Fingerprint, Group, Party, ProcessId};
+use super::{Call, ErrorKind, ExitReason, Fingerprint, Group, Party, ProcessId};
 
-/// Ranks are those of the communicator.
+/// Ranks are those of the communicator that failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Cause {
-    /// A call needed this rank.
-    Departed(usize, ExitReason),
+    /// A call needed this rank, which had exited or closed the communicator.
+    Exited(usize, ExitReason),
+    /// This rank could not go on, for the given reason.
     Failed(usize, String),
-    /// This process will not form the communicator, since the call that was to make it failed there.
+    /// This process will never form the communicator, because the split that makes it failed there.
     Withdrew(ProcessId, String),
     Mismatch(Box<[CallDescription; 2]>),
-    Timeout {
-        missing: Vec<usize>,
-        after: Duration,
-    },
+    /// The ranks that had not made the call, and the limit that passed.
+    Timeout(Vec<usize>, Duration),
 }
 
-/// What one of two disagreeing ranks did.
+/// What one of two disagreeing ranks did, in words.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CallDescription {
     pub rank: usize,
     pub action: String,
     pub location: Option<String>,
-    /// The call, where a third rank can tell by it which side it is on.
+    /// A collective's number and fingerprint, by which a third rank finds which side it is on.
     pub call: Option<(u64, Fingerprint)>,
 }
 
+/// Which collective a rank is in, for other ranks to compare with their own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CallReport {
     pub rank: usize,
@@ -41,68 +44,63 @@ pub(crate) struct CallReport {
 
 impl CallReport {
     pub(crate) fn new(rank: usize, call: &Call) -> Self {
-        Self { rank, seq: call.seq, fingerprint: call.fingerprint, location: Some(call.place()) }
+        Self { rank, seq: call.seq, fingerprint: call.fingerprint, location: Some(call.location()) }
     }
 }
 
 impl Cause {
+    /// The mismatch between two ranks' collectives.
     pub(crate) fn mismatch(reports: [CallReport; 2]) -> Self {
         let are_in_step = reports[0].fingerprint.seq == reports[1].fingerprint.seq;
         Self::Mismatch(Box::new(reports.map(|CallReport { rank, seq, fingerprint, location }| {
             let number = if are_in_step { String::new() } else { format!(" as its call #{seq}") };
-            CallDescription {
-                rank,
-                action: format!("called {fingerprint}{number}"),
-                location,
-                call: Some((seq, fingerprint)),
-            }
+            let action = format!("called {fingerprint}{number}");
+            CallDescription { rank, action, location, call: Some((seq, fingerprint)) }
         })))
     }
 
-    /// Whether it is about a collective that a rank which has entered so many is yet to make.
-    pub(crate) fn is_ahead_of(&self, entered: u64) -> bool {
-        let Self::Mismatch(claims) = self else { return false };
-        claims.iter().filter_map(|claim| claim.call).any(|(seq, _)| seq > entered)
+    /// A mismatch that only its two ranks take part in. Each side is a rank, an action and a location.
+    pub(crate) fn pairwise(sides: [(usize, String, Option<String>); 2]) -> Self {
+        let describe =
+            |(rank, action, location)| CallDescription { rank, action, location, call: None };
+        Self::Mismatch(Box::new(sides.map(describe)))
     }
 
-    /// Words it for this rank. `own_call` finds the call that this rank made with a given number.
+    /// Whether it is about a later collective than the first `entered`.
+    pub(crate) fn is_ahead_of(&self, entered: u64) -> bool {
+        let Self::Mismatch(sides) = self else { return false };
+        sides.iter().filter_map(|side| side.call).any(|(seq, _)| seq > entered)
+    }
+
+    /// The error for this rank. `own_call` finds the collective that this rank made with a number.
     pub(crate) fn explain(
         &self,
         group: &Group,
         own_call: impl Fn(u64) -> Option<Call>,
     ) -> ErrorKind {
+        let failed = |rank, reason: &str| ErrorKind::PeerFailed {
+            peer: group.peer(rank),
+            reason: reason.into(),
+        };
         match self {
-            Self::Departed(rank, how) => how.blame(group.peer(*rank)),
-            Self::Failed(rank, reason) => {
-                ErrorKind::PeerFailed { peer: group.peer(*rank), reason: reason.clone() }
-            }
-            Self::Withdrew(process, reason) => {
-                let rank = group.members.iter().position(|member| member.id == *process);
-                ErrorKind::PeerFailed {
-                    peer: group.peer(rank.unwrap_or(usize::MAX)),
-                    reason: reason.clone(),
-                }
-            }
-            Self::Timeout { missing, after } => ErrorKind::Timeout {
+            Self::Exited(rank, reason) => reason.blame(group.peer(*rank)),
+            Self::Failed(rank, reason) => failed(*rank, reason),
+            Self::Withdrew(id, reason) => failed(group.rank_of(*id).unwrap_or(usize::MAX), reason),
+            Self::Timeout(missing, after) => ErrorKind::Timeout {
                 missing: missing.iter().map(|&rank| group.peer(rank)).collect(),
                 after: *after,
             },
-            Self::Mismatch(claims) => {
-                let is_like_ours = |claim: &CallDescription| {
-                    claim.rank == group.rank
-                        || claim.call.is_some_and(|(seq, theirs)| {
-                            own_call(seq).is_some_and(|call| call.fingerprint == theirs)
-                        })
-                };
-                let [first, second] = &**claims;
-                let (ours, theirs) =
-                    if is_like_ours(second) { (second, first) } else { (first, second) };
-                let party = |claim: &CallDescription| Party {
-                    peer: group.peer(claim.rank),
-                    action: claim.action.clone(),
-                    location: claim.location.clone(),
-                };
-                ErrorKind::Mismatch { theirs: party(theirs).into(), ours: party(ours).into() }
+            Self::Mismatch(sides) => {
+                let [first, second] = &**sides;
+                let is_like_ours =
+                    |(seq, theirs)| own_call(seq).is_some_and(|call| call.fingerprint == theirs);
+                let is_second = second.rank == group.rank || second.call.is_some_and(is_like_ours);
+                let sides = if is_second { [second, first] } else { [first, second] };
+                let [ours, theirs] = sides.map(|side| {
+                    let CallDescription { rank, action, location, .. } = side.clone();
+                    Box::new(Party { peer: group.peer(rank), action, location })
+                });
+                ErrorKind::Mismatch { theirs, ours }
             }
         }
     }

@@ -17,7 +17,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     /// The rank that noticed, and its communicator's size.
-    witness: Option<(usize, usize)>,
+    reporter: Option<(usize, usize)>,
     call: Option<Call>,
     /// Why the cause may not be the whole truth.
     caveat: Option<&'static str>,
@@ -27,7 +27,7 @@ struct Details {
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A process ended without saying goodbye.
+    /// A process ended without shutting down gracefully.
     #[error(
         "{peer} died: it was killed, or crashed; see its output, and its host's log for an out-of-memory kill"
     )]
@@ -107,7 +107,8 @@ pub enum ErrorKind {
         "the other ranks gave this one up while it was silent; if it was paused on purpose, raise DIST_PEER_TIMEOUT"
     )]
     Fenced,
-    /// The survivors of a failure went on without this rank, which is alive.
+    /// This rank is alive, but the survivors of a failure excluded it when they shrank.
+    #[doc(alias = "Excluded")]
     #[error(
         "the others shrank the communicator without this rank: it called shrink too late for \
          DIST_OP_TIMEOUT, or a link to it broke"
@@ -176,6 +177,7 @@ pub struct Peer {
 }
 
 /// What one of two disagreeing ranks did.
+#[doc(alias = "MismatchedCall")]
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Party {
@@ -190,6 +192,22 @@ pub struct Party {
 impl Peer {
     pub(crate) fn new(rank: usize, host: impl Into<Arc<str>>) -> Self {
         Self { rank, host: host.into(), is_remote: false }
+    }
+}
+
+impl Party {
+    /// A mismatch, unless `describe` says the same of each of `size` ranks as of this one, `own`.
+    pub(crate) fn agree(
+        own: usize,
+        size: usize,
+        peer: impl Fn(usize) -> Peer,
+        describe: impl Fn(usize) -> String,
+    ) -> Result<(), ErrorKind> {
+        let party =
+            |rank| Box::new(Self { peer: peer(rank), action: describe(rank), location: None });
+        let ours = party(own);
+        let other = (0..size).find(|&rank| describe(rank) != ours.action);
+        other.map_or(Ok(()), |other| Err(ErrorKind::Mismatch { theirs: party(other), ours }))
     }
 }
 
@@ -223,13 +241,14 @@ impl ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn witnessed(kind: ErrorKind, rank: usize, size: usize, call: Option<Call>) -> Self {
-        Self(Box::new(Details { kind, witness: Some((rank, size)), call, caveat: None }))
-    }
-
-    pub(crate) fn with_caveat(mut self, caveat: Option<&'static str>) -> Self {
-        self.0.caveat = caveat;
-        self
+    pub(crate) fn on_rank(
+        kind: ErrorKind,
+        rank: usize,
+        size: usize,
+        call: Option<Call>,
+        caveat: Option<&'static str>,
+    ) -> Self {
+        Self(Box::new(Details { kind, reporter: Some((rank, size)), call, caveat }))
     }
 
     /// Wraps an error of a layer that starts processes.
@@ -245,6 +264,7 @@ impl Error {
 
     /// The rank at fault, or the first of them, if the cause lies with a rank. On an
     /// intercommunicator it may be a rank of either side; [`peer`](Self::peer) says which.
+    #[doc(alias = "failed_rank")]
     pub fn culprit(&self) -> Option<usize> {
         self.0.kind.culprit()
     }
@@ -265,7 +285,7 @@ impl fmt::Display for Error {
         // The cause leads, so that the first rank that the text names is the one at fault.
         write!(f, "{}", self.0.kind)?;
         self.0.caveat.iter().try_for_each(|caveat| write!(f, " ({caveat})"))?;
-        match (self.0.witness, self.0.call) {
+        match (self.0.reporter, self.0.call) {
             (Some((rank, size)), Some(call)) => write!(f, " [{call}, on rank {rank} of {size}]"),
             (Some((rank, size)), None) => write!(f, " [on rank {rank} of {size}]"),
             (None, _) => Ok(()),
@@ -284,7 +304,7 @@ impl std::error::Error for Error {}
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self(Box::new(Details { kind, witness: None, call: None, caveat: None }))
+        Self(Box::new(Details { kind, reporter: None, call: None, caveat: None }))
     }
 }
 
@@ -338,7 +358,7 @@ fn advise(cause: &std::io::Error) -> &'static str {
     }
 }
 
-/// For a length that a peer chose, and that this process may not have room for.
+/// Allocates for a length that a peer chose, so running out of memory is an error and not an abort.
 pub(crate) fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>, ErrorKind> {
     let refusal = |()| {
         ErrorKind::system("allocate room for a peer's data", std::io::ErrorKind::OutOfMemory.into())

@@ -1,57 +1,55 @@
-//! Ordered lists of processes, which give them their ranks.
+//! A group, in MPI's sense: an ordered list of processes, in which a process's index is its rank.
+//!
+//! An intercommunicator has one group for both of its sides, parents first. "Local" then means this
+//! process's side, and "remote" the other.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Member;
-use crate::link::Route;
-use crate::runtime::ProcessState;
-use crate::types::{ContextId, Peer};
+use super::{ContextId, Member, Peer, ProcessId};
+use crate::util::IdMap;
 
-/// Processes in rank order, as one of them sees them. Every communicator is formed from one.
+/// The members of one communicator, as one of them sees them.
 pub(crate) struct Group {
-    pub process: Arc<ProcessState>,
-    pub route: Route,
+    pub context: ContextId,
+    /// This process's rank.
     pub rank: usize,
     pub members: Vec<Arc<Member>>,
-    /// In an intercommunicator, the first rank of the second side.
+    /// Set in an intercommunicator.
     pub first_side_size: Option<usize>,
+    ranks: IdMap<ProcessId, usize>,
 }
 
 impl Group {
-    pub(crate) fn new(
-        process: Arc<ProcessState>,
-        context: ContextId,
-        rank: usize,
-        members: Vec<Arc<Member>>,
-    ) -> Self {
-        Self {
-            process,
-            route: Route::new(context, members.len()),
-            rank,
-            members,
-            first_side_size: None,
-        }
+    pub(crate) fn new(context: ContextId, rank: usize, members: Vec<Arc<Member>>) -> Self {
+        let ranks = members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
+        Self { context, rank, members, first_side_size: None, ranks }
     }
 
-    /// The roster of some of these `ranks`, this one among them.
-    pub(crate) fn select(
-        &self,
-        context: ContextId,
-        ranks: impl IntoIterator<Item = usize>,
-    ) -> Self {
-        let members: Vec<_> =
-            ranks.into_iter().map(|rank| Arc::clone(&self.members[rank])).collect();
-        let rank = members.iter().position(|member| member.id == self.process.me.id).unwrap_or(0);
-        Self::new(Arc::clone(&self.process), context, rank, members)
+    /// The group of a newly joined world.
+    pub(crate) fn world(rank: usize, members: Vec<Arc<Member>>) -> Self {
+        Self::new(members[0].id.world_context(), rank, members)
     }
 
-    /// The ranks of each side. With no border, both are all of them.
+    /// The group of `ranks`, in that order. They include this process's.
+    pub(crate) fn select(&self, context: ContextId, ranks: &[usize]) -> Self {
+        let rank = ranks.iter().position(|&rank| rank == self.rank).unwrap_or(0);
+        Self::new(context, rank, ranks.iter().map(|&rank| self.members[rank].clone()).collect())
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(crate) fn rank_of(&self, process: ProcessId) -> Option<usize> {
+        self.ranks.get(&process).copied()
+    }
+
+    /// The ranks of each side. In an ordinary communicator, both sides are all the ranks.
     pub(crate) fn sides(&self) -> [Range<usize>; 2] {
-        [
-            0..self.first_side_size.unwrap_or(self.size()),
-            self.first_side_size.unwrap_or(0)..self.size(),
-        ]
+        let (first, size) = (self.first_side_size, self.size());
+        [0..first.unwrap_or(size), first.unwrap_or(0)..size]
     }
 
     pub(crate) fn local(&self) -> Range<usize> {
@@ -65,32 +63,18 @@ impl Group {
         if first.contains(&self.rank) { second } else { first }
     }
 
+    /// How errors name `rank`. The rank may have come over the network, and so be out of range.
+    pub(crate) fn peer(&self, rank: usize) -> Peer {
+        let host = self.members.get(rank).map_or("an unknown host", |member| &member.host_name);
+        let is_remote = !self.local().contains(&rank) && rank < self.size();
+        let side = if is_remote { self.remote() } else { self.local() };
+        let first = if side.contains(&rank) { side.start } else { 0 };
+        Peer { rank: rank - first, host: host.into(), is_remote }
+    }
+
     /// The reverse of [`peer`](Self::peer).
     pub(crate) fn member(&self, peer: &Peer) -> Option<&Member> {
         let mut side = if peer.is_remote { self.remote() } else { self.local() };
         side.nth(peer.rank).map(|rank| &*self.members[rank])
-    }
-
-    pub(crate) fn context(&self) -> ContextId {
-        self.route.context
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.members.len()
-    }
-
-    /// `rank` may come from a peer, and so be out of range.
-    pub(crate) fn peer(&self, rank: usize) -> Peer {
-        let host = self
-            .members
-            .get(rank)
-            .map_or_else(|| "an unknown host".into(), |member| member.host_name.clone());
-        match (self.local(), self.remote()) {
-            (local, _) if local.contains(&rank) => Peer::new(rank - local.start, host),
-            (_, remote) if remote.contains(&rank) => {
-                Peer { rank: rank - remote.start, host, is_remote: true }
-            }
-            _ => Peer::new(rank, host),
-        }
     }
 }

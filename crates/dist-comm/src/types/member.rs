@@ -1,4 +1,4 @@
-//! The processes of a job, and how each stops being one.
+//! What every process of a job knows about each of the others, and how one stops being a member.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -6,17 +6,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::types::{ErrorKind, Peer, ProcessId};
-
-/// What the names of our local sockets begin with. A process's pid and id follow.
-pub(crate) const SOCKET_PREFIX: &str = "distworld";
+use super::{ErrorKind, Peer, ProcessId};
 
 /// A process of the job, this one included.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub id: ProcessId,
     pub pid: u32,
-    /// The first process of the world that it joined, and its own rank there.
+    /// The id of rank 0 of the world that it joined. A job has several worlds after a spawn.
     pub world: ProcessId,
     pub world_rank: usize,
     pub host_name: Arc<str>,
@@ -24,29 +21,65 @@ pub(crate) struct Member {
     pub host: u64,
     /// Whether it shares memory with the other processes of its host.
     pub shares_memory: bool,
-    /// Whether it competes for its cores with more ranks than there are cores.
+    /// Whether more ranks compete for its cores than there are cores, so that spinning only hurts.
     pub is_oversubscribed: bool,
-    /// To whom it has an RDMA port.
     pub connectivity: Connectivity,
-    /// Where it listens, the likeliest first.
+    /// Where it listens, the likeliest first. Empty if it has no control thread.
     pub addresses: Vec<SocketAddr>,
+    /// Set by the control thread when it learns that the process is gone.
     #[serde(skip)]
     pub exit_reason: OnceLock<ExitReason>,
 }
 
-/// How a process stopped being part of the job.
+/// How a process stopped being a member of the job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ExitReason {
+    /// It shut down gracefully.
     Left,
-    /// Nothing listens at its address, and nobody saw it go. It may well have left in good order.
-    Vanished(String),
+    /// Its address refuses connections, and nobody saw how it ended. It may have left gracefully.
+    Refused(String),
     Died,
     Panicked,
+    /// It sent no heartbeat for this long.
     Silent(Duration),
     Unreachable(String),
 }
 
+/// Which processes one can reach over RDMA.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Connectivity {
+    #[default]
+    Nobody,
+    /// It is on a switched fabric.
+    Everyone,
+    /// It has direct cables to these peers.
+    Cabled { peers: Vec<ProcessId>, prefers_ring: bool },
+}
+
+/// The two local (Unix-domain) sockets of a process.
+#[derive(Clone, Copy)]
+pub(crate) enum LocalSocket {
+    /// Takes connections from the processes of its host.
+    Listener,
+    /// Takes the datagrams that wake its sleeping threads.
+    Doorbell,
+}
+
+impl LocalSocket {
+    /// What the socket's name begins and ends with. The process's id stands between the two.
+    pub(crate) fn affixes(self, pid: u32) -> (String, &'static str) {
+        (format!("distworld.{pid}."), [".door", ".bell"][self as usize])
+    }
+
+    pub(crate) fn name(self, pid: u32, id: ProcessId) -> String {
+        let (prefix, suffix) = self.affixes(pid);
+        format!("{prefix}{:016x}{suffix}", id.0)
+    }
+}
+
 impl Member {
+    /// Whether it has left the job in any way, or has been given up for lost.
+    #[inline]
     pub(crate) fn has_exited(&self) -> bool {
         self.exit_reason.get().is_some()
     }
@@ -55,67 +88,32 @@ impl Member {
         self.shares_memory && other.shares_memory && self.host == other.host
     }
 
-    pub(crate) fn listener_name(&self) -> String {
-        listener_name(self.pid, self.id)
+    pub(crate) fn socket_name(&self, socket: LocalSocket) -> String {
+        socket.name(self.pid, self.id)
     }
-
-    pub(crate) fn doorbell_name(&self) -> String {
-        doorbell_name(self.pid, self.id)
-    }
-}
-
-/// The local socket on which a process takes connections.
-pub(crate) fn listener_name(pid: u32, id: ProcessId) -> String {
-    format!("{SOCKET_PREFIX}.{pid}.{:016x}.door", id.0)
-}
-
-pub(crate) fn doorbell_name(pid: u32, id: ProcessId) -> String {
-    format!("{SOCKET_PREFIX}.{pid}.{:016x}.bell", id.0)
 }
 
 impl ExitReason {
-    /// Whether it fails every communicator of the process, rather than the calls that need it.
+    /// Whether it fails every communicator that has the process, and not only the calls that need it.
     pub(crate) fn is_fatal(&self) -> bool {
-        !matches!(self, Self::Left | Self::Vanished(_))
+        !matches!(self, Self::Left | Self::Refused(_))
     }
 
-    /// Whether the process may yet be running.
+    /// Whether the process may still be running.
     pub(crate) fn is_unconfirmed(&self) -> bool {
         matches!(self, Self::Silent(_) | Self::Unreachable(_))
     }
 
+    /// The error of a call that needed `peer`, which exited for this reason.
     pub(crate) fn blame(&self, peer: Peer) -> ErrorKind {
         match self.clone() {
             Self::Left => ErrorKind::PeerLeft { peer },
             Self::Died => ErrorKind::PeerDied { peer },
             Self::Panicked => ErrorKind::PeerPanicked { peer },
             Self::Silent(silence) => ErrorKind::PeerSilent { peer, silence },
-            Self::Vanished(reason) | Self::Unreachable(reason) => {
+            Self::Refused(reason) | Self::Unreachable(reason) => {
                 ErrorKind::PeerUnreachable { peer, reason }
             }
-        }
-    }
-}
-
-/// To whom a process has an RDMA port.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Connectivity {
-    #[default]
-    Nobody,
-    /// It is on a switched fabric.
-    Everyone,
-    Cabled {
-        peers: Vec<ProcessId>,
-        prefers_ring: bool,
-    },
-}
-
-impl Connectivity {
-    pub(crate) fn includes(&self, peer: &Member) -> bool {
-        match self {
-            Self::Nobody => false,
-            Self::Everyone => true,
-            Self::Cabled { peers, .. } => peers.contains(&peer.id),
         }
     }
 }

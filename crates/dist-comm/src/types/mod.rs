@@ -1,4 +1,4 @@
-//! The plain data that every layer speaks in: ids, members and groups, calls, errors and options.
+//! The plain data that all layers share: ids, members and groups, calls, errors and options.
 //!
 //! Nothing here owns a socket, a thread or a lock.
 
@@ -8,6 +8,7 @@ mod error;
 mod group;
 mod id;
 mod member;
+mod message;
 mod options;
 
 pub(crate) use call::{Call, ElementType, Fingerprint, Kind, Site};
@@ -16,8 +17,8 @@ pub(crate) use error::zeroed_vec;
 pub use error::{Error, ErrorKind, Party, Peer, Result};
 pub(crate) use group::Group;
 pub(crate) use id::{ContextId, Derived, ProcessId};
-pub(crate) use member::{
-    Connectivity, ExitReason, Member, SOCKET_PREFIX, doorbell_name, listener_name,
-};
+pub(crate) use member::{Connectivity, ExitReason, LocalSocket, Member};
+pub(crate) use message::RecvSpec;
+pub use message::Status;
 pub(crate) use options::LONGEST_TIMEOUT;
 pub use options::{Fault, Options};

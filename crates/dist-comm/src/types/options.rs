@@ -15,7 +15,7 @@ pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600
 pub enum Fault {
     /// The call goes ahead.
     None,
-    /// The rank drops its connections without a goodbye, as a killed process would, and the call fails.
+    /// The rank drops its connections with no graceful shutdown, as a killed process would, and the call fails.
     Die,
 }
 
@@ -34,7 +34,7 @@ pub struct Options {
     pub(crate) rdma_devices: Vec<RdmaPort>,
     pub(crate) cabling: Option<Cabling>,
     pub(crate) job_id: String,
-    pub(crate) override_host_id: u64,
+    pub(crate) host_id_override: u64,
     pub(crate) on_call: Option<Hook<u64, Fault>>,
     pub(crate) on_failure: Option<Hook<usize, ()>>,
 }
@@ -51,7 +51,7 @@ impl Default for Options {
             rdma_devices: Vec::new(),
             cabling: None,
             job_id: String::new(),
-            override_host_id: 0,
+            host_id_override: 0,
             on_call: None,
             on_failure: None,
         }
@@ -101,6 +101,7 @@ impl Options {
     }
 
     /// Which RDMA ports are cabled to which ranks. With this, [`Backend::Any`] uses RDMA too.
+    #[doc(alias = "rdma_topology")]
     pub fn cabling(self, cabling: Cabling) -> Self {
         Self { cabling: Some(cabling), ..self }
     }
@@ -113,7 +114,7 @@ impl Options {
     /// For tests: ranks that give different numbers act as if on different hosts, and use TCP.
     #[doc(hidden)]
     pub fn override_host_id(self, host: usize) -> Self {
-        Self { override_host_id: host as u64, ..self }
+        Self { host_id_override: host as u64, ..self }
     }
 
     /// For tests: runs at the start of each call that this rank makes, with the number made before.

@@ -1,4 +1,4 @@
-//! A map that forgets its oldest entries, for what peers can make this process remember.
+//! A map that forgets its oldest entries, so that peers cannot make this process remember without limit.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -7,6 +7,12 @@ pub(crate) struct BoundedMap<K, V> {
     capacity: usize,
     order: VecDeque<K>,
     entries: HashMap<K, V>,
+}
+
+impl<K: Copy + Eq + Hash, V> Default for BoundedMap<K, V> {
+    fn default() -> Self {
+        Self::new(4096)
+    }
 }
 
 impl<K: Copy + Eq + Hash, V> BoundedMap<K, V> {
@@ -29,7 +35,7 @@ impl<K: Copy + Eq + Hash, V> BoundedMap<K, V> {
         true
     }
 
-    pub(crate) fn make_room(&mut self, capacity: usize) {
+    pub(crate) fn grow_to(&mut self, capacity: usize) {
         self.capacity = self.capacity.max(capacity);
     }
 

@@ -3,7 +3,7 @@
 mod bounded_map;
 mod hash;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bounded_map::BoundedMap;
@@ -18,5 +18,10 @@ pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Tells the user on stderr, in one write. Unlike `eprintln!`, it never panics on a closed stream.
 pub(crate) fn notify(text: std::fmt::Arguments<'_>) {
-    let _ = std::io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
+}
+
+/// Whether a nonblocking system call should just be tried again later.
+pub(crate) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }

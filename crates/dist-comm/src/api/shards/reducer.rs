@@ -4,17 +4,16 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::api::caller::fingerprint_of;
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
 use crate::reduce::{Order, Plain, Writable, bytes_of};
-use crate::types::{ErrorKind, Kind, Result};
+use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
 /// the same bits on any number of ranks.
 ///
-/// It folds this rank's shards as they come, in at most `2 log2(shards) + 1` buffers, and only those
+/// It reduces this rank's shards as they come, in at most `2 log2(shards) + 1` buffers, and only those
 /// partial results travel. It serves any number of reductions, one after another.
 ///
 /// ```
@@ -35,8 +34,8 @@ pub struct ShardReducer<T, O = crate::Op> {
     op: O,
     /// The number of elements in each value of this reduction, once there is one.
     len: Option<usize>,
-    /// The subtrees that are folded so far, from left to right.
-    folded: Vec<(Range<usize>, Vec<u8>)>,
+    /// The subtrees that are reduced so far, from left to right.
+    partials: Vec<(Range<usize>, Vec<u8>)>,
     spare: Vec<Vec<u8>>,
     element: PhantomData<fn(T)>,
 }
@@ -49,16 +48,9 @@ impl Communicator {
         shards: Shards,
         op: O,
     ) -> ShardReducer<T, O> {
-        let (communicator, element) = (self.clone(), PhantomData);
-        ShardReducer {
-            communicator,
-            shards,
-            op,
-            len: None,
-            folded: Vec::new(),
-            spare: Vec::new(),
-            element,
-        }
+        let (communicator, (len, partials, spare, element)) =
+            (self.with_order(Order::Tree), Default::default());
+        ShardReducer { communicator, shards, op, len, partials, spare, element }
     }
 }
 
@@ -74,7 +66,7 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     /// If every shard has its value, or this one has another length than the first.
     pub fn add(&mut self, value: &[T]) -> Result<()> {
         let (own, shard) = (self.shards(), self.next_shard());
-        let reducer = self.op.resolve(Order::Tree, self.shards.count()).reducer;
+        let reducer = self.op.resolve(self.communicator.caller(), self.shards.count()).reducer;
         let reducer = if shard == own.end {
             Err(format!("this rank's shards, {own:?}, have all been added"))
         } else {
@@ -86,21 +78,21 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
         // The subtrees that are whole now begin as before, and the last ends with this shard.
         let whole: Vec<_> = subtrees(self.shards.count(), own.start..shard + 1).collect();
         let value = bytes_of(value);
-        if whole.len() > self.folded.len() {
+        if whole.len() > self.partials.len() {
             let mut buffer = self.spare.pop().unwrap_or_default();
             buffer.resize(value.len() / reducer.raw_size() * reducer.partial_size(), 0);
             reducer.widen(value, false, &mut buffer);
-            self.folded.push((shard..shard + 1, buffer));
+            self.partials.push((shard..shard + 1, buffer));
             return Ok(());
         }
-        let (mut leaves, mut right) = self.folded.pop().expect("at least one subtree is whole");
+        let (mut leaves, mut right) = self.partials.pop().expect("at least one subtree is whole");
         reducer.accumulate(&mut right, value, false);
-        for (left_leaves, mut left) in self.folded.drain(whole.len() - 1..).rev() {
+        for (left_leaves, mut left) in self.partials.drain(whole.len() - 1..).rev() {
             reducer.accumulate(&mut left, &right, true);
             self.spare.push(std::mem::replace(&mut right, left));
             leaves = left_leaves;
         }
-        self.folded.push((leaves.start..shard + 1, right));
+        self.partials.push((leaves.start..shard + 1, right));
         Ok(())
     }
 
@@ -109,20 +101,21 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     #[track_caller]
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
-        let Resolved { op, reducer } = self.op.resolve(Order::Tree, count);
+        let Resolved { op, reducer } = self.op.resolve(world.caller(), count);
         let fingerprint =
-            fingerprint_of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
+            Fingerprint::of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
         let reducer = match self.next_shard() {
             shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
             _ => self.check_len("output", output.len()).and(reducer),
         };
-        let buffers: Vec<_> = self.folded.iter().map(|(_, buffer)| &buffer[..]).collect();
+        let buffers: Vec<_> = self.partials.iter().map(|(_, buffer)| &buffer[..]).collect();
         let mut output = Writable::new(output);
         let (output, size) = (output.bytes(), world.size());
         let is_a_subtree_each = count.is_multiple_of(size) && (count / size).is_power_of_two();
         let work = reducer.map(|reducer| {
             if is_a_subtree_each && size > 1 && reducer.partial_size() == reducer.raw_size() {
-                // The rest of the tree is that over the ranks.
+                // Each rank holds one whole subtree of equal size, so the rest of the tree is the tree over
+                // the ranks, which an ordinary all-reduce follows.
                 output.copy_from_slice(buffers[0]);
                 return Collective::Reduce { data: output, reducer, root: None };
             }
@@ -130,14 +123,14 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
             let values = Values { buffers: &buffers, are_partial: true };
             Collective::Compound(Box::new(Compound::Subtrees { forest, values, output, reducer }))
         });
-        let result = world.block_on(world.caller().perform(fingerprint.op(op, Order::Tree), work));
+        let result = world.block_on(world.caller().run(fingerprint.op(op, Order::Tree), work));
         self.len = None;
-        self.spare.extend(self.folded.drain(..).map(|(_, buffer)| buffer));
+        self.spare.extend(self.partials.drain(..).map(|(_, buffer)| buffer));
         result
     }
 
     fn next_shard(&self) -> usize {
-        self.folded.last().map_or(self.shards().start, |(leaves, _)| leaves.end)
+        self.partials.last().map_or(self.shards().start, |(leaves, _)| leaves.end)
     }
 
     fn check_len(&self, name: &str, len: usize) -> Result<(), String> {

@@ -13,9 +13,10 @@ use dist_env::Endpoint;
 use dist_rdzv::dial::{self, Backoff};
 
 use super::layout::{Place, Side};
-use super::sockets::{Sockets, is_store_client, is_transient};
+use super::sockets::{Sockets, is_store_client};
 use super::{Ring, State};
-use crate::types::{ErrorKind, Peer};
+use crate::types::{ErrorKind, Options, Peer};
+use crate::util::is_transient;
 
 /// How long one attempt to connect gets before the listeners are looked at again.
 const ATTEMPT: Duration = Duration::from_secs(3);
@@ -25,6 +26,7 @@ impl Ring {
     pub(crate) fn connect(
         hosts: &[Vec<Endpoint>],
         rank: usize,
+        options: &Options,
         deadline: Instant,
     ) -> Result<Self, ErrorKind> {
         check_hosts(hosts).map_err(ErrorKind::InvalidArgument)?;
@@ -36,7 +38,7 @@ impl Ring {
         let mut backoff = Backoff::new();
         loop {
             let refusal = targets[right.len()..].iter().find_map(|target| {
-                let dialled = call(target, deadline).map(|stream| right.push(stream));
+                let dialled = dial_once(target, deadline).map(|stream| right.push(stream));
                 dialled
                     .err()
                     .map(|cause| format!("nothing took a connection at {target} ({cause})"))
@@ -69,8 +71,9 @@ impl Ring {
         }
         let sockets = Sockets::new(left.into_iter().flatten().collect(), right)
             .map_err(|cause| ErrorKind::system("set up a connection", cause))?;
-        let state = State { sockets: Some(sockets), queue: Default::default(), tickets: 0 };
-        Ok(Self { place, state: Mutex::new(state) })
+        let state = State { sockets: Some(sockets), ..State::default() };
+        let Options { op_timeout, peer_timeout, .. } = *options;
+        Ok(Self { place, op_timeout, peer_timeout, state: Mutex::new(state) })
     }
 }
 
@@ -82,7 +85,7 @@ pub(super) fn other_backend() -> ErrorKind {
     )))
 }
 
-/// Nothing on the wire would show either of these faults.
+/// Unequal numbers of addresses, or one that is listed twice, would only show as a hang or as wrong data.
 fn check_hosts(hosts: &[Vec<Endpoint>]) -> Result<(), String> {
     let mut owners = HashMap::new();
     for (rank, row) in hosts.iter().enumerate() {
@@ -123,7 +126,7 @@ fn listen(own: &Endpoint, deadline: Instant) -> Result<TcpListener, ErrorKind> {
     })
 }
 
-fn call(target: &Endpoint, deadline: Instant) -> io::Result<TcpStream> {
+fn dial_once(target: &Endpoint, deadline: Instant) -> io::Result<TcpStream> {
     // Even the last attempt gets a fair time, so that its error says what is at the address.
     let now = Instant::now();
     let limit = deadline.clamp(now + ATTEMPT / 6, now + ATTEMPT);

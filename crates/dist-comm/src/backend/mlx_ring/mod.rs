@@ -1,9 +1,9 @@
-//! The wire of MLX's ring backend, byte for byte, so that Rust and Python ranks share one ring.
+//! The wire protocol of MLX's ring backend, byte for byte, so that Rust and Python ranks share one ring.
 //!
-//! That wire is bare payload on TCP connections to the two neighbours: no handshake, frame, tag or
-//! heartbeat. So a process on it has no links, engine or control thread, and its one communicator
-//! hands every call to `calls`. Invariant: after a failure every socket is closed, since the
-//! streams can never be brought back in step, and closing is all that tells the neighbours.
+//! That protocol is bare payload on TCP connections to the two neighbours: no handshake, frame, tag or
+//! heartbeat. So a process in a ring has no links and no control thread, and only one communicator.
+//! After a failure every socket is closed, because the streams can never be brought back in step, and
+//! closing them is the only way to tell the neighbours.
 
 mod calls;
 mod connect;
@@ -14,76 +14,85 @@ mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
+use std::time::Duration;
 
-pub(crate) use operators::stand_in;
-
-use crate::progress::{Interest, activity};
-use crate::util::lock;
+pub(super) use calls::unsupported;
 use layout::Place;
+pub(super) use operators::comparison;
 use sockets::{Sockets, Streams};
 
-/// What every error that names a rank must add.
-pub(crate) const CAVEAT: &str = "mlx-ring has no heartbeat and sees only its two neighbours, so that \
+use crate::progress::{Interest, Reactor, activity};
+use crate::util::lock;
+
+pub(super) const CAVEAT: &str = "mlx-ring has no heartbeat and sees only its two neighbours, so that \
                                  rank may just be busy, or may itself be held up by another";
 
 /// This process's part of a ring.
 pub(crate) struct Ring {
     place: Place,
+    op_timeout: Option<Duration>,
+    peer_timeout: Duration,
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     /// Gone once the ring is closed.
     sockets: Option<Sockets>,
     /// The unfinished calls in the order in which they were made, with the streams that each needs.
-    queue: VecDeque<(u64, Streams)>,
-    tickets: u64,
+    /// Bytes carry no tag, so calls that share a stream must run in that order.
+    queue: VecDeque<(CallId, Streams)>,
+    messages: u64,
 }
 
-/// A call's place in the queue. Bytes carry no tag, so calls that share a stream run in order.
-struct Turn<'a> {
+#[derive(Clone, Copy, PartialEq)]
+enum CallId {
+    Collective(u64),
+    Message(u64),
+}
+
+/// A call that is in the ring's queue. Dropping it lets the next go ahead.
+struct Queued<'a> {
     ring: &'a Ring,
-    ticket: u64,
+    id: CallId,
     streams: Streams,
 }
 
 impl Ring {
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         lock(&self.state).sockets = None;
     }
 
-    /// What a sleeping thread must watch, for the calls of every thread.
-    pub(crate) fn interests(&self) -> Vec<Interest> {
+    fn queue_message(&self, streams: Streams) -> Queued<'_> {
+        let mut state = lock(&self.state);
+        state.messages += 1;
+        let id = CallId::Message(state.messages);
+        state.queue.push_back((id, streams));
+        Queued { ring: self, id, streams }
+    }
+}
+
+impl Reactor for Ring {
+    /// Nothing can move but in a call, so this only says what the calls of all threads wait for.
+    fn progress_all(&self, _: bool) -> Vec<Interest> {
         lock(&self.state).sockets.iter().flat_map(Sockets::interests).collect()
     }
-
-    fn queue(&self, streams: Streams) -> Turn<'_> {
-        let mut state = lock(&self.state);
-        state.tickets += 1;
-        let ticket = state.tickets;
-        state.queue.push_back((ticket, streams));
-        Turn { ring: self, ticket, streams }
-    }
 }
 
-impl Turn<'_> {
+impl Queued<'_> {
     /// Runs `work` on the sockets, unless they are closed or an earlier call still needs them.
     fn with_sockets<T>(&self, work: impl FnOnce(&mut Sockets) -> T) -> Option<T> {
-        let mut state = lock(&self.ring.state);
-        let is_due = self.is_due(&state);
-        state.sockets.as_mut().filter(|_| is_due).map(work)
-    }
-
-    fn is_due(&self, state: &State) -> bool {
-        let mut earlier = state.queue.iter().take_while(|(ticket, _)| *ticket != self.ticket);
-        !earlier.any(|(_, streams)| streams.overlap(self.streams))
+        let State { sockets, queue, .. } = &mut *lock(&self.ring.state);
+        let mut earlier = queue.iter().take_while(|(id, _)| *id != self.id);
+        let is_due = !earlier.any(|(_, streams)| streams.overlap(self.streams));
+        sockets.as_mut().filter(|_| is_due).map(work)
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Queued<'_> {
     fn drop(&mut self) {
         self.with_sockets(|sockets| sockets.stop_watching(self.streams));
-        lock(&self.ring.state).queue.retain(|(ticket, _)| *ticket != self.ticket);
-        activity::news();
+        lock(&self.ring.state).queue.retain(|(id, _)| *id != self.id);
+        activity::mark_wakeup();
     }
 }

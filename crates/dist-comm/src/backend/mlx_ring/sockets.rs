@@ -10,9 +10,10 @@ use socket2::SockRef;
 use super::layout::Side;
 use crate::progress::{Interest, activity};
 use crate::sys;
+use crate::util::is_transient;
 
 /// Why a transfer cannot go on.
-pub(super) enum Fault {
+pub(super) enum SocketError {
     Closed(Side),
     /// What connected is a rank that looks for its job's store.
     OtherBackend,
@@ -43,11 +44,12 @@ pub(super) struct Sockets {
 }
 
 struct Socket {
-    /// Shared with a sleeping thread, which keeps the descriptor open while it polls.
+    /// Shared with a parked thread, which keeps the descriptor open while it polls.
     stream: Arc<TcpStream>,
     /// The directions in which a call is blocked.
     awaited: PollFlags,
-    has_spoken: bool,
+    /// Whether its first bytes have been seen not to be a store client's.
+    is_checked: bool,
 }
 
 impl Sockets {
@@ -55,7 +57,7 @@ impl Sockets {
         let adopt = |stream: TcpStream| {
             stream.set_nonblocking(true)?;
             stream.set_nodelay(true)?;
-            Ok(Socket { stream: Arc::new(stream), awaited: PollFlags::empty(), has_spoken: false })
+            Ok(Socket { stream: Arc::new(stream), awaited: PollFlags::empty(), is_checked: false })
         };
         let side = |streams: Vec<_>| streams.into_iter().map(adopt).collect::<io::Result<_>>();
         Ok(Self { sides: [side(left)?, side(right)?], moved: 0 })
@@ -67,7 +69,7 @@ impl Sockets {
         side: Side,
         connection: usize,
         bytes: &[u8],
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, SocketError> {
         let stream = &*self.sides[side as usize][connection].stream;
         let result = SockRef::from(stream).send_with_flags(bytes, sys::NO_SIGPIPE);
         self.account(side, connection, PollFlags::OUT, result)
@@ -79,12 +81,12 @@ impl Sockets {
         side: Side,
         connection: usize,
         into: &mut [u8],
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, SocketError> {
         let socket = &mut self.sides[side as usize][connection];
-        if !socket.has_spoken {
+        if !socket.is_checked {
             match is_store_client(&socket.stream) {
-                Ok(true) => return Err(Fault::OtherBackend),
-                Ok(false) => socket.has_spoken = true,
+                Ok(true) => return Err(SocketError::OtherBackend),
+                Ok(false) => socket.is_checked = true,
                 Err(error) => return self.account(side, connection, PollFlags::IN, Err(error)),
             }
         }
@@ -98,38 +100,39 @@ impl Sockets {
         connection: usize,
         direction: PollFlags,
         result: io::Result<usize>,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, SocketError> {
         let awaited = &mut self.sides[side as usize][connection].awaited;
         match result {
             Ok(len @ 1..) => {
                 awaited.remove(direction);
                 self.moved += len as u64;
-                activity::progress();
+                activity::mark_progress();
                 Ok(len)
             }
             Err(error) if is_transient(&error) => {
                 if !awaited.contains(direction) {
                     awaited.insert(direction);
-                    // A thread that is already asleep does not watch this yet.
-                    activity::news();
+                    // A thread that is parked already does not watch this descriptor, and must look again.
+                    activity::mark_wakeup();
                 }
                 Ok(0)
             }
-            _ => Err(Fault::Closed(side)),
+            _ => Err(SocketError::Closed(side)),
         }
     }
 
     /// A write to a closed connection succeeds at first, so a sender has to look.
-    pub(super) fn check_open(&self, side: Side) -> Result<(), Fault> {
+    pub(super) fn check_open(&self, side: Side) -> Result<(), SocketError> {
         match self.sides[side as usize][0].stream.peek(&mut [0]) {
             Ok(1..) => Ok(()),
             Err(error) if is_transient(&error) => Ok(()),
-            _ => Err(Fault::Closed(side)),
+            _ => Err(SocketError::Closed(side)),
         }
     }
 
-    /// The side that a call on `streams` is blocked on. One that sends nothing comes first.
-    pub(super) fn holdup(&self, streams: Streams) -> Option<Side> {
+    /// The side that a call on `streams` is blocked on. A side that sends nothing is blamed
+    /// before one that takes nothing.
+    pub(super) fn blocked_on(&self, streams: Streams) -> Option<Side> {
         [PollFlags::IN, PollFlags::OUT].into_iter().find_map(|direction| {
             [Side::Left, Side::Right].into_iter().find(|&side| {
                 let direction = direction & streams.0[side as usize];
@@ -157,8 +160,4 @@ pub(super) fn is_store_client(stream: &TcpStream) -> io::Result<bool> {
     let mut first = vec![0; greeting.len()];
     let len = stream.peek(&mut first)?;
     Ok(first[..len] == greeting)
-}
-
-pub(super) fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }

@@ -1,25 +1,25 @@
 //! Moves a call's bytes as far as the sockets allow, and remembers where it got to.
 //!
-//! A lane passes on each byte as soon as it has it, so all the steps of a pass overlap.
+//! A lane passes on each byte as soon as it has it, so all its steps round the ring overlap.
 
 use std::ops::Range;
 
 use super::layout::Lane;
-use super::operators::Fold;
-use super::sockets::{Fault, Sockets};
+use super::sockets::{SocketError, Sockets};
+use crate::reduce::Reducer;
 
-/// What is folded at a time, while it is still in cache. A multiple of every element's size.
+/// What is reduced at a time, while it is still in cache. A multiple of every element's size.
 const CHUNK: usize = 64 << 10;
 
 /// A lane under way.
-pub(super) struct Pass {
+pub(super) struct LaneTransfer<'a> {
     lane: Lane,
-    fold: Option<Fold>,
+    reducer: Option<Reducer<'a>>,
     written: Cursor,
     /// Counts only bytes that have reached the buffer.
     read: Cursor,
     incoming: Vec<u8>,
-    /// The start of an element, at the front of `incoming`.
+    /// How many bytes of an incomplete element wait at the front of `incoming`.
     held: usize,
 }
 
@@ -39,23 +39,30 @@ impl Cursor {
     }
 }
 
-impl Pass {
-    pub(super) fn new(lane: Lane, fold: Option<Fold>) -> Self {
+impl<'a> LaneTransfer<'a> {
+    pub(super) fn new(lane: Lane, reducer: Option<Reducer<'a>>) -> Self {
         let longest = lane.path[1..=lane.folds].iter().map(Range::len).max().unwrap_or(0);
         let incoming = vec![0; longest.min(CHUNK)];
-        Self { lane, fold, written: Cursor::default(), read: Cursor::default(), incoming, held: 0 }
+        Self {
+            lane,
+            reducer,
+            written: Cursor::default(),
+            read: Cursor::default(),
+            incoming,
+            held: 0,
+        }
     }
 
-    /// Writes and reads once each. Returns whether the pass is over.
+    /// Writes and reads once each. Returns whether the lane is done.
     pub(super) fn advance(
         &mut self,
         sockets: &mut Sockets,
         data: &mut [u8],
-    ) -> Result<bool, Fault> {
+    ) -> Result<bool, SocketError> {
         Ok(self.write(sockets, data)? & self.read(sockets, data)?)
     }
 
-    fn write(&mut self, sockets: &mut Sockets, data: &[u8]) -> Result<bool, Fault> {
+    fn write(&mut self, sockets: &mut Sockets, data: &[u8]) -> Result<bool, SocketError> {
         let Lane { connection, towards, path, .. } = &self.lane;
         let steps = &path[..path.len() - 1];
         let Some(mut ready) = self.written.rest(steps) else { return Ok(true) };
@@ -71,19 +78,19 @@ impl Pass {
         Ok(self.written.rest(steps).is_none())
     }
 
-    fn read(&mut self, sockets: &mut Sockets, data: &mut [u8]) -> Result<bool, Fault> {
+    fn read(&mut self, sockets: &mut Sockets, data: &mut [u8]) -> Result<bool, SocketError> {
         let Lane { connection, towards, path, folds } = &self.lane;
         let Some(rest) = self.read.rest(&path[1..]) else { return Ok(true) };
         let (from, rest) = (towards.opposite(), &mut data[rest]);
-        self.read.offset += match self.fold.filter(|_| self.read.step < *folds) {
+        self.read.offset += match self.reducer.filter(|_| self.read.step < *folds) {
             None => sockets.read(from, *connection, rest)?,
-            Some(fold) => {
+            Some(reducer) => {
                 let room = rest.len().min(self.incoming.len());
                 let into = &mut self.incoming[self.held..room];
                 let arrived = self.held + sockets.read(from, *connection, into)?;
-                self.held = arrived % fold.element_size();
+                self.held = arrived % reducer.raw_size();
                 let whole = arrived - self.held;
-                fold.apply(&mut rest[..whole], &self.incoming[..whole]);
+                reducer.combine(&mut rest[..whole], &self.incoming[..whole]);
                 self.incoming.copy_within(whole..arrived, 0);
                 whole
             }
@@ -96,8 +103,8 @@ impl Pass {
 /// that moved. Returns whether all are finished.
 pub(super) fn advance_stripes(
     stripes: &mut [Range<usize>],
-    mut transfer: impl FnMut(usize, Range<usize>) -> Result<usize, Fault>,
-) -> Result<bool, Fault> {
+    mut transfer: impl FnMut(usize, Range<usize>) -> Result<usize, SocketError>,
+) -> Result<bool, SocketError> {
     for (connection, stripe) in stripes.iter_mut().enumerate() {
         if stripe.start < stripe.end {
             stripe.start += transfer(connection, stripe.clone())?;

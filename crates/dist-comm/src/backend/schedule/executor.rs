@@ -174,7 +174,7 @@ impl<'a, P: Port> Executor<'a, P> {
             }
             Step::Wait => self.wait_for(|_| true).await?,
         }
-        activity::progress();
+        activity::mark_progress();
         Ok(())
     }
 
@@ -214,7 +214,7 @@ impl<'a, P: Port> Executor<'a, P> {
         let target = Target { ptr: target.ptr, copy: std::ptr::null_mut(), partial: !is_final };
         // SAFETY: each region is in bounds, holds `into.len` elements of its width, and is free of
         // transfers. The target is an operand exactly, or apart from it.
-        unsafe { reducer.fold(into.len, 1 + usize::from(right.is_some()), operand, target) };
+        unsafe { reducer.reduce(into.len, 1 + usize::from(right.is_some()), operand, target) };
         Ok(())
     }
 

@@ -1,5 +1,8 @@
-//! Collectives over links. Algorithms are data: a pure generator writes steps, and one executor runs
-//! them, over real links or in the simulator.
+//! The backend for ranks that do not all share memory: collectives as schedules over the links.
+//!
+//! Algorithms are data. `choose` picks one of the `algorithms`, which is a pure function that writes
+//! this rank's steps: send, receive, copy, reduce. The `executor` runs the steps over a `port`, which
+//! is the real links, or a simulated network in tests.
 
 mod algorithms;
 mod choose;
@@ -10,83 +13,80 @@ mod simulator;
 mod step;
 mod topology;
 
-use super::{Collective, OpError};
-use crate::types::{Fingerprint, Group};
+use std::sync::{Arc, Mutex};
+
 use choose::{Chooser, Reduction};
 use executor::{Executor, Port, Workspace};
 use port::LinkPort;
 use topology::Topology;
 
-pub(crate) struct Engine {
+use super::{Backend, Collective, OpResult};
+use crate::link::Links;
+use crate::transport::is_cabled_ring;
+use crate::types::{Call, Group};
+
+pub(crate) struct ScheduleBackend {
+    links: Arc<Mutex<Links>>,
     topology: Topology,
     workspace: Workspace,
 }
 
-impl Engine {
-    pub(super) fn new(group: &Group) -> Self {
+impl ScheduleBackend {
+    pub(super) fn new(group: &Group, links: Arc<Mutex<Links>>) -> Self {
         let hosts: Vec<_> = group.members.iter().map(|member| member.host).collect();
-        let topology = match crate::transport::rdma::is_cabled_ring(&group.members) {
+        let topology = match is_cabled_ring(&group.members) {
             true => Topology::cabled_ring(hosts.len()),
             false => Topology::new(&hosts),
         };
-        Self { topology, workspace: Workspace::default() }
+        Self { links, topology, workspace: Workspace::default() }
     }
+}
 
-    pub(super) async fn run(
-        &mut self,
-        group: &Group,
-        call: Fingerprint,
-        work: &mut Collective<'_>,
-    ) -> Result<(), OpError> {
-        let port = LinkPort::new(group, call);
-        execute(port, group.rank, &Chooser::new(&self.topology), &mut self.workspace, work)
-            .await?
-            .loans
-            .disarm();
+impl Backend for ScheduleBackend {
+    async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
+        let port = LinkPort::new(&self.links, group, call.fingerprint);
+        let choose = Chooser::new(&self.topology);
+        execute(port, group.rank, &choose, &mut self.workspace, work).await?.guard.disarm();
         Ok(())
     }
 }
 
-/// Gives the port back once it has no transfer left.
+/// Chooses the schedule for `work` and runs it. Gives the port back, with no transfer left on it.
 async fn execute<P: Port>(
     port: P,
     rank: usize,
     choose: &Chooser<'_>,
     workspace: &mut Workspace,
     work: &mut Collective<'_>,
-) -> Result<P, OpError> {
+) -> OpResult<P> {
     let none: &[u8] = &[];
-    let (schedule, buffers, reducer) = match work {
+    let (schedule, input, output, reducer): (_, _, &mut [u8], _) = match work {
         Collective::Compound(_) => unreachable!("it runs as its parts"),
         Collective::Barrier | Collective::Allocate { .. } => {
-            (choose.agreement(), (none, &mut [][..]), None)
+            (choose.agreement(), none, &mut [], None)
         }
         Collective::Broadcast { data, root } => {
-            (choose.broadcast(data.len(), *root), (none, &mut **data), None)
+            (choose.broadcast(data.len(), *root), none, data, None)
         }
-        Collective::Reduce { data, reducer, root } => (
-            choose.reduce(data.len(), Reduction::of(reducer), *root),
-            (none, &mut **data),
-            Some(&*reducer),
-        ),
-        Collective::ReduceScatter { input, output, parts, reducer } => (
-            choose.reduce_scatter(parts, Reduction::of(reducer)),
-            (*input, &mut **output),
-            Some(&*reducer),
-        ),
-        Collective::Scan { data, reducer, is_inclusive } => (
-            choose.scan(data.len(), Reduction::of(reducer), *is_inclusive),
-            (none, &mut **data),
-            Some(&*reducer),
-        ),
+        Collective::Reduce { data, reducer, root } => {
+            (choose.reduce(data.len(), Reduction::of(reducer), *root), none, data, Some(&*reducer))
+        }
+        Collective::ReduceScatter { input, output, parts, reducer } => {
+            (choose.reduce_scatter(parts, Reduction::of(reducer)), *input, output, Some(&*reducer))
+        }
+        Collective::Scan { data, reducer, is_inclusive } => {
+            let schedule = choose.scan(data.len(), Reduction::of(reducer), *is_inclusive);
+            (schedule, none, data, Some(&*reducer))
+        }
         Collective::AllGather { input, output, parts } => {
-            (choose.all_gather(parts), (*input, &mut **output), None)
+            (choose.all_gather(parts), *input, output, None)
         }
         Collective::Exchange { input, sends, output, receives, .. } => {
-            (choose.exchange(sends, receives), (*input, &mut **output), None)
+            (choose.exchange(sends, receives), *input, output, None)
         }
     };
-    let mut executor = Executor::new(port, rank, workspace, buffers, reducer);
+    let mut executor = Executor::new(port, rank, workspace, (input, output), reducer);
+    // A call must not return `Ok` before every rank is known to have made it.
     if !schedule.hears_everyone {
         executor.run(&choose.agreement()).await?;
     }

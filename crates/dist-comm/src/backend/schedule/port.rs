@@ -1,20 +1,26 @@
-//! Gives the executor the real links.
+//! The executor's port over the real links.
+
+use std::sync::Mutex;
 
 use super::executor::{Port, Region, Transfer};
 use crate::backend::OpError;
-use crate::link::{Links, PostedBuffersGuard, RecvBuf, SendBuf};
+use crate::link::{Links, PostedBuffersGuard, RecvBuf, Route, SendBuf};
 use crate::types::{Fingerprint, Group};
+use crate::util::lock;
 
 pub(super) struct LinkPort<'a> {
+    links: &'a Mutex<Links>,
     group: &'a Group,
+    route: Route,
     call: Fingerprint,
-    /// Takes the transfers back if the collective is dropped halfway.
-    pub loans: PostedBuffersGuard<'a>,
+    /// Takes the posted buffers back if the collective is dropped halfway.
+    pub guard: PostedBuffersGuard<'a>,
 }
 
 impl<'a> LinkPort<'a> {
-    pub(super) fn new(group: &'a Group, call: Fingerprint) -> Self {
-        Self { group, call, loans: PostedBuffersGuard::new(group) }
+    pub(super) fn new(links: &'a Mutex<Links>, group: &'a Group, call: Fingerprint) -> Self {
+        let guard = PostedBuffersGuard(links, group.context);
+        Self { links, group, route: Route::of(group), call, guard }
     }
 
     /// Removes the transfers that are over. Returns whether there were any.
@@ -22,7 +28,7 @@ impl<'a> LinkPort<'a> {
         let (before, mut mismatch) = (transfers.len(), None);
         transfers.retain(|transfer| {
             let state =
-                links.stream_state(self.group.members[transfer.peer].id, self.group.context());
+                links.stream_state(self.group.members[transfer.peer].id, self.group.context);
             mismatch = mismatch
                 .take()
                 .or(state.mismatch.map(|theirs| OpError::Mismatch { rank: transfer.peer, theirs }));
@@ -34,10 +40,11 @@ impl<'a> LinkPort<'a> {
 
 impl Port for LinkPort<'_> {
     unsafe fn post(&mut self, peer: usize, is_receive: bool, Region { ptr, len }: Region) -> u64 {
-        let (peer, route) = (&self.group.members[peer], self.group.route);
-        let mut links = self.group.process.links();
+        let (peer, route) = (&self.group.members[peer], self.route);
+        let mut links = lock(self.links);
         if is_receive {
-            // SAFETY: the caller's promise; dropping the port drops `loans`.
+            // SAFETY: the caller keeps the region until the transfer is over or the port is dropped,
+            // and dropping the port drops `guard`, which takes the region back.
             links.stream_receive(peer, route, self.call, unsafe { RecvBuf::new(ptr, len) })
         } else {
             // SAFETY: as above.
@@ -46,24 +53,22 @@ impl Port for LinkPort<'_> {
     }
 
     fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result<(), OpError> {
-        let mut links = self.group.process.links();
+        let mut links = lock(self.links);
         if self.retire(&links, transfers)? {
             return Ok(());
         }
         let mut ended = Vec::new();
         for (index, transfer) in transfers.iter().enumerate() {
             if transfers[..index].iter().all(|earlier| earlier.peer != transfer.peer) {
-                ended.extend(
-                    links
-                        .progress(&self.group.members[transfer.peer])
-                        .map(|link| (transfer.peer, link)),
-                );
+                let error = links.progress(&self.group.members[transfer.peer]);
+                ended.extend(error.map(|link| (transfer.peer, link)));
             }
         }
         self.retire(&links, transfers)?;
+        // A link that has ended matters only if a transfer on it is still unfinished.
         let needed = ended
             .into_iter()
             .find(|(rank, _)| transfers.iter().any(|transfer| transfer.peer == *rank));
-        needed.map_or(Ok(()), |(rank, link)| Err(OpError::Gone { rank, link }))
+        needed.map_or(Ok(()), |(rank, link)| Err(OpError::PeerGone { rank, link }))
     }
 }

@@ -1,11 +1,14 @@
-//! The protocol by which the ranks of a host share memory. Touches flags only, never data.
+//! The protocol that decides which rank may touch which cell of a segment. It touches only flags.
 //!
-//! Ranks move in rounds: each works on the cells that it holds, publishes, and waits until all have
-//! published. A rank publishes only after it has finished with the round before, so:
+//! Ranks move in rounds: each works on the cells that it holds, publishes its round number, and waits
+//! until all have published theirs. A rank publishes only when it has finished reading the round before,
+//! so two cells of each kind are enough:
 //!
-//! - **Boards.** Each rank has two, and writes them in turn. While it writes one, all may read the other.
-//! - **Trays.** Each pair of ranks has two, and swaps them every round. A rank reads what its partner
-//!   left there and writes over it, while the lines are still in its own cache.
+//! - A **slot** is for data that every rank reads. Each rank has two, and writes them in turn. While it
+//!   writes one, all may read the other.
+//! - A **staging buffer** is for data that goes to one peer. Each pair of ranks has two, and swaps them
+//!   every round. A rank reads what its partner left there and writes over it, while those lines are
+//!   still in its own cache.
 
 use std::sync::atomic::Ordering;
 
@@ -20,8 +23,8 @@ pub(super) trait Flags {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Flag {
-    /// The last round that was published on this board.
-    Round { board: usize },
+    /// The last round that was published on this slot.
+    Round { slot: usize },
     /// One bit for each rank that sleeps until `rank` publishes.
     Sleepers { rank: usize, word: usize },
 }
@@ -40,21 +43,21 @@ impl Lockstep {
         Self { rank, size, round: 0, seen: size }
     }
 
-    /// The board that this rank may write now.
+    /// The slot that this rank may write now.
     #[inline]
-    pub(super) fn own_board(&self) -> usize {
-        board(self.rank, self.round + 1)
+    pub(super) fn own_slot(&self) -> usize {
+        slot(self.rank, self.round + 1)
     }
 
-    /// The board that `rank` wrote for the last round, which all may read now.
+    /// The slot that `rank` wrote for the last round, which all may read now.
     #[inline]
-    pub(super) fn board_of(&self, rank: usize) -> usize {
-        board(rank, self.round)
+    pub(super) fn slot_of(&self, rank: usize) -> usize {
+        slot(rank, self.round)
     }
 
-    /// The tray shared with `peer` that is this rank's alone now.
+    /// The staging buffer shared with `peer` that is this rank's alone now.
     #[inline]
-    pub(super) fn tray(&self, peer: usize) -> usize {
+    pub(super) fn staging(&self, peer: usize) -> usize {
         let (low, high) = (self.rank.min(peer), self.rank.max(peer));
         let pair = high * (high - 1) / 2 + low;
         2 * pair + (self.round as usize + usize::from(self.rank == low)) % 2
@@ -63,16 +66,17 @@ impl Lockstep {
     /// Ends this rank's work in a round. No cell may be touched until `missing` says `None`.
     #[inline]
     pub(super) fn publish(&mut self, flags: &impl Flags) {
-        flags.store(Flag::Round { board: self.own_board() }, self.round + 1, Ordering::Release);
+        flags.store(Flag::Round { slot: self.own_slot() }, self.round + 1, Ordering::Release);
         self.round += 1;
         self.seen = 0;
     }
 
-    /// Follows every `publish`, before this rank waits or returns. It is separate so that a first
-    /// look at the peers' flags can overlap with the store that its fence waits for.
+    /// Must follow every `publish`, before this rank waits or returns. Its fence waits for the published
+    /// store to drain, so it is separate to let a first look at the peers' flags overlap with that.
     #[inline(always)]
     pub(super) fn wake_sleepers(&self, flags: &impl Flags, mut wake: impl FnMut(usize)) {
-        // Pairs with the fence in `arm_wakeup`: we see its bit, or its next look sees our round.
+        // Pairs with the fence in `arm_wakeup`: either this sees the sleeper's bit, or the
+        // sleeper's next look sees this round.
         flags.fence(Ordering::SeqCst);
         for word in 0..self.size.div_ceil(64) {
             let flag = Flag::Sleepers { rank: self.rank, word };
@@ -89,7 +93,7 @@ impl Lockstep {
     #[inline(always)]
     pub(super) fn missing(&mut self, flags: &impl Flags) -> Option<usize> {
         while self.seen < self.size {
-            let flag = Flag::Round { board: self.board_of(self.seen) };
+            let flag = Flag::Round { slot: self.slot_of(self.seen) };
             if self.seen != self.rank && flags.load(flag, Ordering::Acquire) != self.round {
                 return Some(self.seen);
             }
@@ -110,6 +114,6 @@ impl Lockstep {
 }
 
 #[inline]
-fn board(rank: usize, round: u64) -> usize {
+fn slot(rank: usize, round: u64) -> usize {
     2 * rank + (round % 2) as usize
 }

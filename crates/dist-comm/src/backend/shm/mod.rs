@@ -1,10 +1,11 @@
-//! Collectives for a communicator whose ranks all share memory.
+//! The backend for ranks that all share memory.
 //!
-//! Each is a few rounds of the protocol in `lockstep`. A small one is a single round, with no
-//! allocation and no system call. Every round compares the ranks' fingerprints.
+//! A communicator has one `segment`, and a collective is a few *rounds* in it. In a round each rank
+//! writes the cells that it holds, publishes, and waits until all have published; `lockstep` has that
+//! protocol, and `round` the safe access to the cells. Every round compares the ranks' fingerprints. A
+//! small collective is a single round, with no allocation and no system call.
 
 mod buffers;
-mod fast_path;
 mod lockstep;
 #[cfg(test)]
 mod model;
@@ -16,105 +17,127 @@ mod segment;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use buffers::Allocations;
 pub(crate) use buffers::SegmentSlice;
-
-use super::{Collective, OpError};
-use crate::control::Command;
-use crate::progress::until;
-use crate::sys::Mapping;
-use crate::transport::LinkError;
-use crate::types::{ContextId, ErrorKind, Fingerprint, Group};
-use crate::util::lock;
-use buffers::Buffers;
 use lockstep::Lockstep;
-use round::RoundView;
+use round::{Operands, Own, RoundView};
 use segment::{Layout, Segment};
 
-/// About a microsecond or two.
-const SPINS: u32 = 64;
+use super::{Backend, Collective, OpError, OpResult};
+use crate::control::{Command, Control};
+use crate::progress::{Doorbell, until};
+use crate::reduce::{MAX_USER_ELEMENT, Reducer};
+use crate::sys::{Mapping, copy_shared};
+use crate::transport::LinkError;
+use crate::types::{Call, ContextId, ErrorKind, Group};
+use crate::util::lock;
 
-pub(crate) struct Engine {
-    segment: Segment,
-    step: Lockstep,
-    buffers: Buffers,
-    /// Ranks take turns on the cores, so a round costs far more than the bytes that it moves.
-    is_oversubscribed: bool,
-    is_ahead: bool,
+/// What fits in one cell of any segment, and so in one round.
+const SHORT: usize = MAX_USER_ELEMENT;
+
+pub(crate) struct ShmBackend {
+    state: round::State,
+    allocations: Allocations,
+    control: Arc<Control>,
 }
 
-impl Engine {
-    /// The first rank makes the memory and sends it to the rest.
-    pub(super) async fn new(group: &Group) -> Result<Self, OpError> {
-        let (layout, context) = (Layout::new(group.size()), group.context());
+impl ShmBackend {
+    /// Rank 0 makes the segment and sends it to the rest.
+    pub(super) async fn new(
+        group: &Group,
+        control: Arc<Control>,
+        doorbell: Arc<Doorbell>,
+    ) -> OpResult<Self> {
+        let layout = Layout::new(group.size());
         let memory = if group.rank == 0 {
             let (memory, fd) = Mapping::create(layout.total)
                 .map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
-            send_memory(group, context, fd);
+            send_memory(&control, group, group.context, fd);
             memory
         } else {
-            Mapping::attach(&*receive_memory(group, context).await?, layout.total)
+            Mapping::attach(&*receive_memory(&control, group, group.context).await?, layout.total)
                 .map_err(|cause| ErrorKind::system("map shared memory", cause))?
         };
-        let is_oversubscribed = group.members.iter().any(|member| member.is_oversubscribed);
-        Ok(Self {
+        let state = round::State {
             segment: Segment { memory, layout },
-            step: Lockstep::new(group.rank, group.size()),
-            buffers: Buffers::default(),
-            is_oversubscribed,
-            is_ahead: false,
-        })
+            lockstep: Lockstep::new(group.rank, group.size()),
+            doorbell,
+            is_oversubscribed: group.members.iter().any(|member| member.is_oversubscribed),
+            is_published: false,
+        };
+        Ok(Self { state, allocations: Allocations::default(), control })
     }
+}
 
+impl Backend for ShmBackend {
+    /// A call of one round whose peers are there already costs two trips of a cache line, and setting
+    /// up a future would cost more than that. So each arm repeats the first round of its collective in
+    /// `run`, which takes over from there if a peer is late.
     #[inline(always)]
-    pub(super) fn try_at_once(
-        &mut self,
-        group: &Group,
-        call: Fingerprint,
-        work: &mut Collective<'_>,
-    ) -> bool {
-        fast_path::attempt(&mut self.view(group, call).0, work)
-    }
-
-    #[inline(always)]
-    fn view<'a>(
-        &'a mut self,
-        group: &'a Group,
-        call: Fingerprint,
-    ) -> (RoundView<'a>, &'a mut Buffers) {
-        let Self { segment, step, buffers, is_oversubscribed, is_ahead } = self;
-        let spins = if *is_oversubscribed { 0 } else { SPINS };
-        (RoundView { segment, step, group, call, spins, is_ahead }, buffers)
+    fn try_fast_path(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> bool {
+        let view = &mut RoundView::new(&mut self.state, group, call);
+        let (rank, size) = (group.rank, group.size());
+        match work {
+            Collective::Barrier => view.try_next_round(|_| {}),
+            Collective::Reduce { data, reducer: reducer @ Reducer::BuiltIn(..), root: None }
+                if reductions::is_small(view, data.len(), false) =>
+            {
+                view.write_slot(data);
+                let own = Own::Replace(data);
+                view.try_next_round(|view| view.reduce(reducer, size, Operands::Slots, own, false))
+            }
+            Collective::ReduceScatter { input, output, parts, reducer }
+                if matches!(reducer, Reducer::BuiltIn(..)) && parts.longest() <= SHORT =>
+            {
+                view.scatter(input, |peer| parts.of(peer));
+                let (own, theirs) =
+                    (Own::Into(&input[parts.of(rank)], output), Operands::Staged(0));
+                view.try_next_round(|view| view.reduce(reducer, size, theirs, own, false))
+            }
+            Collective::Broadcast { data, root } if data.len() <= SHORT && *root == rank => {
+                view.write_slot(data);
+                view.try_next_round(|_| {})
+            }
+            Collective::Broadcast { data, root } if data.len() <= SHORT => {
+                view.try_next_round(|view| copy_shared(data, view.read_slot(*root, data.len())))
+            }
+            Collective::AllGather { input, output, parts } if parts.longest() <= SHORT => {
+                view.write_slot(input);
+                output[parts.of(rank)].copy_from_slice(input);
+                view.try_next_round(|view| movement::gather_slots(view, output, |it| parts.of(it)))
+            }
+            Collective::Exchange { input, sends, output, receives, longest: Some(..=SHORT) } => {
+                view.scatter(input, |peer| sends.of(peer));
+                let (own, piece) = (&input[sends.of(rank)], |peer| receives.of(peer));
+                view.try_next_round(|view| movement::gather_staged(view, own, output, piece))
+            }
+            _ => false,
+        }
     }
 
     #[inline]
-    pub(super) async fn run(
-        &mut self,
-        group: &Group,
-        call: Fingerprint,
-        work: &mut Collective<'_>,
-    ) -> Result<(), OpError> {
-        let is_oversubscribed = self.is_oversubscribed;
-        let (view, buffers) = &mut self.view(group, call);
+    async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
+        let Self { state, allocations, control } = self;
+        let is_oversubscribed = state.is_oversubscribed;
+        let view = &mut RoundView::new(state, group, call);
         match work {
             Collective::Compound(_) => unreachable!("it runs as its parts"),
             Collective::Allocate { len, slice } => {
-                **slice = Some(Box::pin(buffers.allocate(view, *len)).await?);
+                **slice = Some(Box::pin(allocations.allocate(view, control, *len)).await?);
                 Ok(())
             }
             Collective::Barrier => view.next_round().await,
-            Collective::Reduce { data, reducer, root }
-                if reductions::is_small(view, data.len(), is_oversubscribed) =>
-            {
-                reductions::reduce_whole(view, data, reducer, *root).await
-            }
             Collective::Reduce { data, reducer, root } => {
-                if root.is_none()
-                    && buffers.may_help(view, data.len())
-                    && buffers.try_all_reduce(view, data, reducer).await?
+                if reductions::is_small(view, data.len(), is_oversubscribed) {
+                    reductions::reduce_whole(view, data, reducer, *root).await
+                } else if root.is_none()
+                    && allocations.may_help(view, data.len())
+                    && allocations.try_all_reduce(view, data, reducer).await?
                 {
-                    return Ok(());
+                    Ok(())
+                } else {
+                    reductions::reduce_striped(view, data, reducer, *root).await
                 }
-                reductions::reduce_striped(view, data, reducer, *root).await
             }
             Collective::ReduceScatter { input, output, parts, reducer } => {
                 reductions::reduce_scatter(view, input, output, parts, reducer).await
@@ -129,30 +152,34 @@ impl Engine {
                 movement::all_gather(view, input, output, parts).await
             }
             Collective::Exchange { input, sends, output, receives, longest } => {
-                let longest = longest.expect("the audit has found it");
+                let longest = longest.expect("the check of the counts has found it");
                 movement::exchange(view, (input, sends), (output, receives), longest).await
             }
         }
     }
 }
 
-/// The first rank's side of sharing memory that it has made, under the name `context`.
-fn send_memory(group: &Group, context: ContextId, memory: OwnedFd) {
+/// On rank 0: sends memory that it has made to the other ranks, under the name `context`.
+fn send_memory(control: &Control, group: &Group, context: ContextId, memory: OwnedFd) {
     let with = group.members[1..].iter().map(|member| member.id).collect();
-    group.process.tell_control(Command::Share { context, memory, with });
+    control.send(Command::ShareSegment { context, memory, with });
 }
 
-async fn receive_memory(group: &Group, context: ContextId) -> Result<Arc<OwnedFd>, OpError> {
+async fn receive_memory(
+    control: &Control,
+    group: &Group,
+    context: ContextId,
+) -> OpResult<Arc<OwnedFd>> {
     until(|| {
-        let gone = group.members[0]
-            .has_exited()
-            .then_some(Err(OpError::Gone { rank: 0, link: LinkError::Closed }));
-        lock(&group.process.segments).remove(&context).map(Ok).or(gone)
+        // Read before the look for the memory: rank 0 may send it and then exit.
+        let gone = group.members[0].has_exited();
+        let gone = gone.then_some(Err(OpError::PeerGone { rank: 0, link: LinkError::Closed }));
+        lock(&control.segments).remove(&context).map(Ok).or(gone)
     })
     .await
 }
 
-/// An empty call takes a round too, to compare fingerprints.
+/// An empty call takes one round too, because the ranks must still compare fingerprints.
 fn rounds(len: usize, per_round: usize) -> usize {
     len.div_ceil(per_round).max(1)
 }

@@ -16,8 +16,8 @@ type Cell = UnsafeCell<(usize, usize)>;
 struct Memory {
     rounds: Vec<AtomicU64>,
     sleepers: Vec<AtomicU64>,
-    boards: Vec<Cell>,
-    trays: Vec<Cell>,
+    slots: Vec<Cell>,
+    staging_buffers: Vec<Cell>,
     doorbells: Vec<Notify>,
     sabotage: Sabotage,
 }
@@ -37,8 +37,8 @@ impl Memory {
         Self {
             rounds: words(2 * size),
             sleepers: words(size),
-            boards: cells(2 * size),
-            trays: cells(size * (size - 1)),
+            slots: cells(2 * size),
+            staging_buffers: cells(size * (size - 1)),
             doorbells: (0..size).map(|_| Notify::new()).collect(),
             sabotage,
         }
@@ -46,7 +46,7 @@ impl Memory {
 
     fn word(&self, flag: Flag) -> &AtomicU64 {
         match flag {
-            Flag::Round { board } => &self.rounds[board],
+            Flag::Round { slot } => &self.rounds[slot],
             Flag::Sleepers { rank, .. } => &self.sleepers[rank],
         }
     }
@@ -93,8 +93,8 @@ fn be_rank(memory: &Memory, rank: usize, size: usize, rounds: usize) {
     let mut step = Lockstep::new(rank, size);
     let peers = || (0..size).filter(|&peer| peer != rank);
     for round in 1..=rounds {
-        write(&memory.boards[step.own_board()], (rank, round));
-        peers().for_each(|peer| write(&memory.trays[step.tray(peer)], (rank, round)));
+        write(&memory.slots[step.own_slot()], (rank, round));
+        peers().for_each(|peer| write(&memory.staging_buffers[step.staging(peer)], (rank, round)));
         step.publish(memory);
         step.wake_sleepers(memory, |sleeper| memory.doorbells[sleeper].notify());
         while let Some(peer) = step.missing(memory) {
@@ -104,8 +104,8 @@ fn be_rank(memory: &Memory, rank: usize, size: usize, rounds: usize) {
             }
         }
         for peer in peers() {
-            assert_eq!(read(&memory.boards[step.board_of(peer)]), (peer, round));
-            assert_eq!(read(&memory.trays[step.tray(peer)]), (peer, round));
+            assert_eq!(read(&memory.slots[step.slot_of(peer)]), (peer, round));
+            assert_eq!(read(&memory.staging_buffers[step.staging(peer)]), (peer, round));
         }
     }
 }

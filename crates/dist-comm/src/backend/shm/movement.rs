@@ -5,10 +5,11 @@ use std::ops::Range;
 use super::round::RoundView;
 use super::rounds;
 use crate::backend::collective::piece;
-use crate::backend::{OpError, Parts};
+use crate::backend::{OpResult, Parts};
 use crate::sys::{copy_past_cache, copy_shared};
 
-/// An output this long has left the caches by the time that its last part is written.
+/// An output this long cannot stay in the caches anyway, so it is written past them. That saves
+/// reading it from memory first.
 const BEYOND_CACHE: usize = 16 << 20;
 
 /// Fills the part `range` of `output`.
@@ -27,8 +28,8 @@ pub(super) async fn broadcast(
     data: &mut [u8],
     root: usize,
     is_oversubscribed: bool,
-) -> Result<(), OpError> {
-    let room = view.segment.layout.tray;
+) -> OpResult {
+    let room = view.segment.layout.staging;
     let per_round = if is_oversubscribed {
         room
     } else {
@@ -37,12 +38,12 @@ pub(super) async fn broadcast(
     for round in 0..rounds(data.len(), per_round) {
         let range = piece(0..data.len(), round, per_round);
         let bytes = &mut data[range];
-        if view.step.rank == root {
-            view.post(bytes);
+        if view.group.rank == root {
+            view.write_slot(bytes);
         }
         view.next_round().await?;
-        if view.step.rank != root {
-            copy_shared(bytes, view.posted(root, bytes.len()));
+        if view.group.rank != root {
+            copy_shared(bytes, view.read_slot(root, bytes.len()));
         }
     }
     Ok(())
@@ -53,27 +54,27 @@ pub(super) async fn all_gather(
     input: &[u8],
     output: &mut [u8],
     parts: &Parts,
-) -> Result<(), OpError> {
-    let per_round = view.segment.layout.tray;
+) -> OpResult {
+    let per_round = view.segment.layout.staging;
     for round in 0..rounds(parts.longest(), per_round) {
         let own = &input[piece(0..input.len(), round, per_round)];
-        view.post(own);
-        // While it is still in the nearest cache.
-        deliver(output, parts.piece(view.step.rank, round, per_round), own);
+        view.write_slot(own);
+        // Copied before the wait, while the input is still in the nearest cache.
+        deliver(output, parts.piece(view.group.rank, round, per_round), own);
         view.next_round().await?;
-        collect_posts(view, output, |peer| parts.piece(peer, round, per_round));
+        gather_slots(view, output, |peer| parts.piece(peer, round, per_round));
     }
     Ok(())
 }
 
 #[inline]
-pub(super) fn collect_posts(
+pub(super) fn gather_slots(
     view: &RoundView<'_>,
     output: &mut [u8],
     piece: impl Fn(usize) -> Range<usize>,
 ) {
     for peer in view.peers() {
-        deliver(output, piece(peer), view.posted(peer, piece(peer).len()));
+        deliver(output, piece(peer), view.read_slot(peer, piece(peer).len()));
     }
 }
 
@@ -82,26 +83,26 @@ pub(super) async fn exchange(
     (input, sends): (&[u8], &Parts),
     (output, receives): (&mut [u8], &Parts),
     longest: usize,
-) -> Result<(), OpError> {
-    let per_round = view.segment.layout.tray;
+) -> OpResult {
+    let per_round = view.segment.layout.staging;
     for round in 0..rounds(longest, per_round) {
-        view.hand_out(input, |peer| sends.piece(peer, round, per_round));
+        view.scatter(input, |peer| sends.piece(peer, round, per_round));
         view.next_round().await?;
-        let own = &input[sends.piece(view.step.rank, round, per_round)];
-        collect_trays(view, own, output, |peer| receives.piece(peer, round, per_round));
+        let own = &input[sends.piece(view.group.rank, round, per_round)];
+        gather_staged(view, own, output, |peer| receives.piece(peer, round, per_round));
     }
     Ok(())
 }
 
 #[inline]
-pub(super) fn collect_trays(
+pub(super) fn gather_staged(
     view: &mut RoundView<'_>,
     own: &[u8],
     output: &mut [u8],
     piece: impl Fn(usize) -> Range<usize>,
 ) {
-    deliver(output, piece(view.step.rank), own);
+    deliver(output, piece(view.group.rank), own);
     for peer in view.peers() {
-        deliver(output, piece(peer), view.tray(peer, 0, piece(peer).len()));
+        deliver(output, piece(peer), view.staging(peer, 0, piece(peer).len()));
     }
 }

@@ -1,9 +1,10 @@
-//! Reductions in shared memory. Whoever folds has every rank's raw operand, so the order is the tree's.
+//! Reductions in shared memory. A rank that reduces an element reads every rank's raw operand for it,
+//! so the order is always the pairwise tree's.
 
 use super::round::{Operands, Own, RoundView};
 use super::rounds;
 use crate::backend::collective::{piece, share};
-use crate::backend::{OpError, Parts};
+use crate::backend::{OpResult, Parts};
 use crate::reduce::Reducer;
 use crate::sys::{copy_shared, swap_shared};
 
@@ -13,36 +14,39 @@ const LINE: usize = 64;
 #[inline]
 pub(super) fn is_small(view: &RoundView<'_>, len: usize, is_oversubscribed: bool) -> bool {
     let worth_a_round = if is_oversubscribed { 64 << 10 } else { 2 << 10 };
-    len <= LINE || (len <= view.segment.layout.tray && len * (view.step.size - 1) <= worth_a_round)
+    len <= LINE
+        || (len <= view.segment.layout.staging && len * (view.group.size() - 1) <= worth_a_round)
 }
 
+/// One round, after which each rank that wants the result reduces all of the buffer by itself.
 #[inline]
 pub(super) async fn reduce_whole(
     view: &mut RoundView<'_>,
     data: &mut [u8],
     reducer: &Reducer<'_>,
     root: Option<usize>,
-) -> Result<(), OpError> {
-    view.post(data);
+) -> OpResult {
+    view.write_slot(data);
     view.next_round().await?;
-    if root.is_none_or(|root| root == view.step.rank) {
-        view.fold(reducer, view.step.size, Operands::Posts, Own::Replace(data), false);
+    if root.is_none_or(|root| root == view.group.rank) {
+        view.reduce(reducer, view.group.size(), Operands::Slots, Own::Replace(data), false);
     }
     Ok(())
 }
 
-/// The buffer goes in chunks, each divided into a stripe for every rank. In one round a rank folds
-/// its stripe of one chunk, collects the others' results for the chunk before, and hands out its
+/// The buffer goes in chunks, each divided into a stripe for every rank. In one round a rank reduces
+/// its stripe of one chunk, collects the others' results for the chunk before, and stages its
 /// operands for the chunk after.
 pub(super) async fn reduce_striped(
     view: &mut RoundView<'_>,
     data: &mut [u8],
     reducer: &Reducer<'_>,
     root: Option<usize>,
-) -> Result<(), OpError> {
-    let (rank, size, len) = (view.step.rank, view.step.size, data.len());
-    let halves = if view.shares_by_tray() { 2 } else { 1 };
-    let room = view.segment.layout.tray / halves;
+) -> OpResult {
+    let (rank, size, len) = (view.group.rank, view.group.size(), data.len());
+    // With two ranks a staging buffer carries operands one way and results the other, in two halves.
+    let halves = if view.only_peer().is_some() { 2 } else { 1 };
+    let room = view.segment.layout.staging / halves;
     let grain = grain(reducer);
     let chunk_len = room / grain * grain * size;
     let chunks = rounds(len, chunk_len);
@@ -55,21 +59,16 @@ pub(super) async fn reduce_striped(
         if let Some(chunk) = round.checked_sub(1).filter(|&chunk| chunk < chunks) {
             let own = &mut data[stripe(chunk, rank)];
             let own = if wants_result { Own::Replace(own) } else { Own::Keep(own) };
-            view.fold(
-                reducer,
-                size,
-                Operands::Trays { offset: offset(chunk) },
-                own,
-                root != Some(rank),
-            );
+            view.reduce(reducer, size, Operands::Staged(offset(chunk)), own, root != Some(rank));
         }
         for peer in view.peers() {
-            // Between two ranks, an operand takes the very place of a result. The last stripe may be shorter.
-            if view.shares_by_tray() && wants_result && (2..chunks - 1).contains(&round) {
+            // With two ranks the next operand goes exactly where the last result lies, so one pass swaps
+            // them. The last chunk is left out, because its stripes may be shorter.
+            if view.only_peer().is_some() && wants_result && (2..chunks - 1).contains(&round) {
                 let (earlier, later) = data.split_at_mut(round * chunk_len);
                 let (result, operand) =
                     (&mut earlier[stripe(round - 2, peer)], &later[stripe(0, peer)]);
-                swap_shared(result, view.tray(peer, offset(round), operand.len()), operand);
+                swap_shared(result, view.staging(peer, offset(round), operand.len()), operand);
                 continue;
             }
             if let Some(chunk) = round.checked_sub(2).filter(|_| wants_result) {
@@ -78,7 +77,7 @@ pub(super) async fn reduce_striped(
             }
             if round < chunks {
                 let operand = &data[stripe(round, peer)];
-                copy_shared(view.tray(peer, offset(round), operand.len()), operand);
+                copy_shared(view.staging(peer, offset(round), operand.len()), operand);
             }
         }
         if round <= chunks {
@@ -94,15 +93,15 @@ pub(super) async fn reduce_scatter(
     output: &mut [u8],
     parts: &Parts,
     reducer: &Reducer<'_>,
-) -> Result<(), OpError> {
-    let per_round = whole_elements(view.segment.layout.tray, reducer);
+) -> OpResult {
+    let per_round = whole_elements(view.segment.layout.staging, reducer);
     for round in 0..rounds(parts.longest(), per_round) {
-        view.hand_out(input, |peer| parts.piece(peer, round, per_round));
+        view.scatter(input, |peer| parts.piece(peer, round, per_round));
         view.next_round().await?;
         let result = piece(0..output.len(), round, per_round);
         let own =
-            Own::Into(&input[parts.piece(view.step.rank, round, per_round)], &mut output[result]);
-        view.fold(reducer, view.step.size, Operands::Trays { offset: 0 }, own, false);
+            Own::Into(&input[parts.piece(view.group.rank, round, per_round)], &mut output[result]);
+        view.reduce(reducer, view.group.size(), Operands::Staged(0), own, false);
     }
     Ok(())
 }
@@ -112,17 +111,17 @@ pub(super) async fn scan(
     data: &mut [u8],
     reducer: &Reducer<'_>,
     is_inclusive: bool,
-) -> Result<(), OpError> {
-    let per_round = whole_elements(view.segment.layout.tray, reducer);
-    let prefix = view.step.rank + usize::from(is_inclusive);
+) -> OpResult {
+    let per_round = whole_elements(view.segment.layout.staging, reducer);
+    let prefix = view.group.rank + usize::from(is_inclusive);
     for round in 0..rounds(data.len(), per_round) {
         let range = piece(0..data.len(), round, per_round);
-        if view.step.rank + 1 < view.step.size {
-            view.post(&data[range.clone()]);
+        if view.group.rank + 1 < view.group.size() {
+            view.write_slot(&data[range.clone()]);
         }
         view.next_round().await?;
         if prefix > 0 {
-            view.fold(reducer, prefix, Operands::Posts, Own::Replace(&mut data[range]), false);
+            view.reduce(reducer, prefix, Operands::Slots, Own::Replace(&mut data[range]), false);
         }
     }
     Ok(())

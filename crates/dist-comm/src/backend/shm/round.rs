@@ -1,98 +1,124 @@
-//! One rank's view of the shared memory during a collective: the cells that it holds this round.
+//! One rank's view of the segment during a collective: the cells that it may touch in this round.
 //!
-//! All access to data goes through here. Each slice borrows the desk and ending a round needs it
-//! exclusively, so no slice outlives the round in which [`Lockstep`] makes it safe.
+//! All access to a segment's data goes through [`RoundView`]. Each slice borrows the view, and ending a
+//! round needs the view exclusively, so no slice outlives the round in which [`Lockstep`] makes it safe.
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use super::lockstep::Lockstep;
 use super::segment::Segment;
-use crate::backend::OpError;
-use crate::progress::{activity, until};
+use crate::backend::{OpError, OpResult};
+use crate::progress::{Doorbell, activity, until};
 use crate::reduce::{Operand, Reducer, Target};
 use crate::sys;
 use crate::transport::LinkError;
-use crate::types::{Fingerprint, Group};
+use crate::types::{Call, Fingerprint, Group, LocalSocket};
 
-/// With one reader, a longer post goes by tray: writing lines just read saves their trip back.
-const LONG_POST: usize = 2048;
+/// How often to look for the peers before a real wait begins: for about a microsecond or two.
+const SPINS: u32 = 64;
+/// With two ranks, a payload above this size goes in the staging buffer and not in the slot. This rank
+/// has just read that buffer, so its lines are in its CPU's cache already.
+const LONG_PAYLOAD: usize = 2048;
+
+/// What lasts from call to call.
+pub(super) struct State {
+    pub segment: Segment,
+    pub lockstep: Lockstep,
+    pub doorbell: Arc<Doorbell>,
+    /// Ranks take turns on the cores, so a round costs far more than the bytes that it moves.
+    pub is_oversubscribed: bool,
+    /// Set when the fast path has published a call's first round but could not finish it.
+    pub is_published: bool,
+}
 
 pub(super) struct RoundView<'a> {
     pub segment: &'a Segment,
-    pub step: &'a mut Lockstep,
     pub group: &'a Group,
-    pub call: Fingerprint,
-    /// How often to look for the peers before a wait begins in earnest.
-    pub spins: u32,
-    /// Set while the call's first round is published already, by an attempt to make it at once.
-    pub is_ahead: &'a mut bool,
+    lockstep: &'a mut Lockstep,
+    doorbell: &'a Doorbell,
+    call: Fingerprint,
+    spins: u32,
+    is_published: &'a mut bool,
 }
 
-/// Where the peers' operands of a fold lie.
+/// Where the peers' operands of a reduction lie.
 #[derive(Clone, Copy)]
 pub(super) enum Operands {
-    Posts,
-    Trays { offset: usize },
+    Slots,
+    /// In the staging buffers, at this offset.
+    Staged(usize),
 }
 
-/// This rank's own operand, and what becomes of it.
+/// This rank's own operand of a reduction, and where the result goes.
 pub(super) enum Own<'a> {
     Replace(&'a mut [u8]),
+    /// This rank does not want the result.
     Keep(&'a [u8]),
     Into(&'a [u8], &'a mut [u8]),
 }
 
-impl RoundView<'_> {
+impl<'a> RoundView<'a> {
+    #[inline(always)]
+    pub(super) fn new(state: &'a mut State, group: &'a Group, call: &Call) -> Self {
+        let State { segment, lockstep, doorbell, is_oversubscribed, is_published } = state;
+        let spins = if *is_oversubscribed { 0 } else { SPINS };
+        Self { segment, group, lockstep, doorbell, call: call.fingerprint, spins, is_published }
+    }
+
+    /// The other ranks. Each rank begins after itself, so that all do not read one peer's lines at once.
     #[inline]
     pub(super) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, size) = (self.step.rank, self.step.size);
-        // Each begins after itself, so that all do not read the same peer's lines at once.
+        let (rank, size) = (self.lockstep.rank, self.lockstep.size);
         (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
     }
 
+    /// With two ranks, the other one. Results then return in the staging buffer that their operand came in.
     #[inline]
-    fn only_peer(&self) -> Option<usize> {
-        (self.step.size == 2).then(|| 1 - self.step.rank)
+    pub(super) fn only_peer(&self) -> Option<usize> {
+        (self.lockstep.size == 2).then(|| 1 - self.lockstep.rank)
     }
 
-    /// Ends the round, and waits until every rank has, in the same call.
+    /// Publishes this round, and waits until every rank has published it for the same call.
     #[inline]
-    pub(super) async fn next_round(&mut self) -> Result<(), OpError> {
-        if std::mem::take(self.is_ahead) || !self.publish() {
-            until(|| look_for_peers(self.step, self.segment, self.group)).await?;
+    pub(super) async fn next_round(&mut self) -> OpResult {
+        if std::mem::take(self.is_published) || !self.publish() {
+            until(|| look_for_peers(self.lockstep, self.segment, self.group)).await?;
         }
-        activity::progress();
+        activity::mark_progress();
         self.find_mismatch()
             .map_or(Ok(()), |(rank, theirs)| Err(OpError::Mismatch { rank, theirs }))
     }
 
-    /// [`next_round`](Self::next_round), if it needs no real wait and no error. If it does, the call
-    /// must be run again from its start, and no cell is written until it has come this far.
+    /// Publishes this round, spins briefly, and calls `finish`. Returns false instead if a peer is late
+    /// or made another call. The caller must then restart the collective on the slow path, which skips
+    /// the writes that were published already.
     #[inline(always)]
-    pub(super) fn try_next_round(&mut self) -> bool {
-        *self.is_ahead = !self.publish() || self.find_mismatch().is_some();
-        !*self.is_ahead
+    pub(super) fn try_next_round(&mut self, finish: impl FnOnce(&mut Self)) -> bool {
+        *self.is_published = !self.publish() || self.find_mismatch().is_some();
+        (!*self.is_published).then(|| finish(self)).is_some()
     }
 
-    /// Returns whether every rank has published too, within a moment.
+    /// Returns whether every rank has published too, within a short spin.
     #[inline(always)]
     fn publish(&mut self) -> bool {
-        let Self { segment, step, group, call, spins, .. } = self;
-        // SAFETY: the board is this rank's to write until it publishes.
-        unsafe { segment.fingerprint(step.own_board()).write(*call) };
-        step.publish(*segment);
-        let is_late = step.missing(*segment).is_some();
-        step.wake_sleepers(*segment, |sleeper| wake(group, sleeper));
-        let has_all_come = |_| step.missing(*segment).inspect(|_| std::hint::spin_loop()).is_none();
+        let Self { segment, lockstep, group, doorbell, call, spins, .. } = self;
+        // SAFETY: no other rank touches this rank's slot until it publishes.
+        unsafe { segment.fingerprint(lockstep.own_slot()).write(*call) };
+        lockstep.publish(*segment);
+        let is_late = lockstep.missing(*segment).is_some();
+        lockstep.wake_sleepers(*segment, |sleeper| wake(doorbell, group, sleeper));
+        let has_all_come =
+            |_| lockstep.missing(*segment).inspect(|_| std::hint::spin_loop()).is_none();
         !is_late || (0..*spins).any(has_all_come)
     }
 
     #[inline(always)]
     fn find_mismatch(&self) -> Option<(usize, Fingerprint)> {
         for rank in self.peers() {
-            // SAFETY: every rank has published, so its board is complete and stays so for this round.
-            let theirs = unsafe { self.segment.fingerprint(self.step.board_of(rank)).read() };
+            // SAFETY: every rank has published, so its slot is complete and stays so for this round.
+            let theirs = unsafe { self.segment.fingerprint(self.lockstep.slot_of(rank)).read() };
             if theirs != self.call {
                 return Some((rank, theirs));
             }
@@ -100,56 +126,60 @@ impl RoundView<'_> {
         None
     }
 
+    /// Where the payload of `slot` lies.
     #[inline(always)]
-    fn post_place(&self, board: usize, len: usize) -> *mut u8 {
-        match self.only_peer().filter(|_| len > LONG_POST) {
-            Some(peer) => self.segment.tray(self.step.tray(peer), 0, len),
-            None => self.segment.board(board, len),
+    fn payload(&self, slot: usize, len: usize) -> *mut u8 {
+        match self.only_peer().filter(|_| len > LONG_PAYLOAD) {
+            Some(peer) => self.staging_ptr(peer, 0, len),
+            None => self.segment.slot(slot, len),
         }
     }
 
-    /// Leaves `bytes` for all to read next round. Call it after reading this round's posts.
     #[inline(always)]
-    pub(super) fn post(&mut self, bytes: &[u8]) {
-        if *self.is_ahead {
-            return;
-        }
-        let place = self.post_place(self.step.own_board(), bytes.len());
-        // SAFETY: the cell is this rank's to write, and `&mut self` ends every other view of it.
-        sys::copy_shared(unsafe { slice::from_raw_parts_mut(place, bytes.len()) }, bytes);
+    fn staging_ptr(&self, peer: usize, offset: usize, len: usize) -> *mut u8 {
+        self.segment.staging(self.lockstep.staging(peer), offset, len)
     }
 
-    /// The `len` bytes that `peer` posted last round.
+    /// Leaves `bytes` for all ranks to read next round. With two ranks they may take the place of the
+    /// peer's last payload, so read that first.
+    #[inline(always)]
+    pub(super) fn write_slot(&mut self, bytes: &[u8]) {
+        if !*self.is_published {
+            let cell = self.payload(self.lockstep.own_slot(), bytes.len());
+            // SAFETY: the cell is this rank's to write, and `&mut self` ends every other view of it.
+            sys::copy_shared(unsafe { slice::from_raw_parts_mut(cell, bytes.len()) }, bytes);
+        }
+    }
+
+    /// The `len` bytes that `peer` wrote to its slot last round.
     #[inline]
-    pub(super) fn posted(&self, peer: usize, len: usize) -> &[u8] {
+    pub(super) fn read_slot(&self, peer: usize, len: usize) -> &[u8] {
         // SAFETY: nobody else writes the cell during this round, and writing here needs `&mut self`.
-        unsafe { slice::from_raw_parts(self.post_place(self.step.board_of(peer), len), len) }
+        unsafe { slice::from_raw_parts(self.payload(self.lockstep.slot_of(peer), len), len) }
     }
 
-    /// Holds what `peer` left in it last round; what is left in it now goes to `peer`.
+    /// Holds what `peer` staged for this rank last round. What is left in it now goes to `peer`.
     #[inline]
-    pub(super) fn tray(&mut self, peer: usize, offset: usize, len: usize) -> &mut [u8] {
-        // SAFETY: the tray is this rank's alone for this round, and `&mut self` ends every other view.
-        unsafe {
-            slice::from_raw_parts_mut(self.segment.tray(self.step.tray(peer), offset, len), len)
-        }
+    pub(super) fn staging(&mut self, peer: usize, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: the buffer is this rank's alone for this round, and `&mut self` ends every other view.
+        unsafe { slice::from_raw_parts_mut(self.staging_ptr(peer, offset, len), len) }
     }
 
-    /// Leaves each peer its piece of `input` for next round.
+    /// Stages each peer's piece of `input`, for it to read next round.
     #[inline]
-    pub(super) fn hand_out(&mut self, input: &[u8], piece: impl Fn(usize) -> Range<usize>) {
+    pub(super) fn scatter(&mut self, input: &[u8], piece: impl Fn(usize) -> Range<usize>) {
         for peer in self.peers() {
-            if !*self.is_ahead {
+            if !*self.is_published {
                 let piece = &input[piece(peer)];
-                sys::copy_shared(self.tray(peer, 0, piece.len()), piece);
+                sys::copy_shared(self.staging(peer, 0, piece.len()), piece);
             }
         }
     }
 
-    /// Folds the first `ranks` ranks' operands. With `should_share`, the result also goes where
-    /// [`shared_result`](Self::shared_result) finds it next round.
+    /// Reduces the operands of the first `ranks` ranks. With `should_share`, the result also goes where
+    /// the peers' [`shared_result`](Self::shared_result) finds it next round.
     #[inline(always)]
-    pub(super) fn fold(
+    pub(super) fn reduce(
         &mut self,
         reducer: &Reducer<'_>,
         ranks: usize,
@@ -160,8 +190,8 @@ impl RoundView<'_> {
         let none = std::ptr::null_mut();
         let (own, output, len) = match own {
             Own::Replace(data) => {
-                let place = data.as_mut_ptr();
-                (place.cast_const(), place, data.len())
+                let start = data.as_mut_ptr();
+                (start.cast_const(), start, data.len())
             }
             Own::Keep(data) => (data.as_ptr(), none, data.len()),
             Own::Into(input, output) => {
@@ -171,78 +201,57 @@ impl RoundView<'_> {
         };
         let shared = match (operands, self.only_peer()) {
             _ if !should_share => none,
-            (Operands::Trays { offset }, Some(peer)) => {
-                self.segment.tray(self.step.tray(peer), offset, len)
-            }
-            _ => self.segment.board(self.step.own_board(), len),
+            (Operands::Staged(offset), Some(peer)) => self.staging_ptr(peer, offset, len),
+            _ => self.segment.slot(self.lockstep.own_slot(), len),
         };
         let (ptr, copy) = if output.is_null() { (shared, none) } else { (output, shared) };
         assert!(!ptr.is_null());
         let operand = |rank: usize| {
             let ptr = match operands {
-                _ if rank == self.step.rank => own,
-                Operands::Posts => self.post_place(self.step.board_of(rank), len),
-                Operands::Trays { offset } => self.segment.tray(self.step.tray(rank), offset, len),
+                _ if rank == self.lockstep.rank => own,
+                Operands::Slots => self.payload(self.lockstep.slot_of(rank), len),
+                Operands::Staged(offset) => self.staging_ptr(rank, offset, len),
             };
             Operand { ptr, partial: false }
         };
+        let (count, target) = (len / reducer.raw_size(), Target { ptr, copy, partial: false });
         // SAFETY: every pointer was checked for `len` bytes, in the caller's slices or in cells that
         // this rank may read; the targets are ones that it may write. A target is an operand exactly,
         // or apart from all of them.
-        unsafe {
-            reducer.fold(
-                len / reducer.raw_size(),
-                ranks,
-                operand,
-                Target { ptr, copy, partial: false },
-            )
-        };
+        unsafe { reducer.reduce(count, ranks, operand, target) };
     }
 
-    /// The `len` bytes that `owner` folded from the trays at `offset` last round, and shared.
+    /// The `len` bytes that `owner` reduced last round from the operands staged at `offset`, and shared.
     #[inline]
     pub(super) fn shared_result(&mut self, owner: usize, offset: usize, len: usize) -> &[u8] {
-        if self.only_peer().is_some() {
-            self.tray(owner, offset, len)
-        } else {
-            self.posted(owner, len)
+        match self.only_peer() {
+            Some(_) => self.staging(owner, offset, len),
+            None => self.read_slot(owner, len),
         }
-    }
-
-    /// Whether results travel back in the tray that brought their operand, which then needs two halves.
-    pub(super) fn shares_by_tray(&self) -> bool {
-        self.only_peer().is_some()
     }
 }
 
-/// `None` while a rank is missing.
+/// `None` while a rank has yet to publish this round.
 #[inline]
-fn look_for_peers(
-    step: &mut Lockstep,
-    segment: &Segment,
-    group: &Group,
-) -> Option<Result<(), OpError>> {
-    let mut missing = step.missing(segment);
+fn look_for_peers(lockstep: &mut Lockstep, segment: &Segment, group: &Group) -> Option<OpResult> {
+    let mut missing = lockstep.missing(segment);
     while let Some(rank) = missing {
-        // It published before it left, if it ever did, so only a look after this one is final.
+        // Read `has_exited` before re-reading the round flag: a peer may publish and then exit.
         let has_exited = group.members[rank].has_exited();
         if !(has_exited || activity::is_about_to_park()) {
             return None;
         }
-        step.arm_wakeup(segment, rank);
-        missing = step.missing(segment);
+        lockstep.arm_wakeup(segment, rank);
+        missing = lockstep.missing(segment);
         if missing == Some(rank) {
-            return has_exited.then_some(Err(OpError::Gone { rank, link: LinkError::Closed }));
+            return has_exited.then_some(Err(OpError::PeerGone { rank, link: LinkError::Closed }));
         }
     }
     Some(Ok(()))
 }
 
 #[cold]
-fn wake(group: &Group, sleeper: usize) {
-    if let (Some(doorbell), Ok(bell)) =
-        (&group.process.doorbell, sys::local_address(&group.members[sleeper].doorbell_name()))
-    {
-        doorbell.ring(&bell);
-    }
+fn wake(doorbell: &Doorbell, group: &Group, sleeper: usize) {
+    let name = group.members[sleeper].socket_name(LocalSocket::Doorbell);
+    sys::local_address(&name).iter().for_each(|address| doorbell.ring(address));
 }

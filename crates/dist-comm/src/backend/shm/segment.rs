@@ -1,4 +1,6 @@
-//! Where a communicator's flags, boards and trays lie in its shared memory.
+//! A segment is a communicator's shared memory. This says where its flags and cells lie.
+//!
+//! The sleepers' bit maps come first, then the slots, and then the staging buffers.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -7,9 +9,9 @@ use crate::reduce::MAX_USER_ELEMENT;
 use crate::sys::Mapping;
 use crate::types::Fingerprint;
 
-/// Two lines, since the prefetcher fetches them in pairs.
+/// What different ranks write is kept two cache lines apart, since the prefetcher fetches lines in pairs.
 const APART: usize = 128;
-/// A board begins with its round and its call's fingerprint. This much payload fits in the same line.
+/// A slot begins with its round and its call's fingerprint. This much payload fits in the same line.
 pub(super) const INLINE: usize = 32;
 const FINGERPRINT: usize = 8;
 const HEADER: usize = FINGERPRINT + size_of::<Fingerprint>();
@@ -19,11 +21,11 @@ const LINE: usize = HEADER + INLINE;
 /// touches must stay a few megabytes however many ranks there are.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    pub board: usize,
-    pub tray: usize,
+    pub slot: usize,
+    pub staging: usize,
     sleepers: usize,
-    boards: usize,
-    trays: usize,
+    slots: usize,
+    staging_buffers: usize,
     pub total: usize,
 }
 
@@ -32,11 +34,18 @@ impl Layout {
         let cell = |budget: usize, cells: usize| {
             (budget / cells.next_power_of_two()).clamp(MAX_USER_ELEMENT, 128 << 10)
         };
-        let (board, tray) = (cell(4 << 20, size), cell(2 << 20, size));
+        let (slot, staging) = (cell(4 << 20, size), cell(2 << 20, size));
         let sleepers = size.div_ceil(8).next_multiple_of(APART);
-        let boards = size * sleepers + APART;
-        let trays = boards + 2 * size * (APART + board);
-        Self { board, tray, sleepers, boards, trays, total: trays + size * (size - 1) * tray }
+        let slots = size * sleepers + APART;
+        let staging_buffers = slots + 2 * size * (APART + slot);
+        Self {
+            slot,
+            staging,
+            sleepers,
+            slots,
+            staging_buffers,
+            total: staging_buffers + size * (size - 1) * staging,
+        }
     }
 }
 
@@ -47,41 +56,41 @@ pub(super) struct Segment {
 
 impl Segment {
     #[inline]
-    fn board_start(&self, board: usize) -> usize {
-        self.layout.boards + board * (APART + self.layout.board)
+    fn slot_start(&self, slot: usize) -> usize {
+        self.layout.slots + slot * (APART + self.layout.slot)
     }
 
     #[inline]
-    pub(super) fn fingerprint(&self, board: usize) -> *mut Fingerprint {
-        self.memory.at(self.board_start(board) + FINGERPRINT, size_of::<Fingerprint>()).cast()
+    pub(super) fn fingerprint(&self, slot: usize) -> *mut Fingerprint {
+        self.memory.at(self.slot_start(slot) + FINGERPRINT, size_of::<Fingerprint>()).cast()
     }
 
-    /// Where a payload of `len` bytes lies on a board.
+    /// Where a payload of `len` bytes lies on a slot.
     #[inline]
-    pub(super) fn board(&self, board: usize, len: usize) -> *mut u8 {
-        assert!(len <= self.layout.board);
-        self.memory.at(self.board_start(board) + if len <= INLINE { HEADER } else { LINE }, len)
+    pub(super) fn slot(&self, slot: usize, len: usize) -> *mut u8 {
+        assert!(len <= self.layout.slot);
+        self.memory.at(self.slot_start(slot) + if len <= INLINE { HEADER } else { LINE }, len)
     }
 
     #[inline]
-    pub(super) fn tray(&self, tray: usize, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset + len <= self.layout.tray);
-        self.memory.at(self.layout.trays + tray * self.layout.tray + offset, len)
+    pub(super) fn staging(&self, staging: usize, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset + len <= self.layout.staging);
+        self.memory.at(self.layout.staging_buffers + staging * self.layout.staging + offset, len)
     }
 
-    /// Zero, or one more than a rank that left a call in which peers were reading its buffer.
+    /// Zero, or one more than the rank that gave up a call while its peers were reading its buffer in place.
     pub(super) fn abandoned(&self) -> &AtomicU64 {
-        // SAFETY: the line before the boards holds nothing else.
-        unsafe { self.memory.word(self.layout.boards - APART) }
+        // SAFETY: the line before the slots holds nothing else.
+        unsafe { self.memory.word(self.layout.slots - APART) }
     }
 
     #[inline]
     fn flag(&self, flag: Flag) -> &AtomicU64 {
         let offset = match flag {
-            Flag::Round { board } => self.board_start(board),
+            Flag::Round { slot } => self.slot_start(slot),
             Flag::Sleepers { rank, word } => rank * self.layout.sleepers + 8 * word,
         };
-        // SAFETY: no fingerprint, board or tray above overlaps these words.
+        // SAFETY: no fingerprint, payload or staging buffer overlaps these words.
         unsafe { self.memory.word(offset) }
     }
 }

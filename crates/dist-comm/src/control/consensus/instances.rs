@@ -5,20 +5,20 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::{Election, PaxosMessage, PeerStatus, Verdict};
-use crate::control::{Event, InstanceId};
-use crate::runtime::ProcessState;
+use super::{Decision, Election, PaxosMessage, PeerStatus};
+use crate::control::{Control, Event, InstanceId};
+use crate::progress::ProgressEngine;
 use crate::types::{Cause, ExitReason, Member};
 use crate::util::lock;
 
 /// A call of `shrink`.
 pub(crate) struct ShrinkRequest {
-    pub ballot: InstanceId,
+    pub instance: InstanceId,
     pub rank: usize,
     pub members: Vec<Arc<Member>>,
     /// When ranks that have not called are left out.
     pub deadline: Option<Duration>,
-    pub verdict: Sender<Verdict>,
+    pub decision: Sender<Decision>,
 }
 
 struct Running {
@@ -41,24 +41,24 @@ impl Elections {
     /// Returns what to answer for a communicator that this process has closed, and so never shrinks.
     pub(crate) fn hear(
         &mut self,
-        process: &ProcessState,
-        ballot: InstanceId,
+        control: &Control,
+        instance: InstanceId,
         note: PaxosMessage,
     ) -> Option<Event> {
-        if let Some(running) = self.0.iter_mut().find(|running| running.call.ballot == ballot) {
+        if let Some(running) = self.0.iter_mut().find(|running| running.call.instance == instance) {
             running.election.hear(note);
             return None;
         }
-        let &(rank, _) = lock(&process.closed).get(&ballot.old)?;
-        Some(Event::Vote(ballot, PaxosMessage::Out { rank, standing: PeerStatus::Gone }))
+        let &(rank, _) = lock(&control.closed).get(&instance.old)?;
+        Some(Event::Paxos(instance, PaxosMessage::Out { rank, standing: PeerStatus::Dead }))
     }
 
     /// Gives callers their verdicts. Returns the facts to spread.
-    pub(crate) fn advance(&mut self, process: &ProcessState) -> Vec<Event> {
+    pub(crate) fn advance(&mut self, control: &Control, progress: &ProgressEngine) -> Vec<Event> {
         let mut facts = Vec::new();
         self.0.retain_mut(|running| {
-            running.speak(process.clock.now(), &mut facts);
-            running.conclude(process, &mut facts)
+            running.speak(progress.clock.now(), &mut facts);
+            running.conclude(control, progress, &mut facts)
         });
         facts
     }
@@ -71,7 +71,7 @@ impl Running {
             if let Some(how) = member.exit_reason.get() {
                 election.lose(
                     rank,
-                    if how.is_unconfirmed() { PeerStatus::Absent } else { PeerStatus::Gone },
+                    if how.is_unconfirmed() { PeerStatus::Suspect } else { PeerStatus::Dead },
                 );
             }
         }
@@ -80,23 +80,28 @@ impl Running {
             notes.extend(
                 election
                     .latecomers()
-                    .map(|rank| PaxosMessage::Out { rank, standing: PeerStatus::Absent }),
+                    .map(|rank| PaxosMessage::Out { rank, standing: PeerStatus::Suspect }),
             );
         }
-        facts.extend(notes.into_iter().map(|note| Event::Vote(call.ballot, note)));
+        facts.extend(notes.into_iter().map(|note| Event::Paxos(call.instance, note)));
     }
 
     /// Returns whether the election is still open.
-    fn conclude(&mut self, process: &ProcessState, facts: &mut Vec<Event>) -> bool {
+    fn conclude(
+        &mut self,
+        control: &Control,
+        progress: &ProgressEngine,
+        facts: &mut Vec<Event>,
+    ) -> bool {
         let Some(verdict) = self.election.verdict() else { return true };
         if !std::mem::replace(&mut self.has_answered, true) {
-            let _ = self.call.verdict.try_send(verdict);
-            process.sleep.wake_all();
-        } else if let Verdict::GoOn { left_out } = verdict {
+            let _ = self.call.decision.try_send(verdict);
+            progress.wake_all();
+        } else if let Decision::Continue { left_out } = verdict {
             let rank = (0..self.call.rank).filter(|rank| !left_out.contains(rank)).count();
-            lock(&process.closed).insert(self.call.ballot.new, (rank, 0));
+            lock(&control.closed).insert(self.call.instance.new, (rank, 0));
             facts
-                .push(Event::Failed(self.call.ballot.new, Cause::Departed(rank, ExitReason::Left)));
+                .push(Event::Failed(self.call.instance.new, Cause::Exited(rank, ExitReason::Left)));
         }
         self.election.decision.is_none()
     }

@@ -1,7 +1,7 @@
 //! How the survivors of a failure agree on who they are. Opens no socket and reads no clock.
 //!
 //! It is Paxos for one value, over notes that the control plane floods. The leader is the lowest rank
-//! still present, and its rank is the ballot. It waits for every present rank rather than for just a
+//! still present, and its rank is the instance. It waits for every present rank rather than for just a
 //! majority, since a rank that has not called `shrink` yet may be perfectly well.
 //!
 //! A rank that is known to be gone leaves the electorate. A silent one stays in it, so of the two
@@ -48,16 +48,16 @@ pub(crate) struct Proposal {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum PeerStatus {
-    Present,
+    Alive,
     /// Not heard from, but maybe going on elsewhere.
-    Absent,
-    Gone,
+    Suspect,
+    Dead,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Decision {
     /// The same on every rank that gets one. This rank is not among these.
-    GoOn {
+    Continue {
         left_out: Vec<usize>,
     },
     LeftOut,
@@ -99,7 +99,7 @@ impl Election {
     fn new(rank: usize, size: usize) -> Self {
         Self {
             rank,
-            standings: vec![PeerStatus::Present; size],
+            standings: vec![PeerStatus::Alive; size],
             promised: vec![None; size],
             has_accepted: vec![None; size],
             proposed: None,
@@ -110,7 +110,7 @@ impl Election {
     }
 
     fn lose(&mut self, rank: usize, standing: PeerStatus) {
-        if let Some(known @ PeerStatus::Present) = self.standings.get_mut(rank) {
+        if let Some(known @ PeerStatus::Alive) = self.standings.get_mut(rank) {
             *known = standing;
         }
     }
@@ -143,14 +143,14 @@ impl Election {
 
     fn next_note(&mut self) -> Option<PaxosMessage> {
         let from = self.rank;
-        if self.decision.is_some() || self.standings[from] != PeerStatus::Present {
+        if self.decision.is_some() || self.standings[from] != PeerStatus::Alive {
             return None;
         }
         if !self.has_quorum() {
             // Or the others, who may know of more deaths and so have one, would wait for this rank.
-            return Some(PaxosMessage::Out { rank: from, standing: PeerStatus::Absent });
+            return Some(PaxosMessage::Out { rank: from, standing: PeerStatus::Suspect });
         }
-        let leader = self.with(PeerStatus::Present).next()?;
+        let leader = self.with(PeerStatus::Alive).next()?;
         // A note in this rank's name may be ahead of it, and repeating a lower one would never end.
         if self.promised[from].max(self.has_accepted[from]) > Some(leader) {
             return None;
@@ -159,8 +159,7 @@ impl Election {
             return Some(PaxosMessage::Promise { from, leader, accepted: self.accepted.clone() });
         }
         let all = |leaders: &[Option<usize>]| {
-            leader == from
-                && self.with(PeerStatus::Present).all(|rank| leaders[rank] == Some(leader))
+            leader == from && self.with(PeerStatus::Alive).all(|rank| leaders[rank] == Some(leader))
         };
         match self.proposed.clone().filter(|proposal| proposal.leader >= leader) {
             // Word of why there is a later leader is on its way.
@@ -182,29 +181,29 @@ impl Election {
     }
 
     /// The first one counts. Ask once [`speak`](Self::speak) has nothing more.
-    fn verdict(&self) -> Option<Verdict> {
+    fn verdict(&self) -> Option<Decision> {
         match &self.decision {
-            Some(left_out) if left_out.contains(&self.rank) => Some(Verdict::LeftOut),
-            Some(left_out) => Some(Verdict::GoOn { left_out: left_out.clone() }),
-            None if self.standings[self.rank] == PeerStatus::Present => None,
-            None if self.has_quorum() => Some(Verdict::LeftOut),
+            Some(left_out) if left_out.contains(&self.rank) => Some(Decision::LeftOut),
+            Some(left_out) => Some(Decision::Continue { left_out: left_out.clone() }),
+            None if self.standings[self.rank] == PeerStatus::Alive => None,
+            None if self.has_quorum() => Some(Decision::LeftOut),
             None => {
-                let others = self.with(PeerStatus::Absent).filter(|&rank| rank != self.rank);
-                Some(Verdict::NoQuorum { absent: others.collect() })
+                let others = self.with(PeerStatus::Suspect).filter(|&rank| rank != self.rank);
+                Some(Decision::NoQuorum { absent: others.collect() })
             }
         }
     }
 
     /// Ranks that seem well, but have not called `shrink`.
     fn latecomers(&self) -> impl Iterator<Item = usize> {
-        self.with(PeerStatus::Present).filter(|&rank| self.promised[rank].is_none())
+        self.with(PeerStatus::Alive).filter(|&rank| self.promised[rank].is_none())
     }
 
     /// A majority of the electorate, or the half that has its lowest rank.
     fn has_quorum(&self) -> bool {
         let weight =
             |standing| (self.with(standing).count(), std::cmp::Reverse(self.with(standing).next()));
-        weight(PeerStatus::Present) > weight(PeerStatus::Absent)
+        weight(PeerStatus::Alive) > weight(PeerStatus::Suspect)
     }
 
     fn with(&self, standing: PeerStatus) -> impl Iterator<Item = usize> {
@@ -212,7 +211,7 @@ impl Election {
     }
 
     fn not_present(&self) -> impl Iterator<Item = usize> {
-        (0..self.standings.len()).filter(|&rank| self.standings[rank] != PeerStatus::Present)
+        (0..self.standings.len()).filter(|&rank| self.standings[rank] != PeerStatus::Alive)
     }
 }
 

@@ -3,7 +3,7 @@
 //! The network is harsher than the real one: notes and word of losses reach each rank in any order,
 //! and each note of a rank that dies or is cut off may reach some ranks and not others.
 
-use super::{Election, PaxosMessage, PeerStatus, Verdict};
+use super::{Decision, Election, PaxosMessage, PeerStatus};
 
 #[derive(Clone, Debug)]
 enum Fault {
@@ -35,7 +35,7 @@ struct World {
     has_called: Vec<bool>,
     is_dead: Vec<bool>,
     sides: Vec<bool>,
-    verdicts: Vec<Option<Verdict>>,
+    verdicts: Vec<Option<Decision>>,
     /// Every value that any leader decided.
     decided: Vec<Vec<usize>>,
     events: Vec<(usize, Event)>,
@@ -65,18 +65,18 @@ impl World {
             Fault::Death(victim) => {
                 self.is_dead[victim] = true;
                 let witnesses = self.ranks().filter(|&rank| self.sides[rank] == self.sides[victim]);
-                losses.extend(witnesses.map(|rank| (rank, Event::Loss(victim, PeerStatus::Gone))));
+                losses.extend(witnesses.map(|rank| (rank, Event::Loss(victim, PeerStatus::Dead))));
             }
             Fault::Partition(ref side) => {
                 side.iter().for_each(|&rank| self.sides[rank] = true);
                 for rank in self.ranks() {
                     let far = self.ranks().filter(|&other| self.sides[other] != self.sides[rank]);
-                    losses.extend(far.map(|other| (rank, Event::Loss(other, PeerStatus::Absent))));
+                    losses.extend(far.map(|other| (rank, Event::Loss(other, PeerStatus::Suspect))));
                 }
             }
             Fault::Slander(victim) => {
                 losses.extend(
-                    self.ranks().map(|rank| (rank, Event::Loss(victim, PeerStatus::Absent))),
+                    self.ranks().map(|rank| (rank, Event::Loss(victim, PeerStatus::Suspect))),
                 );
             }
         }
@@ -107,9 +107,7 @@ impl World {
                 let election = &self.elections[rank];
                 let is_news = match note {
                     PaxosMessage::Decide { .. } => election.decision.is_none(),
-                    PaxosMessage::Out { rank, .. } => {
-                        election.standings[rank] == PeerStatus::Present
-                    }
+                    PaxosMessage::Out { rank, .. } => election.standings[rank] == PeerStatus::Alive,
                     _ => false,
                 };
                 if is_news {
@@ -141,7 +139,8 @@ impl World {
     }
 
     fn going_on(&self) -> Vec<usize> {
-        let goes_on = |&rank: &usize| matches!(self.verdicts[rank], Some(Verdict::GoOn { .. }));
+        let goes_on =
+            |&rank: &usize| matches!(self.verdicts[rank], Some(Decision::Continue { .. }));
         self.living().filter(goes_on).collect()
     }
 }
@@ -191,7 +190,7 @@ fn every_living_rank_goes_on_whoever_dies_at_whatever_steps() {
 fn a_rank_that_died_before_it_called_is_left_out() {
     for seed in 0..200 {
         let (world, _) = play(6, seed, &[(0, Fault::Death(0)), (0, Fault::Death(4))]);
-        assert_eq!(world.verdicts[1], Some(Verdict::GoOn { left_out: vec![0, 4] }));
+        assert_eq!(world.verdicts[1], Some(Decision::Continue { left_out: vec![0, 4] }));
     }
 }
 
@@ -202,7 +201,7 @@ fn the_majority_goes_on_and_a_tie_goes_to_the_lowest_rank() {
             let mut world = World::new(size, seed);
             for &victim in dead {
                 world.is_dead[victim] = true;
-                world.elections.iter_mut().for_each(|each| each.lose(victim, PeerStatus::Gone));
+                world.elections.iter_mut().for_each(|each| each.lose(victim, PeerStatus::Dead));
             }
             world.inflict(&Fault::Partition(side.to_vec()));
             while world.step() {}

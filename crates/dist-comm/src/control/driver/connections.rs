@@ -13,22 +13,18 @@ use crate::control::connection_manager::ConnectionEvent;
 use crate::control::handshake::Purpose;
 use crate::control::overlay::{ControlMessage, MAX_SIGNAL, Neighbour, Ring};
 use crate::control::status_query::Asker;
-use crate::sys;
-use crate::transport::{Pipe, Tcp, Wire, rdma};
+use crate::transport::Connected;
 use crate::types::{ExitReason, Member, ProcessId};
 use crate::util::lock;
 
 impl Driver {
     pub(super) fn open_link(&mut self, peer: ProcessId) {
         let Some(peer) = self.connections.members.get(&peer).cloned() else { return };
-        if !peer.shares_memory_with(&self.process.me) {
-            return self.connections.dial(&peer, Purpose::Socket, None);
-        }
-        if self.connections.lacks(&peer, Purpose::Pipe) {
-            match Pipe::allocate(
-                self.connections.members.values().filter(|other| other.host == peer.host).count(),
-            ) {
-                Ok(memory) => self.connections.dial(&peer, Purpose::Pipe, Some(Arc::new(memory))),
+        if self.connections.lacks(&peer, Purpose::Link) {
+            let on_host =
+                self.connections.members.values().filter(|it| it.host == peer.host).count();
+            match self.local.connector_for(&peer).allocate(on_host) {
+                Ok(memory) => self.connections.dial(&peer, Purpose::Link, memory.map(Arc::new)),
                 Err(error) => self.break_down("allocate shared memory", error),
             }
         }
@@ -41,10 +37,10 @@ impl Driver {
                     if let Err(error) = self.put_to_use(peer, purpose, connection, memory) {
                         self.break_down("set up a link", error);
                     }
-                    self.process.sleep.wake_all();
+                    self.local.progress.wake_all();
                 }
                 ConnectionEvent::Inspect(connection) => self.begin_survey(Asker::Tool(connection)),
-                ConnectionEvent::Lost(peer, how) => self.learn(Event::Departed(peer, how), None),
+                ConnectionEvent::Lost(peer, how) => self.learn(Event::Exited(peer, how), None),
                 ConnectionEvent::Fenced => self.fence(),
                 ConnectionEvent::Failed(action, error) => self.break_down(action, error),
             }
@@ -60,7 +56,7 @@ impl Driver {
     ) -> io::Result<()> {
         // The kernel drops a descriptor in transit when its receiver has no room for another.
         let memory = memory.ok_or(io::Error::from_raw_os_error(libc::EMFILE));
-        let wire = match purpose {
+        match purpose {
             Purpose::Control => {
                 self.facts
                     .news_for(peer.id)
@@ -71,39 +67,23 @@ impl Driver {
                     Neighbour { peer, connection, last_heard: self.now(), has_spoken: false };
                 self.overlay.neighbours.insert(token, neighbour);
                 self.listen(token);
-                return Ok(());
             }
+            Purpose::Segment(context) if lock(&self.control.closed).contains(&context) => {}
             Purpose::Segment(context) => {
-                if !lock(&self.process.closed).contains(&context) {
-                    lock(&self.process.segments).insert(context, memory?);
-                }
-                return Ok(());
+                drop(lock(&self.control.segments).insert(context, memory?))
             }
-            Purpose::Socket if rdma::uses_rdma(&self.process.me, &peer) => {
+            Purpose::Link => {
+                tracing::debug!(
+                    rank = self.local.me.world_rank,
+                    peer = peer.world_rank,
+                    "opened a link"
+                );
                 let socket = connection.release(&self.connections.registry)?.into();
-                return rdma::pair(Arc::clone(&self.process), peer, socket, self.opened.clone());
+                self.local
+                    .connector_for(&peer)
+                    .open(&self.local, Connected { peer, socket, memory })?;
             }
-            Purpose::Socket => {
-                Wire::Tcp(Tcp::new(connection.release(&self.connections.registry)?.into()))
-            }
-            Purpose::Pipe => {
-                let doorbell = self.process.doorbell.clone().ok_or(io::ErrorKind::NotFound)?;
-                let is_first = self.process.me.id < peer.id;
-                Wire::Pipe(Pipe::open(
-                    &*memory?,
-                    is_first,
-                    doorbell,
-                    sys::local_address(&peer.doorbell_name())?,
-                )?)
-            }
-        };
-        tracing::debug!(
-            rank = self.process.me.world_rank,
-            peer = peer.world_rank,
-            ?purpose,
-            "opened a link"
-        );
-        let _ = self.opened.send((peer, wire));
+        }
         Ok(())
     }
 
@@ -130,7 +110,7 @@ impl Driver {
                     self.overlay.neighbours.remove(&token);
                     self.connections.forget(peer, Purpose::Control);
                     if has_spoken {
-                        self.learn(Event::Departed(peer, how), None);
+                        self.learn(Event::Exited(peer, how), None);
                     }
                 }
             }
@@ -156,18 +136,15 @@ impl Driver {
         let is_guest = |process: &ProcessId| guests.iter().any(|guest| guest.id == *process);
         let deaths = self
             .facts
-            .select(|fact| matches!(fact, Event::Departed(process, _) if is_guest(process)));
+            .select(|fact| matches!(fact, Event::Exited(process, _) if is_guest(process)));
         deaths.into_iter().for_each(|fact| self.act_on(fact));
         self.overlay.add(ring);
     }
 
     /// Frees what spawned children, or parents, have left behind.
     pub(super) fn retire_guests(&mut self) {
-        let comms = if self.overlay.has_guests() { self.process.comms() } else { return };
-        let Some(mut links) = self.process.links_if_free() else { return };
-        for guest in
-            self.overlay.retire(|guest| comms.iter().any(|comm| comm.rank_of(guest).is_some()))
-        {
+        let Ok(mut links) = self.links.try_lock() else { return };
+        for guest in self.overlay.retire(|guest| self.runtime.has_member(guest)) {
             self.connections.remove(guest);
             self.facts.remove_guest(guest);
             links.remove(guest);

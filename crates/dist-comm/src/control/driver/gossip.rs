@@ -24,16 +24,14 @@ impl Driver {
     }
 
     pub(super) fn review(&mut self, context: ContextId) {
-        if let Some(comm) = self.process.comm(context) {
-            comm.check_members();
-        }
+        self.runtime.check_members(context);
         let facts = self.facts.select(|fact| fact.is_about(context));
         facts.into_iter().for_each(|fact| self.act_on(fact));
     }
 
     pub(super) fn advance_elections(&mut self) {
         while self.linger_until.is_none() {
-            let facts = self.elections.advance(&self.process);
+            let facts = self.elections.advance(&self.control, &self.local.progress);
             if facts.is_empty() {
                 return;
             }
@@ -45,61 +43,47 @@ impl Driver {
     pub(super) fn learn(&mut self, fact: Event, from: Option<Token>) {
         if self.linger_until.is_some() {
             // Only one thing still matters: a neighbour that is leaving too waits for us to hang up.
-            if let Event::Departed(process, _) = fact {
+            if let Event::Exited(process, _) = fact {
                 self.overlay.neighbours.retain(|_, neighbour| neighbour.peer.id != process);
             }
         } else if self.facts.record(&fact) {
-            tracing::debug!(rank = self.process.me.world_rank, ?fact);
+            tracing::debug!(rank = self.local.me.world_rank, ?fact);
             self.overlay.flood(&ControlMessage::Event(fact.clone()), from);
             self.act_on(fact);
         }
     }
 
     pub(super) fn act_on(&mut self, fact: Event) {
+        let mismatch = self.runtime.on_event(&fact);
         match fact {
-            Event::Departed(process, _) if process == self.process.me.id => self.fence(),
-            Event::Departed(process, how) => self.on_departure(process, &how),
-            Event::Failed(context, cause) => {
-                if let Some(comm) = self.process.comm(context) {
-                    comm.on_failure(&cause);
-                }
-            }
+            Event::Exited(process, _) if process == self.local.me.id => self.fence(),
+            Event::Exited(process, how) => self.on_departure(process, &how),
+            Event::Failed(..) => {}
             Event::Waiting(context, report) => {
-                let closed = || {
-                    lock(&self.process.closed)
-                        .get(&context)
-                        .copied()
-                        .filter(|(_, made)| *made < report.seq)
-                };
-                let cause = match self.process.comm(context) {
-                    Some(comm) => comm.contradict(&report),
-                    None => closed().map(|(rank, _)| Cause::Departed(rank, ExitReason::Left)),
-                };
-                if let Some(cause) = cause {
+                let closed = lock(&self.control.closed).get(&context).copied();
+                let left_early = closed.filter(|(_, made)| *made < report.seq);
+                let left_early = left_early.map(|(rank, _)| Cause::Exited(rank, ExitReason::Left));
+                if let Some(cause) = mismatch.or(left_early) {
                     self.learn(Event::Failed(context, cause), None);
                 }
             }
-            Event::Vote(ballot, note) => {
-                let decision = Event::Vote(ballot, PaxosMessage::Decide { left_out: Vec::new() });
-                if let (PaxosMessage::Decide { left_out }, Some(comm)) =
-                    (&note, self.process.comm(ballot.old))
-                {
-                    comm.on_decision(left_out);
-                }
-                let answer = self.elections.hear(&self.process, ballot, note);
+            Event::Paxos(instance, note) => {
+                let decision =
+                    Event::Paxos(instance, PaxosMessage::Decide { left_out: Vec::new() });
+                let answer = self.elections.hear(&self.control, instance, note);
                 if let Some(answer) = answer.filter(|_| !self.facts.knows(&decision)) {
                     self.learn(answer, None);
                 }
             }
-            Event::Aborted(.., worlds) if !worlds.contains(&self.process.me.world) => {}
+            Event::Aborted(.., worlds) if !worlds.contains(&self.local.me.world) => {}
             Event::Aborted(process, code, _) => {
                 // All ranks exit alike, so only this tells a supervisor which one was the cause.
                 if let Some(culprit) = self.connections.members.get(&process) {
-                    self.process.blame(culprit);
+                    self.runtime.blame(culprit);
                 }
                 self.exit_code = Some(code);
                 self.overlay.flood(
-                    &ControlMessage::Event(Event::Departed(self.process.me.id, ExitReason::Left)),
+                    &ControlMessage::Event(Event::Exited(self.local.me.id, ExitReason::Left)),
                     None,
                 );
                 self.linger();
@@ -113,35 +97,22 @@ impl Driver {
         if !how.is_unconfirmed() {
             self.overlay.neighbours.retain(|_, neighbour| neighbour.peer.id != process);
         }
-        if how.is_fatal() {
-            self.process.comms().iter().for_each(|comm| comm.on_fatal_departure(process, how));
-        } else if self.connections.awaits_verdict(process) {
+        if !how.is_fatal() && self.connections.awaits_verdict(process) {
             return self.overtaking.push((process, how.clone()));
         }
         let _ = member.exit_reason.set(how.clone());
         self.tend_links();
-        self.process.sleep.wake_all();
+        self.local.progress.wake_all();
     }
 
     pub(super) fn fence(&mut self) {
-        self.process.fail_all(ErrorKind::Fenced);
+        self.runtime.fail_all(ErrorKind::Fenced);
         self.stop_at_once();
     }
 
     /// This process cannot do its part, so none of its communicators can go on.
     pub(super) fn break_down(&mut self, action: &'static str, error: io::Error) {
-        let kind = ErrorKind::system(action, error);
-        for comm in self.process.comms() {
-            comm.fail_local(kind.clone());
-            self.learn(
-                Event::Failed(
-                    comm.group.context(),
-                    Cause::Failed(comm.group.rank, kind.to_string()),
-                ),
-                None,
-            );
-        }
-        self.process.fail_all(kind);
+        self.runtime.break_down(ErrorKind::system(action, error));
     }
 
     pub(super) fn begin_survey(&mut self, asker: Asker) {
@@ -152,8 +123,8 @@ impl Driver {
     fn on_question(&mut self, survey: u64, from: Option<Token>) {
         if self.surveys.on_question(survey, from) {
             self.overlay.flood(&ControlMessage::Question { survey }, from);
-            let positions = self.process.comms().iter().map(|comm| comm.position()).collect();
-            self.pass_answer(survey, self.process.me.id, positions);
+            let positions = self.runtime.statuses();
+            self.pass_answer(survey, self.local.me.id, positions);
         }
     }
 
@@ -173,23 +144,23 @@ impl Driver {
     pub(super) fn report(&mut self) {
         if !self.when_watched.is_empty() && self.overlay.is_complete() {
             self.when_watched.clear();
-            self.process.sleep.wake_all();
+            self.local.progress.wake_all();
         }
         let members = &self.connections.members;
         let live = || members.values().filter(|member| !member.has_exited()).count();
-        for survey in self.surveys.take_finished(self.process.clock.now(), live) {
+        for survey in self.surveys.take_finished(self.local.progress.clock.now(), live) {
             match survey.asker {
                 Asker::Call(result) => drop(result.send(survey.answers)),
                 Asker::Tool(mut connection) => {
                     let mut members: Vec<_> = members.values().map(|member| &**member).collect();
-                    members.retain(|member| member.world == self.process.me.world);
+                    members.retain(|member| member.world == self.local.me.world);
                     members.sort_unstable_by_key(|member| member.world_rank);
-                    let recent = crate::runtime::describe_recent_calls(&self.process);
+                    let recent = self.runtime.recent_calls();
                     connection.queue(&job_status::describe(&members, &survey.answers, &recent));
                     let _ = connection.flush();
                 }
             }
-            self.process.sleep.wake_all();
+            self.local.progress.wake_all();
         }
     }
 }

@@ -4,7 +4,7 @@ mod connections;
 mod gossip;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -15,21 +15,23 @@ use super::event_log::EventLog;
 use super::handshake::Purpose;
 use super::overlay::{ControlMessage, Overlay, Ring};
 use super::status_query::{Asker, Surveys};
-use super::{Command, Event, Starter};
-use crate::link::Opened;
+use super::{Command, Control, Event, Runtime, Setup};
+use crate::link::Links;
 use crate::progress::{TICK, activity};
-use crate::runtime::ProcessState;
 use crate::sys;
+use crate::transport::LocalEnd;
 use crate::types::{ErrorKind, ExitReason, ProcessId};
 
 /// How long a process that leaves waits for its neighbours to show that they have heard.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver {
-    process: Arc<ProcessState>,
+    local: Arc<LocalEnd>,
+    links: Arc<Mutex<Links>>,
+    runtime: Arc<dyn Runtime>,
+    control: Arc<Control>,
     poll: mio::Poll,
     commands: Receiver<Command>,
-    opened: Sender<Opened>,
     connections: ConnectionManager,
     overlay: Overlay,
     facts: EventLog,
@@ -47,25 +49,24 @@ pub(super) struct Driver {
 
 impl Driver {
     pub(super) fn new(
-        Starter { setup, poll, commands, opened }: Starter,
-        process: Arc<ProcessState>,
+        mut setup: Setup,
+        control: Arc<Control>,
+        poll: mio::Poll,
+        commands: Receiver<Command>,
     ) -> io::Result<Self> {
         Ok(Self {
-            overlay: Overlay::new(setup.members.clone(), process.me.world_rank),
+            connections: ConnectionManager::new(&mut setup, poll.registry().try_clone()?)?,
             facts: EventLog::new(setup.members.len() + setup.parents.len()),
-            surveys: Surveys::new(process.me.id),
+            overlay: Overlay::new(setup.members, setup.local.me.world_rank),
+            surveys: Surveys::new(setup.local.me.id),
             elections: Elections::default(),
-            beat: setup.beat,
-            connections: ConnectionManager::new(
-                process.me.id,
-                setup,
-                process.options.peer_timeout,
-                poll.registry().try_clone()?,
-            )?,
-            process,
+            beat: setup.parameters.heartbeat,
+            local: setup.local,
+            links: setup.links,
+            runtime: setup.runtime,
+            control,
             poll,
             commands,
-            opened,
             last_beat: Duration::ZERO,
             overtaking: Vec::new(),
             when_watched: Vec::new(),
@@ -84,13 +85,13 @@ impl Driver {
             match self.poll.poll(&mut events, Some(next_tick.saturating_sub(self.now()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     return self
-                        .process
+                        .runtime
                         .fail_all(ErrorKind::system("wait for the control connections", error));
                 }
                 _ => {}
             }
             let now = Instant::now();
-            self.process.clock.advance(now - std::mem::replace(&mut last_run, now));
+            self.local.progress.clock.advance(now - std::mem::replace(&mut last_run, now));
             self.connections.now = self.now();
 
             while let Ok(command) = self.commands.try_recv() {
@@ -122,7 +123,7 @@ impl Driver {
     }
 
     fn now(&self) -> Duration {
-        self.process.clock.now()
+        self.local.progress.clock.now()
     }
 
     fn obey(&mut self, command: Command) {
@@ -130,7 +131,7 @@ impl Driver {
             Command::Kill => self.stop_at_once(),
             _ if self.linger_until.is_some() => {}
             Command::OpenLink(peer) => self.open_link(peer),
-            Command::Share { context, memory, with } => {
+            Command::ShareSegment { context, memory, with } => {
                 let memory = Arc::new(memory);
                 for peer in with
                     .iter()
@@ -144,22 +145,22 @@ impl Driver {
                     );
                 }
             }
-            Command::WhenWatched(signal) => self.when_watched.push(signal),
-            Command::Announce(fact) => self.learn(fact, None),
-            Command::Review(context) => self.review(context),
+            Command::NotifyWhenConnected(signal) => self.when_watched.push(signal),
+            Command::Gossip(fact) => self.learn(fact, None),
+            Command::Replay(context) => self.review(context),
             Command::Shrink(candidacy) => {
-                let context = candidacy.ballot.old;
+                let context = candidacy.instance.old;
                 self.elections.enter(candidacy);
                 self.review(context);
             }
-            Command::Admit { ring, own_place, guests, beat } => {
-                self.beat = self.beat.min(beat);
-                self.admit(Ring { members: ring, own_place, guests });
+            Command::AddPeers { ring, own_index, new, heartbeat } => {
+                self.beat = self.beat.min(heartbeat);
+                self.admit(Ring { members: ring, own_place: own_index, guests: new });
             }
-            Command::Survey(result) => self.begin_survey(Asker::Call(result)),
+            Command::QueryStatus(result) => self.begin_survey(Asker::Call(result)),
             Command::Leave(how) => {
                 self.overlay
-                    .flood(&ControlMessage::Event(Event::Departed(self.process.me.id, how)), None);
+                    .flood(&ControlMessage::Event(Event::Exited(self.local.me.id, how)), None);
                 self.linger();
             }
         }
@@ -179,10 +180,10 @@ impl Driver {
         if self.linger_until.is_some() {
             return;
         }
-        let (now, timeout) = (self.now(), self.process.options.peer_timeout);
+        let (now, timeout) = (self.now(), self.local.options.peer_timeout);
         let silent = self.overlay.live().filter(|neighbour| now - neighbour.last_heard > timeout);
         for peer in silent.map(|neighbour| neighbour.peer.id).collect::<Vec<_>>() {
-            self.learn(Event::Departed(peer, ExitReason::Silent(timeout)), None);
+            self.learn(Event::Exited(peer, ExitReason::Silent(timeout)), None);
         }
         if now - self.last_beat + TICK > self.beat {
             self.last_beat = now;
@@ -196,12 +197,12 @@ impl Driver {
     /// Serves the peers that would otherwise wait for this process's next call: those that are
     /// leaving, and those that inquire after a communicator which it has closed.
     fn tend_links(&self) {
-        let Some(mut links) = self.process.links_if_free() else { return };
-        let has_drained = links.drain_departed();
+        let Ok(mut links) = self.links.try_lock() else { return };
+        let has_drained = links.drain_exited();
         links.progress_all(false);
         drop(links);
-        if activity::take().is_news() || has_drained {
-            self.process.sleep.wake_all();
+        if activity::take().needs_wakeup() || has_drained {
+            self.local.progress.wake_all();
         }
     }
 }

@@ -75,7 +75,8 @@ impl Audit {
 
     pub(super) fn add(&mut self, ticket: u64, call: Call, notes: Vec<(usize, Note)>) {
         for (peer, note) in notes {
-            let note = Note { collectives_before: self.collectives, place: call.place(), ..note };
+            let note =
+                Note { collectives_before: self.collectives, place: call.location(), ..note };
             let pairing = self.peers.entry(peer).or_default();
             pairing.unsent.push(note.clone());
             pairing.ours[usize::from(note.is_send)].push_back((ticket, call, note));
@@ -89,7 +90,7 @@ impl Audit {
     pub(super) fn advance(&mut self, host: &Communicator) {
         if let Some(peer) = self.look_for_stray_notes(host) {
             let call = Call::unnumbered(Kind::Recv, Location::caller());
-            let listen = || host.start_listening(call, peer, post::NOTES);
+            let listen = || host.start_recv(call, peer, post::NOTES);
             self.peers.entry(peer).or_default().listening.get_or_insert_with(listen);
         }
         for (&peer, pairing) in &mut self.peers {
@@ -97,7 +98,7 @@ impl Audit {
                 post::send(host, peer, post::NOTES, &std::mem::take(&mut pairing.unsent));
             }
             if let Err(cause) = pairing.advance(host, peer, self.collectives) {
-                host.state().fail(cause);
+                host.comm().fail(cause);
             }
         }
         self.peers.retain(|_, pairing| !pairing.is_idle());
@@ -128,7 +129,7 @@ impl Pairing {
         loop {
             self.compare(host.rank(), peer, collectives)?;
             if let (None, Some((_, call))) = (&self.listening, self.oldest()) {
-                self.listening = Some(host.start_listening(call, peer, post::NOTES));
+                self.listening = Some(host.start_recv(call, peer, post::NOTES));
             }
             let Some(heard) = self.listening.take_if(|request| request.test()) else {
                 return Ok(());

@@ -80,7 +80,7 @@ impl Completion {
             if self.arriving.is_none() {
                 let Some(peer) = self.find_sender(host) else { return Ok(()) };
                 let call = Call::unnumbered(Kind::Recv, Location::caller());
-                self.arriving = Some((peer, host.start_listening(call, peer, post::VOUCHERS)));
+                self.arriving = Some((peer, host.start_recv(call, peer, post::VOUCHERS)));
             }
             let Some((peer, heard)) = self.arriving.take_if(|(_, request)| request.test()) else {
                 return Ok(());
@@ -96,6 +96,6 @@ impl Completion {
     fn find_sender(&self, host: &Communicator) -> Option<usize> {
         let mut debtors = self.collectives.debtors().chain(self.transfers.debtors());
         let come = host.try_probe(ANY_SOURCE, post::VOUCHERS).ok()?.map(|status| status.source);
-        come.or_else(|| debtors.find(|&peer| host.state().group.members[peer].has_exited()))
+        come.or_else(|| debtors.find(|&peer| host.comm().group.members[peer].has_exited()))
     }
 }

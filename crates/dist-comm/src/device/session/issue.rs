@@ -75,7 +75,7 @@ impl Session {
         }
         self.health()?;
         if self.is_closing.load(Ordering::Acquire) {
-            return Err(self.host.state().error(ErrorKind::Closed, None));
+            return Err(self.host.comm().error(ErrorKind::Closed, None));
         }
         Ok(Issuer { session: self, line })
     }
@@ -173,7 +173,7 @@ impl Issuer<'_> {
     pub(crate) fn refuse(&mut self, fingerprint: Fingerprint, site: Site, why: String) -> Error {
         let call = self.number(fingerprint.refused(), site);
         self.mention(call);
-        self.session.host.state().error(ErrorKind::InvalidArgument(why), Some(call))
+        self.session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call))
     }
 
     /// # Safety
@@ -220,7 +220,7 @@ impl Issuer<'_> {
             let relay = self.line.relay.take().map_or_else(|| Relay::new(&self.session.gpu), Ok)?;
             self.line.relay.insert(relay).follow(stream)?;
         }
-        let limit = self.session.host.state().group.process.options.op_timeout;
+        let limit = self.session.host.comm().process.options.op_timeout;
         limit.map(|_| self.mark(stream)).transpose()
     }
 

@@ -103,17 +103,17 @@ impl Session {
 
     pub(super) fn health(&self) -> Result<()> {
         let Some(kind) = self.failure() else { return Ok(()) };
-        let call = lock(&self.monitor).call_at_fault(self.host.state());
+        let call = lock(&self.monitor).call_at_fault(self.host.comm());
         Err(self.report(kind.clone(), call))
     }
 
     fn report(&self, kind: ErrorKind, call: Option<Call>) -> Error {
         self.is_failure_known.store(true, Ordering::Relaxed);
-        self.host.state().error(kind, call)
+        self.host.comm().error(kind, call)
     }
 
     fn failure(&self) -> Option<&ErrorKind> {
-        self.host.state().failure()
+        self.host.comm().failure()
     }
 
     fn has_retired(&self, ticket: u64) -> bool {
@@ -152,7 +152,7 @@ impl Session {
 
     /// How long an ending waits for NCCL.
     fn patience(&self) -> Duration {
-        self.host.state().group.process.options.peer_timeout.min(Duration::from_secs(10))
+        self.host.comm().process.options.peer_timeout.min(Duration::from_secs(10))
     }
 }
 

@@ -88,7 +88,7 @@ impl Monitor {
     pub(super) fn call_at_fault(&mut self, comm: &CommState) -> Option<Call> {
         let calls = || self.backlog.iter().map(|entry| entry.call);
         let numbered = |seq| calls().find(|call| call.seq > 0 && call.fingerprint.seq == seq);
-        self.disputed = self.disputed.or_else(|| comm.join_dispute(numbered));
+        self.disputed = self.disputed.or_else(|| comm.resolve_device_mismatch(numbered));
         let is_mismatch = matches!(comm.failure(), Some(ErrorKind::Mismatch { .. }));
         let is_suspect = |entry: &&Entry| {
             if is_mismatch { !self.audit.has_passed(entry.ticket) } else { entry.ticket > self.ran }
@@ -104,8 +104,8 @@ impl Monitor {
     }
 
     pub(super) fn advance(&mut self, session: &Session) {
-        let comm = session.host.state();
-        let now = comm.group.process.clock.now();
+        let comm = session.host.comm();
+        let now = comm.process.progress.clock.now();
         while let Ok(notice) = self.inbox.try_recv() {
             self.read(notice, now);
         }
@@ -190,9 +190,10 @@ impl Monitor {
 
     /// The audit times out a call that a rank has not made. This is for one that all have made.
     fn find_overdue(&mut self, session: &Session, now: Duration) -> Result<Option<Cause>, Failure> {
-        let group = &session.host.state().group;
+        let group = &session.host.comm().group;
         let oldest = self.backlog.front_mut().filter(|entry| self.audit.has_passed(entry.ticket));
-        let Some((entry, after)) = oldest.zip(group.process.options.op_timeout) else {
+        let Some((entry, after)) = oldest.zip(session.host.comm().process.options.op_timeout)
+        else {
             return Ok(None);
         };
         // The first reading of the clock may have been a tick old.
@@ -207,7 +208,7 @@ impl Monitor {
             );
             Some(Cause::Failed(group.rank, reason))
         } else {
-            (waited - after >= VICTIMS_GRACE).then(|| Cause::Timeout { missing: Vec::new(), after })
+            (waited - after >= VICTIMS_GRACE).then(|| Cause::Timeout(Vec::new(), after))
         })
     }
 }

@@ -1,42 +1,68 @@
-//! Runs a communicator's collectives one at a time, in the order in which they were called.
+//! Numbers a communicator's collectives, and gives them to its backend one at a time, in call order.
+//!
+//! The call queue works as a ticket lock does. The call whose ticket is being served takes the backend
+//! out of the queue, so that it runs with no lock held, and puts it back when it is over.
 
+use std::pin::pin;
 use std::time::Duration;
 
+use super::CommState;
+use super::diagnostics::PendingMismatch;
 use super::wait::Awaiting;
-use super::{CallQueue, CommState};
-use crate::backend::{Collective, Engine};
+use crate::backend::{AnyBackend, Backend, Collective, run_collective};
 use crate::control::Command;
-use crate::progress;
-use crate::types::{Call, ErrorKind, Fingerprint, Result, Site};
+use crate::progress::{until, yield_now};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
 use crate::util::lock;
 
-/// A collective's place in the queue. Dropping it hands the engine to the next.
-struct Turn<'a> {
+/// How many of its last collectives a rank remembers.
+pub(super) const RECENT: usize = 16;
+
+#[derive(Default)]
+pub(super) struct CallQueue {
+    /// How many collectives have been called, refused ones too.
+    pub entered: u64,
+    next_ticket: u64,
+    serving: u64,
+    pub backend: Option<Box<AnyBackend>>,
+    // The rest is for `diagnostics`.
+    pub running: Option<Call>,
+    pub last_finished: Option<Call>,
+    pub recent: [Option<Call>; RECENT],
+    /// The other calls that have waited a while, in words.
+    pub stalled: Vec<String>,
+    pub mismatch: Option<PendingMismatch>,
+}
+
+/// A collective's place in the call queue. Dropping it passes the backend on to the next.
+struct QueueGuard<'a> {
     comm: &'a CommState,
     call: Call,
     ticket: u64,
-    engine: Option<Box<Engine>>,
-    is_finished: bool,
+    backend: Option<Box<AnyBackend>>,
+    has_succeeded: bool,
 }
 
 impl CommState {
-    /// Numbers a collective, waits for its turn, and runs it. `work` may say why it is refused. A call
-    /// that `is_background` only takes its place on the first poll, which is made by the user's thread.
-    #[inline]
-    pub(crate) fn perform(
+    /// Runs a collective on this thread. `work` may instead say why its arguments are refused. This is
+    /// for the calls whose latency matters most: if the backend's fast path does it, no future is built.
+    #[inline(always)]
+    pub(crate) fn run_blocking(
         &self,
         fingerprint: Fingerprint,
         site: Site,
         work: Result<Collective<'_>, String>,
-        is_background: bool,
-    ) -> impl Future<Output = Result<()>> {
-        let limit = self.group.process.options.op_timeout;
-        self.perform_within(limit, fingerprint, site, work, is_background)
+    ) -> Result<()> {
+        self.process.inject_fault();
+        let mut work = work.map_err(|reason| self.refuse(fingerprint, site, reason))?;
+        let guard = self.enqueue(fingerprint, site, Some(&mut work))?;
+        guard.map_or(Ok(()), |guard| guard.block_on(&mut work))
     }
 
-    /// [`perform`](Self::perform), with `limit` in place of the operation timeout.
+    /// Runs a collective, for at most `limit`. The first poll takes its place in the queue. For one that
+    /// `is_background`, that poll does no more, so that the user's thread gets back to its own work.
     #[inline]
-    pub(crate) async fn perform_within(
+    pub(crate) async fn run(
         &self,
         limit: Option<Duration>,
         fingerprint: Fingerprint,
@@ -44,147 +70,117 @@ impl CommState {
         mut work: Result<Collective<'_>, String>,
         is_background: bool,
     ) -> Result<()> {
-        self.group.process.inject_fault();
-        let work = work
-            .as_mut()
-            .map_err(|reason| self.refuse(fingerprint, site, std::mem::take(reason)))?;
-        if let Some(ring) = self.mlx_ring() {
-            let call = lock(&self.queue).record(fingerprint, site);
-            return Box::pin(ring.call(self, call).collective(work, is_background)).await;
-        }
-        let Some(turn) = self.queue(fingerprint, site, (!is_background).then_some(work)) else {
+        self.process.inject_fault();
+        let work =
+            work.as_mut().map_err(|why| self.refuse(fingerprint, site, std::mem::take(why)))?;
+        let Some(guard) = self.enqueue(fingerprint, site, (!is_background).then_some(work))? else {
             return Ok(());
         };
         if is_background && self.group.size() > 1 {
-            progress::yield_now().await;
+            yield_now().await;
         }
-        self.take_turn(turn, limit, work).await
+        guard.run(limit, work).await
     }
 
-    /// [`perform`](Self::perform) on this thread, for the calls whose latency matters most. One that
-    /// can be made at once builds no future.
-    #[inline(always)]
-    pub(crate) fn perform_here(
-        &self,
-        fingerprint: Fingerprint,
-        site: Site,
-        work: Result<Collective<'_>, String>,
-    ) -> Result<()> {
-        let process = &self.group.process;
-        let mut work = match work {
-            Ok(work) if self.mlx_ring().is_none() => work,
-            other => return self.block_on(|| self.perform(fingerprint, site, other, false)),
-        };
-        process.inject_fault();
-        match self.queue(fingerprint, site, Some(&mut work)) {
-            None => Ok(()),
-            Some(turn) => {
-                self.block_on(|| self.take_turn(turn, process.options.op_timeout, &mut work))
-            }
-        }
-    }
-
-    /// Keeps the future off its caller's frame.
-    #[inline(never)]
-    fn block_on<F: Future>(&self, start: impl FnOnce() -> F) -> F::Output {
-        progress::block_on(&self.group.process, start())
-    }
-
-    async fn take_turn(
-        &self,
-        mut turn: Turn<'_>,
-        limit: Option<Duration>,
-        work: &mut Collective<'_>,
-    ) -> Result<()> {
-        if turn.engine.is_none() {
-            progress::until(|| turn.try_begin()).await;
-        }
-        let result = match (self.failure(), &mut turn.engine) {
-            (None, Some(engine)) => {
-                let work = std::pin::pin!(engine.run(&self.group, &turn.call, work));
-                self.watch(&turn.call, Awaiting::Everyone, limit, work).await
-            }
-            (failure, _) => Err(failure.cloned().unwrap_or(ErrorKind::Closed)),
-        };
-        turn.is_finished = result.is_ok();
-        result.map_err(|kind| self.error(kind, Some(turn.call)))
-    }
-
-    /// Returns no turn if the call was given its `work`, and could do that at once.
+    /// Numbers a call and queues it. If it is first in line and its work is given, the backend's fast
+    /// path may finish it here, and then there is no guard.
     #[inline]
-    fn queue(
+    fn enqueue(
         &self,
         fingerprint: Fingerprint,
         site: Site,
         work: Option<&mut Collective<'_>>,
-    ) -> Option<Turn<'_>> {
+    ) -> Result<Option<QueueGuard<'_>>> {
         let mut queue = lock(&self.queue);
-        let call = queue.record(fingerprint, site);
-        if queue.tickets == queue.serving
-            && self.failure().is_none()
-            && let Some((engine, work)) = queue.engine.as_mut().zip(work)
-            && engine.try_at_once(&self.group, &call, work)
-        {
-            queue.last_finished = Some(call);
-            return None;
+        let call = queue.number(fingerprint, site);
+        if self.failure().is_none() {
+            if let Err(kind) = self.process.protocol.admit(&call) {
+                drop(queue);
+                return Err(self.refusal(kind, call));
+            }
+            if queue.next_ticket == queue.serving
+                && let Some((backend, work)) = queue.backend.as_mut().zip(work)
+                && backend.try_fast_path(&self.group, &call, work)
+            {
+                queue.last_finished = Some(call);
+                return Ok(None);
+            }
         }
-        let mut turn =
-            Turn { comm: self, call, ticket: queue.tickets, engine: None, is_finished: false };
-        queue.tickets += 1;
-        turn.take_engine(&mut queue);
-        Some(turn)
+        let ticket = queue.next_ticket;
+        queue.next_ticket += 1;
+        let backend = queue.take_backend(ticket, call);
+        Ok(Some(QueueGuard { comm: self, call, ticket, backend, has_succeeded: false }))
     }
 
-    /// A refused call still takes a number. So if all ranks refuse it they stay in step, and if only
-    /// some do, the rest get a mismatch rather than pairing up with a later call.
+    /// Refuses a collective for its arguments. It still takes a number. So if all ranks refuse it they
+    /// stay in step, and if only some do, the rest get a mismatch and do not pair it with a later call.
     #[cold]
-    pub(crate) fn refuse(
-        &self,
-        fingerprint: Fingerprint,
-        site: Site,
-        reason: String,
-    ) -> crate::types::Error {
-        let call = lock(&self.queue).record(fingerprint.refused(), site);
-        self.group.process.tell_control(Command::Review(self.group.context()));
-        self.error(
-            self.failure().cloned().unwrap_or(ErrorKind::InvalidArgument(reason)),
-            Some(call),
-        )
+    pub(crate) fn refuse(&self, fingerprint: Fingerprint, site: Site, reason: String) -> Error {
+        let call = lock(&self.queue).number(fingerprint.refused(), site);
+        self.process.control.send(Command::Replay(self.group.context));
+        self.refusal(ErrorKind::InvalidArgument(reason), call)
     }
 }
 
-impl Turn<'_> {
+impl CallQueue {
     #[inline]
-    fn take_engine(&mut self, queue: &mut CallQueue) {
-        if queue.serving == self.ticket {
-            (self.engine, queue.running) = (queue.engine.take(), Some(self.call));
-        }
+    fn number(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
+        self.entered += 1;
+        fingerprint.seq = self.entered as u32;
+        let call = Call { fingerprint, seq: self.entered, site };
+        *self.recent[self.entered as usize % RECENT].insert(call)
     }
 
-    /// `None` while there is a reason to wait.
-    fn try_begin(&mut self) -> Option<()> {
-        self.take_engine(&mut lock(&self.comm.queue));
-        (self.engine.is_some() || self.comm.failure().is_some()).then_some(())
+    /// `None` unless `ticket` is being served.
+    #[inline]
+    fn take_backend(&mut self, ticket: u64, call: Call) -> Option<Box<AnyBackend>> {
+        (self.serving == ticket).then(|| self.running = Some(call))?;
+        self.backend.take()
     }
 }
 
-impl Drop for Turn<'_> {
+impl QueueGuard<'_> {
+    /// Never inlined, so that the future takes no room in the stack frame of the fast path.
+    #[inline(never)]
+    fn block_on(self, work: &mut Collective<'_>) -> Result<()> {
+        let comm = self.comm;
+        comm.block_on(self.run(comm.process.options.op_timeout, work))
+    }
+
+    async fn run(mut self, limit: Option<Duration>, work: &mut Collective<'_>) -> Result<()> {
+        let (comm, call) = (self.comm, self.call);
+        let has_turn = until(|| {
+            if self.backend.is_none() {
+                self.backend = lock(&comm.queue).take_backend(self.ticket, call);
+            }
+            (self.backend.is_some() || comm.failure().is_some()).then_some(())
+        });
+        has_turn.await;
+        let result = match (comm.failure(), &mut self.backend) {
+            (None, Some(backend)) => {
+                let operation = pin!(run_collective(backend, &comm.group, &call, work));
+                comm.wait(&call, Awaiting::Everyone, limit, operation).await
+            }
+            (failure, _) => Err(failure.cloned().unwrap_or(ErrorKind::Closed)),
+        };
+        self.has_succeeded = result.is_ok();
+        result.map_err(|kind| comm.error(kind, Some(call)))
+    }
+}
+
+impl Drop for QueueGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        // A call that returned an error has failed the group already, so this is a panicking operator.
-        if !self.is_finished && self.comm.failure().is_none() {
-            self.comm.fail_by_panic();
-        }
-        let Some(engine) = self.engine.take() else { return };
+        let Some(backend) = self.backend.take() else { return };
         let mut queue = lock(&self.comm.queue);
-        (queue.engine, queue.running) = (Some(engine), None);
+        (queue.backend, queue.running) = (Some(backend), None);
         queue.serving += 1;
-        if self.is_finished {
+        if self.has_succeeded {
             queue.last_finished = Some(self.call);
         }
-        if queue.tickets > queue.serving {
+        if queue.next_ticket > queue.serving {
             drop(queue);
-            self.comm.group.process.sleep.wake_all();
+            self.comm.process.progress.wake_all();
         }
     }
 }

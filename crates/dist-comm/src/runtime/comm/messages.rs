@@ -1,294 +1,144 @@
-//! Tagged messages between ranks, as operations over the links.
+//! A communicator's sends, receives and probes. Unlike collectives they take no number and wait in no
+//! queue: each checks its ranks, and then waits for the protocol to carry it out.
 
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::CommState;
 use super::wait::Awaiting;
-use super::{CallDescription, Cause, CommState};
-use crate::backend::OpError;
-use crate::link::{
-    Envelope, Filter, Links, Outcome, PostedBuffersGuard, RecvBuf, RequestId, SendBuf,
-    SendDescriptor,
-};
+use crate::backend::{Messages, OpResult};
 use crate::progress::until;
-use crate::reduce::{Plain, Writable, bytes_of};
-use crate::transport::LinkError;
-use crate::types::{Call, ElementType, ErrorKind, Member, Result, zeroed_vec};
-
-/// Describes a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank that sent it.
-    pub source: usize,
-    /// Its tag.
-    pub tag: u32,
-    /// Its number of elements.
-    pub count: usize,
-}
-
-/// Which message a receive waits for; `None` is any.
-#[derive(Clone, Copy)]
-pub(crate) struct Wanted<'a> {
-    pub source: Option<usize>,
-    pub tag: Option<u32>,
-    /// Once set, the receive gives up unless it has found its message.
-    pub is_cancelled: Option<&'a AtomicBool>,
-}
+use crate::reduce::Plain;
+use crate::types::{Call, ErrorKind, RecvSpec, Result, Status};
 
 impl CommState {
-    pub(crate) async fn send<T: Plain>(
+    /// Every message call begins with this. `peer` is `None` for any source.
+    #[inline]
+    fn begin_message(&self, peer: Option<usize>, call: &Call) -> Result<()> {
+        self.process.inject_fault();
+        self.check_rank(peer, call)
+    }
+
+    /// Also fails if the communicator has.
+    #[inline]
+    pub(crate) fn check_rank(&self, peer: Option<usize>, call: &Call) -> Result<()> {
+        let (peer, size) = (peer.unwrap_or(0), self.group.size());
+        if peer < size && self.failure().is_none() {
+            return Ok(());
+        }
+        let reason = format!("there is no rank {peer} in a communicator of {size}");
+        Err(self.refusal(ErrorKind::InvalidArgument(reason), *call))
+    }
+
+    /// A send on this thread. If the fast path takes the message, no future is built.
+    #[inline]
+    pub(crate) fn send_blocking<T: Plain>(
         &self,
         data: &[T],
         dest: usize,
         tag: u32,
         call: &Call,
     ) -> Result<()> {
-        self.admit(Some(dest), call)?;
-        let (bytes, element) = (bytes_of(data), ElementType::of::<T>());
-        if let Some(ring) = self.mlx_ring() {
-            return Box::pin(ring.call(self, *call).send(bytes, dest, tag)).await;
-        }
-        let operation = async {
-            let (peer, loans) = (&self.group.members[dest], PostedBuffersGuard::new(&self.group));
-            // SAFETY: `data` stays borrowed while this future lives. It either collects the outcome
-            // or drops `loans`, and both end the loan.
-            let source = unsafe { SendBuf::new(bytes.as_ptr(), bytes.len()) };
-            let ticket = self.group.process.links().send(
-                peer,
-                self.group.route,
-                SendDescriptor { tag, element, source },
-            );
-            let outcome = self.outcome(ticket, Some(dest), |_, _| None).await;
-            loans.disarm();
-            outcome.map(drop)
-        };
-        self.watch_message(call, Some(dest), Some(tag), operation).await
+        self.begin_message(Some(dest), call)?;
+        let messages = self.process.protocol.messages(&self.group).ok();
+        let sent = messages.and_then(|messages| messages.try_send_fast(data, dest, tag));
+        sent.map_or_else(|| self.block_on(self.finish_send(data, dest, tag, call)), Ok)
     }
 
-    pub(crate) async fn receive<T: Plain>(
+    /// A receive on this thread, likewise.
+    #[inline]
+    pub(crate) fn recv_blocking<T: Plain>(
         &self,
         buffer: &mut [T],
-        wanted: Wanted<'_>,
+        spec: RecvSpec<'_>,
         call: &Call,
     ) -> Result<Status> {
-        self.admit(wanted.source, call)?;
-        let count = buffer.len();
-        if let Some(ring) = self.mlx_ring() {
-            let mut buffer = Writable::new(buffer);
-            return Box::pin(ring.call(self, *call).receive(buffer.bytes(), count, wanted)).await;
-        }
-        let operation = async {
-            let mut buffer = Writable::new(buffer);
-            let (bytes, loans) = (buffer.bytes(), PostedBuffersGuard::new(&self.group));
-            // SAFETY: as in `send`; `loans` drops before `buffer` does.
-            let sink = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
-            let outcome = self.post(wanted, ElementType::of::<T>(), Some(sink)).await;
-            loans.disarm();
-            match outcome? {
-                Outcome::Received(envelope) => Ok(self.status(envelope)),
-                other => Err(self.unfit(&other, &ElementType::of::<T>().describe(count), call)),
-            }
+        self.begin_message(spec.source, call)?;
+        let messages = self.process.protocol.messages(&self.group).ok();
+        let Some(status) = messages.and_then(|it| it.try_recv_fast(buffer, spec)) else {
+            return self.block_on(self.finish_recv(buffer, spec, call));
         };
-        self.watch_message(call, wanted.source, wanted.tag, operation).await
+        // Returning credit flushes the link, which may have finished another thread's send.
+        self.process.progress.wake_if_needed();
+        Ok(status)
     }
 
-    pub(crate) async fn receive_vec<T: Plain>(
+    pub(crate) async fn send<T: Plain>(
         &self,
-        wanted: Wanted<'_>,
-        call: &Call,
+        data: &[T],
+        dest: usize,
+        tag: u32,
+        call: Call,
+    ) -> Result<()> {
+        self.begin_message(Some(dest), &call)?;
+        self.finish_send(data, dest, tag, &call).await
+    }
+
+    pub(crate) async fn recv<T: Plain>(
+        &self,
+        buffer: &mut [T],
+        spec: RecvSpec<'_>,
+        call: Call,
+    ) -> Result<Status> {
+        self.begin_message(spec.source, &call)?;
+        self.finish_recv(buffer, spec, &call).await
+    }
+
+    pub(crate) async fn recv_vec<T: Plain>(
+        &self,
+        spec: RecvSpec<'_>,
+        call: Call,
     ) -> Result<(Vec<T>, Status)> {
-        self.admit_envelope(wanted.source, call)?;
-        let element = ElementType::of::<T>();
-        let operation = async {
-            let arrival = match self.post(wanted, element, None).await? {
-                Outcome::Claimed(arrival) => arrival,
-                other => return Err(self.unfit(&other, &element.describe_any_count(), call)),
-            };
-            let status = self.status(arrival.envelope);
-            let mut buffer = zeroed_vec::<T>(status.count).map_err(|kind| self.fail_with(kind))?;
-            let mut writable = Writable::new(&mut buffer);
-            let (bytes, loans) = (writable.bytes(), PostedBuffersGuard::new(&self.group));
-            // SAFETY: as in `receive`.
-            let sink = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
-            let ticket =
-                self.group.process.links().receive_claimed(self.group.context(), arrival, sink);
-            let outcome = self.outcome(ticket, Some(status.source), |_, _| None).await;
-            loans.disarm();
-            drop(writable);
-            outcome.map(|_| (buffer, status))
-        };
-        self.watch_message(call, wanted.source, wanted.tag, operation).await
+        let receive = self.begin_probe(spec, &call)?.recv_vec(spec, &call);
+        self.wait_for_message(&call, spec.source, spec.tag, receive).await
     }
 
-    pub(crate) async fn probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Status> {
-        self.admit_envelope(wanted.source, call)?;
-        self.watch_message(call, wanted.source, wanted.tag, until(|| self.look(wanted))).await
+    pub(crate) async fn probe(&self, spec: RecvSpec<'_>, call: Call) -> Result<Status> {
+        let messages = self.begin_probe(spec, &call)?;
+        self.wait_for_message(&call, spec.source, spec.tag, until(|| messages.probe(spec))).await
     }
 
-    pub(crate) fn try_probe(&self, wanted: Wanted<'_>, call: &Call) -> Result<Option<Status>> {
-        self.admit_envelope(wanted.source, call)?;
-        Ok(self.look(wanted).and_then(Result::ok))
+    pub(crate) fn try_probe(&self, spec: RecvSpec<'_>, call: Call) -> Result<Option<Status>> {
+        let found = self.begin_probe(spec, &call)?.probe(spec);
+        self.process.progress.wake_if_needed();
+        Ok(found.and_then(Result::ok))
     }
 
-    /// `None` if no matching message has come, but one still may.
-    fn look(&self, wanted: Wanted<'_>) -> Option<Result<Status, OpError>> {
-        let mut links = self.group.process.links();
-        let gone = self.progress(&mut links, wanted.source);
-        let found = links.peek(self.group.context(), self.filter(wanted));
-        found.map(|envelope| Ok(self.status(envelope))).or(gone.map(Err))
+    /// Begins a call that learns a message's length from its envelope.
+    fn begin_probe(&self, spec: RecvSpec<'_>, call: &Call) -> Result<Messages<'_>> {
+        self.begin_message(spec.source, call)?;
+        self.process.protocol.messages(&self.group).map_err(|why| self.refusal(why(), *call))
     }
 
-    fn admit(&self, peer: Option<usize>, call: &Call) -> Result<()> {
-        self.group.process.inject_fault();
-        self.check_ranks([peer], call)
-    }
-
-    /// Admits a call that needs a message's length, which MLX's wire does not carry.
-    fn admit_envelope(&self, peer: Option<usize>, call: &Call) -> Result<()> {
-        self.admit(peer, call)?;
-        let refuse = |ring: &crate::backend::mlx_ring::Ring| {
-            Err(ring.call(self, *call).unsupported("a message of unknown length"))
-        };
-        self.mlx_ring().map_or(Ok(()), refuse)
-    }
-
-    pub(crate) fn check_ranks(
+    async fn finish_send<T: Plain>(
         &self,
-        peers: impl IntoIterator<Item = Option<usize>>,
+        data: &[T],
+        dest: usize,
+        tag: u32,
         call: &Call,
     ) -> Result<()> {
-        let size = self.group.size();
-        let kind = match (self.failure(), peers.into_iter().flatten().find(|&peer| peer >= size)) {
-            (Some(failure), _) => failure.clone(),
-            (None, Some(peer)) => ErrorKind::InvalidArgument(format!(
-                "there is no rank {peer} in a communicator of {size}"
-            )),
-            (None, None) => return Ok(()),
-        };
-        Err(self.error(kind, Some(*call)))
+        let send = self.process.protocol.send(&self.group, data, dest, tag);
+        self.wait_for_message(call, Some(dest), Some(tag), send).await
     }
 
-    async fn watch_message<T>(
+    async fn finish_recv<T: Plain>(
+        &self,
+        buffer: &mut [T],
+        spec: RecvSpec<'_>,
+        call: &Call,
+    ) -> Result<Status> {
+        let receive = self.process.protocol.recv(&self.group, buffer, spec, call);
+        self.wait_for_message(call, spec.source, spec.tag, receive).await
+    }
+
+    async fn wait_for_message<T>(
         &self,
         call: &Call,
         peer: Option<usize>,
         tag: Option<u32>,
-        operation: impl Future<Output = Result<T, OpError>>,
+        operation: impl Future<Output = OpResult<T>>,
     ) -> Result<T> {
-        let limit = self.group.process.options.op_timeout;
-        let result =
-            self.watch(call, Awaiting::Message { peer, tag }, limit, pin!(operation)).await;
+        let (awaiting, limit) = (Awaiting::Message { peer, tag }, self.process.options.op_timeout);
+        let result = self.wait(call, awaiting, limit, pin!(operation)).await;
         result.map_err(|kind| self.error(kind, Some(*call)))
-    }
-
-    async fn post(
-        &self,
-        wanted: Wanted<'_>,
-        element: ElementType,
-        sink: Option<RecvBuf>,
-    ) -> Result<Outcome, OpError> {
-        let context = self.group.context();
-        let ticket =
-            self.group.process.links().receive(context, self.filter(wanted), element, sink);
-        let give_up = |links: &mut Links, gone: Option<OpError>| {
-            let is_cancelled = wanted.is_cancelled.is_some_and(|flag| flag.load(Ordering::Relaxed));
-            let reason = if is_cancelled { Some(ErrorKind::Cancelled.into()) } else { gone };
-            reason.filter(|_| links.withdraw(context, ticket))
-        };
-        self.outcome(ticket, wanted.source, give_up).await
-    }
-
-    /// Waits for a transfer with `peer`, or with anyone. `give_up` is told when no message can come any more.
-    async fn outcome(
-        &self,
-        ticket: RequestId,
-        peer: Option<usize>,
-        give_up: impl Fn(&mut Links, Option<OpError>) -> Option<OpError>,
-    ) -> Result<Outcome, OpError> {
-        let outcome = until(|| {
-            let mut links = self.group.process.links();
-            if let Some(outcome) = links.collect(ticket) {
-                return Some(Ok(outcome));
-            }
-            let gone = self.progress(&mut links, peer);
-            links.collect(ticket).map(Ok).or_else(|| give_up(&mut links, gone).map(Err))
-        });
-        match outcome.await? {
-            Outcome::Severed(process, link) => {
-                Err(OpError::Gone { rank: self.sender(process), link })
-            }
-            outcome => Ok(outcome),
-        }
-    }
-
-    /// Moves traffic with `peer`, or with everyone. Returns who is gone, if nobody is left to send.
-    fn progress(&self, links: &mut Links, peer: Option<usize>) -> Option<OpError> {
-        let context = self.group.context();
-        let gone = self.partners(peer).try_fold(None, |_, rank| {
-            let member = &self.group.members[rank];
-            let ended = (peer.is_some() || member.has_exited()).then(|| links.progress(member));
-            let left = links.has_closed(member, context).then_some(LinkError::Left);
-            left.or(ended.flatten()).map(|link| Some(OpError::Gone { rank, link }))
-        });
-        if peer.is_none() {
-            links.progress_all(false);
-        }
-        gone.flatten()
-    }
-
-    /// For a wait that has stalled, and would last for ever if its peers have closed the communicator.
-    /// One that is still there is reason enough to wait, so only one at a time is asked.
-    pub(super) fn inquire_after(&self, peer: Option<usize>) {
-        let (context, mut links) = (self.group.context(), self.group.process.links());
-        let mut members = self.partners(peer).map(|rank| &self.group.members[rank]);
-        let is_there = |member: &Member| !member.has_exited() && !links.has_closed(member, context);
-        if let Some(member) = members.find(|member| is_there(member)) {
-            links.inquire(member, context);
-        }
-    }
-
-    /// The other ranks that could end a wait on `peer`, or on anyone. Each rank's list begins with its
-    /// successor, so that they do not all inquire after the same one.
-    fn partners(&self, peer: Option<usize>) -> impl Iterator<Item = usize> {
-        let (own, all) = (self.group.rank, peer.map_or(self.group.remote(), |it| it..it + 1));
-        ((own + 1).max(all.start)..all.end).chain(all.start..own.min(all.end))
-    }
-
-    fn filter(&self, wanted: Wanted<'_>) -> Filter {
-        Filter { from: wanted.source.map(|rank| self.group.members[rank].id), tag: wanted.tag }
-    }
-
-    /// Only members know the context, so every message on it is from one.
-    fn sender(&self, process: crate::types::ProcessId) -> usize {
-        self.rank_of(process).unwrap_or(self.group.rank)
-    }
-
-    fn status(&self, envelope: Envelope) -> Status {
-        Status { source: self.sender(envelope.from), tag: envelope.tag, count: envelope.count() }
-    }
-
-    #[cold]
-    fn unfit(&self, outcome: &Outcome, expected: &str, call: &Call) -> OpError {
-        let Outcome::Unfit(envelope) = outcome else { return ErrorKind::Closed.into() };
-        let sent = format!(
-            "sent {} with tag {}",
-            envelope.element.describe(envelope.count()),
-            envelope.tag
-        );
-        OpError::Cause(Box::new(Cause::Mismatch(Box::new([
-            CallDescription {
-                rank: self.group.rank,
-                action: format!("expected {expected}"),
-                location: Some(call.place()),
-                call: None,
-            },
-            CallDescription {
-                rank: self.sender(envelope.from),
-                action: sent,
-                location: None,
-                call: None,
-            },
-        ]))))
     }
 }

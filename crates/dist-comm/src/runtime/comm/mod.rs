@@ -1,156 +1,197 @@
-//! One communicator's state in one process: its members, its calls and its failure.
+//! One communicator's state in one process: how it forms, fails and closes.
 //!
-//! Invariant: a group that has failed stays failed, and keeps its first cause.
+//! A communicator that has failed stays failed, and keeps its first cause. Closing counts as a failure
+//! with the cause [`ErrorKind::Closed`].
 
 mod collectives;
-mod fast_path;
-mod form;
-mod journal;
+mod diagnostics;
 mod messages;
 mod shrink;
 mod wait;
 
+use std::pin::pin;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
-use crate::types::{CallDescription, Cause};
-pub(crate) use journal::describe_recent_calls;
-pub use messages::Status;
-pub(crate) use messages::Wanted;
+use collectives::CallQueue;
+use crossbeam_channel::{Receiver, TryRecvError};
+use wait::Awaiting;
 
-use crate::backend::mlx_ring;
-use crate::backend::mlx_ring::Ring;
-use crate::control::{Command, Event};
+use super::ProcessState;
+use crate::backend::{Backend, Collective, OpResult};
+use crate::control::{Command, Event, Runtime};
 use crate::link::Closing;
-use crate::types::{Call, Error, ErrorKind, ExitReason, Group, ProcessId};
-use crate::util::{IdMap, lock};
-use journal::{CallQueue, PendingMismatch};
+use crate::progress::until;
+use crate::types::{Call, Cause, Error, ErrorKind, ExitReason, Group, ProcessId};
+use crate::util::lock;
+
+/// How long a rank that could not form a communicator waits for its neighbours to connect.
+const NEIGHBOUR_GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct CommState {
     pub group: Group,
-    ranks: IdMap<ProcessId, usize>,
+    pub process: Arc<ProcessState>,
+    /// How many splits have been called on it.
+    pub splits: AtomicU64,
     failure: OnceLock<ErrorKind>,
     queue: Mutex<CallQueue>,
     shrinks: shrink::Shrinks,
-    /// How often it has been divided.
-    pub splits: AtomicU64,
 }
 
 impl CommState {
+    /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
+    /// group comes from. Collective. If it succeeds, every member has formed the communicator too. If
+    /// not, the communicator has failed.
+    pub(crate) fn form(
+        process: &Arc<ProcessState>,
+        group: Group,
+        call: Call,
+        limit: Option<Duration>,
+    ) -> (Arc<Self>, Result<(), ErrorKind>) {
+        let (context, rank, size) = (group.context, group.rank, group.size());
+        let (splits, failure, queue, shrinks) = Default::default();
+        let comm =
+            Arc::new(Self { group, process: process.clone(), splits, failure, queue, shrinks });
+        lock(&process.comms).insert(context, Arc::downgrade(&comm));
+        process.control.send(Command::Replay(context));
+        comm.check_members();
+
+        lock(&comm.queue).running = Some(call);
+        let result = comm.block_on(async {
+            comm.wait(&call, Awaiting::Everyone, limit, pin!(comm.start_backend(&call))).await
+        });
+        match result {
+            Ok(()) => tracing::debug!(rank, size, by = %call, "formed a communicator"),
+            // A neighbour that is still joining has no connection on which to hear the cause. If this
+            // process left now, that neighbour would find it gone, and blame it.
+            Err(_) => _ = comm.when_connected().recv_timeout(NEIGHBOUR_GRACE),
+        }
+        (comm, result)
+    }
+
+    async fn start_backend(&self, call: &Call) -> OpResult {
+        let connected = self.when_connected();
+        let mut backend = Box::new(self.process.protocol.open_backend(&self.group).await?);
+        // Until the neighbours are connected, nobody would notice if this process died.
+        until(|| (connected.try_recv() == Err(TryRecvError::Disconnected)).then_some(())).await;
+        backend.run(&self.group, call, &mut Collective::Barrier).await?;
+        let mut queue = lock(&self.queue);
+        (queue.backend, queue.running) = (Some(backend), None);
+        Ok(())
+    }
+
+    /// A channel that disconnects once the control thread is connected to all its neighbours.
+    fn when_connected(&self) -> Receiver<()> {
+        let (sender, receiver) = crossbeam_channel::bounded(0);
+        self.process.control.send(Command::NotifyWhenConnected(sender));
+        receiver
+    }
+
+    /// Runs an operation to its end on this thread.
+    #[inline]
+    pub(crate) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
+        self.process.progress.block_on(operation)
+    }
+
     #[inline]
     pub(crate) fn failure(&self) -> Option<&ErrorKind> {
         self.failure.get()
     }
 
-    #[inline]
-    pub(crate) fn mlx_ring(&self) -> Option<&Ring> {
-        self.group.process.mlx_ring.as_deref()
-    }
-
-    /// Makes the error that a caller gets.
+    /// Makes the error that a caller gets, and tells the supervisor whom it blames.
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
-        let (group, local, kind) = (&self.group, self.group.local(), self.take_sides(kind));
-        if let Some(culprit) = kind.blamed().and_then(|peer| group.member(peer)) {
-            group.process.blame(culprit);
+        let (local, kind) = (self.group.local(), self.resolve_mismatch(kind));
+        if let Some(culprit) = kind.blamed().and_then(|peer| self.group.member(peer)) {
+            self.process.blame(culprit);
         }
-        let caveat = self.mlx_ring().and(kind.culprit()).map(|_| mlx_ring::CAVEAT);
-        let error = Error::witnessed(kind, group.rank - local.start, local.len(), call);
+        let caveat = kind.culprit().and(self.process.protocol.caveat());
+        let error = Error::on_rank(kind, self.group.rank - local.start, local.len(), call, caveat);
         if call.is_some() && error.culprit().is_some() {
             tracing::info!(%error, "a call failed");
         }
-        error.with_caveat(caveat)
+        error
+    }
+
+    /// The error of a call that is refused, which fails nothing. An earlier failure takes precedence.
+    #[cold]
+    pub(crate) fn refusal(&self, kind: ErrorKind, call: Call) -> Error {
+        self.error(self.failure().cloned().unwrap_or(kind), Some(call))
     }
 
     /// Fails the communicator on every rank. Returns its first cause, which may be an earlier one.
     #[cold]
     pub(crate) fn fail(&self, cause: Cause) -> ErrorKind {
-        if self.failure().is_none() {
-            // Sent before the failure shows here, so that it is ahead of the goodbye that may follow.
-            self.group.process.tell_control(Command::Announce(Event::Failed(
-                self.group.context(),
-                cause.clone(),
-            )));
-        }
+        self.announce(&cause);
         self.on_failure(&cause)
     }
 
-    /// Fails it for a reason of this rank's own, which the others hear as text.
+    /// Likewise, for an error of this rank's own. The other ranks get its text.
     #[cold]
     pub(crate) fn fail_with(&self, kind: ErrorKind) -> ErrorKind {
-        if self.failure().is_none() {
-            let cause = Cause::Failed(self.group.rank, kind.to_string());
-            self.group
-                .process
-                .tell_control(Command::Announce(Event::Failed(self.group.context(), cause)));
-        }
+        self.announce(&Cause::Failed(self.group.rank, kind.to_string()));
         self.fail_local(kind)
     }
 
     pub(crate) fn fail_by_panic(&self) {
-        self.fail(Cause::Departed(self.group.rank, ExitReason::Panicked));
+        self.fail(Cause::Exited(self.group.rank, ExitReason::Panicked));
+    }
+
+    /// Tells the other ranks. It must come before the failure shows on this rank: the program may then
+    /// exit, and peers that heard of the exit first would blame this rank.
+    pub(super) fn announce(&self, cause: &Cause) {
+        if self.failure().is_none() {
+            let event = Event::Failed(self.group.context, cause.clone());
+            self.process.control.send(Command::Gossip(event));
+        }
     }
 
     /// Fails it on this rank alone.
-    pub(crate) fn fail_local(&self, kind: ErrorKind) -> ErrorKind {
+    pub(super) fn fail_local(&self, kind: ErrorKind) -> ErrorKind {
         let first = self.failure.get_or_init(|| kind).clone();
-        if let Some(ring) = self.mlx_ring() {
-            ring.close();
-        }
-        self.group.process.sleep.wake_all();
+        self.process.protocol.on_failure();
+        self.process.progress.wake_all();
         first
     }
 
-    pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
-        let mut queue = lock(&self.queue);
-        if self.failure().is_none() && cause.is_ahead_of(queue.entered) {
-            queue.dispute.get_or_insert(PendingMismatch::Open(cause.clone()));
-        }
-        let kind = cause.explain(&self.group, |seq| queue.find(seq));
-        drop(queue);
-        self.fail_local(kind)
-    }
-
-    pub(crate) fn rank_of(&self, process: ProcessId) -> Option<usize> {
-        self.ranks.get(&process).copied()
-    }
-
-    pub(crate) fn on_fatal_departure(&self, process: ProcessId, how: &ExitReason) {
-        if let Some(rank) = self.rank_of(process) {
-            self.fail_local(how.blame(self.group.peer(rank)));
+    pub(super) fn on_fatal_exit(&self, process: ProcessId, reason: &ExitReason) {
+        if let Some(rank) = self.group.rank_of(process) {
+            self.fail_local(reason.blame(self.group.peer(rank)));
         }
     }
 
-    /// Catches up with what happened before this group was registered.
-    pub(crate) fn check_members(&self) {
-        if let Some(fatal_error) = self.group.process.fatal_error.get() {
+    /// Catches up with the failures that came before the process knew of this communicator.
+    pub(super) fn check_members(&self) {
+        if let Some(fatal_error) = self.process.fatal_error.get() {
             self.fail_local(fatal_error.clone());
         }
         for member in &self.group.members {
-            if let Some(how) = member.exit_reason.get().filter(|how| how.is_fatal()) {
-                self.on_fatal_departure(member.id, how);
+            if let Some(reason) = member.exit_reason.get().filter(|reason| reason.is_fatal()) {
+                self.on_fatal_exit(member.id, reason);
             }
         }
     }
 
-    /// Ends this rank's part: what it has begun is finished first, unless it is unwinding.
+    /// Ends this rank's part. What it has begun is finished first, unless the thread is unwinding.
     pub(crate) fn close(&self) {
-        let Group { process, rank, .. } = &self.group;
-        let context = self.group.context();
+        let (process, context) = (&self.process, self.group.context);
         if std::thread::panicking() {
             self.fail_by_panic();
         } else {
-            process.settle(Some(context));
+            process.flush(Some(context));
         }
-        // Under one lock, or a pending call that sees the failure would close the links first.
-        let mut links = process.links();
+        // A pending call that sees the failure closes the links as after one, which tells no peer. So the
+        // failure is set under the links' lock, to make sure that an orderly close comes first.
+        let mut links = lock(&process.links);
         let is_orderly = self.failure.set(ErrorKind::Closed).is_ok();
         links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
         drop(links);
         self.fail_local(ErrorKind::Closed);
         let entered = lock(&self.queue).entered;
-        lock(&process.closed).insert(context, (*rank, entered));
-        process.unregister(context);
-        process.tell_control(Command::Review(context));
+        lock(&process.control.closed).insert(context, (self.group.rank, entered));
+        lock(&process.comms).remove(&context);
+        lock(&process.control.segments).remove(&context);
+        process.control.send(Command::Replay(context));
     }
 }

@@ -1,101 +1,91 @@
-//! Connects queue pairs, by swapping their addresses over a connection that has proved itself.
+//! Connects queue pairs, by exchanging their addresses over an authenticated TCP connection.
 //!
-//! Each pairing has a short-lived thread: it must go on while the rank computes, and verbs may block
-//! for longer than the control thread can. Invariant: a wire is handed to the links before its peer
-//! may send on it, so the peer's goodbye cannot overtake it.
+//! Each link is set up on a short-lived thread, because that must go on while the rank computes, and
+//! verbs may block for longer than the control thread can. The transport is handed to its owner before
+//! the peer is allowed to send on it, so word of the peer's exit cannot arrive ahead of its data.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::Sender;
-
-use super::Rail;
 use super::fabric::MAX_RAILS;
 use super::queue::{Address, Queue};
-use crate::link::Opened;
-use crate::runtime::ProcessState;
-use crate::transport::{Rdma, Tcp, Wire};
+use super::rail::Rail;
+use super::stream::Rdma;
+use crate::transport::selection::uses_rdma;
+use crate::transport::tcp::Tcp;
+use crate::transport::{Connected, Connector, LocalEnd};
 use crate::types::{ErrorKind, Member};
+use crate::util::is_transient;
 
 /// Addresses travel padded to this length.
 const RECORD: usize = 64 * MAX_RAILS;
 
-enum Failure {
-    /// Something is wrong with this process's devices.
-    Here(String),
-    Connection,
+pub(crate) struct RdmaConnector;
+
+impl Connector for RdmaConnector {
+    fn reaches(&self, local: &LocalEnd, peer: &Member) -> bool {
+        uses_rdma(&local.me, peer)
+    }
+
+    fn open(&self, local: &Arc<LocalEnd>, connected: Connected) -> io::Result<()> {
+        let (local, thread) = (Arc::clone(local), std::thread::Builder::new());
+        thread.name("dist-pairing".to_owned()).spawn(move || set_up(&local, connected)).map(drop)
+    }
 }
 
-/// Makes a link to `peer` out of `socket`, and puts it on `opened`.
-pub(crate) fn pair(
-    process: Arc<ProcessState>,
-    peer: Arc<Member>,
-    socket: TcpStream,
-    opened: Sender<Opened>,
-) -> io::Result<()> {
-    let run = move || {
-        let patience = process.options.peer_timeout;
-        match connect(&process, &peer, &socket) {
-            Ok(rails) => {
-                let socket = Arc::new(socket);
-                let wire = Wire::Rdma(Box::new(Rdma::new(rails, Arc::clone(&socket), patience)));
-                let _ = opened.send((peer, wire));
-                // A process that has left will never pick the wire up, nor close it.
-                match process.fatal_error.get() {
-                    None => Rdma::invite(&socket),
-                    Some(_) => drop(socket.shutdown(Shutdown::Both)),
-                }
-            }
-            Err(failure) => {
-                if let Failure::Here(why) = failure {
-                    let why = format!("{why} (the link was to rank {})", peer.world_rank);
-                    let kind = ErrorKind::system("set up an RDMA link", io::Error::other(why));
-                    process.comms().iter().for_each(|comm| drop(comm.fail_with(kind.clone())));
-                    process.fail_all(kind);
-                }
-                // A closed wire ends the link in the usual way.
-                let _ = (socket.shutdown(Shutdown::Both), socket.set_nonblocking(true));
-                let _ = opened.send((peer, Wire::Tcp(Tcp::new(socket))));
-            }
-        }
-        process.sleep.wake_all();
-    };
-    std::thread::Builder::new().name("dist-pairing".to_owned()).spawn(run).map(drop)
+fn set_up(local: &LocalEnd, Connected { peer, socket, .. }: Connected) {
+    let rails = connect_rails(local, &peer, &socket).unwrap_or_else(|why| {
+        let cause = io::Error::other(format!("{why} (the link was to rank {})", peer.world_rank));
+        local.owner.break_down(ErrorKind::system("set up an RDMA link", cause));
+        Vec::new()
+    });
+    if rails.is_empty() {
+        // A transport that is closed already ends the link in the usual way.
+        let _ = (socket.shutdown(Shutdown::Both), socket.set_nonblocking(true));
+        return local.owner.add_transport(peer, Box::new(Tcp::new(socket)));
+    }
+    let socket = Arc::new(socket);
+    let transport = Rdma::new(rails, Arc::clone(&socket), local.options.peer_timeout);
+    local.owner.add_transport(peer, Box::new(transport));
+    // A process that has stopped will never pick the transport up, and so never close it.
+    match local.owner.has_stopped() {
+        false => Rdma::signal_ready(&socket),
+        true => drop(socket.shutdown(Shutdown::Both)),
+    }
 }
 
-fn connect(
-    process: &ProcessState,
-    peer: &Member,
-    socket: &TcpStream,
-) -> Result<Vec<Rail>, Failure> {
-    let ports = process.fabric.get().map_or(&[][..], |fabric| fabric.ports_towards(peer.id));
-    let queues =
-        ports.iter().map(Queue::new).collect::<Result<Vec<_>, _>>().map_err(Failure::Here)?;
+/// An error is a fault of this process's devices. If the connection fails, there are no rails.
+fn connect_rails(local: &LocalEnd, peer: &Member, socket: &TcpStream) -> Result<Vec<Rail>, String> {
+    let queues = local.fabric.ports_towards(peer.id).iter().map(Queue::new);
+    let queues = queues.collect::<Result<Vec<_>, _>>()?;
     let ours: Vec<_> = queues.iter().map(Queue::address).collect();
-    let theirs = swap(process, socket, &ours).filter(|theirs| !theirs.is_empty());
+    let theirs = exchange_addresses(local, socket, &ours).unwrap_or_default();
+    let connect =
+        |(mut queue, address): (Queue, Address)| queue.connect(&address).map(|()| Rail::new(queue));
     // The side with more ports leaves the rest unused.
-    let connect = |(mut queue, address): (Queue, Address)| {
-        queue.connect(&address).map(|()| Rail::new(queue)).map_err(Failure::Here)
-    };
-    queues.into_iter().zip(theirs.ok_or(Failure::Connection)?).map(connect).collect()
+    queues.into_iter().zip(theirs).map(connect).collect()
 }
 
-/// Leaves the socket nonblocking.
-fn swap(process: &ProcessState, mut socket: &TcpStream, ours: &[Address]) -> Option<Vec<Address>> {
-    let mut record = [0; RECORD];
+/// Leaves the socket nonblocking, if it succeeds.
+fn exchange_addresses(
+    local: &LocalEnd,
+    mut socket: &TcpStream,
+    ours: &[Address],
+) -> Option<Vec<Address>> {
+    let (mut record, clock) = ([0; RECORD], &local.progress.clock);
     postcard::to_slice(ours, &mut record).ok()?;
     socket.set_nonblocking(false).ok()?;
     socket.set_read_timeout(Some(Duration::from_millis(100))).ok()?;
     socket.write_all(&record).ok()?;
-    // A peer that is stopped is for the heartbeats to name, so they get their say first.
-    let (end, mut filled) = (process.clock.now() + 2 * process.options.peer_timeout, 0);
+    // Missed heartbeats give the better error for a stopped peer, so this outwaits their timeout.
+    let (end, mut filled) = (clock.now() + 2 * local.options.peer_timeout, 0);
     while filled < RECORD {
-        match socket.read(&mut record[filled..]).map_err(|error| error.kind()) {
+        match socket.read(&mut record[filled..]) {
             Ok(len @ 1..) => filled += len,
-            Err(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-                if process.clock.now() < end && process.fatal_error.get().is_none() => {}
+            Err(error)
+                if is_transient(&error) && clock.now() < end && !local.owner.has_stopped() => {}
             _ => return None,
         }
     }

@@ -5,10 +5,9 @@ use std::net::IpAddr;
 
 use dist_env::{Backend, RdmaPort};
 
-use super::Connectivity;
 use super::port::{Devices, Port};
 use super::queue::Queue;
-use crate::types::{Options, ProcessId};
+use crate::types::{Connectivity, Options, ProcessId};
 use crate::util::IdMap;
 
 /// The most ports that one link is spread over.

@@ -1,11 +1,10 @@
-//! RDMA over libibverbs, which is loaded at run time.
+//! The RDMA transport, over libibverbs, which is loaded at run time.
 //!
-//! Decides which pairs of processes use it, and turns a connection that has proved itself into
-//! rails. The stream over those is a wire like any other, so nothing above the links knows of it.
+//! `fabric` opens this process's ports, and `connect` connects a queue pair on each port that leads to
+//! a peer. A `rail` adds credits to one queue pair, and `stream` stripes the bytes over the rails.
 
 mod abi;
 mod connect;
-mod connectivity;
 mod fabric;
 mod library;
 mod port;
@@ -13,12 +12,6 @@ mod queue;
 mod rail;
 mod stream;
 
-use crate::types::Connectivity;
-pub(crate) use connect::pair;
-pub(crate) use connectivity::{
-    is_cabled_ring, links_any, replaces_shared_memory, settle, uses_rdma,
-};
+pub(super) use connect::RdmaConnector;
 pub(crate) use fabric::Fabric;
 pub use fabric::probe;
-pub(crate) use rail::Rail;
-pub(crate) use stream::Rdma;

@@ -74,7 +74,7 @@ impl Rail {
             return;
         }
         // Whichever thread it was meant for, the bell will not ring for it again.
-        activity::news();
+        activity::mark_wakeup();
         self.note(polled.map(drop));
         for index in (known..self.arrived.len()).rev() {
             self.credits = self.credits.saturating_add(self.arrived[index].note as usize);

@@ -1,8 +1,9 @@
-//! A stream of bytes over RDMA, dealt in turn to one rail for each pair of ports.
+//! A stream of bytes over RDMA. Its messages are striped over the rails in turn.
 //!
-//! The connection that opened the link stays beside it, since a queue pair cannot tell that its
-//! peer has gone. Each side writes one byte there when its rails can receive, and, if it leaves in
-//! good order, how many messages it has sent. So the end is never taken for having come early.
+//! A queue pair cannot tell that its peer has gone, so the TCP connection that set the link up stays
+//! open beside it. Each side writes one byte there once its rails can receive. If it shuts down
+//! gracefully, it then writes how many messages it has sent, so that the peer reads them all before it
+//! reports the end.
 
 use std::io::{self, Read};
 use std::net::{Shutdown, TcpStream};
@@ -12,62 +13,113 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use socket2::SockRef;
 
+use super::rail::Rail;
 use crate::progress::{Interest, activity};
 use crate::sys;
-use crate::transport::LinkError;
-use crate::transport::rdma::Rail;
+use crate::transport::{LinkError, Transport};
 
-/// How often a caller that is not about to sleep looks beyond the messages.
-const LOOK_EVERY: Duration = Duration::from_millis(1);
-/// How long announced messages may lag behind the closing of the connection.
+/// How often a thread that is not about to park looks at the socket and at idle rails.
+const POLL_EVERY: Duration = Duration::from_millis(1);
+/// How long announced messages may lag behind the closing of the socket.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Rdma {
+pub(super) struct Rdma {
     rails: Vec<Rail>,
-    /// For each rail, the send that was last seen waiting, and since when.
-    waits: Vec<Option<(u64, Instant)>>,
+    /// For each rail, the oldest send that was last seen unacknowledged, and since when.
+    unacked: Vec<Option<(u64, Instant)>>,
     /// How long a send may go unacknowledged. Some devices never give up by themselves.
-    patience: Duration,
+    ack_timeout: Duration,
+    /// How many messages have been sent, and how many read in full.
     sent: u64,
     read: u64,
     /// Bytes already taken from message number `read`.
     taken: usize,
     is_write_closed: bool,
     socket: Arc<TcpStream>,
-    /// What the peer has written on the socket.
-    heard: Vec<u8>,
+    /// What the peer has written on the socket: its ready byte, and then its count of messages.
+    from_socket: Vec<u8>,
     closed_at: Option<Instant>,
-    last_look: Instant,
+    polled_at: Instant,
 }
 
 impl Rdma {
     /// `rails` is not empty, and `socket` is nonblocking.
-    pub(crate) fn new(rails: Vec<Rail>, socket: Arc<TcpStream>, patience: Duration) -> Self {
+    pub(super) fn new(rails: Vec<Rail>, socket: Arc<TcpStream>, ack_timeout: Duration) -> Self {
         Self {
-            waits: vec![None; rails.len()],
+            unacked: vec![None; rails.len()],
             rails,
-            patience,
+            ack_timeout,
             sent: 0,
             read: 0,
             taken: 0,
             is_write_closed: false,
             socket,
-            heard: Vec::new(),
+            from_socket: Vec::new(),
             closed_at: None,
-            last_look: Instant::now(),
+            polled_at: Instant::now(),
         }
     }
 
     /// Lets the peer send on the link that `socket` belongs to.
-    pub(crate) fn invite(socket: &TcpStream) {
-        say(socket, &[1]);
+    pub(super) fn signal_ready(socket: &TcpStream) {
+        write_socket(socket, &[1]);
     }
 
-    pub(crate) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
-        if self.heard.is_empty() {
-            self.listen();
+    fn rail(&mut self, message: u64) -> &mut Rail {
+        let count = self.rails.len() as u64;
+        &mut self.rails[(message % count) as usize]
+    }
+
+    fn read_socket(&mut self) {
+        let (mut bytes, known) = ([0; 16], &mut self.from_socket);
+        while self.closed_at.is_none() {
+            match (&*self.socket).read(&mut bytes) {
+                Ok(len @ 1..) if known.len() + len <= 9 => known.extend(&bytes[..len]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                _ => self.closed_at = Some(Instant::now()),
+            }
+            activity::mark_wakeup();
         }
-        if self.is_write_closed || self.heard.len() != 1 || self.closed_at.is_some() {
+    }
+
+    /// Polls every completion queue, and fails a rail whose oldest send has waited too long.
+    fn poll_rails(&mut self) {
+        let now = Instant::now();
+        self.polled_at = now;
+        for (rail, unacked) in self.rails.iter_mut().zip(&mut self.unacked) {
+            rail.poll();
+            let same = |oldest| unacked.filter(|(known, _)| *known == oldest);
+            *unacked = rail.unacknowledged().map(|oldest| same(oldest).unwrap_or((oldest, now)));
+            if unacked.is_some_and(|(_, since)| now - since > self.ack_timeout) {
+                rail.fault.get_or_insert(LinkError::Rdma("nothing is acknowledged"));
+            }
+        }
+    }
+
+    /// Why the next message will never come, given that it has not come yet.
+    fn end_of_stream(&mut self) -> Option<LinkError> {
+        let fault = self.rails.iter().find_map(|rail| rail.fault);
+        if fault.is_some() {
+            // Sends also fail when the peer has exited, and then its exit is the better explanation.
+            self.read_socket();
+        }
+        let announced = self.from_socket.get(1..).and_then(|count| count.try_into().ok());
+        let is_over = match (announced.map(u64::from_le_bytes), self.closed_at) {
+            (Some(count), _) if self.read >= count => true,
+            (Some(_), Some(closed_at)) => fault.is_some() || closed_at.elapsed() > GRACE,
+            (_, closed_at) => closed_at.is_some(),
+        };
+        if is_over { Some(LinkError::Closed) } else { fault }
+    }
+}
+
+impl Transport for Rdma {
+    fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
+        if self.from_socket.is_empty() {
+            self.read_socket();
+        }
+        if self.is_write_closed || self.from_socket.len() != 1 || self.closed_at.is_some() {
             return 0;
         }
         let total = head.len() + body.len();
@@ -77,10 +129,10 @@ impl Rdma {
         total - head.len() - body.len()
     }
 
-    pub(crate) fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
+    fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
         let taken = self.taken;
         let rail = self.rail(self.read);
-        let Some(message) = rail.front() else { return self.ending().map_or(Ok(0), Err) };
+        let Some(message) = rail.front() else { return self.end_of_stream().map_or(Ok(0), Err) };
         let count = into.len().min(message.len() - taken);
         into[..count].copy_from_slice(&message[taken..][..count]);
         if taken + count == message.len() {
@@ -92,92 +144,46 @@ impl Rdma {
         Ok(count)
     }
 
-    pub(crate) fn has_buffered(&self) -> bool {
+    fn has_buffered(&self) -> bool {
         self.taken > 0
     }
 
-    /// Looks at what reading and writing do not: the socket, idle rails and the time. Given the
-    /// `interests` of a thread that is about to sleep, it adds what must wake it.
-    pub(crate) fn look_around(&mut self, interests: Option<&mut Vec<Interest>>) {
-        let now = Instant::now();
-        if interests.is_none() && now - self.last_look < LOOK_EVERY {
-            return;
-        }
-        self.last_look = now;
-        self.listen();
-        if let Some(interests) = interests {
-            for rail in &mut self.rails {
-                interests.push((rail.arm_wakeup(), PollFlags::IN));
-            }
-            if self.closed_at.is_none() {
-                interests.push((self.socket.clone(), PollFlags::IN));
-            }
-        }
-        for (rail, wait) in self.rails.iter_mut().zip(&mut self.waits) {
-            rail.poll();
-            *wait = rail
-                .unacknowledged()
-                .map(|oldest| wait.filter(|(known, _)| *known == oldest).unwrap_or((oldest, now)));
-            if wait.is_some_and(|(_, since)| now - since > self.patience) {
-                rail.fault.get_or_insert(LinkError::Rdma("nothing is acknowledged"));
-            }
+    fn poll(&mut self) {
+        if self.polled_at.elapsed() >= POLL_EVERY {
+            self.read_socket();
+            self.poll_rails();
         }
     }
 
-    /// Tells the peer that nothing more will come.
-    pub(crate) fn stop_writing(&mut self) {
+    fn arm_wakeup(&mut self, _: bool, interests: &mut Vec<Interest>) {
+        self.read_socket();
+        interests.extend(self.rails.iter_mut().map(|rail| (rail.arm_wakeup() as _, PollFlags::IN)));
+        if self.closed_at.is_none() {
+            interests.push((self.socket.clone(), PollFlags::IN));
+        }
+        self.poll_rails();
+    }
+
+    fn on_peer_exit(&mut self) {
+        self.poll();
+    }
+
+    fn shutdown_write(&mut self) {
         if !std::mem::replace(&mut self.is_write_closed, true) {
-            say(&self.socket, &self.sent.to_le_bytes());
+            write_socket(&self.socket, &self.sent.to_le_bytes());
         }
     }
 
-    pub(crate) fn has_undelivered(&self) -> bool {
+    fn has_unacked(&self) -> bool {
         self.rails.iter().any(|rail| rail.unacknowledged().is_some())
     }
 
-    fn rail(&mut self, message: u64) -> &mut Rail {
-        let count = self.rails.len() as u64;
-        &mut self.rails[(message % count) as usize]
-    }
-
-    fn listen(&mut self) {
-        let mut bytes = [0; 16];
-        while self.closed_at.is_none() {
-            match (&*self.socket).read(&mut bytes) {
-                Ok(len @ 1..) if self.heard.len() + len <= 9 => self.heard.extend(&bytes[..len]),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                _ => self.closed_at = Some(Instant::now()),
-            }
-            activity::news();
-        }
-    }
-
-    /// Why the next message will never come, given that it has not come yet.
-    fn ending(&mut self) -> Option<LinkError> {
-        let fault = self.rails.iter().find_map(|rail| rail.fault);
-        if fault.is_some() {
-            // Sends fail when the peer has gone, and then that is the better explanation.
-            self.listen();
-        }
-        let announced = self.heard.get(1..).and_then(|count| count.try_into().ok());
-        let is_over = match (announced.map(u64::from_le_bytes), self.closed_at) {
-            (Some(count), _) if self.read >= count => true,
-            (Some(_), Some(closed_at)) => fault.is_some() || closed_at.elapsed() > GRACE,
-            (_, closed_at) => closed_at.is_some(),
-        };
-        if is_over { Some(LinkError::Closed) } else { fault }
-    }
-}
-
-impl Drop for Rdma {
-    fn drop(&mut self) {
-        // A sleeper may hold the descriptor a little longer, and the peer may be waiting for this.
+    fn close(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
 
 /// The socket carries so little that it always has room. If it has closed, reading will tell.
-fn say(socket: &TcpStream, bytes: &[u8]) {
+fn write_socket(socket: &TcpStream, bytes: &[u8]) {
     let _ = SockRef::from(socket).send_with_flags(bytes, sys::NO_SIGPIPE);
 }

@@ -1,5 +1,9 @@
-//! A stream of bytes each way, in memory that a pair of processes share.
+//! The shared-memory transport: a ring buffer each way, in memory that two processes of a host map.
+//!
+//! `rings` has the protocol, over any memory, so that `model` can check it under loom.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod model;
 mod rings;
@@ -9,34 +13,51 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{io, slice};
 
+use rings::{DATA, MAX_RECORD, Rings, Shared};
 use socket2::SockAddr;
 
-use crate::progress::Doorbell;
-use crate::sys::{Mapping, copy_shared};
-use rings::{DATA, MAX_RECORD, Rings, Shared};
+use super::{Connected, Connector, LinkError, LocalEnd, Transport};
+use crate::progress::{Doorbell, Interest};
+use crate::sys::{self, Mapping, copy_shared};
+use crate::types::{LocalSocket, Member};
 
-pub(crate) type Pipe = Rings<Mapped>;
+pub(super) struct ShmConnector;
 
-pub(crate) struct Mapped {
-    memory: Mapping,
-    doorbell: Arc<Doorbell>,
-    peer_bell: SockAddr,
-}
-
-impl Pipe {
-    /// Makes the memory for a pipe between two of a host's `processes`, smaller when they are many.
-    pub(crate) fn allocate(processes: usize) -> io::Result<OwnedFd> {
-        let capacity = ((4 << 20) / processes.next_power_of_two()).clamp(MAX_RECORD, 256 << 10);
-        Ok(Mapping::create(2 * (DATA + capacity))?.1)
+impl Connector for ShmConnector {
+    fn reaches(&self, local: &LocalEnd, peer: &Member) -> bool {
+        local.me.shares_memory_with(peer)
     }
 
-    /// Opens one end. The two sides pass opposite values of `is_first`.
-    pub(crate) fn open(
-        fd: &OwnedFd,
-        is_first: bool,
-        doorbell: Arc<Doorbell>,
-        peer_bell: SockAddr,
-    ) -> io::Result<Self> {
+    /// Every pair of a host's processes may open a link, so the rings are smaller when they are many.
+    fn allocate(&self, on_host: usize) -> io::Result<Option<OwnedFd>> {
+        let capacity = ((4 << 20) / on_host.next_power_of_two()).clamp(MAX_RECORD, 256 << 10);
+        Ok(Some(Mapping::create(2 * (DATA + capacity))?.1))
+    }
+
+    fn open(&self, local: &Arc<LocalEnd>, connected: Connected) -> io::Result<()> {
+        let Connected { peer, memory, .. } = connected;
+        let theirs = sys::local_address(&peer.socket_name(LocalSocket::Doorbell))?;
+        let shm = Shm::open(&*memory?, local.me.id < peer.id, local.doorbell.clone(), theirs)?;
+        local.owner.add_transport(peer, Box::new(shm));
+        Ok(())
+    }
+}
+
+struct Shm {
+    rings: Rings<Mapped>,
+    /// Memory does not show that its other user has gone, so the control plane says so.
+    has_peer_exited: bool,
+}
+
+struct Mapped {
+    memory: Mapping,
+    doorbell: Arc<Doorbell>,
+    peer_doorbell: SockAddr,
+}
+
+impl Shm {
+    /// Opens one end. The two ends pass opposite values of `is_first`.
+    fn open(fd: &OwnedFd, is_first: bool, own: Arc<Doorbell>, peer: SockAddr) -> io::Result<Self> {
         // Some systems round the size up to whole pages.
         let room = (rustix::fs::fstat(fd)?.st_size as usize / 2).saturating_sub(DATA);
         if !(MAX_RECORD..=1 << 30).contains(&room) {
@@ -44,7 +65,54 @@ impl Pipe {
         }
         let capacity = 1 << room.ilog2();
         let memory = Mapping::attach(fd, 2 * (DATA + capacity))?;
-        Ok(Self::new(Mapped { memory, doorbell, peer_bell }, capacity, is_first))
+        let mapped = Mapped { memory, doorbell: own, peer_doorbell: peer };
+        Ok(Self { rings: Rings::new(mapped, capacity, is_first), has_peer_exited: false })
+    }
+}
+
+impl Transport for Shm {
+    fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
+        self.rings.write(head, body)
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
+        match self.rings.read(into) {
+            Ok(0) if self.has_peer_exited => Err(LinkError::Closed),
+            read => read,
+        }
+    }
+
+    fn has_buffered(&self) -> bool {
+        self.rings.has_buffered()
+    }
+
+    fn arm_wakeup(&mut self, wants_write: bool, _: &mut Vec<Interest>) {
+        self.rings.arm_wakeup(wants_write);
+    }
+
+    fn on_peer_exit(&mut self) {
+        self.has_peer_exited = true;
+    }
+
+    // Written bytes are in the peer's mapping already, which outlives this end.
+    fn shutdown_write(&mut self) {}
+
+    fn has_unacked(&self) -> bool {
+        false
+    }
+
+    fn close(&mut self) {}
+
+    fn can_write_record(&mut self, len: usize) -> bool {
+        self.rings.room_for(len) == len
+    }
+
+    fn peek_record(&self, into: &mut [u8]) -> Option<usize> {
+        self.rings.peek(into).ok()
+    }
+
+    fn take_record(&mut self, peeked: usize, rest: &mut [u8]) {
+        self.rings.take_rest(peeked, rest);
     }
 }
 
@@ -78,13 +146,13 @@ impl Shared for Mapped {
     }
 
     fn wake_peer(&self) {
-        self.doorbell.ring(&self.peer_bell);
+        self.doorbell.ring(&self.peer_doorbell);
     }
 
     #[inline]
     unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]) {
         let len = head.len() + body.len();
-        // SAFETY: `at` checks the range, and the caller has it to itself.
+        // SAFETY: `at` checks the range, and the caller promises that the peer does not use it.
         let record = unsafe { slice::from_raw_parts_mut(self.memory.at(offset, len), len) };
         let (for_head, for_body) = record.split_at_mut(head.len());
         for_head.copy_from_slice(head);
@@ -93,7 +161,7 @@ impl Shared for Mapped {
 
     #[inline]
     unsafe fn get(&self, offset: usize, into: &mut [u8]) {
-        // SAFETY: `at` checks the range, and the caller knows that nobody writes it.
+        // SAFETY: `at` checks the range, and the caller promises that the peer does not write it.
         let bytes =
             unsafe { slice::from_raw_parts(self.memory.at(offset, into.len()), into.len()) };
         copy_shared(into, bytes);

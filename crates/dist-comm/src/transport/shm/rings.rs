@@ -1,4 +1,4 @@
-//! The protocol of a pipe: two one-way rings, in any memory.
+//! The protocol of the shared-memory transport: two one-way ring buffers, in any memory.
 //!
 //! A ring is a queue of records. Each record has a cache line of its own, holding its number, its
 //! length and, if they fit, its bytes, so a small message costs one cache miss. Longer records put
@@ -12,10 +12,11 @@ use crate::transport::LinkError;
 pub(super) const LINE: usize = 64;
 const INLINE: usize = LINE - 8;
 const RECORDS: u32 = 256;
-/// The reader starts on one record while the writer fills the next.
+/// A longer write is cut into several records, so that the reader can copy one while the next is filled.
 pub(super) const MAX_RECORD: usize = 16 << 10;
 
-// Offsets in a ring. Words that different sides write are two lines apart, for the prefetcher.
+// Offsets in a ring. The prefetcher fetches cache lines in pairs, so words that different sides write
+// are two lines apart.
 const READ_SO_FAR: usize = 0;
 const READER_SLEEPS: usize = 2 * LINE;
 const WRITER_SLEEPS: usize = 4 * LINE;
@@ -30,7 +31,7 @@ struct Cursor {
 }
 
 /// What the two ends share, by offset. The model checker supplies its own.
-pub(crate) trait Shared {
+pub(super) trait Shared {
     /// How many of a ring's lines are used.
     const RECORDS: u32 = RECORDS;
 
@@ -53,7 +54,7 @@ pub(crate) trait Shared {
 
 /// One end. It accesses control words and the first word of each line only atomically, and other
 /// bytes never so.
-pub(crate) struct Rings<M> {
+pub(super) struct Rings<M> {
     memory: M,
     /// The size of each data area, a power of two.
     capacity: usize,
@@ -85,7 +86,7 @@ impl<M: Shared> Rings<M> {
         }
     }
 
-    pub(crate) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
+    pub(super) fn write(&mut self, mut head: &[u8], mut body: &[u8]) -> usize {
         let total = head.len() + body.len();
         while let len @ 1.. = self.room_for(head.len() + body.len()) {
             let from_head = head.split_off(..head.len().min(len)).unwrap_or_default();
@@ -110,13 +111,7 @@ impl<M: Shared> Rings<M> {
         written
     }
 
-    /// Whether so many bytes can be written now, as one record.
-    #[inline]
-    pub(crate) fn takes_whole(&mut self, len: usize) -> bool {
-        self.room_for(len) == len
-    }
-
-    pub(crate) fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
+    pub(super) fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
         let left = self.peek(into)?;
         if left > into.len() {
             self.taken += into.len();
@@ -128,7 +123,7 @@ impl<M: Shared> Rings<M> {
 
     /// Fills a prefix of `into` and takes nothing. Returns how many bytes of the record are left.
     #[inline]
-    pub(crate) fn peek(&self, into: &mut [u8]) -> Result<usize, LinkError> {
+    pub(super) fn peek(&self, into: &mut [u8]) -> Result<usize, LinkError> {
         let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
         if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
             return Ok(0);
@@ -145,9 +140,9 @@ impl<M: Shared> Rings<M> {
         Ok(len - self.taken)
     }
 
-    /// Reads the rest of a record, past the `peeked` bytes.
+    /// Consumes the record that `peek` showed. `into` gets all that follows its first `peeked` bytes.
     #[inline]
-    pub(crate) fn take_rest(&mut self, peeked: usize, into: &mut [u8]) {
+    pub(super) fn take_rest(&mut self, peeked: usize, into: &mut [u8]) {
         self.taken += peeked;
         if into.is_empty() {
             self.finish_record(self.taken);
@@ -165,12 +160,13 @@ impl<M: Shared> Rings<M> {
         self.wake(self.incoming + WRITER_SLEEPS);
     }
 
-    pub(crate) fn has_buffered(&self) -> bool {
+    pub(super) fn has_buffered(&self) -> bool {
         self.taken > 0
     }
 
-    /// Asks the peer to ring when it writes, and, if `wants_room`, when it reads. Look again afterwards.
-    pub(crate) fn arm_wakeup(&self, wants_room: bool) {
+    /// Asks the peer to ring the doorbell when it writes, and, if `wants_room`, when it reads. The peer
+    /// may have done so just before, so the caller must look again before it parks.
+    pub(super) fn arm_wakeup(&self, wants_room: bool) {
         self.memory.store(self.incoming + READER_SLEEPS, 1, Ordering::Relaxed);
         if wants_room {
             self.memory.store(self.outgoing + WRITER_SLEEPS, 1, Ordering::Relaxed);
@@ -179,7 +175,8 @@ impl<M: Shared> Rings<M> {
     }
 
     fn wake(&self, sleeps: usize) {
-        // Pairs with the fence above: we see the request, or the sleeper's last look sees our store.
+        // Pairs with the fence in `arm_wakeup`: either this sees the peer's request, or the peer's last
+        // look before it parks sees our store.
         self.memory.fence(Ordering::SeqCst);
         if self.memory.load(sleeps, Ordering::Relaxed) != 0
             && self.memory.take(sleeps, Ordering::Relaxed) != 0
@@ -189,7 +186,7 @@ impl<M: Shared> Rings<M> {
     }
 
     /// The length of the next record, given that `wanted` bytes wait; 0 if there is no room for it.
-    fn room_for(&mut self, wanted: usize) -> usize {
+    pub(super) fn room_for(&mut self, wanted: usize) -> usize {
         let len = if wanted <= INLINE {
             wanted
         } else {

@@ -1,0 +1,143 @@
+//! The wire protocol that a process speaks: distworld's own, or that of MLX's ring.
+//!
+//! It is fixed when the process joins. It decides which calls exist, which backend a communicator
+//! gets, and what carries its messages.
+
+use std::sync::{Arc, Mutex};
+
+use super::messages::Messages;
+use super::schedule::ScheduleBackend;
+use super::shm::ShmBackend;
+use super::{AnyBackend, OpResult, Ring, mlx_ring};
+use crate::control::Control;
+use crate::link::Links;
+use crate::progress::{Doorbell, Reactor};
+use crate::reduce::{Dtype, Kernel, Op, Order, Plain, Reducer};
+use crate::transport::{TransportKind, classify};
+use crate::types::{Call, ErrorKind, Group, RecvSpec, Status};
+
+pub(crate) enum Protocol {
+    Native(Native),
+    MlxRing(Arc<Ring>),
+}
+
+/// What distworld's own protocol runs on.
+pub(crate) struct Native {
+    pub links: Arc<Mutex<Links>>,
+    pub control: Arc<Control>,
+    /// A world of one has none.
+    pub doorbell: Option<Arc<Doorbell>>,
+}
+
+impl Protocol {
+    pub(crate) fn reactor(&self) -> Arc<dyn Reactor> {
+        match self {
+            Self::Native(native) => native.links.clone(),
+            Self::MlxRing(ring) => ring.clone(),
+        }
+    }
+
+    /// Makes a new communicator's backend. Collective.
+    pub(crate) async fn open_backend(&self, group: &Group) -> OpResult<AnyBackend> {
+        Ok(match (self, self.transport(group)) {
+            (
+                Self::Native(Native { control, doorbell: Some(doorbell), .. }),
+                TransportKind::Shm,
+            ) => AnyBackend::Shm(ShmBackend::new(group, control.clone(), doorbell.clone()).await?),
+            (Self::Native(it), _) => {
+                AnyBackend::Schedule(ScheduleBackend::new(group, it.links.clone()))
+            }
+            (Self::MlxRing(ring), _) => AnyBackend::MlxRing(ring.clone()),
+        })
+    }
+
+    pub(crate) fn transport(&self, group: &Group) -> TransportKind {
+        match self {
+            Self::Native(_) => classify(&group.members),
+            Self::MlxRing(_) => TransportKind::MlxRing,
+        }
+    }
+
+    /// What a built-in operator does to `dtype`, if it is defined. `ranks` is what a mean divides by.
+    #[inline]
+    pub(crate) fn reducer(
+        &self,
+        dtype: Dtype,
+        op: Op,
+        order: Order,
+        ranks: usize,
+    ) -> Option<Reducer<'static>> {
+        let kernel = || Kernel::new(dtype, op, ranks).map(|kernel| Reducer::BuiltIn(kernel, order));
+        match self {
+            Self::Native(_) => kernel(),
+            Self::MlxRing(_) => mlx_ring::comparison(dtype, op).or_else(kernel),
+        }
+    }
+
+    /// Refuses a collective, a spawn or a shrink that the protocol lacks. It sees the calls in the order
+    /// in which they were made, and each collective that it admits must then be run.
+    #[inline]
+    pub(crate) fn admit(&self, call: &Call) -> Result<(), ErrorKind> {
+        match self {
+            Self::Native(_) => Ok(()),
+            Self::MlxRing(ring) => ring.admit(call),
+        }
+    }
+
+    /// A communicator has failed or been closed on this rank.
+    pub(crate) fn on_failure(&self) {
+        match self {
+            // The control plane tells the peers.
+            Self::Native(_) => {}
+            Self::MlxRing(ring) => ring.close(),
+        }
+    }
+
+    /// What an error that blames a rank must add, if the protocol cannot be sure of that rank.
+    pub(crate) fn caveat(&self) -> Option<&'static str> {
+        matches!(self, Self::MlxRing(_)).then_some(mlx_ring::CAVEAT)
+    }
+
+    pub(crate) async fn send<T: Plain>(
+        &self,
+        group: &Group,
+        data: &[T],
+        dest: usize,
+        tag: u32,
+    ) -> OpResult {
+        match self {
+            Self::Native(Native { links, .. }) => {
+                Messages { links, group }.send(data, dest, tag).await
+            }
+            Self::MlxRing(ring) => Box::pin(ring.send(group, data, dest, tag)).await,
+        }
+    }
+
+    pub(crate) async fn recv<T: Plain>(
+        &self,
+        group: &Group,
+        buffer: &mut [T],
+        spec: RecvSpec<'_>,
+        call: &Call,
+    ) -> OpResult<Status> {
+        match self {
+            Self::Native(Native { links, .. }) => {
+                Messages { links, group }.recv(buffer, spec, call).await
+            }
+            Self::MlxRing(ring) => Box::pin(ring.recv(group, buffer, spec)).await,
+        }
+    }
+
+    /// For the calls that need a message's envelope: probes, receives of any length, and the fast path.
+    /// If the protocol sends no envelopes, gives the means to say so.
+    #[inline]
+    pub(crate) fn messages<'a>(
+        &'a self,
+        group: &'a Group,
+    ) -> Result<Messages<'a>, fn() -> ErrorKind> {
+        match self {
+            Self::Native(Native { links, .. }) => Ok(Messages { links, group }),
+            Self::MlxRing(_) => Err(|| mlx_ring::unsupported("a message of unknown length")),
+        }
+    }
+}

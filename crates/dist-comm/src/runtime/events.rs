@@ -1,0 +1,76 @@
+//! How the layers below reach a process's communicators: the traits that they define for that.
+
+use std::sync::Arc;
+
+use super::ProcessState;
+use crate::control::{CommStatus, Event, PaxosMessage, Runtime};
+use crate::transport::{Owner, Transport};
+use crate::types::{Cause, ContextId, ErrorKind, Member, ProcessId};
+
+impl Runtime for ProcessState {
+    fn on_event(&self, event: &Event) -> Option<Cause> {
+        match event {
+            Event::Exited(process, reason) if reason.is_fatal() && *process != self.me.id => {
+                self.comms().iter().for_each(|comm| comm.on_fatal_exit(*process, reason));
+            }
+            Event::Failed(context, cause) => drop(self.comm(*context)?.on_failure(cause)),
+            Event::Waiting(context, report) => return self.comm(*context)?.find_mismatch(report),
+            Event::Paxos(instance, PaxosMessage::Decide { left_out }) => {
+                self.comm(instance.old)?.on_decision(left_out);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn check_members(&self, context: ContextId) {
+        self.comm(context).inspect(|comm| comm.check_members());
+    }
+
+    fn has_member(&self, process: ProcessId) -> bool {
+        self.comms().iter().any(|comm| comm.group.rank_of(process).is_some())
+    }
+
+    fn statuses(&self) -> Vec<CommStatus> {
+        self.comms().iter().map(|comm| comm.status()).collect()
+    }
+
+    fn recent_calls(&self) -> String {
+        let largest = self.comms().into_iter().max_by_key(|comm| comm.group.size());
+        let calls = largest.map(|comm| comm.recent_calls()).unwrap_or_default();
+        format!("recent calls of rank {}:{calls}", self.me.world_rank)
+    }
+
+    fn blame(&self, culprit: &Member) {
+        // The hook takes a rank, which would mean nothing to it in another world.
+        if let Some(hook) =
+            self.options.on_failure.as_ref().filter(|_| culprit.world == self.me.world)
+        {
+            hook(culprit.world_rank);
+        }
+    }
+
+    fn fail_all(&self, cause: ErrorKind) {
+        let first = self.fatal_error.get_or_init(|| cause);
+        self.comms().iter().for_each(|comm| drop(comm.fail_local(first.clone())));
+    }
+}
+
+impl Owner for ProcessState {
+    fn add_transport(&self, peer: Arc<Member>, transport: Box<dyn Transport>) {
+        let _ = self.opened.send((peer, transport));
+        self.progress.wake_all();
+    }
+
+    fn break_down(&self, cause: ErrorKind) {
+        // All are announced before any fails here, since the program may exit at its first error.
+        for comm in self.comms() {
+            comm.announce(&Cause::Failed(comm.group.rank, cause.to_string()));
+        }
+        self.fail_all(cause);
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.fatal_error.get().is_some()
+    }
+}

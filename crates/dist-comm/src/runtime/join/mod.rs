@@ -1,0 +1,174 @@
+//! Makes this process a member of a job, in two all-gathers through the launcher's store.
+//!
+//! The first exchanges each rank's [`PeerInfo`]. That settles which ranks share a host, and so what each
+//! must listen on. The second exchanges each rank's [`AddressRecord`].
+
+mod addresses;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+mod members;
+mod mlx_ring;
+mod record;
+mod spawn;
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use addresses::Interfaces;
+use dist_env::{Backend, MAX_WORLD};
+use dist_rdzv::Exchange;
+use members::{AddressRecord, PeerInfo};
+pub(crate) use mlx_ring::join_mlx_ring;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub(crate) use spawn::{SpawnInfo, SpawnReply};
+
+use super::{Membership, ProcessState};
+use crate::backend::Protocol;
+use crate::control::{JoinParameters, Secret, Setup};
+use crate::progress::Doorbell;
+use crate::sys;
+use crate::transport::{LocalEnd, rdma};
+use crate::types::{Error, ErrorKind, Group, LocalSocket, Member, Options, Party, Peer, Result};
+
+/// The group of the world, and what keeps this process in it.
+pub(crate) type Joined = (Group, Arc<Membership>);
+
+/// A world of one: no thread and no socket.
+pub(crate) fn alone(options: Options) -> Joined {
+    let (pid, host_name) = (std::process::id(), sys::host_name().into());
+    let me = Arc::new(Member { pid, host_name, ..Member::default() });
+    let process = ProcessState::new(Arc::clone(&me), options, None, Protocol::Native);
+    (Group::world(0, vec![me]), Membership::new(process))
+}
+
+/// Spawned children bring their `parents`. They count as being on the host of the parents' root, and
+/// listen on its addresses.
+pub(crate) fn join(
+    exchange: &mut dyn Exchange,
+    options: Options,
+    deadline: Instant,
+    parents: Option<&SpawnInfo>,
+) -> Result<Joined> {
+    let (rank, size) = (exchange.rank(), exchange.size());
+    if rank >= size || size > MAX_WORLD {
+        let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_WORLD} ranks");
+        return Err(ErrorKind::InvalidArgument(reason).into());
+    }
+
+    let interfaces = Interfaces::read().map_err(system("list the network interfaces"))?;
+    let offer = interfaces.offer(options.interface.as_deref(), exchange.local_ip())?;
+    let me =
+        PeerInfo::new(&options, &interfaces, exchange.local_ip(), parents.map(SpawnInfo::root));
+    let me = me.map_err(system("draw random numbers"))?;
+    let local_listener = sys::local_address(&LocalSocket::Listener.name(me.pid, me.id))
+        .and_then(|address| addresses::listen(&address))
+        .map_err(system("listen on a local socket"))?;
+    let doorbell = bind_doorbell(&LocalSocket::Doorbell.name(me.pid, me.id))?;
+
+    let everyone = all_gather(exchange, &me, deadline)?;
+    let agree = |describe: &dyn Fn(usize) -> String| {
+        Party::agree(rank, size, |rank| everyone[rank].peer(rank), describe)
+    };
+    agree(&|rank| format!("belongs to job {:?}", everyone[rank].job_id))?;
+    agree(&|rank| format!("asked for backend {}", everyone[rank].backend))?;
+    check_backend(options.backend)?;
+
+    let ids: Vec<_> = everyone.iter().map(|other| other.id).collect();
+    let fabric = rdma::Fabric::open(&options, &ids, &offer);
+    let is_local = everyone.iter().all(|other| other.network == me.network)
+        || everyone.iter().all(|other| other.store_is_loopback);
+    let offer = match parents {
+        Some(parents) => parents.root().addresses.iter().map(SocketAddr::ip).collect(),
+        None if is_local => vec![Ipv4Addr::LOCALHOST.into()],
+        None => offer,
+    };
+    let (listener, addresses) =
+        addresses::listen_on(&offer).map_err(system("listen on a TCP port"))?;
+    // The rank with the shortest timeout must hear several heartbeats within it.
+    let heartbeat =
+        everyone.iter().fold(me.peer_timeout, |least, it| least.min(it.peer_timeout)) / 5;
+    let parameters = match parents.map(|parents| parents.parameters.clone()) {
+        Some(theirs) => JoinParameters { heartbeat: heartbeat.min(theirs.heartbeat), ..theirs },
+        None => JoinParameters {
+            secret: Secret::derive(&everyone[0].nonce, options.key.as_ref()),
+            heartbeat,
+        },
+    };
+    let parents = parents.map_or(Vec::new(), |parents| parents.members.clone());
+    let first_of_host = everyone.iter().find(|other| other.host == me.host).unwrap_or(&me);
+    let record = AddressRecord {
+        addresses,
+        shm_obstacle: first_of_host.try_sharing().err().map(|error| error.to_string()),
+        is_oversubscribed: me.is_oversubscribed(&everyone, &parents),
+        connectivity: fabric.as_ref().map(|it| it.connectivity.clone()).map_err(String::clone),
+        key_check: parameters.secret.check(),
+    };
+    let records = all_gather(exchange, &record, deadline)?;
+    let key_check = |rank: usize| records[rank].key_check as u32;
+    agree(&|rank| format!("has a DIST_KEY (or none) that hashes to {:08x}", key_check(rank)))?;
+    let members = members::build(&everyone, records, rank, options.backend)?;
+
+    let (me, fabric) = (Arc::clone(&members[rank]), fabric.unwrap_or_default());
+    let process =
+        ProcessState::new(me.clone(), options.clone(), Some(doorbell.clone()), Protocol::Native);
+    let (progress, owner) = (process.progress.clone(), process.clone());
+    let setup = Setup {
+        listeners: vec![listener, local_listener],
+        parameters,
+        members: members.clone(),
+        parents,
+        local: Arc::new(LocalEnd { me, options, doorbell, fabric, progress, owner }),
+        links: process.links.clone(),
+        runtime: process.clone(),
+    };
+    process.control.start(setup).map_err(system("start the control thread"))?;
+    Ok((Group::world(rank, members), Membership::new(process)))
+}
+
+/// Refuses a backend that ranks which have met at a store cannot go on with.
+fn check_backend(backend: Backend) -> Result<()> {
+    match backend {
+        // Joining tries these, and can name the rank that lacks one.
+        Backend::Any | Backend::Shm | Backend::Tcp | Backend::Rdma => Ok(()),
+        // Forming the device communicator does the same for this one.
+        Backend::Nccl if cfg!(feature = "nccl") => Ok(()),
+        Backend::MlxRing => Err(ErrorKind::Unsupported(
+            "the mlx-ring backend without a list of addresses; start the ranks with `mlx.launch \
+             --backend ring`, or set MLX_RANK and MLX_HOSTFILE"
+                .to_owned(),
+        )
+        .into()),
+        other => super::availability::check(other, None),
+    }
+}
+
+fn bind_doorbell(name: &str) -> Result<Arc<Doorbell>> {
+    Doorbell::bind(name).map(Arc::new).map_err(system("bind a local socket"))
+}
+
+fn system(action: &'static str) -> impl FnOnce(io::Error) -> Error {
+    move |cause| ErrorKind::system(action, cause).into()
+}
+
+fn all_gather<T: Serialize + DeserializeOwned>(
+    exchange: &mut dyn Exchange,
+    mine: &T,
+    deadline: Instant,
+) -> Result<Vec<T>> {
+    let record = record::encode(mine);
+    let records = exchange.all_gather(&record, deadline)?;
+    if records.len() != exchange.size() || records[exchange.rank()] != record {
+        let reason = "the store did not give back one value for each rank; do two processes have the same rank?";
+        return Err(ErrorKind::InvalidArgument(reason.to_owned()).into());
+    }
+    let decode = |(rank, record): (usize, &Vec<u8>)| {
+        record::decode(record).ok_or_else(|| {
+            let reason = format!("it has {}", record::OTHER_BUILD);
+            ErrorKind::PeerFailed { peer: Peer::new(rank, "an unknown host"), reason }.into()
+        })
+    };
+    records.iter().enumerate().map(decode).collect()
+}
