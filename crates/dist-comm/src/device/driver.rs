@@ -1,6 +1,7 @@
-//! Asks NVIDIA's driver, loaded at run time, what it has. Creates no context on any GPU.
+//! Loads NVIDIA's driver at run time, to ask for its version and its number of GPUs. Creates no
+//! context on any GPU.
 //!
-//! cudarc panics where a library or a function is missing, so nothing may call it before
+//! cudarc panics if a library or a function is missing, so nothing may call cudarc before
 //! [`check_version`] has passed.
 
 use std::ffi::c_int;
@@ -24,9 +25,9 @@ pub(super) fn count() -> Result<usize, String> {
     let driver = load()?;
     // SAFETY: this is the signature in `cuda.h`.
     let init = unsafe { driver.get::<unsafe extern "C" fn(u32) -> c_int>(b"cuInit\0") };
-    // SAFETY: it has no preconditions.
+    // SAFETY: `cuInit` has no preconditions.
     let counted = match unsafe { init.map_err(unusable)?(0) } {
-        0 => ask(&driver, "cuDeviceGetCount")?,
+        0 => query(&driver, "cuDeviceGetCount")?,
         failure => (failure, 0),
     };
     match counted {
@@ -43,31 +44,31 @@ pub(super) fn count() -> Result<usize, String> {
 #[cfg(feature = "cuda")]
 pub(super) fn check_version() -> Result<(), String> {
     const CUDA_12: c_int = 12_000;
-    match ask(&*load()?, "cuDriverGetVersion")? {
+    match query(&*load()?, "cuDriverGetVersion")? {
         (0, version @ ..CUDA_12) => Err(format!(
             "NVIDIA's driver is for CUDA {}.{}, and 12.0 is the oldest that works; install driver \
              525 or later",
             version / 1000,
             version % 1000 / 10
         )),
-        // Counting explains a driver that does not answer.
+        // If the query itself failed, `count` fails too, and gives the better message.
         _ => Ok(()),
     }
 }
 
-/// It starts threads, so it must never be unloaded.
+/// The driver starts threads of its own, so it must never be unloaded.
 fn load() -> Result<ManuallyDrop<Library>, String> {
     // SAFETY: the driver's initialisers have no preconditions.
     unsafe { Library::new(DRIVER) }.map(ManuallyDrop::new).map_err(unusable)
 }
 
-/// The status and the answer of one of this file's two questions.
-fn ask(driver: &Library, function: &str) -> Result<(c_int, c_int), String> {
+/// Calls `cuDeviceGetCount` or `cuDriverGetVersion`, and returns its status and its answer.
+fn query(driver: &Library, function: &str) -> Result<(c_int, c_int), String> {
     let mut answer = 0;
-    // SAFETY: `cuda.h` gives both this signature, and `answer` outlives the call.
+    // SAFETY: `cuda.h` gives both functions this signature, and `answer` outlives the call.
     let status = unsafe {
-        let ask = driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function.as_bytes());
-        ask.map_err(unusable)?(&mut answer)
+        let query = driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function.as_bytes());
+        query.map_err(unusable)?(&mut answer)
     };
     Ok((status, answer))
 }

@@ -1,4 +1,4 @@
-//! One GPU, with the fold kernels loaded.
+//! One GPU: its primary context, and the reduction kernels loaded into it.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, DriverError};
 
 use super::driver;
-use super::fold::{Kernels, MAX_ROWS, Rows, Variant};
+use super::kernel::{Kernels, MAX_ROWS, Rows, Variant};
 use crate::reduce::{Element, Op};
 use crate::types::{ErrorKind, Result};
 use crate::util::lock;
 
-/// Kernels stay loaded for the life of the process. Loading compiles them, and unloading waits for
-/// the GPU, which a drop must never do.
+/// The GPUs opened so far, by index. They stay open for the life of the process, because loading
+/// the kernels compiles them, and unloading them waits for the GPU, which a drop must never do.
 static OPENED: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
 
 /// A GPU's primary context, which cudarc, candle, burn and CUDA's runtime all use. Clones are cheap.
@@ -91,6 +91,7 @@ impl Gpu {
     /// # Errors
     /// [`ErrorKind::InvalidArgument`] unless there are 1 to 2^20 whole rows, all is on this GPU and
     /// of one [`context`](Self::context), and `op` is defined for `T`.
+    #[doc(alias = "reduce_rows")]
     pub fn fold<T: Element>(
         &self,
         input: &impl DevicePtr<T>,
@@ -113,21 +114,24 @@ impl Gpu {
         let ((first, _read), (out, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
         let rows = Rows { first, stride: bytes, count, bytes, own: None };
-        // SAFETY: the rows are `input`, which cannot overlap `output`, and both are on this GPU. The
-        // guards order all other use of them after the launch.
+        // SAFETY: the rows are exactly `input`, which the borrows keep apart from `output`, and
+        // both are on this GPU. Dropping the guards orders all later use of them after the launch.
+        // The addresses, lengths and guards come from cudarc's safe traits, and are trusted (see
+        // the `device` module's docs).
         unsafe { self.kernels.launch(variant, rows, out, stream) }
             .map_err(|error| failed_to("launch the fold")(error).into())
     }
 
-    /// Unlike cudarc's `bind_to_thread`, this leaves alone the error that the context may be keeping
-    /// for its user.
+    /// Makes this GPU's context current on the calling thread. cudarc's `bind_to_thread` would also
+    /// consume a deferred error that the context is keeping for the user.
     #[cfg(feature = "nccl")]
     pub(super) fn make_current(&self) -> Result<(), DriverError> {
         // SAFETY: the context lives as long as the process.
         unsafe { cudarc::driver::result::ctx::set_current(self.context.cu_ctx()) }
     }
 
-    /// Why a call on `stream` cannot use the buffers that `owners` has the names and the streams of.
+    /// Checks that a call on `stream` may use some buffers. `owners` has each buffer's name, for
+    /// the error, and the stream that the buffer belongs to.
     pub(super) fn check_owners(
         &self,
         stream: &CudaStream,
@@ -157,7 +161,8 @@ impl Gpu {
 fn are_ordered(stream: &CudaStream, owner: &CudaStream) -> bool {
     let contexts = [stream.context(), owner.context()];
     let [records, waits] = contexts.map(|context| context.is_managing_stream_synchronization());
-    // Every context has the same default stream, but a buffer's other streams go by its events.
+    // Different `CudaContext`s can have the same stream (the default one). That is enough only if
+    // the call's context does not wait for events, since otherwise it needs the buffer's.
     Arc::ptr_eq(contexts[0], contexts[1])
         || if waits { records } else { stream.cu_stream() == owner.cu_stream() }
 }
@@ -172,7 +177,7 @@ pub(super) fn failed_to(action: &'static str) -> impl FnOnce(DriverError) -> Err
     move |error| ErrorKind::system(action, std::io::Error::other(describe(error)))
 }
 
-/// Such as `out of memory (CUDA error 2)`.
+/// The error as text, such as `out of memory (CUDA error 2)`.
 pub(super) fn describe(error: DriverError) -> String {
     let text = error.error_string().map_or("no description".into(), |text| text.to_string_lossy());
     format!("{text} (CUDA error {})", error.0 as u32)

@@ -4,54 +4,51 @@
 //!
 //! | Feature | Gives | Needs at run time |
 //! |---|---|---|
-//! | `cuda` | `Gpu`, which folds buffers with the CPU's bits; `RawSlice`; `cudarc` | NVIDIA's driver, 525 or later |
+//! | `cuda` | `Gpu`, which reduces the rows of a buffer with the CPU's bits; `RawSlice`; `cudarc` | NVIDIA's driver, 525 or later |
 //! | `nccl` | also `DeviceComm`, the collectives | also NCCL 2.27 or later |
 //!
 //! Neither needs a CUDA toolkit to build.
 //!
 //! cudarc 0.19 is part of this module's API, so moving to another version is a breaking change. A
-//! program that has another passes its buffers as `RawSlice`s, and its streams by `Gpu::borrow_stream`.
+//! program that has another version passes its buffers as `RawSlice`s, and its streams through
+//! `Gpu::borrow_stream`.
+//!
+//! # What the safe calls rely on
+//!
+//! The calls that take device buffers are safe functions, but the compiler checks neither of these
+//! two conditions:
+//!
+//! - **A buffer describes itself truthfully.** cudarc's `DevicePtr` and `DevicePtrMut` are safe to
+//!   implement. This module passes the address and length that they report to the GPU unchecked,
+//!   and relies on their guards to order later uses of the buffer, as cudarc itself does. cudarc's
+//!   own slices and views are correct. An implementation of your own must meet the safety
+//!   conditions of `RawSlice::new`, or it can corrupt device memory with no `unsafe` in sight.
+//! - **NCCL's abort returns.** A call that fails waits for the abort, which is what stops NCCL from
+//!   using the call's buffers, but for at most 10 s. If the abort hangs, the call returns its error
+//!   while NCCL may still read or write them. The error does not say whether that happened, so
+//!   after a failed call keep its buffers allocated, or exit.
 
 mod driver;
 pub use driver::count_gpus;
 
 #[cfg(feature = "cuda")]
-mod fold;
-#[cfg(feature = "cuda")]
 mod gpu;
+#[cfg(feature = "cuda")]
+mod kernel;
 #[cfg(feature = "cuda")]
 mod raw;
 #[cfg(feature = "cuda")]
 pub use {cudarc, gpu::Gpu, raw::RawSlice};
 
 #[cfg(feature = "nccl")]
-mod audit;
-#[cfg(feature = "nccl")]
-mod collectives;
-#[cfg(feature = "nccl")]
 mod communicator;
-#[cfg(feature = "nccl")]
-mod completion;
-#[cfg(feature = "nccl")]
-mod form;
 #[cfg(feature = "nccl")]
 mod nccl;
 #[cfg(feature = "nccl")]
-pub(crate) mod plan;
-#[cfg(feature = "nccl")]
-mod post;
-#[cfg(feature = "nccl")]
-mod session;
-#[cfg(feature = "nccl")]
-mod slot;
-#[cfg(feature = "nccl")]
-mod transfers;
-#[cfg(feature = "nccl")]
-pub use {communicator::DeviceComm, form::DeviceOptions, transfers::Transfers};
-
-#[cfg(feature = "nccl")]
 #[doc(hidden)]
-pub use slot::Slot;
+pub use communicator::DeviceCommCache;
+#[cfg(feature = "nccl")]
+pub use communicator::{DeviceComm, DeviceOptions, Transfers};
 
 /// Whether this process has all that the backend `nccl` needs, or else why not.
 pub(crate) fn probe() -> Result<(), String> {
@@ -63,7 +60,7 @@ pub(crate) fn probe() -> Result<(), String> {
     Err("this build lacks the feature `nccl`".to_owned())
 }
 
-/// `None` if another thread has the lock. Ignores poison, as [`lock`](crate::lock) does.
+/// Returns `None` if another thread holds the lock. Ignores poisoning, as `util::lock` does.
 #[cfg(feature = "nccl")]
 fn try_lock<T>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, T>> {
     match mutex.try_lock() {
@@ -72,5 +69,3 @@ fn try_lock<T>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, 
         Err(std::sync::TryLockError::WouldBlock) => None,
     }
 }
-
-pub(crate) const PROBE: Option<crate::runtime::availability::Probe> = Some(probe);

@@ -1,4 +1,4 @@
-//! Device memory that our version of cudarc does not own.
+//! Lets calls take device memory that this crate's version of cudarc does not own.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,4 +1,4 @@
-//! Compiles the fold kernels with NVRTC.
+//! Compiles the reduction kernels with NVRTC.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
@@ -11,15 +11,15 @@ use crate::peers::need;
 
 type Program = *mut c_void;
 
-fn fold(extension: &str) -> PathBuf {
-    let file = format!("../crates/dist-comm/src/device/fold/fold.{extension}");
+fn kernel_file(extension: &str) -> PathBuf {
+    let file = format!("../crates/dist-comm/src/device/kernel/fold.{extension}");
     Path::new(env!("CARGO_MANIFEST_DIR")).join(file)
 }
 
 /// Returns the `PTX` or the `CUBIN` for `architecture`, and the compiler's log.
 fn compile(architecture: &str, product: &str) -> Option<(Vec<u8>, String)> {
     let folder = wheel_file("cuda_nvrtc/lib")?;
-    let source = CString::new(std::fs::read(fold("cu")).unwrap()).unwrap();
+    let source = CString::new(std::fs::read(kernel_file("cu")).unwrap()).unwrap();
     let architecture = CString::new(format!("--gpu-architecture={architecture}")).unwrap();
     let options =
         [&architecture, c"--std=c++17", c"--fmad=false", c"--ftz=false", c"--ptxas-options=-v"];
@@ -66,9 +66,12 @@ fn the_shipped_ptx_is_what_the_source_gives() {
     let (mut ptx, _) = need!(compile("compute_60", "PTX"));
     assert_eq!(ptx.pop(), Some(0));
     if std::env::var_os("INTEROP_WRITE_PTX").is_some() {
-        std::fs::write(fold("ptx"), &ptx).unwrap();
+        std::fs::write(kernel_file("ptx"), &ptx).unwrap();
     }
-    assert!(std::fs::read(fold("ptx")).unwrap() == ptx, "run `cargo xtask gpu-test --write-ptx`");
+    assert!(
+        std::fs::read(kernel_file("ptx")).unwrap() == ptx,
+        "run `cargo xtask gpu-test --write-ptx`"
+    );
 }
 
 /// Only the assembler checks inline instructions.
@@ -76,6 +79,6 @@ fn the_shipped_ptx_is_what_the_source_gives() {
 fn the_kernels_assemble_and_spill_no_register() {
     let (cubin, log) = need!(compile("sm_90", "CUBIN"));
     assert!(cubin.starts_with(b"\x7fELF"));
-    let kernels = std::fs::read_to_string(fold("ptx")).unwrap().matches(".entry ").count();
+    let kernels = std::fs::read_to_string(kernel_file("ptx")).unwrap().matches(".entry ").count();
     assert_eq!(log.matches(", 0 bytes spill stores").count(), kernels, "{log}");
 }

@@ -1,5 +1,5 @@
-//! What we use of `nccl.h`, under its own names. A test has a C compiler hold this file against the
-//! header, so it depends on nothing else in this crate.
+//! The parts of `nccl.h` that we use, under their C names. A test includes this file and has a C
+//! compiler check it against the header, so it must depend on nothing else in this crate.
 //!
 //! Codes are plain integers, since a newer NCCL may return one that we do not know.
 
@@ -19,7 +19,7 @@ pub struct ncclUniqueId {
     pub internal: [u8; 128],
 }
 
-/// As it was in NCCL 2.17. A later NCCL copies `size` bytes over its own defaults.
+/// The layout of NCCL 2.17. A later NCCL copies `size` bytes of it over its own defaults.
 #[repr(C)]
 pub struct ncclConfig_t {
     pub size: usize,

@@ -1,4 +1,4 @@
-//! Finds NCCL, and refuses one that could not be stopped.
+//! Loads NCCL, and refuses a version or a setting with which a stuck call could not be aborted.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::fmt;
@@ -31,16 +31,17 @@ pub(crate) struct Library {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Version(c_int);
 
-/// An error of NCCL's.
+/// An error from NCCL or CUDA on this rank.
 pub(crate) struct Failure {
     pub text: String,
-    /// Whether NCCL also says this when another rank has gone.
-    pub may_be_a_peers: bool,
+    /// Whether NCCL also reports this error when another rank has gone, so that this rank may not
+    /// be the one at fault.
+    pub may_be_remote: bool,
 }
 
 impl Library {
-    /// Where a library is, is a fact of the process and no setting of one world. So `DIST_NCCL_LIB`
-    /// is read here, as the system's loader reads `LD_LIBRARY_PATH`.
+    /// A library's path belongs to the process and not to one world's options. So `DIST_NCCL_LIB`
+    /// is read here, from the environment, as the system's loader reads `LD_LIBRARY_PATH`.
     pub(crate) fn load() -> Result<Self, String> {
         let path = std::env::var_os(var::NCCL_LIB).unwrap_or_default();
         let path = Path::new(OsStr::from_bytes(path.as_bytes().trim_ascii()));
@@ -63,7 +64,7 @@ impl Library {
         if version < OLDEST {
             return Err(format!("NCCL {version} is too old; {ADVICE}"));
         }
-        // It is NCCL's variable, and overrides what we ask for.
+        // This variable of NCCL's overrides the nonblocking mode that we ask for.
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| !matches!(value.trim(), "" | "0"))
         {
             return Err("NCCL_COMM_BLOCKING would let NCCL wait for ever on a lost rank; unset it"
@@ -72,23 +73,24 @@ impl Library {
         Ok(Self { functions, version })
     }
 
-    /// Starts a listener in this process, which serves one communicator's start.
+    /// Makes the id by which ranks find each other. NCCL opens a listening socket in this process
+    /// for it, which serves the initialization of one communicator.
     pub(crate) fn unique_id(&self) -> Result<UniqueId, Failure> {
         let mut id = abi::ncclUniqueId { internal: [0; 128] };
         // SAFETY: `id` outlives the call.
         match unsafe { (self.functions.ncclGetUniqueId)(&mut id) } {
             abi::ncclSuccess => Ok(id.internal),
-            code => Err(self.explain(code)),
+            code => Err(self.describe(code)),
         }
     }
 
-    pub(super) fn explain(&self, code: abi::ncclResult_t) -> Failure {
+    pub(super) fn describe(&self, code: abi::ncclResult_t) -> Failure {
         let text = |text: *const c_char| {
             // SAFETY: both functions return a terminated string in static storage.
             let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
             text.unwrap_or_default().to_string_lossy().trim().to_owned()
         };
-        // SAFETY: the first takes any code, and the second takes null.
+        // SAFETY: `ncclGetErrorString` takes any code, and `ncclGetLastError` takes null.
         let (meaning, detail) = unsafe {
             let Functions { ncclGetErrorString, ncclGetLastError, .. } = self.functions;
             (text(ncclGetErrorString(code)), text(ncclGetLastError(std::ptr::null_mut())))
@@ -97,7 +99,7 @@ impl Library {
             if detail.is_empty() { detail } else { format!("; its last warning: {detail}") };
         Failure {
             text: format!("NCCL {} gave error {code}, {meaning}{detail}", self.version),
-            may_be_a_peers: matches!(code, abi::ncclSystemError | abi::ncclRemoteError),
+            may_be_remote: matches!(code, abi::ncclSystemError | abi::ncclRemoteError),
         }
     }
 }

@@ -1,10 +1,11 @@
-//! NCCL, loaded at run time. Knows nothing of the host communicator or of deadlines.
+//! Bindings to NCCL, which is loaded at run time. Knows nothing of the host communicator or of
+//! deadlines.
 
 mod abi;
-mod handle;
+mod comm;
 mod library;
 mod operation;
 
-pub(super) use handle::{Handle, Progress};
+pub(super) use comm::{AsyncState, NcclComm};
 pub(super) use library::{Failure, Library, UniqueId, Version};
-pub(crate) use operation::{Operation, Reduction, Transfer};
+pub(super) use operation::{NcclReduction, Operation, Transfer};

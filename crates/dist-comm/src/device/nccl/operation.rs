@@ -1,41 +1,26 @@
-//! What NCCL can be asked to queue, as data. Addresses are the GPU's.
+//! The operations that NCCL can be asked to queue, as data. All addresses are device addresses.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 
 use super::abi::{self, Functions, cudaStream_t, ncclComm_t, ncclResult_t};
 use crate::reduce::{Dtype, Op, Order};
 
 #[derive(Debug)]
 pub(crate) enum Operation {
-    /// In place; into `root` alone, if there is one.
-    Reduce {
-        data: u64,
-        count: usize,
-        reduction: Reduction,
-        root: Option<usize>,
-    },
-    /// `count` is that of the output.
-    ReduceScatter {
-        input: u64,
-        output: u64,
-        count: usize,
-        reduction: Reduction,
-    },
-    Broadcast {
-        data: u64,
-        bytes: u64,
-        root: usize,
-    },
+    /// Reduces in place, onto every rank, or onto `root` alone if there is one.
+    Reduce { data: u64, count: usize, reduction: NcclReduction, root: Option<usize> },
+    /// `count` is the number of elements of the output.
+    ReduceScatter { input: u64, output: u64, count: usize, reduction: NcclReduction },
+    /// Copies `root`'s data to every rank.
+    Broadcast { data: u64, bytes: u64, root: usize },
     /// `bytes` is the length of the input, which may be this rank's part of the output.
-    AllGather {
-        input: u64,
-        output: u64,
-        bytes: u64,
-    },
-    /// Transfers that progress together.
+    AllGather { input: u64, output: u64, bytes: u64 },
+    /// Sends and receives in one NCCL group, so that they progress together.
     Exchange(Vec<Transfer>),
 }
 
+/// One send or receive.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transfer {
     pub peer: usize,
@@ -44,16 +29,29 @@ pub(crate) struct Transfer {
     pub bytes: u64,
 }
 
+impl Transfer {
+    /// A send to `peer` and a receive from it, of these ranges of addresses.
+    pub(crate) fn pair(peer: usize, send: Range<u64>, receive: Range<u64>) -> [Self; 2] {
+        [(true, send), (false, receive)].map(|(is_send, Range { start, end })| Self {
+            peer,
+            is_send,
+            address: start,
+            bytes: end - start,
+        })
+    }
+}
+
 /// A reduction that NCCL does itself.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Reduction {
+pub(crate) struct NcclReduction {
     dtype: abi::ncclDataType_t,
     op: abi::ncclRedOp_t,
 }
 
-impl Reduction {
-    /// `None` if NCCL lacks it, or would not keep its promise: NCCL's float sums follow the topology,
-    /// and its float minimum and maximum drop a NaN.
+impl NcclReduction {
+    /// Returns `None` if NCCL lacks this reduction, or would give other bits than `order` promises:
+    /// NCCL adds floats in an order that follows the topology, and its float min and max drop a
+    /// NaN.
     pub(crate) fn new(dtype: Dtype, op: Op, order: Order) -> Option<Self> {
         let (dtype, is_float) = match dtype {
             Dtype::I8 => (abi::ncclInt8, false),
@@ -82,7 +80,7 @@ impl Reduction {
 }
 
 impl Operation {
-    /// Whether it moves nothing, so that NCCL need not hear of it.
+    /// Whether the operation moves no data, so that NCCL need not be called.
     pub(crate) fn is_empty(&self) -> bool {
         match self {
             Self::Reduce { count, .. } | Self::ReduceScatter { count, .. } => *count == 0,
@@ -104,25 +102,25 @@ impl Operation {
         // SAFETY: the caller's promise covers every call here.
         unsafe {
             match *self {
-                Self::Reduce { data, count, reduction: Reduction { dtype, op }, root } => {
-                    let data = at(data);
-                    match root.map(|root| root as c_int) {
-                        None => (nccl.ncclAllReduce)(data, data, count, dtype, op, comm, stream),
-                        Some(root) => {
-                            (nccl.ncclReduce)(data, data, count, dtype, op, root, comm, stream)
-                        }
-                    }
+                Self::Reduce { data, count, reduction, root } => {
+                    let (data, NcclReduction { dtype, op }) = (ptr(data), reduction);
+                    let Some(root) = root.map(|root| root as c_int) else {
+                        return (nccl.ncclAllReduce)(data, data, count, dtype, op, comm, stream);
+                    };
+                    (nccl.ncclReduce)(data, data, count, dtype, op, root, comm, stream)
                 }
                 Self::ReduceScatter { input, output, count, reduction } => {
-                    let Reduction { dtype, op } = reduction;
-                    (nccl.ncclReduceScatter)(at(input), at(output), count, dtype, op, comm, stream)
+                    let NcclReduction { dtype, op } = reduction;
+                    let (input, output) = (ptr(input), ptr(output));
+                    (nccl.ncclReduceScatter)(input, output, count, dtype, op, comm, stream)
                 }
                 Self::Broadcast { data, bytes, root } => {
-                    let (data, root) = (at(data), root as c_int);
+                    let (data, root) = (ptr(data), root as c_int);
                     (nccl.ncclBroadcast)(data, data, bytes as usize, BYTE, root, comm, stream)
                 }
                 Self::AllGather { input, output, bytes } => {
-                    (nccl.ncclAllGather)(at(input), at(output), bytes as usize, BYTE, comm, stream)
+                    let bytes = bytes as usize;
+                    (nccl.ncclAllGather)(ptr(input), ptr(output), bytes, BYTE, comm, stream)
                 }
                 Self::Exchange(ref transfers) => {
                     let opened = (nccl.ncclGroupStart)();
@@ -130,7 +128,7 @@ impl Operation {
                         return opened;
                     }
                     let post = |&Transfer { peer, is_send, address, bytes }: &Transfer| {
-                        let (data, bytes, peer) = (at(address), bytes as usize, peer as c_int);
+                        let (data, bytes, peer) = (ptr(address), bytes as usize, peer as c_int);
                         if is_send {
                             (nccl.ncclSend)(data, bytes, BYTE, peer, comm, stream)
                         } else {
@@ -138,17 +136,18 @@ impl Operation {
                         }
                     };
                     let moving = transfers.iter().filter(|transfer| transfer.bytes > 0);
-                    let refusal = moving.map(post).find(|&code| is_error(code));
-                    // A group that stayed open would swallow this thread's calls on every communicator.
+                    let error = moving.map(post).find(|&code| is_error(code));
+                    // Close the group even after an error. An open group would capture this
+                    // thread's later calls, on every communicator.
                     let closed = (nccl.ncclGroupEnd)();
-                    refusal.unwrap_or(closed)
+                    error.unwrap_or(closed)
                 }
             }
         }
     }
 }
 
-fn at(address: u64) -> *mut c_void {
+fn ptr(address: u64) -> *mut c_void {
     address as *mut c_void
 }
 

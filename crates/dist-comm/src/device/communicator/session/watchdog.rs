@@ -1,7 +1,8 @@
-//! The thread that ends NCCL when a session fails or closes, whatever its user is doing.
+//! The watchdog: a thread for each session that drives the monitor, and shuts NCCL down when the
+//! session fails or closes, whatever the user's threads are doing.
 //!
-//! NCCL's endings can block, and so can freeing device memory. They run only here, and those who
-//! wait for them give up in time.
+//! Aborting or destroying NCCL's communicator can block, and so can freeing device memory. So they
+//! run only on this thread, and other threads wait for them with a timeout.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering;
@@ -18,22 +19,24 @@ use crate::device::nccl::Library;
 use crate::types::{Cause, ErrorKind, Result};
 use crate::util::lock;
 
-/// How often it looks while calls are being made, and for how long after the last.
+/// The watchdog polls every `BUSY_TICK` while calls are pending and for `BUSY_FOR` afterwards, and
+/// otherwise every `IDLE_TICK`.
 const BUSY_TICK: Duration = Duration::from_millis(1);
 const BUSY_FOR: Duration = Duration::from_millis(500);
 const IDLE_TICK: Duration = Duration::from_millis(50);
 
-/// `process::exit` runs no destructor, so the exit hook needs a way to every session.
-static OWNERS: Mutex<Vec<Weak<Owner>>> = Mutex::new(Vec::new());
+/// Every open session. `process::exit` runs no destructor, so an exit hook closes them instead.
+static GUARDS: Mutex<Vec<Weak<SessionGuard>>> = Mutex::new(Vec::new());
 
-/// Held by user-facing handles only. Dropping it closes the session.
-pub(crate) struct Owner {
+/// Closes its session when dropped. The user's handles share it, while the watchdog holds the
+/// session directly and so does not keep it open.
+pub(crate) struct SessionGuard {
     session: Arc<Session>,
     thread: JoinHandle<()>,
 }
 
-impl Owner {
-    /// `host` is a communicator that nothing else uses.
+impl SessionGuard {
+    /// Starts a session and its watchdog. Nothing else may use `host`.
     pub(crate) fn start(
         host: Communicator,
         gpu: Gpu,
@@ -45,30 +48,31 @@ impl Owner {
         let thread =
             std::thread::Builder::new().name("dist-gpu".into()).spawn(move || watched.watch());
         let thread = thread.map_err(|cause| {
-            session.host.comm().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
+            session.host.state().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
         })?;
         session.watchdog.get_or_init(|| thread.thread().clone());
-        let owner = Arc::new(Self { session, thread });
-        let mut owners = lock(&OWNERS);
-        owners.retain(|owner| owner.strong_count() > 0);
-        owners.push(Arc::downgrade(&owner));
-        Ok(owner)
+        let guard = Arc::new(Self { session, thread });
+        let mut guards = lock(&GUARDS);
+        guards.retain(|guard| guard.strong_count() > 0);
+        guards.push(Arc::downgrade(&guard));
+        Ok(guard)
     }
 
-    /// Hooks run last first. So, called once NCCL has started, this comes before its own teardown
-    /// and CUDA's, and before the host's goodbye.
+    /// Registers the exit hook. Hooks run in reverse order of registration, so call this once NCCL
+    /// has started: sessions then close before NCCL and CUDA tear themselves down, and before the
+    /// host communicator's graceful shutdown.
     pub(crate) fn close_at_exit() {
         extern "C" fn close_all() {
-            let owners: Vec<_> = lock(&OWNERS).iter().filter_map(Weak::upgrade).collect();
-            owners.iter().for_each(|owner| owner.close());
+            let guards: Vec<_> = lock(&GUARDS).iter().filter_map(Weak::upgrade).collect();
+            guards.iter().for_each(|guard| guard.close());
         }
         static HOOK: Once = Once::new();
         HOOK.call_once(|| _ = crate::sys::at_exit(close_all));
     }
 
     fn close(&self) {
-        let (session, comm) = (&*self.session, self.session.host.comm());
-        let process = &comm.process;
+        let (session, comm) = (&*self.session, self.session.host.state());
+        let process = &comm.group.process;
         // A forked child has our memory, but neither our threads nor our GPU.
         if process.me.pid != std::process::id() || session.is_closing.load(Ordering::Acquire) {
             return;
@@ -82,23 +86,24 @@ impl Owner {
             );
             comm.fail(Cause::Failed(comm.group.rank, reason));
         }
-        let is_lost = !session.is_idle() && !session.is_failure_known.load(Ordering::Relaxed);
-        if is_lost
+        let is_unreported =
+            !session.is_idle() && !session.is_failure_reported.load(Ordering::Relaxed);
+        if is_unreported
             && !std::thread::panicking()
-            && let Err(error) = session.health()
+            && let Err(error) = session.check_failure()
         {
             crate::util::notify(format_args!("GPU calls that nobody waited for failed: {error}"));
         }
         session.is_closing.store(true, Ordering::Release);
         session.wake_watchdog();
-        if !poll_for(session.patience(), || self.thread.is_finished()) {
+        if !poll_for(session.shutdown_timeout(), || self.thread.is_finished()) {
             tracing::warn!("NCCL or the GPU is slow to stop, and is left to the watchdog");
         }
         session.host.close();
     }
 }
 
-impl Deref for Owner {
+impl Deref for SessionGuard {
     type Target = Session;
 
     fn deref(&self) -> &Session {
@@ -106,7 +111,7 @@ impl Deref for Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for SessionGuard {
     fn drop(&mut self) {
         self.close();
     }
@@ -114,22 +119,23 @@ impl Drop for Owner {
 
 impl Session {
     fn watch(&self) {
-        // Otherwise this thread's queries would spoil a graph that the user captures meanwhile.
+        // In the default capture mode, this thread's event queries would invalidate a CUDA graph
+        // that another thread is capturing.
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: `mode` outlives the call.
         let _ =
             (self.gpu.make_current(), unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) });
-        self.monitor_until_the_end();
+        self.drive_monitor();
         self.end_nccl();
         self.has_nccl_ended.store(true, Ordering::Release);
         self.free_scratch();
         while !self.is_closing.load(Ordering::Acquire) {
             std::thread::park();
         }
-        lock(&self.monitor).end_audit();
+        lock(&self.monitor).stop();
     }
 
-    fn monitor_until_the_end(&self) {
+    fn drive_monitor(&self) {
         let (mut seen, mut busy_at) = (0, Instant::now());
         loop {
             self.advance();
@@ -139,13 +145,14 @@ impl Session {
             if !self.is_idle() {
                 busy_at = Instant::now();
             }
-            let may_doze = busy_at.elapsed() > BUSY_FOR;
-            // A new call either sees the flag, or is seen here.
-            self.is_dozing.store(may_doze, Ordering::SeqCst);
-            let made = self.made.load(Ordering::SeqCst);
-            if made != std::mem::replace(&mut seen, made) {
+            let is_idle = busy_at.elapsed() > BUSY_FOR;
+            // A caller increments `issued` and then reads the flag, and this thread does the
+            // reverse. So either the caller wakes this thread, or this thread sees the new call.
+            self.is_watchdog_idle.store(is_idle, Ordering::SeqCst);
+            let issued = self.issued.load(Ordering::SeqCst);
+            if issued != std::mem::replace(&mut seen, issued) {
                 busy_at = Instant::now();
-            } else if may_doze {
+            } else if is_idle {
                 std::thread::park_timeout(IDLE_TICK);
                 continue;
             }
@@ -153,18 +160,19 @@ impl Session {
         }
     }
 
-    /// NCCL forbids an abort while another thread is inside it, so this waits for that one to return.
+    /// Destroys NCCL's communicator, or aborts it after a failure. NCCL forbids both while another
+    /// thread is inside one of its functions, so this waits for such a thread to return.
     fn end_nccl(&self) {
         let start = Instant::now();
         let keep_waiting = || {
             std::thread::sleep(BUSY_TICK);
-            self.failure().is_none() && start.elapsed() < self.patience() / 2
+            self.failure().is_none() && start.elapsed() < self.shutdown_timeout() / 2
         };
         let end = || match self.failure() {
-            None => self.nccl.finish(keep_waiting),
+            None => self.nccl.finalize(keep_waiting),
             Some(_) => self.nccl.abort(),
         };
-        if !poll_for(self.patience(), end) {
+        if !poll_for(self.shutdown_timeout(), end) {
             let cause = self.failure().unwrap_or(&ErrorKind::Closed);
             crate::util::notify(format_args!(
                 "a call is stuck inside NCCL, which cannot be aborted: {cause}"
@@ -173,15 +181,16 @@ impl Session {
         }
     }
 
-    /// Folds may still be on a stream after an abort, and leaking is better than freeing under them.
+    /// Frees the scratch once the last call has run. Our kernels may still be queued after an
+    /// abort, so if they do not finish in time the scratch is leaked instead.
     fn free_scratch(&self) {
-        // No later call queues anything, and none should wait for the lock to learn that.
+        // Release the lock before waiting, so that a later call gets its error at once.
         let (last, scratch) = {
-            let mut line = lock(&self.line);
-            (line.last.clone(), line.scratch.take())
+            let mut state = lock(&self.issue_state);
+            (state.last.clone(), state.scratch.take())
         };
         let has_run = || last.as_ref().is_none_or(|last| last.try_is_complete() != Ok(false));
-        if !poll_for(self.patience(), has_run) {
+        if !poll_for(self.shutdown_timeout(), has_run) {
             std::mem::forget(scratch);
         }
     }

@@ -1,6 +1,7 @@
-//! Loads and launches the kernels that fold rows by the pairwise tree.
+//! Loads and launches the CUDA kernels that reduce equally long arrays, called *rows*, element by
+//! element in the order of the pairwise tree.
 //!
-//! They ship as PTX, which the driver compiles for whichever GPU it has.
+//! Their source is `fold.cu`. They ship as PTX, which the driver compiles for whichever GPU it has.
 
 mod variant;
 
@@ -16,10 +17,10 @@ pub(super) use variant::Variant;
 const PTX: &str = include_str!("fold.ptx");
 const THREADS_PER_BLOCK: u32 = 256;
 const BYTES_PER_THREAD: u64 = 16;
-/// The depth of the kernel's stack of subtrees sets this.
+/// The kernel keeps one partial result for each level of the tree, in a stack of fixed depth.
 pub(super) const MAX_ROWS: usize = 1 << 20;
 
-/// Where the rows of one fold are, as device addresses.
+/// Where the rows of one reduction are, as device addresses.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rows {
     /// Row `r` is at `first + r * stride`.
@@ -28,27 +29,29 @@ pub(crate) struct Rows {
     pub count: usize,
     /// The length of each row, and of the result.
     pub bytes: u64,
-    /// The index and the address of a row that is elsewhere.
+    /// The index and the address of one row that lies elsewhere: this rank's own data, which is
+    /// read in place.
     pub own: Option<(usize, u64)>,
 }
 
 pub(super) struct Kernels(Vec<CudaFunction>);
 
 impl Kernels {
-    /// Loads them all now: the driver may wait for a busy GPU to load one at its first launch, and
-    /// a collective keeps the GPU busy until this rank's next launch.
+    /// Loads every kernel at once. Loading one lazily, at its first launch, may wait for the GPU to
+    /// be idle. That could deadlock, since a collective keeps the GPU busy until this rank's next
+    /// launch.
     pub(super) fn load(context: &Arc<CudaContext>) -> Result<Self, DriverError> {
         let module = context.load_module(Ptx::from_src(PTX))?;
         let functions = variant::ENTRY_NAMES.iter().map(|name| module.load_function(name));
         functions.collect::<Result<_, _>>().map(Self)
     }
 
-    /// Queues the fold of `rows` into `out`.
+    /// Queues the reduction of `rows` into `out`.
     ///
     /// # Safety
     /// There are 1 to [`MAX_ROWS`] rows. They and `out` are this context's memory, aligned for the
     /// variant's elements, and nothing else writes them or uses `out` until the stream has run the
-    /// fold. `out` may be one of the rows, and overlaps none otherwise.
+    /// kernel. `out` may be one of the rows, and overlaps none otherwise.
     pub(super) unsafe fn launch(
         &self,
         variant: Variant,
@@ -59,7 +62,8 @@ impl Kernels {
         if rows.bytes == 0 {
             return Ok(());
         }
-        // The driver refuses a grid of 2^31 blocks, which would be rows of 8 TiB.
+        // A block count that overflows is clamped, and the driver then refuses the launch. That
+        // takes rows of 8 TiB.
         let blocks = rows.bytes.div_ceil(BYTES_PER_THREAD * u64::from(THREADS_PER_BLOCK));
         let config = LaunchConfig {
             grid_dim: (u32::try_from(blocks).unwrap_or(u32::MAX), 1, 1),
@@ -71,8 +75,8 @@ impl Kernels {
         let mut launch = stream.launch_builder(&self.0[variant.entry as usize]);
         launch.arg(&out).arg(&rows.first).arg(&rows.stride).arg(&own).arg(&own_row).arg(&count);
         launch.arg(&rows.bytes).arg(&first).arg(&second);
-        // SAFETY: these are the parameters of every kernel in `fold.cu`, and the caller vouched for
-        // the memory.
+        // SAFETY: every kernel in `fold.cu` takes these parameters, and the caller guarantees that
+        // the memory is valid.
         unsafe { launch.launch(config) }.map(drop)
     }
 }

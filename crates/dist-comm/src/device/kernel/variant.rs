@@ -6,7 +6,8 @@ use crate::reduce::{Dtype, Op};
 
 macro_rules! entries {
     ($($name:ident)*) => {
-        /// A kernel, by its name in `fold.cu`.
+        /// A kernel's entry point, by its name in `fold.cu`. Those named `extreme` serve min and
+        /// max.
         #[derive(Clone, Copy, Debug)]
         #[allow(non_camel_case_types)]
         pub(super) enum Entry { $($name,)* }
@@ -22,11 +23,12 @@ entries! {
     bit_and bit_or bit_xor
 }
 
-/// One reduction, as the GPU runs it.
+/// The kernel and the constant arguments for one element type and operator.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Variant {
     pub(super) entry: Entry,
-    /// Each format in `fold.cu` says what they mean to it.
+    /// They tell apart the reductions that share a kernel, such as a sum and a mean. Each format in
+    /// `fold.cu` defines what they mean to it.
     pub(super) constants: [u64; 2],
 }
 
@@ -64,23 +66,17 @@ fn choose(dtype: Dtype, op: Op, rows: usize) -> Option<(Entry, [u64; 2])> {
             Op::Mean => None,
         }
     };
+    let f16_inf = f16::INFINITY.to_bits().into();
+    let bf16_inf = bf16::INFINITY.to_bits().into();
+    let f32_inf = f32::INFINITY.to_bits().into();
     match dtype {
         D::U8 | D::I8 => integer(sum_u8, product_u8, extreme_u8),
         D::U16 | D::I16 => integer(sum_u16, product_u16, extreme_u16),
         D::U32 | D::I32 => integer(sum_u32, product_u32, extreme_u32),
         D::U64 | D::I64 => integer(sum_u64, product_u64, extreme_u64),
-        D::F16 => {
-            let extreme = (extreme_half, f16::INFINITY.to_bits().into());
-            float(sum_f16, product_f16, single, Some(extreme))
-        }
-        D::Bf16 => {
-            let extreme = (extreme_half, bf16::INFINITY.to_bits().into());
-            float(sum_bf16, product_bf16, single, Some(extreme))
-        }
-        D::F32 => {
-            let extreme = (extreme_f32, f32::INFINITY.to_bits().into());
-            float(sum_f32, product_f32, single, Some(extreme))
-        }
+        D::F16 => float(sum_f16, product_f16, single, Some((extreme_half, f16_inf))),
+        D::Bf16 => float(sum_bf16, product_bf16, single, Some((extreme_half, bf16_inf))),
+        D::F32 => float(sum_f32, product_f32, single, Some((extreme_f32, f32_inf))),
         D::F64 => float(sum_f64, product_f64, double, Some((extreme_f64, f64::INFINITY.to_bits()))),
         D::ComplexF32 => float(sum_f32, product_complex_f32, single, None),
         D::ComplexF64 => float(sum_f64, product_complex_f64, double, None),

@@ -1,15 +1,39 @@
-//! The handle that users hold on a device communicator.
+//! [`DeviceComm`], the handle that users hold on a device communicator, and all that is behind it.
+//!
+//! NCCL moves the data. Each device communicator also has a private *host communicator*, an
+//! ordinary [`Communicator`] of the same ranks, for three things that NCCL does not do:
+//!
+//! - `consistency` checks that the ranks made matching calls.
+//! - `completion` confirms that no rank aborted a call that this rank's result depends on.
+//! - A failure on one rank fails the host communicator, which tells all the others.
+//!
+//! A call checks its arguments in `collectives` or `transfers`, and `session` queues it and tracks
+//! it to its end. `plan` gives the steps of the reductions that NCCL cannot do with the right bits.
+
+mod cache;
+mod collectives;
+mod completion;
+mod consistency;
+mod form;
+mod host_messages;
+mod plan;
+mod session;
+mod transfers;
 
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::form::form;
-use super::session::Owner;
-use super::{DeviceOptions, Gpu};
+pub use cache::DeviceCommCache;
+pub use form::DeviceOptions;
+pub use transfers::Transfers;
+
+use super::Gpu;
 use crate::api::Communicator;
 use crate::reduce::Order;
 use crate::types::{Call, Fingerprint, Kind, Result};
+use form::form;
+use session::SessionGuard;
 
 /// A group of ranks, each with a GPU. Clones are cheap, and are the same communicator.
 ///
@@ -43,12 +67,13 @@ use crate::types::{Call, Fingerprint, Kind, Result};
 /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) and queues nothing. A refused collective
 /// still counts, so unless all ranks refuse it, it is a mismatch.
 ///
-/// A call that fails waits up to 10 s for NCCL's abort. If that hangs, NCCL may yet use the call's
-/// buffers, so keep them or exit.
+/// A call that fails waits up to 10 s for NCCL's abort. If the abort hangs, NCCL may still use the
+/// call's buffers after the call has returned, so keep them allocated or exit. See [what the safe
+/// calls rely on](crate::device#what-the-safe-calls-rely-on).
 #[derive(Clone)]
 pub struct DeviceComm {
-    pub(super) session: Arc<Owner>,
-    pub(super) order: Order,
+    session: Arc<SessionGuard>,
+    order: Order,
     options: DeviceOptions,
 }
 
@@ -63,7 +88,7 @@ impl DeviceComm {
     pub fn new(host: &Communicator, mut options: DeviceOptions) -> Result<Self> {
         let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Location::caller()))?;
         options.deadline = None;
-        Ok(Self { session, order: host.order, options })
+        Ok(Self { session, order: host.reduction_order(), options })
     }
 
     /// This process's number, from 0 to `size() - 1`.
@@ -115,8 +140,10 @@ impl DeviceComm {
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
         let mut issuer = self.session.issuer()?;
         let call = issuer.number(Fingerprint::new(Kind::Split), Location::caller());
-        issuer.mention(call);
-        // After this no rank's audit is using the host, and `issuer` keeps it so.
+        issuer.register_empty(call);
+        // The split below is a collective on the host communicator, so it must not interleave with
+        // a consistency check. After this wait no check is running, and holding `issuer` keeps
+        // other threads from making a call that would start one.
         self.wait()?;
         let Some(host) = self.session.host.split(colour, key)? else { return Ok(None) };
         drop(issuer);

@@ -1,24 +1,29 @@
-//! The steps of a reduction in the order of the pairwise tree, as data. Touches no memory.
+//! Plans a reduction in the order of the pairwise tree, as a list of NCCL operations and kernel
+//! launches. It computes with device addresses, and touches no memory.
 //!
-//! Each rank owns a stripe. It gets every rank's raw piece of that stripe in its scratch, folds them,
-//! and passes the result on. That moves as many bytes as a ring does. A buffer whose pieces would
-//! not fit in the scratch goes in rounds. Steps run one after another on a stream, so a round may
-//! reuse the scratch of the last.
+//! The buffer is cut into one *stripe* for each rank. A rank receives every other rank's data for
+//! its own stripe into its scratch memory, reduces those rows, and sends the result on. That moves
+//! as many bytes as a ring does. If the rows would not fit in the scratch, the buffer goes in
+//! several *rounds*. A stream runs its steps in order, so each round can reuse the scratch.
+
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
-pub(crate) use super::fold::Rows;
-pub(crate) use super::nccl::{Operation, Transfer};
+use crate::device::kernel::Rows;
+use crate::device::nccl::{Operation, Transfer};
 
 /// Stripes begin on a GPU's cache line, and so on an element of any type.
 pub(crate) const ALIGNMENT: u64 = 128;
-/// Up to this many bytes from all ranks together, each rank folds it all, which saves a step.
-const GATHER_WHOLE: u64 = 512 << 10;
+/// If all ranks' buffers together are at most this long, each rank gathers and reduces all of them,
+/// which takes one step fewer.
+const GATHER_LIMIT: u64 = 512 << 10;
 
 #[derive(Debug)]
 pub(crate) enum Step {
     Nccl(Operation),
-    Fold { rows: Rows, out: u64 },
+    Reduce { rows: Rows, out: u64 },
 }
 
 /// Plans for one rank. All ranks have the same amount of scratch, at least [`ALIGNMENT`] for each.
@@ -32,20 +37,20 @@ pub(crate) struct Planner {
 
 impl Planner {
     pub(crate) fn all_reduce(self, data: u64, bytes: u64) -> impl Iterator<Item = Step> {
-        let is_small = bytes <= GATHER_WHOLE.min(self.scratch_bytes) / self.size as u64;
+        let is_small = bytes <= GATHER_LIMIT.min(self.scratch_bytes) / self.size as u64;
         let small = is_small.then(|| {
             let gather = Operation::AllGather { input: data, output: self.scratch, bytes };
-            [Step::Nccl(gather), Step::Fold { rows: self.rows(bytes, bytes, None), out: data }]
+            [Step::Nccl(gather), Step::Reduce { rows: self.rows(bytes, bytes, None), out: data }]
         });
         let large = self.rounds(data, if is_small { 0 } else { bytes }).flat_map(move |round| {
-            let own = round.stripe(self.rank);
+            let (own, stripe) = (round.stripe(self.rank), |rank| round.stripe(rank));
             let gather = if round.stride * self.size as u64 == round.bytes {
                 Operation::AllGather { input: own.start, output: round.start, bytes: round.stride }
             } else {
-                self.exchange(|_| own.clone(), |peer| round.stripe(peer))
+                self.exchange(|_| own.clone(), stripe)
             };
-            let [scatter, fold] = self.fold_stripe(round.stride, |r| round.stripe(r), own.start);
-            [scatter, fold, Step::Nccl(gather)]
+            let [scatter, reduce] = self.reduce_stripe(round.stride, stripe, own.start);
+            [scatter, reduce, Step::Nccl(gather)]
         });
         small.into_iter().flatten().chain(large)
     }
@@ -53,17 +58,17 @@ impl Planner {
     /// Leaves the data of the other ranks as it is.
     pub(crate) fn reduce(self, data: u64, bytes: u64, root: usize) -> impl Iterator<Item = Step> {
         self.rounds(data, bytes).flat_map(move |round| {
-            let own = round.stripe(self.rank);
-            // No piece arrives in a rank's own row of the scratch.
+            let (own, stripe) = (round.stripe(self.rank), |rank| round.stripe(rank));
+            // A rank's own data is read in place, so its row of the scratch is free for the result.
             let spare = self.scratch + self.rank as u64 * round.stride;
             let (out, gather) = if self.rank == root {
-                (own.start, self.exchange(|_| 0..0, |peer| round.stripe(peer)))
+                (own.start, self.exchange(|_| 0..0, stripe))
             } else {
                 let result = |peer| if peer == root { spare..spare + len(&own) } else { 0..0 };
                 (spare, self.exchange(result, |_| 0..0))
             };
-            let [scatter, fold] = self.fold_stripe(round.stride, |r| round.stripe(r), out);
-            [scatter, fold, Step::Nccl(gather)]
+            let [scatter, reduce] = self.reduce_stripe(round.stride, stripe, out);
+            [scatter, reduce, Step::Nccl(gather)]
         })
     }
 
@@ -79,19 +84,25 @@ impl Planner {
                 let part = input + rank as u64 * bytes;
                 part + chunk.start..part + chunk.end
             };
-            self.fold_stripe(len(&chunk).next_multiple_of(ALIGNMENT), piece, output + chunk.start)
+            self.reduce_stripe(len(&chunk).next_multiple_of(ALIGNMENT), piece, output + chunk.start)
         })
     }
 
-    /// Sends each rank its `piece`, and folds what they send with this rank's own.
-    fn fold_stripe(self, stride: u64, piece: impl Fn(usize) -> Range<u64>, out: u64) -> [Step; 2] {
+    /// Sends each rank `r` the range `piece(r)`, and reduces what they send back, together with
+    /// this rank's own piece, into `out`.
+    fn reduce_stripe(
+        self,
+        stride: u64,
+        piece: impl Fn(usize) -> Range<u64>,
+        out: u64,
+    ) -> [Step; 2] {
         let own = piece(self.rank);
         let row = |rank: usize| {
             let start = self.scratch + rank as u64 * stride;
             start..start + len(&own)
         };
         let rows = self.rows(stride, len(&own), Some((self.rank, own.start)));
-        [Step::Nccl(self.exchange(&piece, row)), Step::Fold { rows, out }]
+        [Step::Nccl(self.exchange(&piece, row)), Step::Reduce { rows, out }]
     }
 
     fn rows(self, stride: u64, bytes: u64, own: Option<(usize, u64)>) -> Rows {
@@ -103,16 +114,9 @@ impl Planner {
         send: impl Fn(usize) -> Range<u64>,
         receive: impl Fn(usize) -> Range<u64>,
     ) -> Operation {
-        let both = |peer| {
-            [(true, send(peer)), (false, receive(peer))].map(|(is_send, span)| Transfer {
-                peer,
-                is_send,
-                address: span.start,
-                bytes: len(&span),
-            })
-        };
+        let pair = |peer| Transfer::pair(peer, send(peer), receive(peer));
         let peers = (0..self.size).filter(|&peer| peer != self.rank);
-        Operation::Exchange(peers.flat_map(both).filter(|transfer| transfer.bytes > 0).collect())
+        Operation::Exchange(peers.flat_map(pair).filter(|transfer| transfer.bytes > 0).collect())
     }
 
     fn rounds(self, data: u64, bytes: u64) -> impl Iterator<Item = Round> {
@@ -129,7 +133,7 @@ impl Planner {
     }
 }
 
-/// As much of a buffer as is reduced at once. Its last stripes may be short or empty.
+/// The part of a buffer that one round reduces. Its last stripes may be short or empty.
 #[derive(Clone, Copy)]
 struct Round {
     start: u64,

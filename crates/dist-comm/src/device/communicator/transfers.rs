@@ -6,9 +6,9 @@ use std::panic::Location;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::DeviceComm;
-use super::audit::{Claimed, Note};
-use super::nccl::{Operation, Transfer};
+use super::consistency::{CallType, TransferInfo};
 use super::session::Work;
+use crate::device::nccl::{Operation, Transfer};
 use crate::reduce::Element;
 use crate::types::{Call, ErrorKind, Kind, Result};
 
@@ -27,9 +27,11 @@ use crate::types::{Call, ErrorKind, Kind, Result};
 pub struct Transfers<'a> {
     communicator: &'a DeviceComm,
     stream: &'a CudaStream,
-    ends: Vec<(Transfer, Note)>,
-    /// Once dropped, they order all later use of the buffers after what is then on the stream.
+    ends: Vec<(Transfer, TransferInfo)>,
+    /// cudarc's guards for the buffers. Dropping one orders all later use of its buffer after the
+    /// work that is on the stream by then, so they must outlive the submission.
     guards: Vec<SyncOnDrop<'a>>,
+    /// The first bad argument, which `submit` reports.
     refusal: Option<String>,
 }
 
@@ -69,7 +71,7 @@ impl DeviceComm {
 impl<'a> Transfers<'a> {
     /// Adds a send to rank `dest`. If that is this rank, the group must have the receive too.
     pub fn send<T: Element>(mut self, data: &'a impl DevicePtr<T>, dest: usize) -> Self {
-        if self.admit(dest, data.stream()) {
+        if self.check_buffer(dest, data.stream()) {
             self.add::<T>(true, dest, data.len(), data.device_ptr(self.stream));
         }
         self
@@ -77,7 +79,7 @@ impl<'a> Transfers<'a> {
 
     /// Adds a receive from rank `source`.
     pub fn recv<T: Element>(mut self, buffer: &'a mut impl DevicePtrMut<T>, source: usize) -> Self {
-        if self.admit(source, buffer.stream()) {
+        if self.check_buffer(source, buffer.stream()) {
             self.add::<T>(false, source, buffer.len(), buffer.device_ptr_mut(self.stream));
         }
         self
@@ -96,21 +98,23 @@ impl<'a> Transfers<'a> {
     fn submit_as(self, kind: Kind) -> Result<()> {
         let (session, rank) = (&self.communicator.session, self.communicator.rank());
         let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Location::caller()));
-        let checked = self.refusal.clone().map_or_else(|| self.check_own_ends(), Err);
+        let checked = self.refusal.clone().map_or_else(|| self.check_self_transfers(), Err);
         if let Err(why) = checked.and_then(|()| issuer.check(self.stream, &[])) {
-            return Err(session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call)));
+            return Err(session.host.state().error(ErrorKind::InvalidArgument(why), Some(call)));
         }
-        let transfers = self.ends.iter().map(|(transfer, _)| *transfer).collect();
-        let notes = self.ends.into_iter().map(|(transfer, note)| (transfer.peer, note));
-        let claimed = Claimed::Transfers(notes.filter(|(peer, _)| *peer != rank).collect());
-        // SAFETY: each transfer is one whole buffer of this GPU, whose guard is still in `self`, with
-        // a rank that was checked.
-        unsafe {
-            issuer.issue(call, claimed, self.stream, Work::Nccl(Operation::Exchange(transfers)))
-        }
+        let exchange = Operation::Exchange(self.ends.iter().map(|(end, _)| *end).collect());
+        let infos = self.ends.into_iter().map(|(transfer, info)| (transfer.peer, info));
+        let call_type = CallType::Transfers(infos.filter(|(peer, _)| *peer != rank).collect());
+        // SAFETY: the stream and every peer were checked. Each transfer covers exactly the reported
+        // extent of one buffer of this GPU, whose guard is still in `self`. Extents and guards come
+        // from cudarc's safe traits, and are trusted. If this call fails and NCCL's abort hangs,
+        // NCCL may use the buffers after the guards have gone. The `device` module's docs tell
+        // users of both.
+        unsafe { issuer.issue(call, call_type, self.stream, Work::Nccl(exchange)) }
     }
 
-    fn admit(&mut self, peer: usize, owner: &CudaStream) -> bool {
+    /// Records why a transfer is refused, if it is the first. Returns whether none has been.
+    fn check_buffer(&mut self, peer: usize, owner: &CudaStream) -> bool {
         let size = self.communicator.size();
         let checked = if peer < size {
             self.communicator.gpu().check_owners(self.stream, &[("buffer", owner)])
@@ -129,19 +133,19 @@ impl<'a> Transfers<'a> {
         (address, guard): (u64, SyncOnDrop<'a>),
     ) {
         let transfer = Transfer { peer, is_send, address, bytes: (count * size_of::<T>()) as u64 };
-        self.ends.push((transfer, Note::new(is_send, T::DTYPE.into(), count)));
+        self.ends.push((transfer, TransferInfo::new(is_send, T::DTYPE.into(), count)));
         self.guards.push(guard);
     }
 
-    fn check_own_ends(&self) -> Result<(), String> {
+    /// The consistency check covers only other ranks, so transfers to this rank are matched here.
+    fn check_self_transfers(&self) -> Result<(), String> {
+        let rank = self.communicator.rank();
         let own = |is_send: bool| {
-            let is_own = move |end: &Transfer| {
-                end.peer == self.communicator.rank() && end.is_send == is_send
-            };
-            self.ends.iter().filter(move |(end, _)| is_own(end)).map(|(_, note)| note)
+            let ends = self.ends.iter().filter(move |(end, _)| end.peer == rank);
+            ends.filter(move |(end, _)| end.is_send == is_send).map(|(_, info)| info)
         };
         let are_paired = own(true).count() == own(false).count()
-            && own(true).zip(own(false)).all(|(send, receive)| send.fits(receive));
+            && own(true).zip(own(false)).all(|(send, receive)| send.matches(receive));
         are_paired.then_some(()).ok_or_else(|| {
             "a rank's sends to itself need receives of the same types and lengths in the same group"
                 .to_owned()

@@ -1,9 +1,9 @@
-//! Compares the ranks' collectives, many in one round.
+//! Checks that all ranks made the same collectives, many calls at a time.
 //!
-//! A round is a host collective under the fingerprint and the line of its first call. So the host
-//! reports a rank that made another call, or none, as it would for a call of its own. The round's
-//! data has digests of the calls after the first. It passes those up to the first that differs or
-//! that some rank has yet to make, and that one begins the next round.
+//! A *round* is one all-reduce on the host communicator. It carries the fingerprint and the source
+//! line of the oldest unchecked call, so the host communicator itself reports a rank that made a
+//! different call, or none. Its data holds digests of the calls that follow. Those pass too, up to
+//! the first one that differs or that some rank has not made yet, which then begins the next round.
 
 use std::collections::VecDeque;
 
@@ -11,23 +11,23 @@ use crate::api::{Communicator, Request};
 use crate::types::Call;
 use crate::util::digest;
 
-/// The calls of a round, after its first.
+/// How many calls a round checks after its first.
 const WINDOW: usize = 63;
 
 #[derive(Default)]
-pub(super) struct Audit {
-    /// Each with its ticket.
+pub(super) struct CollectiveCheck {
+    /// Each call with its id, oldest first.
     unchecked: VecDeque<(u64, Call)>,
     round: Option<Request<Vec<u64>>>,
 }
 
-impl Audit {
-    pub(super) fn add(&mut self, ticket: u64, call: Call) {
-        self.unchecked.push_back((ticket, call));
+impl CollectiveCheck {
+    pub(super) fn add(&mut self, id: u64, call: Call) {
+        self.unchecked.push_back((id, call));
     }
 
     pub(super) fn oldest(&self) -> Option<u64> {
-        self.unchecked.front().map(|(ticket, _)| *ticket)
+        self.unchecked.front().map(|(id, _)| *id)
     }
 
     pub(super) fn advance(&mut self, host: &Communicator) {
@@ -36,9 +36,9 @@ impl Audit {
                 let mut calls = self.unchecked.iter().map(|(_, call)| call);
                 let Some(first) = calls.next() else { return };
                 let digests = calls.map(|call| digest(bytemuck::bytes_of(&call.fingerprint)));
-                self.round = Some(host.start_maximum(*first, offer(digests)));
+                self.round = Some(host.start_maximum(*first, encode(digests)));
             }
-            // A round that fails has failed the host communicator.
+            // A round that fails has already failed the host communicator, so its error is dropped.
             let Some(Ok(greatest)) = self.round.take_if(|round| round.test()).map(Request::wait)
             else {
                 return;
@@ -48,13 +48,15 @@ impl Audit {
     }
 }
 
-/// Each digest beside its complement, so that maxima over ranks give the greatest and the least.
-/// No digest can make the pair that stands for a call not yet made.
-fn offer(digests: impl Iterator<Item = u64>) -> Vec<u64> {
+/// Encodes each digest beside its complement. The maximum over ranks then gives both the greatest
+/// digest and the least, which are equal only if all ranks agree. A call not yet made is a pair of
+/// `u64::MAX`, which no digest can produce because its top bit is cleared.
+fn encode(digests: impl Iterator<Item = u64>) -> Vec<u64> {
     let pairs = digests.map(|digest| [digest >> 1, !(digest >> 1)]);
     pairs.chain(std::iter::repeat([u64::MAX; 2])).take(WINDOW).flatten().collect()
 }
 
+/// How many leading calls are the same on all ranks, given the maximum of their encodings.
 fn count_agreed(greatest: &[u64]) -> usize {
     greatest.chunks_exact(2).take_while(|pair| pair[0] == !pair[1]).count()
 }
@@ -64,8 +66,8 @@ mod tests {
     use super::*;
 
     fn agreed(ranks: &[&[u64]]) -> usize {
-        let offers = ranks.iter().map(|digests| offer(digests.iter().copied()));
-        let greatest = offers.reduce(|a, b| a.iter().zip(b).map(|(a, b)| b.max(*a)).collect());
+        let encoded = ranks.iter().map(|digests| encode(digests.iter().copied()));
+        let greatest = encoded.reduce(|a, b| a.iter().zip(b).map(|(a, b)| b.max(*a)).collect());
         count_agreed(&greatest.unwrap())
     }
 

@@ -1,7 +1,8 @@
 //! Forms a device communicator from a host communicator.
 //!
-//! Every rank prepares what it can alone, and then all swap cards. So a rank that lacks a GPU or NCCL
-//! is named by the rest at once, and no rank enters NCCL's start unless all will.
+//! Each rank first opens its GPU, loads NCCL and allocates its scratch memory, and then all ranks
+//! exchange the outcome. So if one lacks a GPU or NCCL the others name it at once, and no rank
+//! enters NCCL's initialization, where it would wait, unless all of them will.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,17 +11,18 @@ use std::time::{Duration, Instant};
 use dist_env::Settings;
 use serde::{Deserialize, Serialize};
 
-use super::gpu::failed_to;
-use super::nccl::{Library, UniqueId, Version};
 use super::plan::ALIGNMENT;
-use super::session::{Owner, Scratch};
-use super::{Gpu, driver};
+use super::session::{Scratch, SessionGuard};
 use crate::api::Communicator;
+use crate::device::gpu::failed_to;
+use crate::device::nccl::{Library, UniqueId, Version};
+use crate::device::{Gpu, driver};
 use crate::types::{Call, ErrorKind, Group, Party, Result};
 use crate::util::digest;
 
-const CARD_BYTES: usize = 1024;
-const MAX_REASON: usize = CARD_BYTES - 8;
+/// Each rank's encoded [`RankInfo`], or its error text, is padded to this length.
+const RECORD_BYTES: usize = 1024;
+const MAX_REASON: usize = RECORD_BYTES - 8;
 
 /// How to form a [`DeviceComm`](super::DeviceComm).
 #[derive(Clone, Debug)]
@@ -71,38 +73,43 @@ impl DeviceOptions {
 
 /// What a rank that is ready tells the others.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct RankInfo {
     version: Version,
     scratch_bytes: usize,
-    /// Equal for ranks that NCCL would refuse, for being on one GPU.
-    seat: Option<u64>,
-    /// Only rank 0 makes one.
+    /// Equal for ranks on one GPU, which NCCL would refuse. `None` if NCCL is set to allow that.
+    gpu_id: Option<u64>,
+    /// NCCL's unique id on rank 0, and empty on the others.
     id: Vec<u8>,
 }
 
-pub(super) fn form(host: &Communicator, options: &DeviceOptions, call: Call) -> Result<Arc<Owner>> {
+pub(super) fn form(
+    host: &Communicator,
+    options: &DeviceOptions,
+    call: Call,
+) -> Result<Arc<SessionGuard>> {
     let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
-    let comm = host.comm();
-    let (card, parts) = match prepare(host, options) {
-        Ok((card, parts)) => (Ok(card), Ok(parts)),
+    let comm = host.state();
+    let (info, resources) = match prepare(host, options) {
+        Ok((info, resources)) => (Ok(info), Ok(resources)),
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
     };
-    let cards = swap(host, card, deadline, call);
-    let ((gpu, library, scratch), cards) = (parts?, cards?);
-    let id = judge(&comm.group, cards).map_err(|kind| comm.error(kind, Some(call)))?;
+    let infos = all_gather_info(host, info, deadline, call);
+    let ((gpu, library, scratch), infos) = (resources?, infos?);
+    let id = validate(&comm.group, infos).map_err(|kind| comm.error(kind, Some(call)))?;
 
-    let owner = Owner::start(host.duplicate()?, gpu, library, scratch)?;
-    owner.connect(id, deadline, call)?;
-    Owner::close_at_exit();
-    // NCCL may be ready here and fail elsewhere, and all ranks should get one answer.
-    owner.host.all_gather_by(deadline, call, &[0])?;
-    Ok(owner)
+    let session = SessionGuard::start(host.duplicate()?, gpu, library, scratch)?;
+    session.connect(id, deadline, call)?;
+    SessionGuard::close_at_exit();
+    // NCCL's initialization may succeed on this rank and fail on another. This barrier makes every
+    // rank return the same outcome.
+    session.host.all_gather_by(deadline, call, &[0])?;
+    Ok(session)
 }
 
 fn prepare(
     host: &Communicator,
     options: &DeviceOptions,
-) -> Result<(Card, (Gpu, Library, Scratch)), ErrorKind> {
+) -> Result<(RankInfo, (Gpu, Library, Scratch)), ErrorKind> {
     let (scratch_bytes, least) = (options.scratch_bytes, ALIGNMENT as usize * host.size());
     if scratch_bytes < least {
         return Err(ErrorKind::InvalidArgument(format!(
@@ -121,60 +128,62 @@ fn prepare(
     let id = (host.rank() == 0).then(|| library.unique_id()).transpose().map_err(|failure| {
         ErrorKind::system("make an id for NCCL", std::io::Error::other(failure.text))
     })?;
-    let card = Card {
+    let info = RankInfo {
         version: library.version,
         scratch_bytes,
-        seat: seat(&host.comm().group, &gpu)?,
+        gpu_id: gpu_id(&host.state().group, &gpu)?,
         id: id.map(Vec::from).unwrap_or_default(),
     };
-    Ok((card, (gpu, library, scratch)))
+    Ok((info, (gpu, library, scratch)))
 }
 
-/// Two variables of NCCL's let ranks share a GPU.
-fn seat(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
+/// Identifies this rank's GPU as NCCL does. NCCL takes ranks with different `NCCL_HOSTID`s to be on
+/// different hosts, and `NCCL_MULTI_RANK_GPU_ENABLE` lets any ranks share a GPU.
+fn gpu_id(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
     let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
     let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
-    let seat = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.members[group.rank].host_name);
+    let gpu_id = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.process.me.host_name);
     let may_share =
         may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
-    Ok((!may_share).then(|| digest(seat.as_bytes())))
+    Ok((!may_share).then(|| digest(gpu_id.as_bytes())))
 }
 
-/// A rank that is not ready sends its reason instead of a card.
-fn swap(
+/// Returns every rank's `info`. A rank that is not ready sends the reason instead.
+fn all_gather_info(
     host: &Communicator,
-    card: Result<Card, String>,
+    info: Result<RankInfo, String>,
     deadline: Instant,
     call: Call,
-) -> Result<Vec<Result<Card, String>>> {
-    let card = card.map_err(|why| why[..why.floor_char_boundary(MAX_REASON)].to_owned());
-    let mut record = postcard::to_stdvec(&card).unwrap_or_default();
-    record.resize(CARD_BYTES, 0);
+) -> Result<Vec<Result<RankInfo, String>>> {
+    let info = info.map_err(|why| why[..why.floor_char_boundary(MAX_REASON)].to_owned());
+    let mut record = postcard::to_stdvec(&info).unwrap_or_default();
+    record.resize(RECORD_BYTES, 0);
     let records = host.all_gather_by(deadline, call, &record)?;
     let read = |record| postcard::from_bytes(record).unwrap_or_else(|_| Err(unreadable()));
-    Ok(records.chunks(CARD_BYTES).map(read).collect())
+    Ok(records.chunks(RECORD_BYTES).map(read).collect())
 }
 
-/// Every rank reaches the same verdict, since all have the same cards.
-fn judge(group: &Group, cards: Vec<Result<Card, String>>) -> Result<UniqueId, ErrorKind> {
+/// Checks that all ranks are ready and compatible, and returns NCCL's unique id. All ranks have the
+/// same `infos`, so either all succeed or all fail.
+fn validate(group: &Group, infos: Vec<Result<RankInfo, String>>) -> Result<UniqueId, ErrorKind> {
     let failed = |rank, reason| ErrorKind::PeerFailed { peer: group.peer(rank), reason };
-    let cards =
-        cards.into_iter().enumerate().map(|(rank, card)| card.map_err(|why| failed(rank, why)));
-    let cards = cards.collect::<Result<Vec<_>, _>>()?;
-    let agree = |describe: fn(&Card) -> String| {
+    let infos =
+        infos.into_iter().enumerate().map(|(rank, info)| info.map_err(|why| failed(rank, why)));
+    let infos = infos.collect::<Result<Vec<_>, _>>()?;
+    let agree = |describe: fn(&RankInfo) -> String| {
         let side = |rank: usize| {
-            let (peer, action) = (group.peer(rank), describe(&cards[rank]));
+            let (peer, action) = (group.peer(rank), describe(&infos[rank]));
             Box::new(Party { peer, action, location: None })
         };
         let ours = side(group.rank);
-        let theirs = (0..cards.len()).map(side).find(|theirs| theirs.action != ours.action);
+        let theirs = (0..infos.len()).map(side).find(|theirs| theirs.action != ours.action);
         theirs.map_or(Ok(()), |theirs| Err(ErrorKind::Mismatch { theirs, ours }))
     };
-    agree(|card| format!("has NCCL {}", card.version))?;
-    agree(|card| format!("asked for {} bytes of scratch", card.scratch_bytes))?;
-    let mut seats = HashMap::new();
-    for (rank, card) in cards.iter().enumerate() {
-        if let Some(other) = card.seat.and_then(|seat| seats.insert(seat, rank)) {
+    agree(|info| format!("has NCCL {}", info.version))?;
+    agree(|info| format!("asked for {} bytes of scratch", info.scratch_bytes))?;
+    let mut gpu_users = HashMap::new();
+    for (rank, info) in infos.iter().enumerate() {
+        if let Some(other) = info.gpu_id.and_then(|gpu_id| gpu_users.insert(gpu_id, rank)) {
             let reason = format!(
                 "it chose the GPU that rank {other} has, and NCCL needs one for each rank; start \
                  fewer ranks, or check DIST_DEVICE and CUDA_VISIBLE_DEVICES"
@@ -182,7 +191,7 @@ fn judge(group: &Group, cards: Vec<Result<Card, String>>) -> Result<UniqueId, Er
             return Err(failed(rank, reason));
         }
     }
-    cards[0].id[..].try_into().map_err(|_| failed(0, unreadable()))
+    infos[0].id[..].try_into().map_err(|_| failed(0, unreadable()))
 }
 
 fn unreadable() -> String {

@@ -1,18 +1,25 @@
-//! The collectives on device buffers: checks their arguments, and chooses who does the work.
+//! The collectives on device buffers. Each checks its arguments, and then queues either one NCCL
+//! operation or a plan that reduces with our own kernel.
+//!
+//! # Safety
+//!
+//! A buffer's address, length and guard come from cudarc's `DevicePtr` traits, which are safe to
+//! implement. Nothing here can verify them, so every `SAFETY` comment below assumes that they are
+//! true, as the `device` module's docs tell users.
 
 use std::panic::Location;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::DeviceComm;
-use super::audit::Claimed;
-use super::fold::Variant;
-use super::nccl::{Operation, Reduction, Transfer};
+use super::consistency::CallType;
 use super::session::{Issuer, Work};
+use crate::device::kernel::Variant;
+use crate::device::nccl::{NcclReduction, Operation, Transfer};
 use crate::reduce::{Element, Op};
 use crate::types::{Call, Fingerprint, Kind, Result};
 
-/// Why a call is refused.
+/// The error says why the call is refused.
 type Checked<T> = Result<T, String>;
 
 /// Reductions take every element type and operator that the host's do. Under
@@ -53,7 +60,7 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let (count, bytes) = (output.len(), output.num_bytes() as u64);
-        let (turn, variant) = self.begin(
+        let (call, variant) = self.begin(
             fingerprint_of::<T>(Kind::ReduceScatter, count).op(Some(op), self.order),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
@@ -62,14 +69,15 @@ impl DeviceComm {
         let ((input, _read), (output, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
         let mut steps = self.session.planner.reduce_scatter(input, output, bytes);
-        let work = match Reduction::new(T::DTYPE, op, self.order) {
+        let work = match NcclReduction::new(T::DTYPE, op, self.order) {
             Some(reduction) => {
                 Work::Nccl(Operation::ReduceScatter { input, output, count, reduction })
             }
             None => Work::Plan(variant, &mut steps),
         };
-        // SAFETY: the work stays within the two buffers, whose lengths were checked.
-        unsafe { turn.issue(work) }
+        // SAFETY: the work stays within the reported extents of the two buffers, since the input
+        // was checked to have a part for every rank. Both guards are alive.
+        unsafe { call.issue(work) }
     }
 
     #[track_caller]
@@ -82,20 +90,21 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let (count, bytes) = (data.len(), data.num_bytes() as u64);
-        let (turn, variant) = self.begin(
+        let (call, variant) = self.begin(
             fingerprint.op(Some(op), self.order),
             stream,
             &[("buffer", data.stream())],
             self.check_root(root.unwrap_or(0)).and(self.variant::<T>(op)),
         )?;
         let ((data, _written), planner) = (data.device_ptr_mut(stream), self.session.planner);
-        let work = match (Reduction::new(T::DTYPE, op, self.order), root) {
+        let work = match (NcclReduction::new(T::DTYPE, op, self.order), root) {
             (Some(reduction), _) => Work::Nccl(Operation::Reduce { data, count, reduction, root }),
             (None, None) => Work::Plan(variant, &mut planner.all_reduce(data, bytes)),
             (None, Some(root)) => Work::Plan(variant, &mut planner.reduce(data, bytes, root)),
         };
-        // SAFETY: the work stays within the buffer, and the root was checked.
-        unsafe { turn.issue(work) }
+        // SAFETY: the work stays within the buffer's reported extent, the root was checked, and the
+        // guard is alive.
+        unsafe { call.issue(work) }
     }
 }
 
@@ -109,13 +118,14 @@ impl DeviceComm {
         root: usize,
         stream: &CudaStream,
     ) -> Result<()> {
-        let (fingerprint, bytes) =
-            (fingerprint_of::<T>(Kind::Broadcast, data.len()).root(root), data.num_bytes() as u64);
-        let (turn, ()) =
+        let fingerprint = fingerprint_of::<T>(Kind::Broadcast, data.len()).root(root);
+        let bytes = data.num_bytes() as u64;
+        let (call, ()) =
             self.begin(fingerprint, stream, &[("buffer", data.stream())], self.check_root(root))?;
         let (data, _written) = data.device_ptr_mut(stream);
-        // SAFETY: that is the whole buffer, and the root was checked.
-        unsafe { turn.issue(Work::Nccl(Operation::Broadcast { data, bytes, root })) }
+        // SAFETY: the operation covers exactly the buffer's reported extent, the root was checked,
+        // and the guard is alive.
+        unsafe { call.issue(Work::Nccl(Operation::Broadcast { data, bytes, root })) }
     }
 
     /// Gives every rank all ranks' `input`. `output` is `size()` times as long.
@@ -127,7 +137,7 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let bytes = input.num_bytes() as u64;
-        let (turn, ()) = self.begin(
+        let (call, ()) = self.begin(
             fingerprint_of::<T>(Kind::AllGather, input.len()),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
@@ -135,8 +145,9 @@ impl DeviceComm {
         )?;
         let ((input, _read), (output, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
-        // SAFETY: the output was checked to hold every rank's input.
-        unsafe { turn.issue(Work::Nccl(Operation::AllGather { input, output, bytes })) }
+        // SAFETY: the output's reported length was checked to hold every rank's input, and both
+        // guards are alive.
+        unsafe { call.issue(Work::Nccl(Operation::AllGather { input, output, bytes })) }
     }
 
     /// Sends part `r` of `input` to rank `r`, and puts what rank `r` sends in part `r` of `output`.
@@ -148,53 +159,49 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let each = input.len() / self.size();
-        let (turn, ()) = self.begin(
+        let check = |name, len| self.check_parts(name, len, each);
+        let (call, ()) = self.begin(
             fingerprint_of::<T>(Kind::AllToAll, each),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
-            self.check_parts("input", input.len(), each).and(self.check_parts(
-                "output",
-                output.len(),
-                each,
-            )),
+            check("input", input.len()).and(check("output", output.len())),
         )?;
         let ((input, _read), (output, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
         let bytes = (each * size_of::<T>()) as u64;
-        let both = |peer: usize| {
-            [(true, input), (false, output)].map(|(is_send, buffer)| Transfer {
-                peer,
-                is_send,
-                address: buffer + peer as u64 * bytes,
-                bytes,
-            })
-        };
-        let transfers = (0..self.size()).flat_map(both).collect();
-        // SAFETY: both buffers were checked to have a part for every rank.
-        unsafe { turn.issue(Work::Nccl(Operation::Exchange(transfers))) }
+        let part = |buffer, peer| buffer + peer as u64 * bytes..buffer + (peer as u64 + 1) * bytes;
+        let pair = |peer: usize| Transfer::pair(peer, part(input, peer), part(output, peer));
+        let transfers = (0..self.size()).flat_map(pair).collect();
+        // SAFETY: the reported lengths of both buffers were checked to have a part for every rank,
+        // and both guards are alive.
+        unsafe { call.issue(Work::Nccl(Operation::Exchange(transfers))) }
     }
 }
 
-/// A collective that has its number, and whose stream and buffers are this GPU's.
-struct Turn<'a> {
+/// A collective whose arguments have passed their checks, and which has its sequence number.
+struct CheckedCall<'a> {
     issuer: Issuer<'a>,
     call: Call,
     stream: &'a CudaStream,
 }
 
-impl Turn<'_> {
+impl CheckedCall<'_> {
     /// # Safety
-    /// `work` names only ranks of the communicator, and only memory of the buffers that were checked.
-    /// The guards of their pointers are alive.
+    /// `work` names only ranks of the communicator, and only memory of the buffers that were
+    /// checked. The guards that came with those buffers' addresses are still alive.
     unsafe fn issue(mut self, work: Work<'_>) -> Result<()> {
-        // SAFETY: once dropped, the guards order all later use of the buffers after this work.
-        // `DevicePtr` is a safe trait, whose addresses and guards we trust as cudarc itself does.
-        unsafe { self.issuer.issue(self.call, Claimed::Collective, self.stream, work) }
+        // SAFETY: `begin` checked the stream. When the caller drops the guards, they order all
+        // later use of the buffers, their drop included, after this work. That leaves two gaps,
+        // which users are told of: the guards and addresses are trusted, and if this call fails and
+        // NCCL's abort hangs, NCCL may queue work on the buffers after the guards have gone.
+        unsafe { self.issuer.issue(self.call, CallType::Collective, self.stream, work) }
     }
 }
 
 /// Checks of arguments.
 impl DeviceComm {
+    /// Takes the next sequence number, and refuses the call if the stream, the buffers in `owners`
+    /// or the other arguments, whose result is `checked`, are invalid.
     #[track_caller]
     fn begin<'a, V>(
         &'a self,
@@ -202,12 +209,12 @@ impl DeviceComm {
         stream: &'a CudaStream,
         owners: &[(&str, &CudaStream)],
         checked: Checked<V>,
-    ) -> Result<(Turn<'a>, V)> {
+    ) -> Result<(CheckedCall<'a>, V)> {
         let (mut issuer, site) = (self.session.issuer()?, Location::caller());
         match issuer.check(stream, owners).and(checked) {
             Ok(value) => {
                 let call = issuer.number(fingerprint, site);
-                Ok((Turn { issuer, call, stream }, value))
+                Ok((CheckedCall { issuer, call, stream }, value))
             }
             Err(why) => Err(issuer.refuse(fingerprint, site, why)),
         }
@@ -218,22 +225,17 @@ impl DeviceComm {
     }
 
     fn check_root(&self, root: usize) -> Checked<()> {
-        if root < self.size() {
-            Ok(())
-        } else {
-            Err(format!("root {root} is no rank of a communicator of {}", self.size()))
-        }
+        let size = self.size();
+        let refusal = || format!("root {root} is no rank of a communicator of {size}");
+        (root < size).then_some(()).ok_or_else(refusal)
     }
 
     fn check_parts(&self, name: &str, len: usize, each: usize) -> Checked<()> {
-        if each.checked_mul(self.size()) == Some(len) {
-            Ok(())
-        } else {
-            Err(format!(
-                "the {name} has {len} elements, but needs {each} for each of {} ranks",
-                self.size()
-            ))
+        let size = self.size();
+        if each.checked_mul(size) == Some(len) {
+            return Ok(());
         }
+        Err(format!("the {name} has {len} elements, but needs {each} for each of {size} ranks"))
     }
 }
 

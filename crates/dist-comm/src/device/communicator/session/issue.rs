@@ -1,0 +1,286 @@
+//! Queues calls, on the caller's thread. A call waits until NCCL has put its work on the stream,
+//! but not for the GPU to run it, nor for the host communicator.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, MutexGuard};
+use std::time::Instant;
+
+use cudarc::driver::sys::CUstreamCaptureStatus;
+use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
+
+use super::monitor::Update;
+use super::side_stream::SideStream;
+use super::{Scratch, Session, poll_for, poll_until};
+use crate::device::communicator::consistency::CallType;
+use crate::device::communicator::plan::Step;
+use crate::device::gpu::describe;
+use crate::device::kernel::Variant;
+use crate::device::nccl::{AsyncState, Failure, Operation, UniqueId};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
+use crate::util::lock;
+
+/// With this many calls unretired, a new call waits, which bounds the monitor's memory. CUDA's own
+/// launch queue is far shorter.
+const MAX_PENDING: u64 = 1 << 16;
+
+/// The state that one call leaves for the next.
+pub(super) struct IssueState {
+    /// The sequence number of the last collective.
+    collectives: u64,
+    /// An event recorded after the last call. Each call makes its stream wait for it, so calls on
+    /// different streams run in order and can share the scratch.
+    pub last: Option<Arc<CudaEvent>>,
+    /// `None` once the watchdog has freed it, or once it has been leaked because nothing can tell
+    /// whether the GPU still uses it.
+    pub scratch: Option<Scratch>,
+    /// Made when first needed.
+    side_stream: Option<SideStream>,
+}
+
+impl IssueState {
+    pub(super) fn new(scratch: Scratch) -> Self {
+        Self { collectives: 0, last: None, scratch: Some(scratch), side_stream: None }
+    }
+}
+
+/// What a call does on the GPU.
+pub(crate) enum Work<'a> {
+    Nccl(Operation),
+    Plan(Variant, &'a mut dyn Iterator<Item = Step>),
+}
+
+/// Holds the lock that lets a thread issue the next call.
+pub(crate) struct Issuer<'a> {
+    session: &'a Session,
+    state: MutexGuard<'a, IssueState>,
+}
+
+/// Why a call could not be queued in full.
+enum IssueError {
+    /// The session had already failed, or a deadline passed.
+    Interrupted,
+    /// NCCL or CUDA reported an error on this rank.
+    Local(Failure),
+}
+
+impl From<DriverError> for IssueError {
+    fn from(error: DriverError) -> Self {
+        Self::Local(Failure { text: describe(error), may_be_remote: false })
+    }
+}
+
+impl Session {
+    pub(crate) fn issuer(&self) -> Result<Issuer<'_>> {
+        let state = lock(&self.issue_state);
+        if let Some(old) = self.issued.load(Ordering::Relaxed).checked_sub(MAX_PENDING)
+            && !self.has_retired(old)
+        {
+            self.drive_until(|| self.has_retired(old));
+        }
+        self.check_failure()?;
+        if self.is_closing.load(Ordering::Acquire) {
+            return Err(self.host.state().error(ErrorKind::Closed, None));
+        }
+        Ok(Issuer { session: self, state })
+    }
+
+    /// Initializes NCCL's communicator, together with the other ranks.
+    pub(crate) fn connect(&self, id: UniqueId, deadline: Instant, call: Call) -> Result<()> {
+        let start = Instant::now();
+        let connect = || {
+            self.gpu.make_current()?;
+            self.wait_ready(self.nccl.init(id, self.host.rank(), self.host.size()), Some(deadline))
+        };
+        connect().map_err(|error| match error {
+            IssueError::Interrupted if self.failure().is_none() => {
+                let text = format!(
+                    "NCCL had not connected to the other ranks after {:.1?}; NCCL_DEBUG=INFO shows \
+                     why, and NCCL_SOCKET_IFNAME chooses its network",
+                    start.elapsed()
+                );
+                self.fail_call(IssueError::Local(Failure { text, may_be_remote: false }), call)
+            }
+            error => self.fail_call(error, call),
+        })
+    }
+
+    /// Waits until NCCL is ready for the next call. Only `connect` passes a time `limit`, because
+    /// the monitor enforces the deadlines of later calls by failing the session.
+    fn wait_ready(&self, mut state: AsyncState, limit: Option<Instant>) -> Result<(), IssueError> {
+        poll_until(|| {
+            if matches!(state, AsyncState::InProgress) {
+                state = self.nccl.poll().unwrap_or(AsyncState::InProgress);
+            }
+            !matches!(state, AsyncState::InProgress)
+                || self.failure().is_some()
+                || limit.is_some_and(|limit| Instant::now() >= limit)
+        });
+        match state {
+            AsyncState::Ready => Ok(()),
+            AsyncState::Failed(failure) => Err(IssueError::Local(failure)),
+            AsyncState::InProgress | AsyncState::Ended => Err(IssueError::Interrupted),
+        }
+    }
+
+    /// Fails the session if it has not failed yet, and returns the error for `call`.
+    ///
+    /// Until NCCL is aborted, one of its threads may still queue work on the caller's buffers, so
+    /// this waits for the abort. If the abort hangs it gives up after `shutdown_timeout`, and the
+    /// buffers are then unprotected.
+    #[cold]
+    fn fail_call(&self, error: IssueError, call: Call) -> Error {
+        if let IssueError::Local(failure) = error {
+            self.tell_monitor(Update::Failed(failure));
+        }
+        self.drive_until(|| self.has_nccl_ended.load(Ordering::Acquire));
+        self.wake_watchdog();
+        poll_for(self.shutdown_timeout(), || self.has_nccl_ended.load(Ordering::Acquire));
+        self.report(self.failure().cloned().unwrap_or(ErrorKind::Closed), Some(call))
+    }
+}
+
+impl Issuer<'_> {
+    /// Checks that `stream` can take a call on some buffers. `owners` has each buffer's name and
+    /// the stream that it belongs to.
+    pub(crate) fn check(
+        &self,
+        stream: &CudaStream,
+        owners: &[(&str, &CudaStream)],
+    ) -> Result<(), String> {
+        self.session.gpu.check_owners(stream, owners)?;
+        // SAFETY: the stream is borrowed, so it is live.
+        let query = |()| unsafe { result::stream::is_capturing(stream.cu_stream()) };
+        match self.session.gpu.make_current().and_then(query) {
+            // If the query fails, the GPU is at fault and not the arguments. Queueing reports that.
+            Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) | Err(_) => Ok(()),
+            Ok(_) => {
+                Err("the stream is capturing a CUDA graph, whose replays nothing could check or \
+                      time out; make the call outside the graph"
+                    .to_owned())
+            }
+        }
+    }
+
+    /// Gives a collective the next sequence number.
+    pub(crate) fn number(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
+        self.state.collectives += 1;
+        fingerprint.seq = self.state.collectives as u32;
+        Call { fingerprint, seq: self.state.collectives, site }
+    }
+
+    /// Registers a collective that queues nothing on the GPU, so that it is still checked against
+    /// the other ranks' calls.
+    pub(crate) fn register_empty(&mut self, call: Call) {
+        self.register(call, CallType::Collective, None);
+        self.session.tell_monitor(Update::Queued(None));
+    }
+
+    /// Returns the error for a collective with bad arguments. The call still takes a sequence
+    /// number. So if all ranks refuse it they stay in step, and if only some do, the others get a
+    /// mismatch rather than pairing their call with a later one.
+    #[cold]
+    pub(crate) fn refuse(&mut self, fingerprint: Fingerprint, site: Site, why: String) -> Error {
+        let call = self.number(fingerprint.refused(), site);
+        self.register_empty(call);
+        self.session.host.state().error(ErrorKind::InvalidArgument(why), Some(call))
+    }
+
+    /// # Safety
+    /// `stream` has passed [`check`](Self::check). `work` names only ranks of this communicator, and
+    /// only memory of its GPU that `stream` may use until all that is queued here has run.
+    pub(crate) unsafe fn issue(
+        &mut self,
+        call: Call,
+        call_type: CallType,
+        stream: &CudaStream,
+        work: Work<'_>,
+    ) -> Result<()> {
+        let session = self.session;
+        let prepared = self.prepare(stream);
+        // Register the call before NCCL gets it. If another rank made a different call, NCCL may
+        // block, and only the consistency check can then end the wait.
+        self.register(call, call_type, prepared.as_ref().ok().cloned().flatten());
+        let side = self.state.side_stream.as_ref().filter(|_| SideStream::is_needed_for(stream));
+        let work_stream = side.map_or(stream, |side| &side.stream);
+        let queued = prepared.map_err(IssueError::from).and_then(|_| {
+            // SAFETY: the caller's promise. A side stream waits for `stream`, and `rejoin` makes
+            // `stream` wait for it in turn, so work on it is ordered as if it were on `stream`.
+            unsafe { self.enqueue(work, work_stream) }
+        });
+        let outcome = queued.map_err(|error| session.fail_call(error, call));
+        let rejoin = |end: Arc<CudaEvent>| side.map_or(Ok(()), |_| stream.wait(&end)).map(|()| end);
+        match self.record_event(work_stream).and_then(rejoin) {
+            Ok(end) => {
+                self.state.last = Some(Arc::clone(&end));
+                session.tell_monitor(Update::Queued(Some(end)));
+                outcome
+            }
+            Err(error) => {
+                // With no event after this call, nothing can tell when the scratch is unused.
+                std::mem::forget(self.state.scratch.take());
+                outcome.and_then(|()| Err(session.fail_call(error.into(), call)))
+            }
+        }
+    }
+
+    /// Orders `stream` after the previous call. If there is an operation timeout, returns an event
+    /// by which the monitor can tell whether the stream has reached this call.
+    fn prepare(&mut self, stream: &CudaStream) -> Result<Option<Arc<CudaEvent>>, DriverError> {
+        // This also returns any error that cudarc deferred while it ordered the buffers on the
+        // stream.
+        stream.context().bind_to_thread()?;
+        self.state.last.as_ref().map_or(Ok(()), |last| stream.wait(last))?;
+        if SideStream::is_needed_for(stream) {
+            let create = || SideStream::new(&self.session.gpu);
+            let side = self.state.side_stream.take().map_or_else(create, Ok)?;
+            self.state.side_stream.insert(side).wait_for(stream)?;
+        }
+        let limit = self.session.host.state().group.process.options.op_timeout;
+        limit.map(|_| self.record_event(stream)).transpose()
+    }
+
+    fn register(&self, call: Call, call_type: CallType, start: Option<Arc<CudaEvent>>) {
+        let id = self.session.issued.fetch_add(1, Ordering::SeqCst) + 1;
+        self.session.tell_monitor(Update::Called { id, call, call_type, start });
+    }
+
+    /// # Safety
+    /// As [`issue`](Self::issue).
+    unsafe fn enqueue(&self, work: Work<'_>, stream: &CudaStream) -> Result<(), IssueError> {
+        let session = self.session;
+        let enqueue = |operation: Operation| {
+            if operation.is_empty() {
+                return Ok(());
+            }
+            // SAFETY: every earlier call either became ready or failed the session. On a failure,
+            // `fail_call` keeps the caller's memory borrowed until NCCL has been aborted, unless
+            // the abort hangs, which the `device` module's docs warn of. The scratch is freed only
+            // after the event `IssueState::last`.
+            session.wait_ready(unsafe { session.nccl.enqueue(&operation, stream) }, None)
+        };
+        let (variant, steps) = match work {
+            Work::Nccl(operation) => return enqueue(operation),
+            Work::Plan(variant, steps) => (variant, steps),
+        };
+        for step in steps {
+            match step {
+                Step::Nccl(operation) => enqueue(operation)?,
+                // SAFETY: a plan stays within the caller's memory and the scratch. NCCL has put the
+                // previous step on the stream, so the kernel runs after it.
+                Step::Reduce { rows, out } => unsafe {
+                    session.gpu.kernels.launch(variant, rows, out, stream)?
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// Records an event that completes once `stream` has run all the work that is on it now.
+    fn record_event(&self, stream: &CudaStream) -> Result<Arc<CudaEvent>, DriverError> {
+        let event = match self.session.spare_events.try_recv() {
+            Ok(event) => event,
+            Err(_) => Arc::new(self.session.gpu.context().new_event(None)?),
+        };
+        event.record(stream).map(|()| event)
+    }
+}
