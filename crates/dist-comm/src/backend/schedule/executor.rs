@@ -1,8 +1,9 @@
-//! Runs one rank's steps of any schedule over any port.
+//! Runs one rank's steps of any schedule, over real links or over the simulator's network.
 //!
-//! Steps are issued in order, and transfers complete in the background. A step waits only while a
-//! transfer still uses its memory. That check and the bounds checks are made here, on addresses, so a
-//! wrong schedule can give a wrong result but cannot corrupt memory.
+//! Steps are issued in order, and a *transfer*, which is a send or a receive, completes in the
+//! background. A step waits only while an earlier transfer still uses its memory. The executor
+//! checks that, and all bounds, on addresses. So a wrong schedule can give a wrong result, but
+//! cannot corrupt memory.
 
 use std::cmp::Reverse;
 
@@ -11,14 +12,17 @@ use crate::backend::OpError;
 use crate::progress::{activity, until};
 use crate::reduce::{Operand, Reducer, Target};
 
-/// Bytes in memory.
-#[derive(Clone, Copy)]
+type Result<T = ()> = std::result::Result<T, OpError>;
+
+/// A range of bytes in memory.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Region {
     pub ptr: *mut u8,
     pub len: usize,
 }
 
-// SAFETY: a region is an address; those who use it answer for the access.
+// SAFETY: a region is only an address and a length. Each access through it has its own
+// justification.
 unsafe impl Send for Region {}
 // SAFETY: as above.
 unsafe impl Sync for Region {}
@@ -26,28 +30,32 @@ unsafe impl Sync for Region {}
 pub(super) struct Transfer {
     pub peer: usize,
     pub is_receive: bool,
-    /// What the port returned when it was posted.
-    pub mark: u64,
+    /// What [`PeerIo::post`] returned for this transfer.
+    pub request: u64,
     region: Region,
-    lane: usize,
+    slot: usize,
 }
 
-/// Ordered byte streams to the other ranks.
-pub(super) trait Port {
+/// One rank's access to the network: an ordered byte stream to and from each other rank.
+pub(super) trait PeerIo {
+    /// Starts a transfer, and returns a number by which `advance` can tell when it has completed.
+    ///
     /// # Safety
-    /// `region` must stay valid, and unused in any way that conflicts, until `advance` has removed the
-    /// transfer or the port is dropped.
+    /// `region` must stay valid and free of conflicting accesses until `advance` has removed the
+    /// transfer or `self` is dropped.
     unsafe fn post(&mut self, peer: usize, is_receive: bool, region: Region) -> u64;
 
-    /// Moves data, and removes the transfers that are over.
-    fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result<(), OpError>;
+    /// Moves data, and removes the transfers that have completed.
+    fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result;
 }
 
-/// The steps and scratch of one block under way.
+/// The steps and the scratch of one block that is in progress.
 #[derive(Default)]
-struct Lane {
+struct PipelineSlot {
+    /// The block's index in its schedule.
     index: usize,
     block: Block,
+    /// The index of the next step to issue.
     next: usize,
     raw: Vec<u8>,
     partial: Vec<u8>,
@@ -56,14 +64,15 @@ struct Lane {
 /// Memory that is kept from call to call.
 #[derive(Default)]
 pub(super) struct Workspace {
-    lanes: Vec<Lane>,
+    slots: Vec<PipelineSlot>,
     transfers: Vec<Transfer>,
     tokens: Vec<u8>,
 }
 
-/// Borrows all the memory that its port is lent, and drops the port before those borrows end.
-pub(super) struct Executor<'a, P> {
-    pub port: P,
+/// Borrows all the memory that it posts to `io`. It owns `io`, which is therefore dropped before
+/// those borrows end.
+pub(super) struct Executor<'a, Io> {
+    pub io: Io,
     rank: usize,
     workspace: &'a mut Workspace,
     input: &'a [u8],
@@ -71,10 +80,10 @@ pub(super) struct Executor<'a, P> {
     reducer: Option<&'a Reducer<'a>>,
 }
 
-impl<'a, P: Port> Executor<'a, P> {
+impl<'a, Io: PeerIo> Executor<'a, Io> {
     /// Elements are bytes if there is no reducer.
     pub(super) fn new(
-        port: P,
+        io: Io,
         rank: usize,
         workspace: &'a mut Workspace,
         (input, output): (&'a [u8], &'a mut [u8]),
@@ -82,95 +91,87 @@ impl<'a, P: Port> Executor<'a, P> {
     ) -> Self {
         workspace.transfers.clear();
         workspace.tokens.resize(2, 0);
-        Self {
-            port,
-            rank,
-            workspace,
-            input,
-            output: Region { ptr: output.as_mut_ptr(), len: output.len() },
-            reducer,
-        }
+        let output = Region { ptr: output.as_mut_ptr(), len: output.len() };
+        Self { io, rank, workspace, input, output, reducer }
     }
 
-    /// Blocks are staggered evenly, so that one's data travels while another's is folded. The
-    /// order depends on stages alone, so it is the same on every rank.
-    pub(super) async fn run(&mut self, schedule: &Schedule<'_>) -> Result<(), OpError> {
-        let width = schedule.under_way.min(schedule.blocks);
-        if self.workspace.lanes.len() < width {
-            self.workspace.lanes.resize_with(width, Lane::default);
+    /// Runs `schedule` to its end. Blocks are staggered evenly, so that one block's data travels
+    /// while another's is reduced: stage `s` of block `b` is due at time `b * stages + s * depth`.
+    /// That depends on nothing local, so all ranks issue their stages in the same order.
+    pub(super) async fn run(&mut self, schedule: &Schedule<'_>) -> Result {
+        let depth = schedule.depth.min(schedule.blocks);
+        if self.workspace.slots.len() < depth {
+            self.workspace.slots.resize_with(depth, PipelineSlot::default);
         }
         let (mut begun, mut stages) = (0, 0);
         loop {
-            let lanes = self.workspace.lanes[..width.min(begun)].iter().enumerate();
-            let due = lanes.filter_map(|(number, lane)| {
-                let (stage, _) = lane.block.steps.get(lane.next)?;
-                Some((lane.index * stages + stage * width, Reverse(lane.index), number))
+            let slots = self.workspace.slots[..depth.min(begun)].iter().enumerate();
+            let due = slots.filter_map(|(number, slot)| {
+                let (stage, _) = slot.block.steps.get(slot.next)?;
+                Some((slot.index * stages + stage * depth, Reverse(slot.index), number))
             });
             match due.min() {
-                Some((time, _, lane)) if begun == schedule.blocks || time < begun * stages => {
-                    self.issue(lane).await?
+                Some((time, _, slot)) if begun == schedule.blocks || time < begun * stages => {
+                    self.issue(slot).await?
                 }
                 _ if begun == schedule.blocks => return self.wait_for(|_| true).await,
                 _ => {
-                    stages = self.begin(schedule, begun, begun % width).await?;
+                    stages = self.begin(schedule, begun, begun % depth).await?;
                     begun += 1;
                 }
             }
         }
     }
 
-    /// Returns how many stages a block has.
+    /// Generates block `index` in the slot `number`. Returns how many stages a block has.
     async fn begin(
         &mut self,
         schedule: &Schedule<'_>,
         index: usize,
         number: usize,
-    ) -> Result<usize, OpError> {
-        // This bounds what is under way, and lets the scratch move.
-        self.wait_for(|transfer| transfer.lane == number).await?;
+    ) -> Result<usize> {
+        // The slot's scratch is about to be reused or freed, so its last block must be done.
+        self.wait_for(|transfer| transfer.slot == number).await?;
         let (raw_size, partial_size) =
             (self.element_size(Area::Raw), self.element_size(Area::Partial));
-        let lane = &mut self.workspace.lanes[number];
-        (lane.index, lane.next) = (index, 0);
-        lane.block.reset(self.rank);
-        (schedule.write)(index, &mut lane.block);
+        let slot = &mut self.workspace.slots[number];
+        (slot.index, slot.next) = (index, 0);
+        slot.block.reset(self.rank);
+        (schedule.generate)(index, &mut slot.block);
         for (scratch, len) in [
-            (&mut lane.raw, lane.block.raw * raw_size),
-            (&mut lane.partial, lane.block.partial * partial_size),
+            (&mut slot.raw, slot.block.raw * raw_size),
+            (&mut slot.partial, slot.block.partial * partial_size),
         ] {
             if scratch.len() < len {
                 *scratch = vec![0; len];
             }
         }
-        Ok(lane.block.stage + 1)
+        Ok(slot.block.stage + 1)
     }
 
-    async fn issue(&mut self, lane: usize) -> Result<(), OpError> {
-        let Lane { block, next, .. } = &mut self.workspace.lanes[lane];
+    async fn issue(&mut self, slot: usize) -> Result {
+        let PipelineSlot { block, next, .. } = &mut self.workspace.slots[slot];
         let (_, step) = block.steps[*next];
         *next += 1;
         match step {
             Step::Send { to: peer, span } | Step::Receive { from: peer, span } => {
                 let is_receive = matches!(step, Step::Receive { .. });
-                let region = self.locate(lane, span, is_receive);
+                let region = self.locate(slot, span, is_receive);
                 self.wait_for(|transfer| transfer.conflicts(region, is_receive)).await?;
-                // SAFETY: `self` borrows the region for longer than the port lives. No transfer
+                // SAFETY: `self` borrows the region for longer than `self.io` lives. No transfer
                 // conflicts with it now, and every later step waits in the same way.
-                let mark = unsafe { self.port.post(peer, is_receive, region) };
-                self.workspace.transfers.push(Transfer { peer, is_receive, mark, region, lane });
+                let request = unsafe { self.io.post(peer, is_receive, region) };
+                self.workspace.transfers.push(Transfer { peer, is_receive, request, region, slot });
             }
             Step::Copy { from, into } => {
-                let (from, into) = (self.locate(lane, from, false), self.locate(lane, into, true));
+                let (from, into) = (self.locate(slot, from, false), self.locate(slot, into, true));
                 assert!(from.len == into.len && !from.overlaps(into));
-                self.wait_for(|transfer| {
-                    transfer.conflicts(from, false) || transfer.conflicts(into, true)
-                })
-                .await?;
+                self.wait_for(|t| t.conflicts(from, false) || t.conflicts(into, true)).await?;
                 // SAFETY: both regions are in bounds, of one length, apart, and free of transfers.
                 unsafe { std::ptr::copy_nonoverlapping(from.ptr, into.ptr, from.len) };
             }
-            Step::Fold { left, right, into, is_final } => {
-                self.fold(lane, left, right, into, is_final).await?
+            Step::Reduce { left, right, into, is_final } => {
+                self.reduce(slot, left, right, into, is_final).await?
             }
             Step::Wait => self.wait_for(|_| true).await?,
         }
@@ -178,35 +179,29 @@ impl<'a, P: Port> Executor<'a, P> {
         Ok(())
     }
 
-    async fn fold(
+    async fn reduce(
         &mut self,
-        lane: usize,
+        slot: usize,
         left: Span,
         right: Option<Span>,
         into: Span,
         is_final: bool,
-    ) -> Result<(), OpError> {
-        let reducer = self.reducer.expect("only reductions fold");
+    ) -> Result {
+        let reducer = self.reducer.expect("only a reduction has reduce steps");
         let spans = [left, right.unwrap_or(left)];
         let (regions, target) =
-            (spans.map(|span| self.locate(lane, span, false)), self.locate(lane, into, true));
-        assert_eq!(
-            target.len,
-            into.len * if is_final { reducer.raw_size() } else { reducer.partial_size() }
-        );
+            (spans.map(|span| self.locate(slot, span, false)), self.locate(slot, into, true));
+        let size = if is_final { reducer.raw_size() } else { reducer.partial_size() };
+        assert_eq!(target.len, into.len * size);
         for (span, region) in spans.iter().zip(regions) {
-            assert!(
-                span.area != Area::Token
-                    && span.len == into.len
-                    && (!region.overlaps(target)
-                        || (region.ptr, region.len) == (target.ptr, target.len))
-            );
+            assert!(span.area != Area::Token && span.len == into.len);
+            assert!(!region.overlaps(target) || region == target);
         }
-        let is_in_the_way = |transfer: &Transfer| {
+        let conflicts = |transfer: &Transfer| {
             transfer.conflicts(target, true)
                 || regions.iter().any(|&region| transfer.conflicts(region, false))
         };
-        self.wait_for(is_in_the_way).await?;
+        self.wait_for(conflicts).await?;
         let operand = |index: usize| Operand {
             ptr: regions[index].ptr,
             partial: spans[index].area == Area::Partial,
@@ -218,16 +213,14 @@ impl<'a, P: Port> Executor<'a, P> {
         Ok(())
     }
 
-    fn wait_for(
-        &mut self,
-        is_awaited: impl Fn(&Transfer) -> bool,
-    ) -> impl Future<Output = Result<(), OpError>> {
-        let (port, transfers) = (&mut self.port, &mut self.workspace.transfers);
+    /// Waits until no transfer for which `is_awaited` holds is left.
+    fn wait_for(&mut self, is_awaited: impl Fn(&Transfer) -> bool) -> impl Future<Output = Result> {
+        let (io, transfers) = (&mut self.io, &mut self.workspace.transfers);
         until(move || {
             while transfers.iter().any(&is_awaited) {
                 let before = transfers.len();
-                if let Err(stop) = port.advance(transfers) {
-                    return Some(Err(stop));
+                if let Err(error) = io.advance(transfers) {
+                    return Some(Err(error));
                 }
                 (transfers.len() < before).then_some(())?;
             }
@@ -243,20 +236,20 @@ impl<'a, P: Port> Executor<'a, P> {
         }
     }
 
-    fn locate(&mut self, lane: usize, span: Span, is_written: bool) -> Region {
+    fn locate(&mut self, slot: usize, span: Span, is_written: bool) -> Region {
         let size = self.element_size(span.area);
-        let Workspace { lanes, tokens, .. } = &mut *self.workspace;
+        let Workspace { slots, tokens, .. } = &mut *self.workspace;
+        // `Vec::as_mut_ptr` makes no reference to the bytes, which transfers may be using.
         let scratch = |bytes: &mut Vec<u8>| Region { ptr: bytes.as_mut_ptr(), len: bytes.len() };
         let area = match span.area {
             Area::Input => Region { ptr: self.input.as_ptr().cast_mut(), len: self.input.len() },
             Area::Output => self.output,
-            Area::Raw => scratch(&mut lanes[lane].raw),
-            Area::Partial => scratch(&mut lanes[lane].partial),
+            Area::Raw => scratch(&mut slots[slot].raw),
+            Area::Partial => scratch(&mut slots[slot].partial),
             Area::Token => scratch(tokens),
         };
-        assert!(
-            (span.start + span.len) * size <= area.len && !(is_written && span.area == Area::Input)
-        );
+        assert!((span.start + span.len) * size <= area.len);
+        assert!(!(is_written && span.area == Area::Input));
         Region { ptr: area.ptr.wrapping_add(span.start * size), len: span.len * size }
     }
 }
@@ -269,6 +262,7 @@ impl Region {
 }
 
 impl Transfer {
+    /// Whether an access to `region` must wait for this transfer: they overlap, and one writes.
     fn conflicts(&self, region: Region, is_written: bool) -> bool {
         (is_written || self.is_receive) && self.region.overlaps(region)
     }

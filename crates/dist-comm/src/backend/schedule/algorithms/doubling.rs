@@ -1,7 +1,8 @@
 //! Recursive doubling, for small reductions: O(log N) rounds and links, in the tree order for any N.
 //!
-//! At distance d, two sibling subtrees swap their values. If the right one is short of ranks, the
-//! left ranks that it cannot serve get its value from each other.
+//! At distance d, two sibling subtrees of d ranks swap their values. If N is no power of two, the
+//! last right subtree has fewer ranks. Each of those sends to at most two ranks on the left, which
+//! then forward the value to the rest of their subtree.
 
 use super::distances;
 use crate::backend::collective::piece;
@@ -14,7 +15,7 @@ pub(crate) fn reduce(
     chunk: usize,
     root: Option<usize>,
 ) -> Schedule<'static> {
-    let write = move |index, block: &mut Block| {
+    let generate = move |index, block: &mut Block| {
         let output = Area::Output.at(piece(0..count, index, chunk));
         let mut value = output;
         for distance in distances(size) {
@@ -22,18 +23,13 @@ pub(crate) fn reduce(
             match operands {
                 Some((left, right)) if 2 * distance < size => value = block.combine(left, right),
                 Some((left, right)) if root.is_none_or(|root| root == block.rank) => {
-                    block.fold(left, Some(right), output, true);
+                    block.reduce(left, Some(right), output, true);
                 }
                 _ => {}
             }
         }
     };
-    Schedule {
-        blocks: count.div_ceil(chunk),
-        under_way: 2,
-        hears_everyone: count > 0,
-        write: Box::new(write),
-    }
+    Schedule::new(count.div_ceil(chunk), count > 0, generate)
 }
 
 /// Returns the left and right subtrees' values, unless this rank's subtree has no sibling.
@@ -46,17 +42,15 @@ fn swap_with_sibling(
     let base = block.rank / (2 * distance) * (2 * distance);
     let middle = base + distance;
     let right_len = size.saturating_sub(middle).min(distance);
-    // Each right rank serves at most two left ones.
+    // How many of the left ranks get the value straight from a right rank.
     let served = distance.min(2 * right_len);
     let index = (block.rank - base) % distance;
 
     let operands = if right_len == 0 {
         None
     } else if block.rank >= middle {
-        let left = block.receive_fold(base + index, distance, value.len);
-        (index..served)
-            .step_by(right_len)
-            .for_each(|left_index| block.send(base + left_index, value));
+        let left = block.receive_subtree(base + index, distance, value.len);
+        (index..served).step_by(right_len).for_each(|to| block.send(base + to, value));
         Some((left, value))
     } else {
         let right = block.scratch(right_len, value.len);
@@ -69,8 +63,9 @@ fn swap_with_sibling(
         Some((value, right))
     };
 
-    // The relay is the one place where a step depends on a transfer of its own stage. It is a tree,
-    // so it cannot deadlock. It has a stage to itself only in a world that needs one.
+    // Forwarding is the one place where a step depends on a transfer of its own stage. It follows a
+    // binomial tree, which has no cycle, so it cannot deadlock. If N is a power of two nothing is
+    // forwarded, and it needs no stage.
     if !size.is_power_of_two() {
         block.next_stage();
     }
@@ -78,10 +73,9 @@ fn swap_with_sibling(
         if index >= served {
             block.receive(block.rank - (served << (index / served).ilog2()), right);
         }
-        let reaches = std::iter::successors(Some(served), |reach| Some(reach * 2));
-        let reaches =
-            reaches.take_while(|reach| index + reach < distance).filter(|&reach| index < reach);
-        reaches.for_each(|reach| block.send(block.rank + reach, right));
+        let steps = std::iter::successors(Some(served), |step| Some(step * 2));
+        let steps = steps.take_while(|step| index + step < distance).filter(|&step| index < step);
+        steps.for_each(|step| block.send(block.rank + step, right));
     }
     block.next_stage();
     operands

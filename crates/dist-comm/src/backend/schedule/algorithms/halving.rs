@@ -1,12 +1,13 @@
-//! Recursive halving and doubling, for large all-reduces on a power of two ranks: the fewest bytes
-//! over log N links. Going by distances 1, 2, 4, ... gives the tree order.
+//! Recursive halving and then doubling (Rabenseifner's algorithm), for large all-reduces when N is
+//! a power of two. It sends the fewest bytes possible, over log N links. Halving by distances 1, 2,
+//! 4, ..., rather than the usual reverse, gives the tree order.
 
 use crate::backend::collective::{piece, share};
 use crate::backend::schedule::step::{Area, Block, Schedule};
 
 /// Partial results live in the user's buffer, so they must be no wider than its elements.
 pub(crate) fn all_reduce(size: usize, count: usize, block_len: usize) -> Schedule<'static> {
-    let write = move |index, block: &mut Block| {
+    let generate = move |index, block: &mut Block| {
         let mut kept = piece(0..count, index, block_len);
         let mut levels = Vec::new();
         for level in 0..size.ilog2() {
@@ -14,11 +15,11 @@ pub(crate) fn all_reduce(size: usize, count: usize, block_len: usize) -> Schedul
             let given = Area::Output.at(share(kept.clone(), 1 - side, 2, 1));
             kept = share(kept, side, 2, 1);
             let own = Area::Output.at(kept.clone());
-            let theirs = block.receive_fold(partner, 1, own.len);
+            let theirs = block.receive_subtree(partner, 1, own.len);
             block.send(partner, given);
             block.next_stage();
             let (left, right) = if side == 0 { (own, theirs) } else { (theirs, own) };
-            block.fold(left, Some(right), own, level + 1 == size.ilog2());
+            block.reduce(left, Some(right), own, level + 1 == size.ilog2());
             levels.push((partner, own, given));
         }
         for (partner, own, given) in levels.into_iter().rev() {
@@ -27,11 +28,5 @@ pub(crate) fn all_reduce(size: usize, count: usize, block_len: usize) -> Schedul
             block.next_stage();
         }
     };
-    let hears_everyone = count.min(block_len) >= size;
-    Schedule {
-        blocks: count.div_ceil(block_len),
-        under_way: 2,
-        hears_everyone,
-        write: Box::new(write),
-    }
+    Schedule::new(count.div_ceil(block_len), count.min(block_len) >= size, generate)
 }

@@ -1,9 +1,10 @@
-//! Pure generators of schedules. They see ranks and element counts, never memory or links.
+//! The algorithms, as pure functions that generate schedules. They see ranks and element counts,
+//! and never memory or links. N is the number of ranks.
 
+pub(super) mod chain;
 pub(super) mod doubling;
 pub(super) mod halving;
 pub(super) mod movement;
-pub(super) mod relay;
 pub(super) mod ring;
 pub(super) mod scan;
 pub(super) mod striped;

@@ -7,35 +7,35 @@ use crate::backend::schedule::step::{Area, Block, Schedule};
 use crate::backend::schedule::topology::Topology;
 
 /// How many peers an exchange talks to at once.
-const PEERS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_PEERS: usize = 16;
 
-/// The dissemination barrier, which also spreads `len` bytes from `root`: its messages include a
-/// binomial tree, so those carry the data in place of a token.
+/// The dissemination barrier, which can also broadcast `len` bytes from `root`. Some of its
+/// messages form a binomial tree from the root, and those carry the data in place of a token.
 pub(crate) fn disseminate(size: usize, len: usize, root: usize) -> Schedule<'static> {
-    let write = move |_, block: &mut Block| {
+    let generate = move |_, block: &mut Block| {
         let (rank, data) = (block.rank, Area::Output.at(0..len));
-        let place = (rank + size - root) % size;
+        let position = (rank + size - root) % size;
         for distance in distances(size) {
-            let gets_data = len > 0 && (distance..2 * distance).contains(&place);
-            let gives_data = len > 0 && place < distance && place + distance < size;
-            block.receive(
-                (rank + size - distance) % size,
-                if gets_data { data } else { Area::Token.at(0..1) },
-            );
-            block.send(
-                (rank + distance) % size,
-                if gives_data { data } else { Area::Token.at(1..2) },
-            );
+            let gets_data = len > 0 && (distance..2 * distance).contains(&position);
+            let gives_data = len > 0 && position < distance && position + distance < size;
+            let (from, to) = ((rank + size - distance) % size, (rank + distance) % size);
+            block.receive(from, if gets_data { data } else { Area::Token.at(0..1) });
+            block.send(to, if gives_data { data } else { Area::Token.at(1..2) });
             block.next_stage();
             block.wait();
         }
     };
-    Schedule { blocks: 1, under_way: 1, hears_everyone: true, write: Box::new(write) }
+    Schedule::new(1, true, generate)
 }
 
-/// A large broadcast, piped along the ring so that each rank sends it once.
-pub(crate) fn chain(topology: &Topology, len: usize, chunk: usize, root: usize) -> Schedule<'_> {
-    let write = move |index, block: &mut Block| {
+/// A large broadcast, pipelined along the ring so that each rank sends the data once.
+pub(crate) fn broadcast(
+    topology: &Topology,
+    len: usize,
+    chunk: usize,
+    root: usize,
+) -> Schedule<'_> {
+    let generate = move |index, block: &mut Block| {
         let (rank, data) = (block.rank, Area::Output.at(piece(0..len, index, chunk)));
         if rank != root {
             block.receive(topology.along_ring(rank, topology.size() - 1), data);
@@ -45,15 +45,10 @@ pub(crate) fn chain(topology: &Topology, len: usize, chunk: usize, root: usize) 
             block.send(topology.along_ring(rank, 1), data);
         }
     };
-    Schedule {
-        blocks: len.div_ceil(chunk),
-        under_way: 4,
-        hears_everyone: false,
-        write: Box::new(write),
-    }
+    Schedule { depth: 4, ..Schedule::new(len.div_ceil(chunk), false, generate) }
 }
 
-/// An all-gather in log N rounds, in which each rank doubles the run of parts that it has.
+/// Bruck's all-gather, in log N rounds. In each, a rank doubles the run of parts that it has.
 pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
     // The parts of `ranks` ranks from `first` on, which wrap around into a second span.
     let spans = move |first: usize, ranks: usize| {
@@ -61,7 +56,7 @@ pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
         let tail = parts.of(first).start..parts.of(first + ranks - wrapped - 1).end;
         [tail, 0..parts.of(wrapped).start].map(|range| Area::Output.at(range))
     };
-    let write = move |_, block: &mut Block| {
+    let generate = move |_, block: &mut Block| {
         let rank = block.rank;
         let (input, own) =
             (Area::Input.at(0..parts.of(rank).len()), Area::Output.at(parts.of(rank)));
@@ -82,12 +77,7 @@ pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
             block.copy(input, own);
         }
     };
-    Schedule {
-        blocks: 1,
-        under_way: 1,
-        hears_everyone: parts.are_all_filled(size),
-        write: Box::new(write),
-    }
+    Schedule::new(1, parts.are_all_filled(size), generate)
 }
 
 /// An all-gather along the ring, in which each part enters each host once.
@@ -97,7 +87,7 @@ pub(crate) fn all_gather_ring<'a>(
     chunk: usize,
 ) -> Schedule<'a> {
     let size = topology.size();
-    let write = move |index, block: &mut Block| {
+    let generate = move |index, block: &mut Block| {
         let rank = block.rank;
         let behind = |steps: usize| topology.along_ring(rank, size - steps);
         let part = |steps: usize| Area::Output.at(parts.piece(behind(steps), index, chunk));
@@ -108,13 +98,12 @@ pub(crate) fn all_gather_ring<'a>(
             block.next_stage();
         }
     };
-    let (blocks, hears_everyone) = (parts.longest().div_ceil(chunk), parts.are_all_filled(size));
-    Schedule { blocks, under_way: 2, hears_everyone, write: Box::new(write) }
+    Schedule::new(parts.longest().div_ceil(chunk), parts.are_all_filled(size), generate)
 }
 
-/// Every part goes straight to its receiver.
+/// An all-to-all in which every part goes straight to its receiver, one block for each peer.
 pub(crate) fn exchange<'a>(size: usize, sends: &'a Parts, receives: &'a Parts) -> Schedule<'a> {
-    let write = move |index: usize, block: &mut Block| {
+    let generate = move |index: usize, block: &mut Block| {
         // A rank's own part comes last, to be copied while the others travel.
         let (to, from) = ((block.rank + index + 1) % size, (block.rank + size - index - 1) % size);
         let (outgoing, incoming) =
@@ -126,7 +115,8 @@ pub(crate) fn exchange<'a>(size: usize, sends: &'a Parts, receives: &'a Parts) -
             block.send(to, outgoing);
         }
     };
-    // Only even parts tell a rank that the other ranks' parts are filled too.
-    let hears_everyone = matches!((sends, receives), (Parts::Even(1..), Parts::Even(1..)));
-    Schedule { blocks: size, under_way: PEERS_AT_ONCE, hears_everyone, write: Box::new(write) }
+    // The exchange synchronizes only if no part of any rank is empty. All ranks must decide that
+    // alike, and they can only if the parts are even.
+    let is_synchronizing = matches!((sends, receives), (Parts::Even(1..), Parts::Even(1..)));
+    Schedule { depth: MAX_CONCURRENT_PEERS, ..Schedule::new(size, is_synchronizing, generate) }
 }

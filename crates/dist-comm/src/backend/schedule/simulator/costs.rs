@@ -32,12 +32,12 @@ fn traffic(hosts: &[u64], len: usize, order: Order) -> Traffic {
     let topology = Topology::new(hosts);
     let choose = Chooser::new(&topology);
     let schedule = choose.reduce(len, Reduction::of(&sum(hosts.len(), order)), None);
-    let agreement = (!schedule.hears_everyone).then(|| choose.agreement());
+    let barrier = (!schedule.is_synchronizing).then(|| choose.barrier());
     let (mut traffic, mut block) = (Traffic::default(), Block::default());
     for rank in 0..hosts.len() {
         block.reset(rank);
-        for schedule in agreement.iter().chain([&schedule]) {
-            (0..schedule.blocks).for_each(|index| (schedule.write)(index, &mut block));
+        for schedule in barrier.iter().chain([&schedule]) {
+            (0..schedule.blocks).for_each(|index| (schedule.generate)(index, &mut block));
         }
         let (mut sent, mut peers) = (0, HashSet::new());
         for (_, step) in &block.steps {
@@ -102,7 +102,7 @@ fn large_all_reduces_send_close_to_the_least_possible() {
 }
 
 #[test]
-fn hosts_fold_what_the_order_allows_before_sending() {
+fn hosts_reduce_what_the_order_allows_before_sending() {
     let len = 4 << 20;
     for (hosts, in_tree_order) in [([0, 0, 1, 1], 2.0), ([0, 0, 0, 1], 2.5), ([0, 1, 0, 1], 3.0)] {
         let crossings = |order| traffic(&hosts, len, order).between_hosts as f64 / len as f64;

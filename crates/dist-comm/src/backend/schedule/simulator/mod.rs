@@ -4,8 +4,6 @@
 //! So a schedule that needs buffering deadlocks here, and one that touches memory in flight goes wrong.
 
 mod costs;
-#[cfg(feature = "nccl")]
-mod device;
 mod properties;
 
 use std::cell::RefCell;
@@ -14,57 +12,60 @@ use std::pin::Pin;
 use std::task::Poll;
 
 use super::choose::Chooser;
-use super::executor::{Port, Region, Transfer, Workspace};
+use super::executor::{PeerIo, Region, Transfer, Workspace};
 use crate::backend::{Collective, OpError};
 use crate::progress::poll_once;
 
-/// How a run went.
+/// The result of a simulation.
 #[derive(Default)]
-struct Run {
+struct Outcome {
     /// The longest chain of messages in which each was sent after the last had arrived.
     rounds: usize,
     /// How many ranks returned.
     finished: usize,
 }
 
-/// A transfer's mark, its memory, and its poster's round.
+/// A transfer's request number, its memory, and the round that its rank was in when it was posted.
 type Posted = (u64, Region, usize);
 
 #[derive(Default)]
 struct Network {
     /// The unmatched sends and receives of each ordered pair.
     queues: HashMap<(usize, usize), [VecDeque<Posted>; 2]>,
-    /// Pairs, once for each transfer whose two ends are posted.
+    /// A sender and a receiver, once for each transfer that has both its ends posted.
     matched: Vec<(usize, usize)>,
-    /// The round that a finished transfer brings its poster to.
-    over: HashMap<u64, usize>,
-    marks: u64,
+    /// For each completed request, the round that its rank has reached by it.
+    completed: HashMap<u64, usize>,
+    requests: u64,
 }
 
-struct SimulatedPort<'a> {
+struct SimulatedIo<'a> {
     network: &'a RefCell<Network>,
     rank: usize,
     round: usize,
 }
 
-impl Port for SimulatedPort<'_> {
+impl PeerIo for SimulatedIo<'_> {
     unsafe fn post(&mut self, peer: usize, is_receive: bool, region: Region) -> u64 {
         assert!(peer != self.rank && region.len > 0);
         let network = &mut *self.network.borrow_mut();
         let pair = if is_receive { (peer, self.rank) } else { (self.rank, peer) };
         let queues = network.queues.entry(pair).or_default();
-        network.marks += 1;
-        queues[usize::from(is_receive)].push_back((network.marks, region, self.round));
+        network.requests += 1;
+        queues[usize::from(is_receive)].push_back((network.requests, region, self.round));
         if queues[usize::from(is_receive)].len() <= queues[usize::from(!is_receive)].len() {
             network.matched.push(pair);
         }
-        network.marks
+        network.requests
     }
 
     fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result<(), OpError> {
-        let over = &mut self.network.borrow_mut().over;
+        let completed = &mut self.network.borrow_mut().completed;
         transfers.retain(|transfer| {
-            over.remove(&transfer.mark).map(|round| self.round = self.round.max(round)).is_none()
+            completed
+                .remove(&transfer.request)
+                .map(|round| self.round = self.round.max(round))
+                .is_none()
         });
         Ok(())
     }
@@ -83,9 +84,10 @@ impl Network {
             "the two ends of a transfer from rank {} to rank {} differ",
             pair.0, pair.1
         );
-        // SAFETY: both executors keep their regions until they see these marks, and are suspended now.
+        // SAFETY: both executors keep their regions valid until they see these requests complete,
+        // and both are suspended now.
         unsafe { std::ptr::copy_nonoverlapping(from.ptr, into.ptr, from.len) };
-        self.over.extend([(send, 0), (receive, round + 1)]);
+        self.completed.extend([(send, 0), (receive, round + 1)]);
     }
 }
 
@@ -96,31 +98,28 @@ fn simulate(
     work: &mut [Collective<'_>],
     seed: Option<u64>,
     absent: Option<usize>,
-) -> Run {
+) -> Outcome {
     let network = RefCell::new(Network::default());
     let start = |(rank, work)| {
-        let port = SimulatedPort { network: &network, rank, round: 0 };
+        let io = SimulatedIo { network: &network, rank, round: 0 };
         let program = async move {
-            super::execute(port, rank, choose, &mut Workspace::default(), work)
-                .await
-                .ok()
-                .unwrap()
-                .round
+            let workspace = &mut Workspace::default();
+            super::execute(io, rank, choose, workspace, work).await.ok().unwrap().round
         };
         (absent != Some(rank)).then(|| Box::pin(program) as Program<'_>)
     };
     drive(&network, work.iter_mut().enumerate().map(start).collect(), seed)
 }
 
-/// One rank's part. It ends with its cost, of which a run keeps the greatest as its `rounds`.
+/// One rank's execution, which returns the last round that it reached.
 type Program<'a> = Pin<Box<dyn Future<Output = usize> + 'a>>;
 
 fn drive(
     network: &RefCell<Network>,
     mut ranks: Vec<Option<Program<'_>>>,
     seed: Option<u64>,
-) -> Run {
-    let (mut run, mut random) = (Run::default(), seed.unwrap_or(0));
+) -> Outcome {
+    let (mut outcome, mut random) = (Outcome::default(), seed.unwrap_or(0));
     let mut awake: BTreeSet<_> = (0..ranks.len()).collect();
     while !awake.is_empty() {
         for rank in std::mem::take(&mut awake) {
@@ -128,7 +127,8 @@ fn drive(
                 ranks[rank].as_mut().map(|program| poll_once(program.as_mut()))
             {
                 ranks[rank] = None;
-                (run.finished, run.rounds) = (run.finished + 1, run.rounds.max(round));
+                (outcome.finished, outcome.rounds) =
+                    (outcome.finished + 1, outcome.rounds.max(round));
             }
         }
         let network = &mut *network.borrow_mut();
@@ -141,10 +141,10 @@ fn drive(
             awake.extend([pair.0, pair.1]);
         }
     }
-    run
+    outcome
 }
 
-/// Neither commutative nor associative, so a fold of these shows the exact shape of its tree.
+/// An operator that is neither commutative nor associative, so its result shows a tree's shape.
 fn mix(left: u64, right: u64) -> u64 {
     let mixed = (left.rotate_left(23) ^ right)
         .wrapping_add(0x9e37_79b9_7f4a_7c15)

@@ -1,4 +1,5 @@
-//! Every schedule against a plain model, for random sizes, layouts, lengths and delays.
+//! Checks every schedule against a simple model, for random sizes, host layouts, lengths and
+//! delays.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
@@ -43,14 +44,14 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
-pub(super) fn tree<T: Copy>(mut level: Vec<T>, op: impl Fn(T, T) -> T) -> T {
+fn tree<T: Copy>(mut level: Vec<T>, op: impl Fn(T, T) -> T) -> T {
     while level.len() > 1 {
         level = level.chunks(2).map(|pair| pair.iter().copied().reduce(&op).unwrap()).collect();
     }
     level[0]
 }
 
-fn shape() -> Reducer<'static> {
+fn mix_reducer() -> Reducer<'static> {
     Reducer::User(UserOp::new(&mix))
 }
 
@@ -76,7 +77,7 @@ impl Case {
     }
 
     /// The tree over the inputs of the first `ranks` ranks.
-    fn fold(&self, ranks: usize, len: usize) -> Vec<u64> {
+    fn expected(&self, ranks: usize, len: usize) -> Vec<u64> {
         (0..len)
             .map(|index| tree((0..ranks).map(|rank| mix(rank as u64, index as u64)).collect(), mix))
             .collect()
@@ -122,10 +123,10 @@ impl Case {
     fn check_reduce(&self, root: Option<usize>) {
         let outputs = self.run(self.inputs(self.count), |_, data| Collective::Reduce {
             data: cast_slice_mut(data),
-            reducer: shape(),
+            reducer: mix_reducer(),
             root,
         });
-        let expected = self.fold(self.size(), self.count);
+        let expected = self.expected(self.size(), self.count);
         for (rank, output) in outputs.into_iter().enumerate() {
             if root.is_none_or(|root| root == rank) {
                 assert_eq!(output, expected, "rank {rank}");
@@ -138,11 +139,14 @@ impl Case {
     fn check_scan(&self, is_inclusive: bool) {
         let outputs = self.run(self.inputs(self.count), |_, data| Collective::Scan {
             data: cast_slice_mut(data),
-            reducer: shape(),
+            reducer: mix_reducer(),
             is_inclusive,
         });
         for (rank, output) in outputs.into_iter().enumerate() {
-            assert_eq!(output, self.fold((rank + usize::from(is_inclusive)).max(1), self.count));
+            assert_eq!(
+                output,
+                self.expected((rank + usize::from(is_inclusive)).max(1), self.count)
+            );
         }
     }
 
@@ -201,7 +205,8 @@ proptest! {
         case.run(vec![(); case.size()], |_, ()| Collective::Barrier);
     }
 
-    /// These take the ring, and fold whole hosts.
+    /// Integer sums may go in any order, so they reach the ring, and reduce each host's ranks
+    /// together.
     #[test]
     fn integer_sums_count_every_rank_once(case in cases(), is_rooted: bool) {
         let root = is_rooted.then(|| case.some_rank(1));
@@ -212,7 +217,7 @@ proptest! {
         prop_assert!(outputs[root.map_or(0..case.size(), |root| root..root + 1)].iter().all(|output| *output == sums));
     }
 
-    /// Partial results are wider than the operands, and only the last fold may scale and round.
+    /// Partial results are wider than the operands, and only the last step may scale and round.
     #[test]
     fn half_means_are_rounded_once(case in cases()) {
         let reducer = Reducer::BuiltIn(Kernel::new(Dtype::Bf16, Op::Mean, case.size()).unwrap(), Order::Tree);
@@ -233,9 +238,9 @@ proptest! {
             input: cast_slice(input),
             output: cast_slice_mut(output),
             parts: parts(counts()),
-            reducer: shape(),
+            reducer: mix_reducer(),
         });
-        prop_assert!(outputs.into_iter().flat_map(|(_, output)| output).eq(case.fold(case.size(), total)));
+        prop_assert!(outputs.into_iter().flat_map(|(_, output)| output).eq(case.expected(case.size(), total)));
     }
 
     #[test]
@@ -285,7 +290,8 @@ proptest! {
     }
 }
 
-/// Recursive doubling with its relays, halving, stripes in two levels, and hosts of many ranks.
+/// These shapes reach recursive doubling with forwarding, halving, stripes in two levels, and hosts
+/// of many ranks.
 #[test]
 fn very_large_worlds_reduce_and_broadcast() {
     let shapes = [(1000, 1, 1), (1000, 1, 100), (1000, 8, 30), (4096, 1, 1), (4096, 1, 100)];
