@@ -44,7 +44,7 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    /// In the order of their codes.
+    /// Every type, in the order of the variants' numbers.
     pub(super) const ALL: [Dtype; 15] = {
         use Dtype::*;
         [U8, I8, U16, I16, U32, I32, U64, I64, F16, Bf16, F32, F64, Bool, ComplexF32, ComplexF64]

@@ -1,7 +1,9 @@
-//! How lanes in memory become values to combine, and back.
+//! Formats: how elements in memory are loaded as values to combine, and stored back. A *lane* is
+//! one stored element of a vector.
 //!
-//! Each conversion works on a whole block, with plain loops and no closures:
-//! it must inline into a level's function to be compiled with its features.
+//! Each conversion works on a whole block of lanes, with plain loops and no closures. It gets a
+//! [`Level`]'s target features only if it is inlined into that level's function, and a closure
+//! might not be.
 
 use std::hint::select_unpredictable;
 use std::marker::PhantomData;
@@ -36,10 +38,10 @@ macro_rules! map {
     }};
 }
 
-/// Values as they are.
-pub(super) struct Plain<T>(PhantomData<T>);
+/// Values that are combined in the type that they are stored in.
+pub(super) struct Native<T>(PhantomData<T>);
 
-impl<T: bytemuck::Pod> Format for Plain<T> {
+impl<T: bytemuck::Pod> Format for Native<T> {
     type Stored = T;
     type Value = T;
 
@@ -54,7 +56,7 @@ impl<T: bytemuck::Pod> Format for Plain<T> {
     }
 }
 
-/// `F`, after a mean's multiplication.
+/// The format `F`, with each value multiplied by a mean's factor before it is stored.
 pub(super) struct Scaled<F>(PhantomData<F>);
 
 impl<F: Format<Value: Scale>> Format for Scaled<F> {
@@ -72,10 +74,10 @@ impl<F: Format<Value: Scale>> Format for Scaled<F> {
     }
 }
 
-/// Bytes as truth values: 0 or 1.
-pub(super) struct Truth;
+/// Bytes as booleans: any nonzero byte loads as 1.
+pub(super) struct Bool;
 
-impl Format for Truth {
+impl Format for Bool {
     type Stored = u8;
     type Value = u8;
 
@@ -126,8 +128,8 @@ impl Format for Bf16 {
     }
 }
 
-/// Two neighbouring `bf16` in one 32-bit lane, which widen and narrow with no
-/// shuffle. It may only store values computed from what it loaded.
+/// Two neighbouring `bf16` in one 32-bit lane, which can be widened and narrowed with no shuffle.
+/// `store` is correct only for values computed from what `load` gave.
 pub(super) struct Bf16Pair;
 
 impl Format for Bf16Pair {
@@ -141,8 +143,9 @@ impl Format for Bf16Pair {
 
     #[inline(always)]
     fn store<L: Level, const N: usize>(_: L, values: [[f32; 2]; N], _: f64) -> [u32; N] {
-        // On these targets a NaN's payload is zero or an operand's, so its
-        // lower half is zero and rounding cannot carry out of it.
+        // On these targets, arithmetic gives a NaN either an empty payload or an operand's. The
+        // operands came from `bf16`, so the NaN's lower half is zero, and rounding cannot carry out
+        // of it and turn it into another value.
         if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
             map!(values, 0, |pair| round(pair[0]) >> 16 | round(pair[1]) & UPPER)
         } else {
@@ -160,7 +163,8 @@ fn round(value: f32) -> u32 {
     bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
 
-/// [`round`] that keeps every NaN a NaN. An `if` would stay a branch, and scalar.
+/// Like [`round`], but keeps every NaN a NaN. An `if` here would keep the loop from being
+/// vectorised.
 #[inline(always)]
 fn round_any(value: f32) -> u32 {
     select_unpredictable(value.is_nan(), value.to_bits() | 0x0040_0000, round(value))

@@ -1,17 +1,18 @@
-//! Folds any number of arrays by the pairwise tree.
+//! Reduces any number of arrays, element by element, in the order of the pairwise tree.
 //!
-//! Up to two operands (four, for float sums) take one fused pass. More go
-//! through tiles on the stack that stay in the first-level cache, so each
-//! operand is still read once and the target written once. Never allocates.
+//! Up to two operands (four, for float sums) take a single pass. More are reduced a *tile* at a
+//! time: a tile is a short buffer on the stack for one subtree's partial results. Tiles stay in the
+//! first-level cache, so each operand is still read from memory once, and the target written once.
+//! Never allocates.
 
 use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::level::Supported;
-use super::table::{Compiled, Table};
+use super::table::{PassFn, Table};
 use super::{Dtype, Op};
 
-/// One reduction, bound to this machine's best vector level.
+/// One operator on one element type, compiled for this machine's best instruction set.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
     table: &'static Table,
@@ -21,32 +22,32 @@ pub(crate) struct Kernel {
     partial_size: u8,
 }
 
-/// An array to fold.
+/// An input array.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand {
     pub ptr: *const u8,
-    /// It holds partial results, not a user's elements.
+    /// Whether it holds partial results rather than raw elements.
     pub partial: bool,
 }
 
-/// Where a fold goes.
+/// The output array.
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
     pub ptr: *mut u8,
     /// Null, or a second place that gets the same bytes in the same pass.
     pub copy: *mut u8,
-    /// It gets partial results: not yet scaled or rounded.
+    /// Whether it gets partial results, which are not yet scaled or rounded.
     pub partial: bool,
 }
 
 const CACHE_LINE: usize = 64;
 
-/// The tiles of one fold. Half of the smallest usual first-level cache.
+/// The memory for one reduction's tiles: half of the smallest common first-level cache.
 #[repr(align(64))]
-struct Scratch(#[expect(dead_code, reason = "reached through pointers")] [u8; 16 << 10]);
+struct Tiles(#[expect(dead_code, reason = "reached through pointers")] [u8; 16 << 10]);
 
 impl Kernel {
-    /// `None` if the pair makes no sense. `ranks` is a mean's divisor.
+    /// Returns `None` if `op` is not defined for `dtype`. A mean divides by `ranks`.
     #[inline]
     pub(crate) fn new(dtype: Dtype, op: Op, ranks: usize) -> Option<Kernel> {
         Kernel::at_level(Supported::best(), dtype, op, ranks)
@@ -78,8 +79,8 @@ impl Kernel {
         self.table.order_free
     }
 
-    /// Folds `operands` arrays of `count` elements by the pairwise tree, the
-    /// lower index on the left. Raw and partial operands may be mixed.
+    /// Reduces `operands` arrays of `count` elements by the pairwise tree, with the lower index on
+    /// the left. Raw and partial operands may be mixed.
     ///
     /// # Safety
     /// There is at least one operand, and `operand` gives the same answer for an
@@ -87,7 +88,7 @@ impl Kernel {
     /// elements of its width, at any alignment. `target.ptr` and `target.copy` may
     /// each equal an operand of the same width, and overlap nothing otherwise.
     #[inline]
-    pub(crate) unsafe fn fold(
+    pub(crate) unsafe fn reduce(
         &self,
         count: usize,
         operands: usize,
@@ -97,41 +98,41 @@ impl Kernel {
         if operands == 2 {
             let (left, right) = (operand(0), operand(1));
             if self.is_wide(left) == self.is_wide(right) {
-                // SAFETY: both have one width, and the caller vouched for the rest.
-                return unsafe { self.fold_two(count, left, right, target) };
+                // SAFETY: both have one width, and the caller guarantees the rest.
+                return unsafe { self.reduce_two(count, left, right, target) };
             }
         }
         // SAFETY: the caller's promise, unchanged.
-        unsafe { self.fold_any(count, operands, &operand, target) }
+        unsafe { self.reduce_any(count, operands, &operand, target) }
     }
 
     /// # Safety
-    /// As [`Kernel::fold`], with operands of one width.
+    /// As [`Kernel::reduce`], with operands of one width.
     #[inline]
-    unsafe fn fold_two(&self, count: usize, left: Operand, right: Operand, target: Target) {
+    unsafe fn reduce_two(&self, count: usize, left: Operand, right: Operand, target: Target) {
         let passes = self.table.two[usize::from(left.partial)];
         // SAFETY: these passes take two inputs of `left`'s width.
         unsafe { self.run(passes, &[left.ptr, right.ptr], count, left.partial, target) }
     }
 
     /// # Safety
-    /// As [`Kernel::fold`].
-    unsafe fn fold_any(&self, count: usize, operands: usize, operand: Operands, target: Target) {
-        assert!(operands > 0, "a fold needs an operand");
+    /// As [`Kernel::reduce`].
+    unsafe fn reduce_any(&self, count: usize, operands: usize, operand: Operands, target: Target) {
+        assert!(operands > 0, "a reduction needs an operand");
         // SAFETY: the caller's promise, unchanged.
         unsafe {
-            if !self.fold_fused(count, 0, operands, operand, target) {
-                self.fold_tiled(count, operands, operand, target);
+            if !self.reduce_fused(count, 0, operands, operand, target) {
+                self.reduce_tiled(count, operands, operand, target);
             }
         }
     }
 
-    /// Folds operands `first..first + len` if one pass can, and says whether it did.
+    /// Reduces operands `first..first + len` if a single pass can, and returns whether it did.
     ///
     /// # Safety
-    /// As [`Kernel::fold`].
+    /// As [`Kernel::reduce`].
     #[inline]
-    unsafe fn fold_fused(
+    unsafe fn reduce_fused(
         &self,
         count: usize,
         first: usize,
@@ -165,13 +166,20 @@ impl Kernel {
     }
 
     /// # Safety
-    /// As [`Kernel::fold`], with two or more operands.
+    /// As [`Kernel::reduce`], with two or more operands.
     #[inline(never)]
-    unsafe fn fold_tiled(&self, count: usize, operands: usize, operand: Operands, target: Target) {
-        let mut scratch = MaybeUninit::<Scratch>::uninit();
-        // Each step to the right holds one more tile, and at least halves the operands.
+    unsafe fn reduce_tiled(
+        &self,
+        count: usize,
+        operands: usize,
+        operand: Operands,
+        target: Target,
+    ) {
+        let mut scratch = MaybeUninit::<Tiles>::uninit();
+        // Descending into a right subtree keeps one more tile in use, for the left one's result,
+        // and at least halves the number of operands.
         let tiles = operands.ilog2() as usize + 1;
-        let tile_bytes = size_of::<Scratch>() / tiles / CACHE_LINE * CACHE_LINE;
+        let tile_bytes = size_of::<Tiles>() / tiles / CACHE_LINE * CACHE_LINE;
         let tile_len = tile_bytes / self.partial_size();
         let mut at = 0;
         while at < count {
@@ -184,20 +192,20 @@ impl Kernel {
                 if target.copy.is_null() { target.copy } else { target.copy.wrapping_add(offset) };
             let target = Target { ptr: target.ptr.wrapping_add(offset), copy, ..target };
             let count = tile_len.min(count - at);
-            let walk = Walk { kernel: self, operand: &shifted, count, tile_bytes };
+            let tree = TileTree { kernel: self, operand: &shifted, count, tile_bytes };
             // SAFETY: the shifted pointers have `count` elements left, and the scratch
             // has `tiles` tiles of at least that many partial results.
-            unsafe { walk.join(0, operands, scratch.as_mut_ptr().cast(), target) };
+            unsafe { tree.join(0, operands, scratch.as_mut_ptr().cast(), target) };
             at += count;
         }
     }
 
     /// # Safety
-    /// `passes` take these inputs, whose width `partial` gives; else as [`Kernel::fold`].
+    /// `passes` take these inputs, whose width `partial` gives; else as [`Kernel::reduce`].
     #[inline]
     unsafe fn run(
         &self,
-        passes: [Compiled; 2],
+        passes: [PassFn; 2],
         inputs: &[*const u8],
         count: usize,
         partial: bool,
@@ -205,7 +213,7 @@ impl Kernel {
     ) {
         let pass = passes[usize::from(target.partial)];
         let bytes = count * self.width(partial);
-        // SAFETY: the table came from a supported level; the caller vouched for the rest.
+        // SAFETY: the table came from a supported level, and the caller guarantees the rest.
         unsafe { pass(inputs.as_ptr(), target.ptr, target.copy, bytes, self.scale) }
     }
 
@@ -214,7 +222,7 @@ impl Kernel {
         if partial { self.partial_size() } else { self.raw_size() }
     }
 
-    /// Whether its elements are wider than a user's.
+    /// Whether `operand`'s elements are wider than raw ones.
     #[inline]
     fn is_wide(&self, operand: Operand) -> bool {
         self.table.widens & operand.partial
@@ -223,20 +231,21 @@ impl Kernel {
 
 type Operands<'a> = &'a dyn Fn(usize) -> Operand;
 
-/// The tree over one tile's worth of every operand.
+/// Evaluates the pairwise tree over one tile's length of every operand.
 ///
 /// Its methods are safe to call when the operands and the target are as
-/// [`Kernel::fold`] asks, and `tiles` starts `1 + log2(len)` free tiles. The
+/// [`Kernel::reduce`] asks, and `tiles` starts `1 + log2(len)` free tiles. The
 /// target may be the first of those.
-struct Walk<'a> {
+struct TileTree<'a> {
     kernel: &'a Kernel,
     operand: Operands<'a>,
     count: usize,
     tile_bytes: usize,
 }
 
-impl Walk<'_> {
-    /// Folds two or more operands from `first` into `target`, as two subtrees.
+impl TileTree<'_> {
+    /// Reduces `len` operands from `first` on, two or more, into `target` by way of their two
+    /// subtrees.
     unsafe fn join(&self, first: usize, len: usize, tiles: *mut u8, target: Target) {
         let left_len = super::left_subtree(len);
         let next_tiles = tiles.wrapping_add(self.tile_bytes);
@@ -250,11 +259,11 @@ impl Walk<'_> {
                 (true, false) => right = self.widen(right, next_tiles),
                 _ => {}
             }
-            self.kernel.fold_two(self.count, left, right, target);
+            self.kernel.reduce_two(self.count, left, right, target);
         }
     }
 
-    /// A lone operand where it lies, or the fold of several in the first tile.
+    /// The value of a subtree: a single operand where it lies, or else a result in the first tile.
     unsafe fn subtree(&self, first: usize, len: usize, tiles: *mut u8) -> Operand {
         if len == 1 {
             return (self.operand)(first);
@@ -262,14 +271,14 @@ impl Walk<'_> {
         let target = Target { ptr: tiles, copy: ptr::null_mut(), partial: true };
         // SAFETY: the first tile is free, and holds `count` partial results.
         unsafe {
-            if !self.kernel.fold_fused(self.count, first, len, self.operand, target) {
+            if !self.kernel.reduce_fused(self.count, first, len, self.operand, target) {
                 self.join(first, len, tiles, target);
             }
         }
         Operand { ptr: tiles, partial: true }
     }
 
-    /// A raw operand as partial results, in the first tile.
+    /// Converts a raw operand to partial results, in the first tile.
     unsafe fn widen(&self, raw: Operand, tiles: *mut u8) -> Operand {
         let target = Target { ptr: tiles, copy: ptr::null_mut(), partial: true };
         // SAFETY: a raw operand lies outside the tiles, so the first is still free.

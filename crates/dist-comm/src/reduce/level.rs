@@ -1,7 +1,7 @@
 //! The instruction sets that kernels are compiled for, and the choice among them.
 //!
-//! A level compiles the shared loops with its target features, and supplies the
-//! one thing that a compiler cannot derive from them: the `f16` conversions.
+//! A *level* is one instruction set. It compiles the loops of `pass` with its target features, and
+//! supplies the `f16` conversions, for which the compiler would not find the vector instructions.
 
 use std::sync::LazyLock;
 
@@ -32,7 +32,7 @@ impl Supported {
         &BEST
     }
 
-    /// Best first, and never empty.
+    /// The levels that this processor supports, best first. The portable one is always there.
     pub(super) fn all() -> Vec<Supported> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -42,22 +42,22 @@ impl Supported {
             let avx512 = has!("avx512f") && has!("avx512bw") && has!("avx512dq");
             // To the compiler, `avx512f` implies AVX2, F16C and FMA.
             if avx2 && avx512 && has!("avx512vl") && has!("fma") {
-                levels.push(Supported { name: "avx512", table: table::find::<x86::Avx512> });
+                levels.push(Self { name: "avx512", table: table::find::<x86::Avx512> });
             }
             if avx2 {
-                levels.push(Supported { name: "avx2", table: table::find::<x86::Avx2> });
+                levels.push(Self { name: "avx2", table: table::find::<x86::Avx2> });
             }
         }
         #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
-        levels.push(Supported { name: "neon", table: table::find::<arm::Neon> });
-        levels.extend([Supported { name: "portable", table: table::find::<Portable> }]);
+        levels.push(Self { name: "neon", table: table::find::<arm::Neon> });
+        levels.extend([Self { name: "portable", table: table::find::<Portable> }]);
         levels
     }
 }
 
 /// An instruction set. A value of the type proves that the processor has it.
 pub(super) trait Level: Copy + 'static {
-    /// `P`, compiled for this level.
+    /// Runs the pass `P`, compiled for this level.
     ///
     /// # Safety
     /// The processor has this level, and the arguments are as [`Pass::run`] asks.

@@ -33,7 +33,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// In the order of their codes.
+    /// Every operator, in the order of the variants' numbers.
     pub(super) const ALL: [Op; 8] =
         [Op::Sum, Op::Product, Op::Min, Op::Max, Op::Mean, Op::BitAnd, Op::BitOr, Op::BitXor];
 

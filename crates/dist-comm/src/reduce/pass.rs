@@ -1,4 +1,5 @@
-//! The one loop behind every kernel: read a few arrays, combine, write.
+//! A *pass* is the loop behind every kernel: it reads one to four arrays, combines them, and writes
+//! the result.
 //!
 //! A block of every input is loaded before any of the output is stored. So the
 //! output may be an input, and the compiler needs no alias check to use vectors.
@@ -10,7 +11,7 @@ use super::combine::Combine;
 use super::format::Format;
 use super::level::Level;
 
-/// One trip over a fixed number of arrays.
+/// One loop over a fixed number of input arrays.
 pub(super) trait Pass {
     /// # Safety
     /// `inputs` points at as many pointers as the pass has inputs, each readable
@@ -49,12 +50,12 @@ where
         let lanes = bytes / size_of::<In::Stored>();
         let mut at = 0;
         while lanes - at >= N {
-            // SAFETY: lanes `at..at + N` are among those that the caller vouched for.
+            // SAFETY: lanes `at..at + N` lie within the `bytes` that the caller guarantees.
             unsafe { Self::block::<L, N>(level, inputs, output.cast(), copy.cast(), at, scale) };
             at += N;
         }
         while at < lanes {
-            // SAFETY: so is lane `at`.
+            // SAFETY: lane `at` lies within the `bytes` that the caller guarantees.
             unsafe { Self::block::<L, 1>(level, inputs, output.cast(), copy.cast(), at, scale) };
             at += 1;
         }
@@ -103,8 +104,8 @@ where
                 copy.add(at).cast::<[Out::Stored; M]>().write_unaligned(lanes);
             }
         }
-        // Emits nothing. It keeps the loop vectoriser, and its alias checks, off
-        // the loops around this block, which is vector code already.
+        // The fence emits no instruction. This block is vector code already, and the fence keeps
+        // the compiler from vectorising the loop around it again, which would add alias checks.
         compiler_fence(Ordering::Release);
     }
 
@@ -117,8 +118,8 @@ where
     }
 }
 
-/// Over `K` inputs and an output of 16-bit lanes: `Pairs` takes them two at a
-/// time, and `Last` takes an odd last one.
+/// A pass over `K` inputs and an output of 16-bit elements. `Pairs` handles the elements two at a
+/// time, and `Last` handles the last one if their number is odd.
 pub(super) struct Paired<Pairs, Last, const K: usize>(PhantomData<(Pairs, Last)>);
 
 impl<Pairs: Pass, Last: Pass, const K: usize> Pass for Paired<Pairs, Last, K> {

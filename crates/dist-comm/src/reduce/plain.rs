@@ -1,4 +1,4 @@
-//! Typed slices as the bytes that travel.
+//! Views typed slices as the bytes that are sent and received.
 
 use std::any::TypeId;
 
@@ -17,8 +17,9 @@ pub(crate) fn bytes_of<T: Plain>(data: &[T]) -> &[u8] {
     bytemuck::must_cast_slice(data)
 }
 
-/// A slice whose bytes may be overwritten. Dropping this zeroes any element that is then no valid
-/// `T`, which can happen only after an error, and costs nothing for a `Pod` type.
+/// A slice whose bytes may be overwritten with anything. A failed call can leave bytes that are no
+/// valid `T`, such as 7 in a `bool`, so dropping this zeroes such elements. That costs nothing for
+/// a `Pod` type.
 pub(crate) struct Writable<'a, T: Plain>(&'a mut [T]);
 
 impl<'a, T: Plain> Writable<'a, T> {
@@ -38,16 +39,17 @@ impl<'a, T: Plain> Writable<'a, T> {
 impl<T: Plain> Drop for Writable<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        // Otherwise a debug build would visit every element of a `Pod` buffer.
+        // Any bytes are a valid `Pod`. The optimiser would remove the loop, but a debug build would
+        // not.
         if TypeId::of::<T>() == TypeId::of::<T::Bits>() {
             return;
         }
         let (start, len) = (self.0.as_mut_ptr(), self.0.len());
-        for place in (0..len).map(|index| start.wrapping_add(index)) {
-            // SAFETY: `place` is in the slice, and `Bits` is `T`'s layout with any bytes allowed.
-            if !T::is_valid_bit_pattern(unsafe { &*place.cast::<T::Bits>() }) {
-                // SAFETY: `place` is in the slice.
-                unsafe { place.write(T::zeroed()) };
+        for element in (0..len).map(|index| start.wrapping_add(index)) {
+            // SAFETY: `element` is in the slice, and `Bits` is `T`'s layout with any bytes allowed.
+            if !T::is_valid_bit_pattern(unsafe { &*element.cast::<T::Bits>() }) {
+                // SAFETY: `element` is in the slice.
+                unsafe { element.write(T::zeroed()) };
             }
         }
     }

@@ -1,5 +1,5 @@
-//! Holds every vector level of this machine against a scalar fold that shares
-//! no code with the kernels.
+//! Compares the kernels, at every level that this machine supports, with a scalar reduction that
+//! shares no code with them.
 
 use std::ptr;
 
@@ -11,7 +11,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::level::Supported;
 use super::{Dtype, Element, Kernel, Op, Operand, Target, vector_level};
 
-/// One element, in the type that it is folded in.
+/// One element, in the type that it is combined in.
 #[derive(Debug, Clone, Copy)]
 enum Value {
     Int(i128),
@@ -130,7 +130,7 @@ fn is_complex(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::ComplexF32 | Dtype::ComplexF64)
 }
 
-fn makes_sense(dtype: Dtype, op: Op) -> bool {
+fn is_defined(dtype: Dtype, op: Op) -> bool {
     match op {
         Op::Sum | Op::Product => true,
         Op::Min | Op::Max => !is_complex(dtype),
@@ -149,9 +149,9 @@ fn partial_type(dtype: Dtype, op: Op) -> Dtype {
 }
 
 /// A xorshift generator: proptest's own is too slow for arrays in a debug build.
-struct Noise(u64);
+struct Rng(u64);
 
-impl Noise {
+impl Rng {
     fn next(&mut self) -> u64 {
         self.0 ^= self.0 << 13;
         self.0 ^= self.0 >> 7;
@@ -163,8 +163,8 @@ impl Noise {
         (self.next() >> 20) as usize % bound
     }
 
-    /// Mostly values near 1, whose folds round but stay finite. About one in
-    /// `rarity` is a special value or arbitrary bits.
+    /// Appends a random element. Most are near 1, so that their sums and products round but stay
+    /// finite. About one in `rarity` is a special value or arbitrary bits.
     fn element(&mut self, dtype: Dtype, rarity: usize, out: &mut Vec<u8>) {
         const SPECIAL: [f64; 12] = {
             let (inf, nan) = (f64::INFINITY, f64::NAN);
@@ -217,21 +217,21 @@ impl Array {
     }
 }
 
-/// Folds one random layout at every level, and compares all of memory afterwards.
+/// Reduces one random layout of arrays at every level, and checks every byte in and around them.
 fn check(dtype: Dtype, op: Op, count: usize, operands: usize, seed: u64) {
-    let mut noise = Noise(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1);
+    let mut rng = Rng(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1);
     let type_of = |partial| if partial { partial_type(dtype, op) } else { dtype };
-    let ranks = operands + noise.below(3);
-    let partials_in_four = [0, 0, 1, 2, 4][noise.below(5)];
-    let partial: Vec<bool> = (0..operands).map(|_| noise.below(4) < partials_in_four).collect();
-    let to_partial = noise.below(3) == 0;
+    let ranks = operands + rng.below(3);
+    let partials_in_four = [0, 0, 1, 2, 4][rng.below(5)];
+    let partial: Vec<bool> = (0..operands).map(|_| rng.below(4) < partials_in_four).collect();
+    let to_partial = rng.below(3) == 0;
     let result_type = type_of(to_partial);
 
     let mut arrays = Vec::new();
     for &partial in &partial {
         let mut bytes = Vec::new();
-        (0..count).for_each(|_| noise.element(type_of(partial), operands + 1, &mut bytes));
-        arrays.push(Array::new(&bytes, noise.below(16)));
+        (0..count).for_each(|_| rng.element(type_of(partial), operands + 1, &mut bytes));
+        arrays.push(Array::new(&bytes, rng.below(16)));
     }
     let mut expected = Vec::new();
     for i in 0..count {
@@ -239,22 +239,22 @@ fn check(dtype: Dtype, op: Op, count: usize, operands: usize, seed: u64) {
             let dtype = type_of(partial);
             decode(dtype, &array.bytes()[i * dtype.size()..][..dtype.size()])
         });
-        let folded = tree(op, column.collect());
+        let reduced = tree(op, column.collect());
         let is_mean = op == Op::Mean && !to_partial;
-        encode(result_type, if is_mean { mean(folded, ranks) } else { folded }, &mut expected);
+        encode(result_type, if is_mean { mean(reduced, ranks) } else { reduced }, &mut expected);
     }
 
     // Each destination is an operand of its width, or an array of its own.
-    let mut destination = |noise: &mut Noise| {
-        let index = noise.below(2 * operands);
+    let mut destination = |rng: &mut Rng| {
+        let index = rng.below(2 * operands);
         if partial.get(index).is_some_and(|&partial| type_of(partial) == result_type) {
             return index;
         }
-        arrays.push(Array::new(&vec![0x5a; expected.len()], noise.below(16)));
+        arrays.push(Array::new(&vec![0x5a; expected.len()], rng.below(16)));
         arrays.len() - 1
     };
-    let target = destination(&mut noise);
-    let copy = (noise.below(2) == 0).then(|| destination(&mut noise));
+    let target = destination(&mut rng);
+    let copy = (rng.below(2) == 0).then(|| destination(&mut rng));
 
     for level in Supported::all() {
         let case = format!("{} {dtype} {op}, {operands} x {count}, seed {seed}", level.name);
@@ -265,7 +265,7 @@ fn check(dtype: Dtype, op: Op, count: usize, operands: usize, seed: u64) {
         let copy_ptr = copy.map_or(ptr::null_mut(), |copy| ptrs[copy]);
         let to = Target { ptr: ptrs[target], copy: copy_ptr, partial: to_partial };
         // SAFETY: every array has `count` elements, and only equal widths alias.
-        unsafe { kernel.fold(count, operands, operand, to) };
+        unsafe { kernel.reduce(count, operands, operand, to) };
 
         let result = after[target].bytes();
         let size = result_type.size();
@@ -286,15 +286,15 @@ fn check(dtype: Dtype, op: Op, count: usize, operands: usize, seed: u64) {
     }
 }
 
-/// Folds raw arrays to a final result.
-fn fold<T: Element>(level: &Supported, op: Op, arrays: &[&[T]]) -> Vec<T> {
+/// Reduces raw arrays to a final result.
+fn reduce<T: Element>(level: &Supported, op: Op, arrays: &[&[T]]) -> Vec<T> {
     let mut result = arrays[0].to_vec();
     assert!(arrays.iter().all(|array| array.len() == result.len()));
     let kernel = Kernel::at_level(level, T::DTYPE, op, arrays.len()).unwrap();
     let operand = |i: usize| Operand { ptr: arrays[i].as_ptr().cast(), partial: false };
     let target = Target { ptr: result.as_mut_ptr().cast(), copy: ptr::null_mut(), partial: false };
     // SAFETY: all have the same length, and the result is an array of its own.
-    unsafe { kernel.fold(arrays[0].len(), arrays.len(), operand, target) };
+    unsafe { kernel.reduce(arrays[0].len(), arrays.len(), operand, target) };
     result
 }
 
@@ -307,9 +307,9 @@ proptest! {
     })]
 
     #[test]
-    fn any_fold_matches_the_scalar_tree(
+    fn any_reduction_matches_the_scalar_tree(
         (dtype, op) in prop::sample::select(
-            pairs().filter(|&(dtype, op)| makes_sense(dtype, op)).collect::<Vec<_>>()
+            pairs().filter(|&(dtype, op)| is_defined(dtype, op)).collect::<Vec<_>>()
         ),
         (count, operands) in prop_oneof![
             (0..200usize, 1..=70usize),
@@ -324,7 +324,7 @@ proptest! {
 
 #[test]
 fn every_pass_matches_the_scalar_tree() {
-    for (dtype, op) in pairs().filter(|&(dtype, op)| makes_sense(dtype, op)) {
+    for (dtype, op) in pairs().filter(|&(dtype, op)| is_defined(dtype, op)) {
         // Types that widen have many more passes to reach.
         let layouts = if partial_type(dtype, op) == dtype { 8 } else { 40 };
         for operands in 1..=5 {
@@ -354,7 +354,7 @@ fn every_half_value_is_summed_and_rounded_as_the_half_crate_does() {
                 let other: Vec<_> =
                     (0..all.len()).map(|i| all[(i * stride + shift) % 65536]).collect();
                 for level in Supported::all() {
-                    let sums = fold(&level, Op::Sum, &[&all, &other]);
+                    let sums = reduce(&level, Op::Sum, &[&all, &other]);
                     for ((a, b), got) in all.iter().zip(&other).zip(sums) {
                         let sum = <$half>::from_f32(a.to_f32() + b.to_f32());
                         let same = got.to_bits() == sum.to_bits() || got.is_nan() && sum.is_nan();
@@ -377,21 +377,21 @@ fn min_and_max_give_the_same_bits_in_any_order() {
     for level in Supported::all() {
         for op in [Op::Min, Op::Max] {
             let bits = |arrays: [&[f32]; 3]| -> Vec<u32> {
-                fold(&level, op, &arrays).into_iter().map(f32::to_bits).collect()
+                reduce(&level, op, &arrays).into_iter().map(f32::to_bits).collect()
             };
             assert_eq!(bits([&a, &b, &c]), bits([&c, &a, &b]), "{} {op}", level.name);
             assert_eq!(bits([&a, &b, &c]), bits([&b, &a, &c]), "{} {op}", level.name);
         }
-        assert!(fold(&level, Op::Min, &[&[0.0f32], &[-0.0]])[0].is_sign_negative());
-        assert!(fold(&level, Op::Max, &[&[-0.0f32], &[0.0]])[0].is_sign_positive());
+        assert!(reduce(&level, Op::Min, &[&[0.0f32], &[-0.0]])[0].is_sign_negative());
+        assert!(reduce(&level, Op::Max, &[&[-0.0f32], &[0.0]])[0].is_sign_positive());
     }
 }
 
 #[test]
-fn only_sensible_pairs_have_a_kernel() {
+fn only_defined_pairs_have_a_kernel() {
     for (dtype, op) in pairs() {
         let kernel = Kernel::new(dtype, op, 2);
-        assert_eq!(kernel.is_some(), makes_sense(dtype, op), "{dtype} {op}");
+        assert_eq!(kernel.is_some(), is_defined(dtype, op), "{dtype} {op}");
         let Some(kernel) = kernel else { continue };
         let rounds = (is_float(dtype) || is_complex(dtype)) && !matches!(op, Op::Min | Op::Max);
         assert_eq!(kernel.order_free(), !rounds, "{dtype} {op}");

@@ -1,7 +1,8 @@
-//! Copying to and from memory that another core has just used.
+//! Copies to and from shared memory that another core has just used. A *line* is a cache line.
 
-/// Like `copy_from_slice`. The C library switches to `rep movsb` above about 2 KiB, which is
-/// several times slower than a vector loop when the lines sit in another core's cache.
+/// Like `copy_from_slice`, but with a vector loop for long copies. The C library switches to `rep
+/// movsb` above about 2 KiB, which is several times slower when the lines are in another core's
+/// cache.
 #[inline]
 pub(crate) fn copy_shared(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
@@ -23,18 +24,19 @@ fn copy_avx2(to: &mut [u8], from: &[u8]) {
     let (from_lines, from_tail) = from.as_chunks::<64>();
     head.copy_from_slice(from_head);
     for (line, bytes) in lines.iter_mut().zip(from_lines) {
-        claim_ahead(line.as_ptr().cast());
+        prefetch_for_write(line.as_ptr().cast());
         let halves: [__m256i; 2] = bytemuck::cast(*bytes);
-        for (place, half) in line.iter_mut().zip(halves) {
-            // SAFETY: `place` is a valid reference. Volatile keeps the loop from becoming `memcpy`.
-            unsafe { std::ptr::write_volatile(place, half) };
+        for (slot, half) in line.iter_mut().zip(halves) {
+            // SAFETY: `slot` is a valid reference. The write is volatile only to keep the compiler
+            // from turning the loop back into `memcpy`.
+            unsafe { std::ptr::write_volatile(slot, half) };
         }
     }
     tail.copy_from_slice(from_tail);
 }
 
-/// [`copy_shared`] past the caches, which saves reading `to` from memory first.
-pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+/// Copies with non-temporal stores. They bypass the caches, so `to` is not read from memory first.
+pub(crate) fn copy_non_temporal(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: AVX2 was just detected.
@@ -54,14 +56,14 @@ fn stream_avx2(to: &mut [u8], from: &[u8]) {
     let (from_vectors, from_tail) = from.as_chunks::<32>();
     head.copy_from_slice(from_head);
     tail.copy_from_slice(from_tail);
-    for (place, bytes) in vectors.iter_mut().zip(from_vectors) {
-        // SAFETY: `place` is a valid reference, and nothing touches it before the fence below.
-        unsafe { _mm256_stream_si256(place, bytemuck::cast(*bytes)) };
+    for (slot, bytes) in vectors.iter_mut().zip(from_vectors) {
+        // SAFETY: `slot` is a valid reference, and nothing touches it before the fence below.
+        unsafe { _mm256_stream_si256(slot, bytemuck::cast(*bytes)) };
     }
     _mm_sfence();
 }
 
-/// Moves `shared` to `taken`, and `given` to `shared`, in one trip over its lines.
+/// Copies `shared` to `taken` and then `given` to `shared`, visiting each line of `shared` once.
 pub(crate) fn swap_shared(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if shared.len().is_multiple_of(64) && std::arch::is_x86_feature_detected!("avx2") {
@@ -80,17 +82,18 @@ fn swap_avx2(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
     assert!(taken.len() == shared.len() && given.len() == shared.len());
     let lines = taken.as_chunks_mut::<64>().0.iter_mut().zip(shared.as_chunks_mut::<64>().0);
     for ((taken, shared), given) in lines.zip(given.as_chunks::<64>().0) {
-        claim_ahead(shared.as_ptr());
+        prefetch_for_write(shared.as_ptr());
         // The processor's own prefetcher stops at the end of each page.
         _mm_prefetch::<_MM_HINT_T1>(given.as_ptr().wrapping_add(4096).cast());
         *taken = std::mem::replace(shared, *given);
     }
 }
 
-/// Asks for a later line with the right to write it, which would otherwise take a trip of its own.
+/// Prefetches the line 512 bytes ahead, with ownership. A line that was fetched only for reading
+/// would need a second exchange between the cores before it could be written.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn claim_ahead(line: *const u8) {
+fn prefetch_for_write(line: *const u8) {
     // SAFETY: a prefetch changes nothing and cannot fault, and every processor with AVX2 accepts it.
     unsafe {
         std::arch::asm!("prefetchw [{} + 512]", in(reg) line, options(nostack, preserves_flags, readonly))
@@ -113,7 +116,7 @@ mod tests {
     fn copies_at_every_alignment() {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();
         for offset in 0..70 {
-            let copies = [super::copy_shared, super::copy_past_cache];
+            let copies = [super::copy_shared, super::copy_non_temporal];
             for (len, copy) in
                 [0, 1, 2047, 2048, 4099].into_iter().flat_map(|len| copies.map(|copy| (len, copy)))
             {

@@ -1,4 +1,4 @@
-//! Linux: anonymous memory and abstract sockets, neither of which can leave a file behind.
+//! The Linux versions: memfds and abstract sockets, neither of which can leave a file behind.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -9,7 +9,8 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::CpuSet;
 use socket2::SockAddr;
 
-/// Zeroed memory that no mount's size limits. It is sealed, so no peer can shrink it into a SIGBUS.
+/// Zeroed shared memory, which unlike `/dev/shm` has no size limit of its own. Its size is sealed,
+/// because a peer that shrank it would cause a SIGBUS in this process.
 pub(super) fn shared_memory(len: usize) -> io::Result<OwnedFd> {
     // Past this limit the kernel would end the process with SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|most| len as u64 > most) {
@@ -26,7 +27,7 @@ pub(crate) fn local_address(name: &str) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0{name}"))
 }
 
-/// An abstract name goes away with its socket.
+/// Does nothing, since an abstract name goes away with its socket.
 pub(crate) fn remove_local_name(_name: &str) {}
 
 /// The names that local sockets are bound to now.
@@ -38,7 +39,8 @@ pub(crate) fn local_names() -> io::Result<Vec<String>> {
 
 /// Whether the other end of a local socket belongs to this user or to root.
 pub(crate) fn is_same_user(socket: BorrowedFd<'_>) -> bool {
-    // Not rustix's wrapper, whose type cannot hold the pid 0 of a TCP peer or of another container.
+    // The peer's pid is 0 for a TCP socket or across containers. rustix's wrapper has a type that
+    // cannot hold that, so this calls libc.
     let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let (fd, place) = (socket.as_raw_fd(), (&raw mut peer).cast());
@@ -48,7 +50,7 @@ pub(crate) fn is_same_user(socket: BorrowedFd<'_>) -> bool {
     status == 0 && (peer.uid == 0 || peer.uid == rustix::process::geteuid().as_raw())
 }
 
-/// Equal for processes that compete for the same cores.
+/// Identifies the running kernel, so it is equal for processes that compete for the same cores.
 pub(crate) fn kernel_identity() -> Vec<u8> {
     std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
@@ -69,7 +71,7 @@ pub(crate) fn allowed_cpus() -> Vec<u64> {
     words
 }
 
-/// Bytes written to a TCP socket that the peer's kernel has not confirmed.
+/// How many bytes written to a TCP socket the peer's kernel has not yet acknowledged.
 pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: on a socket TIOCOUTQ is SIOCOUTQ, which writes one int through the pointer.
@@ -77,8 +79,8 @@ pub(crate) fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
     (status == 0).then_some(bytes as usize)
 }
 
-/// Keeps a write to a closed socket from raising SIGPIPE.
+/// The `send` flag that keeps a write to a closed socket from raising SIGPIPE.
 pub(crate) const NO_SIGPIPE: libc::c_int = libc::MSG_NOSIGNAL;
 
-/// Keeps a descriptor that arrives over a socket from leaking into a child.
+/// The `recvmsg` flag that keeps a received descriptor from being inherited by a child process.
 pub(crate) const RECEIVE_FLAGS: rustix::net::RecvFlags = rustix::net::RecvFlags::CMSG_CLOEXEC;

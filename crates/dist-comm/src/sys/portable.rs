@@ -1,4 +1,5 @@
-//! Other Unix systems: POSIX shared memory unlinked at once, and sockets named under `/tmp`.
+//! The versions for other Unix systems: POSIX shared memory that is unlinked at once, and sockets
+//! named under `/tmp`. `linux.rs` documents what each item is for.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -7,7 +8,8 @@ use std::path::{Path, PathBuf};
 use rustix::shm;
 use socket2::SockAddr;
 
-/// Not `$TMPDIR`: ranks must agree on it, and a socket's path is limited to about 100 bytes.
+/// This is not `$TMPDIR`, because all ranks must agree on it, and because a socket's path is
+/// limited to about 100 bytes.
 const SOCKET_FOLDER: &str = "/tmp";
 
 fn socket_path(name: &str) -> PathBuf {
@@ -56,12 +58,13 @@ pub(crate) fn allowed_cpus() -> Vec<u64> {
     Vec::new()
 }
 
-/// Unknown here, so a process that leaves waits for its peer to close instead.
+/// There is no portable way to ask, so a process that shuts down waits for its peer to close
+/// instead.
 pub(crate) fn unacknowledged_bytes(_socket: BorrowedFd<'_>) -> Option<usize> {
     None
 }
 
-/// Sockets are made with `SO_NOSIGPIPE` here.
+/// No flag is needed, because sockets are made with `SO_NOSIGPIPE` here.
 pub(crate) const NO_SIGPIPE: libc::c_int = 0;
 
 pub(crate) const RECEIVE_FLAGS: rustix::net::RecvFlags = rustix::net::RecvFlags::empty();

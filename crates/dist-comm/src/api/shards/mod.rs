@@ -36,8 +36,8 @@ impl Shards {
         if (1..=Self::MAX).contains(&count) {
             return Ok(Self { count });
         }
-        Err(ErrorKind::InvalidArgument(format!("a job has 1 to {} shards, not {count}", Self::MAX))
-            .into())
+        let why = format!("a job has 1 to {} shards, not {count}", Self::MAX);
+        Err(ErrorKind::InvalidArgument(why).into())
     }
 
     /// How many there are.
@@ -60,12 +60,11 @@ impl Shards {
     }
 }
 
-/// Empty if there is no such part.
+/// Part number `index` of `whole`, divided into `parts` whose lengths differ by at most one. Empty
+/// if there is no such part.
 fn even_part(whole: Range<u64>, index: usize, parts: usize) -> Range<u64> {
     let len = u128::from(whole.end.saturating_sub(whole.start));
-    let first_side_size = |index: usize| {
-        whole.start
-            + (len * index.min(parts) as u128).checked_div(parts as u128).unwrap_or(0) as u64
-    };
-    first_side_size(index)..first_side_size(index.saturating_add(1))
+    let offset = |index: usize| (len * index.min(parts) as u128).checked_div(parts as u128);
+    let boundary = |index| whole.start + offset(index).unwrap_or(0) as u64;
+    boundary(index)..boundary(index.saturating_add(1))
 }

@@ -22,7 +22,8 @@ pub struct Samples {
 }
 
 const FEISTEL_ROUNDS: u64 = 8;
-/// What a hash is for. The rounds of the shuffle follow.
+/// The `purpose` of the hash that gives a sample's seed. The shuffle's rounds use 1 and up, so that
+/// no two uses share a hash.
 const SAMPLE_SEED: u64 = 0;
 
 impl Samples {
@@ -39,7 +40,9 @@ impl Samples {
     /// The index of the sample at `position` in the epoch's order, or `None` past its end. Each sample
     /// comes once in an epoch, and no table is kept.
     pub fn shuffled(self, epoch: u64, position: u64) -> Option<usize> {
-        // A Feistel network permutes a power of four; values past the end go through it again.
+        // A Feistel network permutes a range whose length is a power of four. A value that lands
+        // past `count` is permuted again until it is in range (cycle walking), which is still
+        // one-to-one.
         let count = self.count as u64;
         let half = count.checked_ilog2()? / 2 + 1;
         let mask = (1 << half) - 1;
@@ -60,9 +63,8 @@ impl Samples {
     }
 
     fn hash(self, purpose: u64, epoch: u64, value: u64) -> u64 {
-        u64::from_le(digest(
-            [purpose, self.seed, epoch, value].map(u64::to_le_bytes).as_flattened(),
-        ))
+        let words = [purpose, self.seed, epoch, value].map(u64::to_le_bytes);
+        u64::from_le(digest(words.as_flattened()))
     }
 }
 

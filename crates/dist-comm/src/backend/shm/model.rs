@@ -1,5 +1,6 @@
-//! Checks [`Lockstep`] itself under loom: every interleaving, and every reordering that the memory
-//! model allows. Loom fails the test on a data race in a cell, and on a sleeper that is never woken.
+//! Model-checks the real [`Lockstep`] under loom, through the interleavings and reorderings that
+//! the memory model allows. A *cell* stands for a per-rank slot or a staging buffer. Loom fails the
+//! test on a data race in a cell, and on a sleeping rank that is never woken.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
@@ -22,7 +23,7 @@ struct Memory {
     sabotage: Sabotage,
 }
 
-/// Weakens the protocol, to show that the model can fail.
+/// A deliberate weakening of the protocol, to show that the model catches it.
 #[derive(Clone, Copy, PartialEq)]
 enum Sabotage {
     None,
@@ -88,7 +89,8 @@ fn write(cell: &Cell, new: (usize, usize)) {
     cell.with_mut(|value| unsafe { *value = new });
 }
 
-/// Uses every cell that the protocol gives it, and sleeps whenever it must wait.
+/// Runs one rank, which uses every cell that the protocol gives it, and sleeps whenever it must
+/// wait.
 fn be_rank(memory: &Memory, rank: usize, size: usize, rounds: usize) {
     let mut step = Lockstep::new(rank, size);
     let peers = || (0..size).filter(|&peer| peer != rank);
@@ -114,7 +116,8 @@ fn check(size: usize, rounds: usize, preemptions: usize, sabotage: Sabotage) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
-        // Loom's threads share one real thread. Its own `Arc` would add orderings that hide races.
+        // `Rc` is enough, since loom's threads share one real thread. Loom's `Arc` would add
+        // synchronization that could hide a race.
         let memory = Rc::new(Memory::new(size, sabotage));
         let start = |rank| {
             let memory = Rc::clone(&memory);

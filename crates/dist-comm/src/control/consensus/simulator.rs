@@ -1,16 +1,18 @@
-//! Plays elections under seeded schedules, with deaths and partitions at every step.
+//! Runs the consensus protocol under seeded random schedules, with deaths and partitions at every
+//! step.
 //!
-//! The network is harsher than the real one: notes and word of losses reach each rank in any order,
-//! and each note of a rank that dies or is cut off may reach some ranks and not others.
+//! The simulated network is harsher than the real one. Paxos messages and failure notices reach
+//! each rank in any order, and a message from a rank that dies or is cut off may reach only some
+//! ranks.
 
 use super::{Decision, Election, PaxosMessage, PeerStatus};
 
 #[derive(Clone, Debug)]
 enum Fault {
     Death(usize),
-    /// These ranks and the rest hear nothing more of each other.
+    /// No further message passes between these ranks and the rest.
     Partition(Vec<usize>),
-    /// This rank is wrongly given up by the others, and goes on talking.
+    /// The others wrongly suspect this rank, which goes on sending messages.
     Slander(usize),
 }
 
@@ -103,7 +105,7 @@ impl World {
             Event::Call => self.has_called[rank] = true,
             Event::Loss(lost, standing) => self.elections[rank].lose(lost, standing),
             Event::PaxosMessage { note, .. } => {
-                // A rank passes on a decision or a withdrawal before it acts on it, as floods do.
+                // Gossip forwards a decision or a withdrawal before acting on it, so this does too.
                 let election = &self.elections[rank];
                 let is_news = match note {
                     PaxosMessage::Decide { .. } => election.decision.is_none(),
@@ -145,8 +147,8 @@ impl World {
     }
 }
 
-/// Each fault strikes before the step with its number. Checks that every living rank gets a verdict,
-/// and that all who go on have the same one. Also returns how many steps it took.
+/// Injects each fault before the step with its number. Checks that every living rank reaches an
+/// outcome, and that all ranks which go on reach the same one. Also returns the number of steps.
 fn play(size: usize, seed: u64, faults: &[(usize, Fault)]) -> (World, usize) {
     let mut world = World::new(size, seed);
     let last_fault = faults.iter().map(|(step, _)| *step).max().unwrap_or(0);

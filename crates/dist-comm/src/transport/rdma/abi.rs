@@ -2,7 +2,9 @@
 //!
 //! Depends on nothing, so that a test can include this file and have a C compiler check every size,
 //! offset and constant against the header. A field whose name starts with `_` stands for C fields
-//! that we never touch. A structure that only the library allocates may stop early.
+//! that we never touch. A structure marked `whole` has the header's size. One marked `start`
+//! declares only the leading fields, which is enough where the library allocates it or fills only
+//! those.
 
 #![allow(non_camel_case_types, dead_code, reason = "mirrors a C header")]
 
@@ -29,19 +31,19 @@ macro_rules! declare {
 
         /// C expressions that are true if these declarations are right.
         #[cfg(test)]
-        pub fn claims() -> Vec<String> {
-            let mut claims = vec![$(format!("{} == {}", stringify!($constant), $constant)),*];
+        pub fn assertions() -> Vec<String> {
+            let mut assertions = vec![$(format!("{} == {}", stringify!($constant), $constant)),*];
             $(
                 let name = concat!("struct ", stringify!($name));
                 let relation = if stringify!($extent) == "whole" { "==" } else { ">=" };
-                claims.push(format!("sizeof({name}) {relation} {}", size_of::<$name>()));
+                assertions.push(format!("sizeof({name}) {relation} {}", size_of::<$name>()));
                 $(if let field = stringify!($field) && !field.starts_with('_') {
                     let (offset, size) = (std::mem::offset_of!($name, $field), size_of::<$type>());
-                    claims.push(format!("offsetof({name}, {field}) == {offset}"));
-                    claims.push(format!("sizeof((({name} *)0)->{field}) == {size}"));
+                    assertions.push(format!("offsetof({name}, {field}) == {offset}"));
+                    assertions.push(format!("sizeof((({name} *)0)->{field}) == {size}"));
                 })*
             )*
-            claims
+            assertions
         }
     };
 }

@@ -50,15 +50,16 @@ functions! {
 impl Library {
     pub(super) fn get() -> Result<&'static Self, String> {
         static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
-            // Programs here start others. Before Linux 5.12, a fork would otherwise move pages from
-            // under the device. It fails only if the program has used verbs already.
-            // SAFETY: it has no preconditions.
+            // The program may fork. Before Linux 5.12 that makes registered pages copy-on-write, so
+            // the device could be left with the child's copy, and `ibv_fork_init` prevents it. It
+            // fails only if the program has used verbs already.
+            // SAFETY: `ibv_fork_init` has no preconditions.
             load().inspect(|library| _ = unsafe { (library.ibv_fork_init)() })
         });
         LIBRARY.as_ref().map_err(String::clone)
     }
 
-    /// The library's words for the status of a completion.
+    /// The library's text for the status of a work completion.
     pub(super) fn describe(&'static self, status: c_uint) -> &'static str {
         // SAFETY: for any number, it returns a constant string of the library, which stays loaded.
         unsafe { CStr::from_ptr((self.ibv_wc_status_str)(status)) }.to_str().unwrap_or("unknown")
@@ -79,7 +80,7 @@ fn load() -> Result<Library, String> {
     Err("this build lacks the feature `rdma`".to_owned())
 }
 
-/// An object of the library. Its holder must drop it before the objects that it was made from.
+/// Owns a verbs object. Its holder must drop it before the objects that it was made from.
 pub(super) struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -91,7 +92,7 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Null gives the error that the library has just set.
+    /// If `object` is null, returns the error that the library has just left in `errno`.
     ///
     /// # Safety
     /// `object` is null or newly made, and `destroy` is the function that ends it.
@@ -114,7 +115,7 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// The outcome of a call that returns an error number, or -1 and sets one.
+/// Converts a return code. Some verbs return an error number, and others return -1 and set `errno`.
 pub(super) fn check(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),

@@ -1,4 +1,7 @@
 //! Finds an active port of an RDMA device, and the address by which peers reach it.
+//!
+//! A port has a table of *GIDs*, global addresses in the form of IPv6 addresses, and on InfiniBand
+//! also a *LID*, its address within the subnet.
 
 use std::ffi::{CStr, c_uint};
 use std::fmt;
@@ -15,7 +18,8 @@ use super::library::{Library, Owned, check};
 pub(super) struct Device {
     pub library: &'static Library,
     name: String,
-    pub domain: Owned<ibv_pd>,
+    /// The protection domain. It is declared before the context, so that it drops first.
+    pub pd: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
 }
 
@@ -24,12 +28,12 @@ pub(super) struct Port {
     pub device: Arc<Device>,
     pub number: u8,
     pub gid_index: u8,
-    pub place: Place,
+    pub address: PortAddress,
 }
 
-/// Where a port is on its fabric.
+/// A port's address on its fabric.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct PortAddress {
     pub layer: LinkLayer,
     pub lid: u16,
     pub gid: [u8; 16],
@@ -49,8 +53,10 @@ pub(super) enum LinkLayer {
 pub(super) struct Devices {
     library: &'static Library,
     list: *mut *mut ibv_device,
-    found: Vec<(String, *mut ibv_device)>,
+    found: Vec<NamedDevice>,
 }
+
+type NamedDevice = (String, *mut ibv_device);
 
 impl Devices {
     pub(super) fn list() -> Result<Self, String> {
@@ -77,7 +83,7 @@ impl Devices {
         if devices.found.is_empty() { Err(NONE.to_owned()) } else { Ok(devices) }
     }
 
-    /// The port that the user named.
+    /// Opens the port that the user named.
     pub(super) fn open(&self, wanted: &RdmaPort) -> Result<Port, String> {
         let is_wanted = |(name, _): &&(String, _)| name.eq_ignore_ascii_case(&wanted.device);
         let Some(found) = self.found.iter().find(is_wanted) else {
@@ -88,40 +94,37 @@ impl Devices {
         self.open_device(found)?.find_port(wanted.port, wanted.gid_index)
     }
 
-    /// The likeliest port to reach other hosts. `reachable` is where they reach this one by TCP.
+    /// Opens the port that is most likely to reach other hosts. `reachable` has the addresses at
+    /// which they reach this host by TCP.
     pub(super) fn open_best(&self, reachable: &[IpAddr]) -> Result<Port, String> {
-        let (mut ports, mut faults) = (Vec::new(), Vec::new());
+        let (mut ports, mut errors) = (Vec::new(), Vec::new());
         for found in &self.found {
             match self.open_device(found).and_then(|device| device.find_port(None, None)) {
                 Ok(port) => ports.push(port),
-                Err(fault) => faults.push(fault),
+                Err(error) => errors.push(error),
             }
         }
-        let merit = |Port { place, .. }: &Port| {
-            (place.layer, reachable.contains(&place.ip()), place.routability())
+        let preference = |Port { address, .. }: &Port| {
+            (address.layer, reachable.contains(&address.ip()), address.routability())
         };
-        ports.into_iter().rev().max_by_key(merit).ok_or_else(|| faults.join("; "))
+        ports.into_iter().rev().max_by_key(preference).ok_or_else(|| errors.join("; "))
     }
 
-    fn open_device(
-        &self,
-        (name, device): &(String, *mut ibv_device),
-    ) -> Result<Arc<Device>, String> {
+    fn open_device(&self, (name, device): &NamedDevice) -> Result<Arc<Device>, String> {
         let library = self.library;
         // SAFETY: the device is valid while its list is.
         if unsafe { (**device).transport_type } != IBV_TRANSPORT_IB {
             return Err(format!("{name} is neither InfiniBand nor RoCE"));
         }
-        let fault = |error| format!("cannot open {name}: {error}");
-        // SAFETY: as above. An open device outlives the list.
-        let context =
-            unsafe { Owned::new((library.ibv_open_device)(*device), library.ibv_close_device) }
-                .map_err(fault)?;
+        let failed = |error| format!("cannot open {name}: {error}");
+        let (open, alloc_pd) = (library.ibv_open_device, library.ibv_alloc_pd);
+        // SAFETY: the device is valid while its list is, and once open it outlives the list.
+        let context = unsafe { Owned::new(open(*device), library.ibv_close_device) };
+        let context = context.map_err(failed)?;
         // SAFETY: the context is open, and `Device` drops it last.
-        let domain =
-            unsafe { Owned::new((library.ibv_alloc_pd)(context.get()), library.ibv_dealloc_pd) }
-                .map_err(fault)?;
-        Ok(Arc::new(Device { library, name: name.clone(), domain, context }))
+        let pd = unsafe { Owned::new(alloc_pd(context.get()), library.ibv_dealloc_pd) };
+        let pd = pd.map_err(failed)?;
+        Ok(Arc::new(Device { library, name: name.clone(), pd, context }))
     }
 }
 
@@ -133,6 +136,7 @@ impl Drop for Devices {
 }
 
 impl Device {
+    /// The first active port and its best GID, unless `number` or `gid_index` chooses one.
     fn find_port(
         self: Arc<Self>,
         number: Option<u8>,
@@ -147,14 +151,13 @@ impl Device {
         };
         let last = (port.gid_tbl_len - 1).clamp(0, u8::MAX.into()) as u8;
         let indices = gid_index.map_or(0..=last, |index| index..=index);
-        let places = indices.filter_map(|index| Some((index, self.place(number, &port, index)?)));
-        match places.rev().max_by_key(|(_, place)| (place.layer, place.routability())) {
-            Some((gid_index, place)) => Ok(Port { device: self, number, gid_index, place }),
-            None => {
-                let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
-                Err(format!("port {number} of {name} has no GID{which}"))
-            }
-        }
+        let usable = indices.filter_map(|index| Some((index, self.address(number, &port, index)?)));
+        let best = usable.rev().max_by_key(|(_, address)| (address.layer, address.routability()));
+        let Some((gid_index, address)) = best else {
+            let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
+            return Err(format!("port {number} of {name} has no GID{which}"));
+        };
+        Ok(Port { device: self, number, gid_index, address })
     }
 
     fn query_port(&self, number: u8) -> Option<ibv_port_attr> {
@@ -164,7 +167,7 @@ impl Device {
         check(code).ok().map(|()| port)
     }
 
-    fn place(&self, number: u8, port: &ibv_port_attr, index: u8) -> Option<Place> {
+    fn address(&self, number: u8, port: &ibv_port_attr, index: u8) -> Option<PortAddress> {
         let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
         let (query, context) = (self.library._ibv_query_gid_ex, self.context.get());
         // SAFETY: the context is open, and `entry` has the stated size.
@@ -174,11 +177,11 @@ impl Device {
             (IBV_LINK_LAYER_ETHERNET, _) => LinkLayer::RoceV1,
             _ => LinkLayer::InfiniBand,
         };
-        Some(Place { layer, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
+        Some(PortAddress { layer, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
     }
 }
 
-impl Place {
+impl PortAddress {
     fn ip(&self) -> IpAddr {
         Ipv6Addr::from(self.gid).to_canonical()
     }
@@ -194,7 +197,7 @@ impl Place {
         }
     }
 
-    /// Whether packets between the two places can be addressed at all.
+    /// Whether the two addresses are of one kind, without which no packet can pass between them.
     pub(super) fn matches(&self, other: &Self) -> bool {
         self.layer == other.layer && self.ip().is_ipv4() == other.ip().is_ipv4()
     }
@@ -205,7 +208,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for PortAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.layer {
             LinkLayer::InfiniBand => write!(f, "InfiniBand, LID {}", self.lid),
@@ -215,9 +218,9 @@ impl fmt::Display for Place {
     }
 }
 
-/// As `DIST_RDMA_DEVICES` would name it.
+/// The port as `DIST_RDMA_DEVICES` would name it, and its address.
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{} ({})", self.device.name, self.number, self.gid_index, self.place)
+        write!(f, "{}:{}:{} ({})", self.device.name, self.number, self.gid_index, self.address)
     }
 }

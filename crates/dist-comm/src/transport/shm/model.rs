@@ -1,5 +1,6 @@
-//! Checks [`Rings`] itself under loom, on rings so small that a few writes reuse every line. Loom
-//! fails the test on a data race in a line, and on a sleeper that is never woken.
+//! Model-checks the real [`Rings`] under loom, on rings so small that a few writes reuse every
+//! cache line. Loom fails the test on a data race in a line, and on a sleeping thread that is never
+//! woken.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -13,19 +14,19 @@ use super::rings::{DATA, LINE, Rings, Shared};
 
 const CAPACITY: usize = 2 * LINE;
 
-struct Line {
+struct CacheLine {
     word: AtomicU64,
     bytes: UnsafeCell<[u8; LINE]>,
 }
 
 struct Memory {
-    lines: HashMap<usize, Line>,
+    lines: HashMap<usize, CacheLine>,
     doorbells: [Notify; 2],
 }
 
-/// Weakens the protocol, to show that the model can fail.
+/// A deliberate weakening of the protocol, to show that the model catches it.
 #[derive(Clone, Copy, PartialEq)]
-enum Sabotage {
+enum Mutation {
     None,
     RelaxedStores,
     NoFences,
@@ -33,19 +34,20 @@ enum Sabotage {
 
 #[derive(Clone)]
 struct End {
-    // Loom's threads share one real thread. Its own `Arc` would add orderings that hide races.
+    // `Rc` is enough, since loom's threads share one real thread. Loom's `Arc` would add
+    // synchronization that could hide a race.
     memory: Rc<Memory>,
     side: usize,
-    sabotage: Sabotage,
+    mutation: Mutation,
 }
 
 impl End {
-    fn line(&self, offset: usize) -> &Line {
+    fn line(&self, offset: usize) -> &CacheLine {
         &self.memory.lines[&(offset / LINE)]
     }
 
     /// Repeats `attempt` until it moves some bytes, and sleeps in between as a link does.
-    fn persist(
+    fn retry(
         &self,
         rings: &mut Rings<Self>,
         mut attempt: impl FnMut(&mut Rings<Self>) -> usize,
@@ -71,7 +73,7 @@ impl Shared for End {
     }
 
     fn store(&self, word: usize, value: u64, order: Ordering) {
-        let is_weak = self.sabotage == Sabotage::RelaxedStores;
+        let is_weak = self.mutation == Mutation::RelaxedStores;
         self.line(word).word.store(value, if is_weak { Ordering::Relaxed } else { order });
     }
 
@@ -80,7 +82,7 @@ impl Shared for End {
     }
 
     fn fence(&self, order: Ordering) {
-        if self.sabotage != Sabotage::NoFences {
+        if self.mutation != Mutation::NoFences {
             fence(order);
         }
     }
@@ -107,19 +109,19 @@ impl Shared for End {
     }
 }
 
-fn check(writes: &'static [usize], sabotage: Sabotage) {
+fn check(writes: &'static [usize], mutation: Mutation) {
     let mut model = loom::model::Builder::new();
     // `LOOM_MAX_PREEMPTIONS` asks for a deeper search.
     model.preemption_bound.get_or_insert(2);
     model.check(move || {
-        // Of each ring: its control words, its two records, and its data area.
+        // Only the lines in use are modelled: each ring's control words, two records and data area.
         let used = (0..10).chain(DATA / LINE..(DATA + CAPACITY) / LINE);
         let used = used.flat_map(|line| [line, line + (DATA + CAPACITY) / LINE]);
-        let line = || Line { word: AtomicU64::new(0), bytes: UnsafeCell::new([0; LINE]) };
+        let line = || CacheLine { word: AtomicU64::new(0), bytes: UnsafeCell::new([0; LINE]) };
         let lines = used.map(|index| (index, line())).collect();
         let memory = Rc::new(Memory { lines, doorbells: [Notify::new(), Notify::new()] });
         let [writer, reader] =
-            [0, 1].map(|side| End { memory: Rc::clone(&memory), side, sabotage });
+            [0, 1].map(|side| End { memory: Rc::clone(&memory), side, mutation });
         let stream = move || (1..).take(writes.iter().sum()).collect::<Vec<u8>>();
 
         let writing = loom::thread::spawn(move || {
@@ -129,7 +131,7 @@ fn check(writes: &'static [usize], sabotage: Sabotage) {
                 let mut bytes = rest.split_off(..len).unwrap();
                 while !bytes.is_empty() {
                     let (head, body) = bytes.split_at(bytes.len() / 2);
-                    bytes = &bytes[writer.persist(&mut rings, |rings| rings.write(head, body))..];
+                    bytes = &bytes[writer.retry(&mut rings, |rings| rings.write(head, body))..];
                 }
             }
         });
@@ -137,7 +139,7 @@ fn check(writes: &'static [usize], sabotage: Sabotage) {
             (Rings::new(reader.clone(), CAPACITY, false), Vec::<u8>::new());
         while received.len() < stream().len() {
             let mut room = [0; LINE];
-            let count = reader.persist(&mut rings, |rings| rings.read(&mut room).unwrap());
+            let count = reader.retry(&mut rings, |rings| rings.read(&mut room).unwrap());
             received.extend(&room[..count]);
         }
         assert_eq!(received, stream());
@@ -147,23 +149,23 @@ fn check(writes: &'static [usize], sabotage: Sabotage) {
 
 #[test]
 fn reused_records_never_race_or_oversleep() {
-    check(&[8, 9, 10], Sabotage::None);
+    check(&[8, 9, 10], Mutation::None);
 }
 
 /// The second write is cut in two by the end of the data area.
 #[test]
 fn reused_data_never_races_or_oversleeps() {
-    check(&[60, 130], Sabotage::None);
+    check(&[60, 130], Mutation::None);
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn a_weaker_store_is_caught_as_a_race() {
-    check(&[8], Sabotage::RelaxedStores);
+    check(&[8], Mutation::RelaxedStores);
 }
 
 #[test]
 #[should_panic(expected = "deadlock")]
 fn a_missing_fence_is_caught_as_a_lost_wakeup() {
-    check(&[8], Sabotage::NoFences);
+    check(&[8], Mutation::NoFences);
 }
