@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{
-    Cabling, Detection, Endpoint, JobId, Meeting, ParseError, Result, Settings, Vars, Warning,
-};
+use crate::error::ParseError;
+use crate::meeting::{Endpoint, Meeting};
+use crate::rdma::Cabling;
+use crate::settings::JobId;
+use crate::var;
 
 /// The largest world, which also bounds every list that is expanded from a variable.
 pub const MAX_WORLD: usize = 1 << 20;
@@ -100,19 +102,6 @@ pub struct Contract {
 }
 
 impl Contract {
-    /// The contract in `vars`, or `None` if they describe no rank.
-    ///
-    /// A half-set or contradictory contract is an error, never `None`.
-    pub fn detect(vars: &Vars) -> Result<Option<Self>> {
-        Self::detect_with(vars, &Settings::from_vars(vars)?)
-    }
-
-    /// Like [`detect`](Self::detect), with settings that the caller has merged with its own, as in
-    /// `Settings::from_vars(vars)?.or(configured)`.
-    pub fn detect_with(vars: &Vars, settings: &Settings) -> Result<Option<Self>> {
-        Ok(Detection::run(vars, settings)?.contract)
-    }
-
     pub(crate) fn new(launcher: Launcher, rank: usize, world: Option<usize>) -> Self {
         Self {
             launcher,
@@ -135,5 +124,36 @@ impl Contract {
     /// The world's size, or a lower bound where it is unknown.
     pub(crate) fn world_at_least(&self) -> usize {
         self.world.unwrap_or(self.local_world.unwrap_or(0).max(self.rank + 1))
+    }
+}
+
+/// Something that does not stop a job, but that its user should see.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Warning {
+    /// A launcher that was passed over has a larger world than the one that was believed.
+    #[non_exhaustive]
+    Nested {
+        /// The launcher that was believed.
+        chosen: Launcher,
+        /// Its world.
+        chosen_world: usize,
+        /// The launcher that was passed over.
+        other: Launcher,
+        /// Its world.
+        other_world: usize,
+    },
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Nested { chosen, chosen_world, other, other_world } = self;
+        write!(
+            f,
+            "launchers are nested: joining the world of {chosen_world} from {chosen}, although \
+             {other} started {other_world} ranks; set {name}={other} to join those, or \
+             {name}={chosen} to keep this choice",
+            name = var::LAUNCHER,
+        )
     }
 }

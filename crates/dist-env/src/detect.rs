@@ -4,39 +4,27 @@
 //! [`Launcher::ALL`] is believed. A fault in its variables is an error; a fault in a later one's
 //! is not, since those describe some other process.
 
-use std::fmt;
-
+use crate::contract::{Contract, Launcher, Warning};
+use crate::device::device_for;
+use crate::error::Result;
 use crate::launchers::{self, Claim, Reading};
-use crate::{Contract, Launcher, Meeting, Result, Settings, Vars, device_for, var};
+use crate::meeting::Meeting;
+use crate::settings::Settings;
+use crate::var;
+use crate::vars::Vars;
 
-/// Something that does not stop a job, but that its user should see.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Warning {
-    /// A launcher that was passed over has a larger world than the one that was believed.
-    #[non_exhaustive]
-    Nested {
-        /// The launcher that was believed.
-        chosen: Launcher,
-        /// Its world.
-        chosen_world: usize,
-        /// The launcher that was passed over.
-        other: Launcher,
-        /// Its world.
-        other_world: usize,
-    },
-}
+impl Contract {
+    /// The contract in `vars`, or `None` if they describe no rank.
+    ///
+    /// A half-set or contradictory contract is an error, never `None`.
+    pub fn detect(vars: &Vars) -> Result<Option<Self>> {
+        Self::detect_with(vars, &Settings::from_vars(vars)?)
+    }
 
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Nested { chosen, chosen_world, other, other_world } = self;
-        write!(
-            f,
-            "launchers are nested: joining the world of {chosen_world} from {chosen}, although \
-             {other} started {other_world} ranks; set {name}={other} to join those, or \
-             {name}={chosen} to keep this choice",
-            name = var::LAUNCHER,
-        )
+    /// Like [`detect`](Self::detect), with settings that the caller has merged with its own, as in
+    /// `Settings::from_vars(vars)?.or(configured)`.
+    pub fn detect_with(vars: &Vars, settings: &Settings) -> Result<Option<Self>> {
+        Ok(Detection::run(vars, settings)?.contract)
     }
 }
 

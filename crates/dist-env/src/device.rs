@@ -1,6 +1,8 @@
 //! Which device a rank takes. The global rank plays no part.
 
-use crate::{Result, Vars, var};
+use crate::error::Result;
+use crate::var;
+use crate::vars::Vars;
 
 /// How many devices `CUDA_VISIBLE_DEVICES` shows, or `None` if it is not set.
 #[doc(hidden)]

@@ -3,9 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use crate::contract::{Contract, MAX_WORLD};
+use crate::hosts;
 use crate::launchers::jaccl;
+use crate::meeting::Meeting;
 use crate::node_list::{expand_node_list, expand_task_counts};
-use crate::{Contract, MAX_WORLD, Meeting, Settings, Vars, hosts};
+use crate::settings::Settings;
+use crate::vars::Vars;
 
 /// Lines of `NAME=value`, to launcher detection.
 pub fn contract(data: &[u8]) {

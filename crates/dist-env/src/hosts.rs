@@ -4,9 +4,11 @@ use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::{
-    Contract, Endpoint, Launcher, MAX_WORLD, Meeting, ParseError, Rendezvous, Settings, json_file,
-};
+use crate::contract::{Contract, Launcher, MAX_WORLD};
+use crate::error::ParseError;
+use crate::json_file;
+use crate::meeting::{Endpoint, Meeting, Rendezvous};
+use crate::settings::Settings;
 
 impl Contract {
     /// The contract that a host file with these rows gives `rank`.

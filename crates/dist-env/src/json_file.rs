@@ -5,7 +5,8 @@ use std::io::Read;
 
 use serde::de::DeserializeOwned;
 
-use crate::{Result, Vars};
+use crate::error::Result;
+use crate::vars::Vars;
 
 const MAX_BYTES: u64 = 16 << 20;
 

@@ -37,8 +37,7 @@ mod settings;
 pub mod var;
 mod vars;
 
-pub use contract::{Contract, Launcher, MAX_WORLD};
-pub use detect::Warning;
+pub use contract::{Contract, Launcher, MAX_WORLD, Warning};
 pub use device::device_for;
 pub use error::{Error, ParseError, Result};
 pub use launchers::is_rank_variable;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::ParseError;
+use crate::error::ParseError;
 
 /// How many ports a [`Meeting::Derived`] tries.
 pub(crate) const DERIVED_PORTS: usize = 8;

@@ -1,6 +1,7 @@
 //! Slurm's compressed lists of nodes and of task counts. Sizes are checked before expanding.
 
-use crate::{MAX_WORLD, ParseError};
+use crate::contract::MAX_WORLD;
+use crate::error::ParseError;
 
 /// The most text that a node list may expand to.
 const MAX_BYTES: usize = 64 << 20;

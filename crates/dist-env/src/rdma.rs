@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::ParseError;
+use crate::error::ParseError;
 
 /// A port of an RDMA device, written `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -7,7 +7,8 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use crate::{Error, Result, var};
+use crate::error::{Error, Result};
+use crate::var;
 
 /// How many characters of a value a message repeats.
 const SHOWN_CHARS: usize = 200;

@@ -12,7 +12,10 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{Error, Exchange, MAX_EXCHANGE_LEN, PrefixStore, Store, StoreExchange};
+use crate::error::Error;
+use crate::exchange::{Exchange, MAX_EXCHANGE_LEN, StoreExchange};
+use crate::random::random_bytes;
+use crate::stores::{PrefixStore, Store};
 
 const RANKS: usize = 4;
 
@@ -33,7 +36,7 @@ fn keys(names: &[&str]) -> Vec<String> {
 /// Each call of `connect` must give a new handle on the same store. The store need not be empty;
 /// the checks keep to a random prefix, and leave their keys there.
 pub fn check_store<S: Store>(connect: impl Fn() -> S + Sync) {
-    let run = hex::encode(crate::random::<8>().expect("random bytes"));
+    let run = hex::encode(random_bytes::<8>().expect("random bytes"));
     let within = |check: &'static str| {
         let (connect, run) = (&connect, &run);
         move || PrefixStore::new(format!("/conformance/{run}/{check}"), connect())

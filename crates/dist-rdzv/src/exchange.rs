@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use crate::{Error, Result, Store};
+use crate::error::{Error, Result};
+use crate::stores::Store;
 
 /// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
 pub const MAX_EXCHANGE_LEN: usize = 64 << 10;

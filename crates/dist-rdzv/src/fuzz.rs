@@ -9,11 +9,15 @@ use std::time::{Duration, Instant};
 use dist_env::Key;
 use socket2::Socket;
 
+use crate::exchange::{Exchange, StoreExchange};
 use crate::link::Link;
 use crate::pmi::PmiExchange;
+use crate::rejoin::FirstMeeting;
+use crate::reserved;
+use crate::stores::Store;
 use crate::stores::tcp::sessions::Sessions;
 use crate::stores::tcp::wire::{MAGIC, Request};
-use crate::{Access, Exchange, Store, StoreExchange, TcpStore, reserved};
+use crate::stores::tcp::{Access, TcpStore};
 
 fn deadline() -> Instant {
     Instant::now() + Duration::from_secs(10)
@@ -83,9 +87,7 @@ pub fn pmi_lines(data: &[u8]) {
     for replies in [data, &[OPENING, data].concat()] {
         with_replies(replies, |socket| {
             let pmi = PmiExchange::new(socket, 1, 3, deadline()).init(deadline());
-            let _ = pmi.and_then(|pmi| {
-                crate::join::reunion::FirstMeeting::new(pmi, None).all_gather(b"", deadline())
-            });
+            let _ = pmi.and_then(|pmi| FirstMeeting::new(pmi, None).all_gather(b"", deadline()));
         });
     }
 }

@@ -30,6 +30,8 @@ mod join;
 mod link;
 mod pmi;
 mod pmix;
+mod random;
+mod rejoin;
 mod reserved;
 mod stores;
 
@@ -40,19 +42,11 @@ pub use join::join;
 pub use stores::tcp::{Access, TcpServer, TcpStore};
 pub use stores::{FileStore, MAX_KEY_LEN, MAX_VALUE_LEN, MemoryStore, PrefixStore, Store};
 #[doc(hidden)]
-pub use {pmix::probe_pmix, reserved::declare_exited};
+pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 
 /// For dist-comm's MLX ring, which dials the same addresses. No part of the stable API.
 #[doc(hidden)]
 pub mod dial {
     pub use crate::deadline::Backoff;
     pub use crate::stores::tcp::dial::{greeting, open, resolve};
-}
-
-fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| {
-        Error::io("drawing random bytes", std::io::Error::other(error.to_string()))
-    })?;
-    Ok(bytes)
 }

@@ -1,9 +1,7 @@
 //! The keys that mean something to our own server. All start with `/distworld/`, which keeps them
 //! clear of PyTorch's in a store that torchrun owns.
 
-use std::time::Instant;
-
-use crate::{Error, Result, Store, TcpStore};
+use crate::error::Error;
 
 /// Ranks that are joining keep their keys below this.
 pub(crate) const JOIN: &str = "/distworld/join/";
@@ -26,18 +24,9 @@ pub(crate) fn refused(rank: usize) -> String {
     format!("/distworld/refused/{rank}")
 }
 
-/// Tells ranks that are joining through a [`TcpServer`](crate::TcpServer) that `rank` has ended.
-///
-/// Every join that is waiting for another rank, now or later, fails at once with
-/// [`Error::Exited`], which quotes `how`. Nothing else is affected, so a supervisor may call this
-/// for every rank that ends, without knowing whether it had joined. The first declaration stands.
-pub fn declare_exited(
-    store: &mut TcpStore,
-    rank: usize,
-    how: &str,
-    deadline: Instant,
-) -> Result<()> {
-    store.compare_set(EXITED, b"", format!("{rank} {how}").as_bytes(), deadline).map(drop)
+/// The value of [`EXITED`] that says which rank ended, and how.
+pub(crate) fn exited_notice(rank: usize, how: &str) -> String {
+    format!("{rank} {how}")
 }
 
 /// The error that the value of [`EXITED`] stands for.

@@ -6,7 +6,11 @@ use std::time::Duration;
 
 use dist_env::{Backend, Key, MAX_WORLD, Rendezvous, Settings, Vars, var};
 
-use crate::{Bind, Devices, Error, MAX_LOCAL_RANKS, output};
+use crate::devices::Devices;
+use crate::error::Error;
+use crate::limits::MAX_LOCAL_RANKS;
+use crate::output;
+use crate::process::Bind;
 
 /// How to start or join a world. The default is whatever the launcher started, or else one rank.
 ///

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use dist_env::{ParseError, Vars};
 
-use crate::{Error, MAX_LOCAL_RANKS};
+use crate::error::Error;
+use crate::limits::MAX_LOCAL_RANKS;
 
 /// The devices of one node, with one rank for each.
 ///

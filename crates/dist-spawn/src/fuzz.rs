@@ -1,9 +1,11 @@
 //! Feeds arbitrary bytes to each parser, for the fuzz targets. Not part of a normal build.
 
 use crate::blame::Outbox;
+use crate::devices::Devices;
+use crate::limits::MAX_LOCAL_RANKS;
 use crate::output::lines::{Labeller, Pending, Tail};
-use crate::report::Record;
-use crate::{Bind, Devices, MAX_LOCAL_RANKS, Report};
+use crate::process::Bind;
+use crate::report::{Record, Report};
 
 /// What a user or a wrapper may put in a flag or a variable.
 pub fn supervisor_text(bytes: &[u8]) {
@@ -61,8 +63,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use crate::Report;
-    use crate::report::Record;
+    use crate::report::{Record, Report};
 
     #[test]
     fn no_numbers_from_another_node_make_a_failed_job_exit_with_0() {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use dist_env::{JobId, Settings, is_rank_variable, var};
 
-use crate::Error;
+use crate::error::Error;
 
 /// Hides this process's own launcher from `command`, and gives it the job's settings. What the
 /// command itself sets stays.

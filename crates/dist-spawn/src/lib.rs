@@ -28,6 +28,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzz;
 mod inherit;
+mod limits;
 mod member;
 mod offspring;
 mod options;
@@ -35,25 +36,17 @@ mod output;
 mod process;
 mod report;
 mod supervisor;
+mod util;
 mod wait;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
 pub use devices::Devices;
 pub use error::Error;
+#[doc(hidden)]
+pub use limits::MAX_LOCAL_RANKS;
 pub use member::{Member, attach, attach_with};
 pub use offspring::Children;
 pub use process::Bind;
 pub use report::{RankExit, Report};
 pub use supervisor::{supervise, supervise_self};
 pub use {dist_comm, dist_env};
-
-/// The most ranks that one supervisor starts.
-#[doc(hidden)]
-pub const MAX_LOCAL_RANKS: usize = 16_384;
-
-/// Ignores poison, since the exit hook and `Drop` must work after a panic too.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

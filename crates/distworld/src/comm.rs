@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::process::Command;
 use std::sync::{Arc, Weak};
 
 #[cfg(feature = "nccl")]
@@ -10,8 +9,6 @@ use dist_comm::device::{DeviceComm, DeviceOptions, Slot};
 use dist_comm::{Communicator, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
-
-use crate::InterComm;
 
 /// A group of ranks. Its collectives and messages are the methods of [`Communicator`].
 ///
@@ -42,6 +39,10 @@ impl Comm {
             member,
             is_whole: true,
         }
+    }
+
+    pub(crate) fn member(&self) -> &Arc<Member> {
+        &self.member
     }
 
     pub(crate) fn downgrade(&self) -> Weak<Member> {
@@ -143,36 +144,6 @@ impl Comm {
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
         Ok(self.subgroup((**self).shrink()?))
-    }
-
-    /// Starts `command` `count` times on `root`'s host, as a world of its own, and returns the way to
-    /// it. The children find theirs with [`parent`](Self::parent). Collective; only the root's
-    /// `command` and `count` are used.
-    ///
-    /// # Errors
-    /// The same on every rank, if a child cannot be started, or exits or stalls before it has joined.
-    /// No child is left then, and this communicator stays usable.
-    #[track_caller]
-    pub fn spawn(&self, root: usize, command: Command, count: usize) -> Result<InterComm> {
-        self.spawn_multiple(root, [(command, count)])
-    }
-
-    /// [`spawn`](Self::spawn) for several commands, each with its count. They form one world, ranked
-    /// in this order.
-    #[track_caller]
-    pub fn spawn_multiple(
-        &self,
-        root: usize,
-        commands: impl IntoIterator<Item = (Command, usize)>,
-    ) -> Result<InterComm> {
-        let (sides, children) = self.member.spawn(self, root, commands)?;
-        Ok(InterComm::new(sides, children, Self::world(Arc::clone(&self.member))))
-    }
-
-    /// The way to the ranks that spawned this process, if any did and it has not been disconnected.
-    pub fn parent(&self) -> Option<InterComm> {
-        let sides = self.member.parents.clone().filter(|sides| !sides.is_disconnected())?;
-        Some(InterComm::new(sides, None, Self::world(Arc::clone(&self.member))))
     }
 
     /// See [`Communicator::mesh`].

@@ -11,7 +11,8 @@ use dist_comm::{Error, Result, Transport};
 use dist_env::Backend;
 use dist_spawn::Member;
 
-use crate::Comm;
+use crate::comm::Comm;
+use crate::logs::start_logs;
 
 static GROUPS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
 /// Lives while any thread is forming a group or waiting to.
@@ -90,7 +91,7 @@ pub(crate) fn find_or(
     {
         return Err(error.clone());
     }
-    crate::start_logs();
+    start_logs();
     let joined = join().inspect_err(|error| {
         // Other errors are quick, and may lie in this caller's config.
         outcomes.failed = error.culprit().map(|_| (wanted.backend, Instant::now(), error.clone()));

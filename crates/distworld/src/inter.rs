@@ -1,11 +1,13 @@
 //! The handle on two groups of ranks: parents, and the children that they spawned.
 
 use std::ops::Deref;
+use std::process::Command;
+use std::sync::Arc;
 
 use dist_comm::{InterCommunicator, Result};
 use dist_spawn::Children;
 
-use crate::Comm;
+use crate::comm::Comm;
 
 /// Parents and children, from [`Comm::spawn`] or [`Comm::parent`]. Its messages and collectives are
 /// the methods of [`InterCommunicator`]. Clones are cheap and mean the same groups.
@@ -16,8 +18,40 @@ pub struct InterComm {
     world: Comm,
 }
 
+impl Comm {
+    /// Starts `command` `count` times on `root`'s host, as a world of its own, and returns the way to
+    /// it. The children find theirs with [`parent`](Self::parent). Collective; only the root's
+    /// `command` and `count` are used.
+    ///
+    /// # Errors
+    /// The same on every rank, if a child cannot be started, or exits or stalls before it has joined.
+    /// No child is left then, and this communicator stays usable.
+    #[track_caller]
+    pub fn spawn(&self, root: usize, command: Command, count: usize) -> Result<InterComm> {
+        self.spawn_multiple(root, [(command, count)])
+    }
+
+    /// [`spawn`](Self::spawn) for several commands, each with its count. They form one world, ranked
+    /// in this order.
+    #[track_caller]
+    pub fn spawn_multiple(
+        &self,
+        root: usize,
+        commands: impl IntoIterator<Item = (Command, usize)>,
+    ) -> Result<InterComm> {
+        let (sides, children) = self.member().spawn(self, root, commands)?;
+        Ok(InterComm::new(sides, children, Self::world(Arc::clone(self.member()))))
+    }
+
+    /// The way to the ranks that spawned this process, if any did and it has not been disconnected.
+    pub fn parent(&self) -> Option<InterComm> {
+        let sides = self.member().parents.clone().filter(|sides| !sides.is_disconnected())?;
+        Some(InterComm::new(sides, None, Self::world(Arc::clone(self.member()))))
+    }
+}
+
 impl InterComm {
-    pub(crate) fn new(sides: InterCommunicator, children: Option<Children>, world: Comm) -> Self {
+    fn new(sides: InterCommunicator, children: Option<Children>, world: Comm) -> Self {
         Self { sides, children, world }
     }
 

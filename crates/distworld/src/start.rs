@@ -9,8 +9,9 @@ use dist_comm::{Error, ErrorKind, Result, check_backend};
 use dist_env::{Backend, Vars, var};
 use dist_spawn::{Config, Member, Report};
 
-use crate::Comm;
+use crate::comm::Comm;
 use crate::groups::{self, Wanted};
+use crate::logs::start_logs;
 
 /// Why a strict init fails with no launcher.
 const NEEDS: &str = "no launcher's variables are set, so there is no group to join. Each backend needs:
@@ -116,7 +117,7 @@ pub fn init_with(
     rank: usize,
     config: Config,
 ) -> Result<Comm> {
-    crate::start_logs();
+    start_logs();
     let row = |(index, host): (usize, String)| {
         let row: Result<Vec<_>, _> = host.split(',').map(str::parse).collect();
         row.map_err(|why| {

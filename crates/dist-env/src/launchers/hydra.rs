@@ -1,7 +1,11 @@
 //! MPICH's `mpiexec` (hydra), and other launchers that offer PMI-1.
 
 use super::{Reading, needs_rendezvous, pmi_fd, read_identity, read_local};
-use crate::{Contract, Endpoint, Error, Launcher, MAX_WORLD, Meeting, Result, Vars, var};
+use crate::contract::{Contract, Launcher, MAX_WORLD};
+use crate::error::{Error, Result};
+use crate::meeting::{Endpoint, Meeting};
+use crate::var;
+use crate::vars::Vars;
 
 const LOCAL: [&str; 2] = ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
 

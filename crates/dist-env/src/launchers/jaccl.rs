@@ -5,7 +5,12 @@
 use serde_json::Value;
 
 use super::mlx::listed_in;
-use crate::{Cabling, Contract, Endpoint, MAX_WORLD, RdmaPort, Result, Vars, json_file};
+use crate::contract::{Contract, MAX_WORLD};
+use crate::error::Result;
+use crate::json_file;
+use crate::meeting::Endpoint;
+use crate::rdma::{Cabling, RdmaPort};
+use crate::vars::Vars;
 
 // Each has two names, and JACCL's own wins.
 pub(super) const RANK: [&str; 2] = ["JACCL_RANK", "MLX_RANK"];

@@ -1,9 +1,12 @@
 //! `mlx.launch`, whose three backends each describe the world in their own way.
 
 use super::{Reading, jaccl, read_endpoint, read_identity, read_size};
-use crate::{
-    Backend, Contract, Endpoint, Launcher, Meeting, Rendezvous, Result, Vars, hosts, json_file,
-};
+use crate::contract::{Contract, Launcher};
+use crate::error::Result;
+use crate::meeting::{Endpoint, Meeting, Rendezvous};
+use crate::settings::Backend;
+use crate::vars::Vars;
+use crate::{hosts, json_file};
 
 const RANK: &str = "MLX_RANK";
 const WORLD: &str = "MLX_WORLD_SIZE";

@@ -14,8 +14,12 @@ mod torchrun;
 use std::ffi::OsStr;
 use std::path::Path;
 
-use crate::meeting::{parse_host, parse_port};
-use crate::{Contract, Endpoint, Error, Launcher, MAX_WORLD, Meeting, Result, Settings, Vars, var};
+use crate::contract::{Contract, Launcher, MAX_WORLD};
+use crate::error::{Error, Result};
+use crate::meeting::{Endpoint, Meeting, parse_host, parse_port};
+use crate::settings::Settings;
+use crate::var;
+use crate::vars::Vars;
 
 /// What one launcher's variables say.
 pub(crate) enum Reading {

@@ -1,7 +1,11 @@
 //! Open MPI's `mpirun`, which offers PMIx and no PMI.
 
 use super::{Reading, needs_rendezvous, pmix, read_identity, read_local};
-use crate::{JobId, Launcher, Meeting, Result, Vars};
+use crate::contract::Launcher;
+use crate::error::Result;
+use crate::meeting::Meeting;
+use crate::settings::JobId;
+use crate::vars::Vars;
 
 const RANK: &str = "OMPI_COMM_WORLD_RANK";
 const SIZE: &str = "OMPI_COMM_WORLD_SIZE";

@@ -1,8 +1,10 @@
 //! Our own variables, from the supervisor or set by hand.
 
 use super::{Reading, read_identity, read_local};
+use crate::contract::Launcher;
+use crate::error::Result;
 use crate::var::{LOCAL_RANK, LOCAL_WORLD, NODE, RANK, RENDEZVOUS, WORLD};
-use crate::{Launcher, Result, Vars};
+use crate::vars::Vars;
 
 pub(super) const VARIABLES: &[&str] = &[RANK, WORLD, LOCAL_RANK, LOCAL_WORLD, NODE];
 

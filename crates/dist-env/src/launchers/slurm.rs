@@ -2,9 +2,12 @@
 //! but is no rank.
 
 use super::{Reading, check_local_rank, pmi_fd, pmix, read_identity};
-use crate::meeting::{DERIVED_PORTS, parse_port};
+use crate::contract::{Contract, Launcher};
+use crate::error::{ParseError, Result};
+use crate::meeting::{DERIVED_PORTS, Meeting, parse_port};
 use crate::node_list::{expand_node_list, expand_task_counts};
-use crate::{Contract, JobId, Launcher, Meeting, ParseError, Result, Vars};
+use crate::settings::JobId;
+use crate::vars::Vars;
 
 const RANK: &str = "SLURM_PROCID";
 const WORLD: &str = "SLURM_STEP_NUM_TASKS";

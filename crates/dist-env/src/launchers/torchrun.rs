@@ -1,7 +1,11 @@
 //! torchrun's variables, which Kubernetes operators and shell scripts also set.
 
 use super::{Reading, read_endpoint, read_identity, read_local, read_size};
-use crate::{JobId, Launcher, Meeting, Rendezvous, Result, Vars};
+use crate::contract::Launcher;
+use crate::error::Result;
+use crate::meeting::{Meeting, Rendezvous};
+use crate::settings::JobId;
+use crate::vars::Vars;
 
 pub(super) const VARIABLES: &[&str] = &[
     "RANK",

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::ParseError;
+use crate::error::ParseError;
 
 /// The transport that a world is asked to use.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]

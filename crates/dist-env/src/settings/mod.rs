@@ -13,7 +13,11 @@ pub use self::job_id::JobId;
 pub use self::key::Key;
 pub use self::log_level::LogLevel;
 pub use self::timeout::parse_timeout;
-use crate::{RdmaPort, Rendezvous, Result, Vars, var};
+use crate::error::Result;
+use crate::meeting::Rendezvous;
+use crate::rdma::RdmaPort;
+use crate::var;
+use crate::vars::Vars;
 
 /// What the user chose. `None` leaves a setting to the next source, or to its default.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::ParseError;
+use crate::error::ParseError;
 
 const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
 

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use super::generation::Generation;
 use crate::deadline::LINGER;
-use crate::{Exchange, FileStore, Result, StoreExchange};
+use crate::error::Result;
+use crate::exchange::{Exchange, StoreExchange};
+use crate::stores::FileStore;
 
 /// A rank's stay in a folder. The last one to leave removes it.
 struct Tenant {

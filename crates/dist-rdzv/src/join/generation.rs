@@ -14,8 +14,11 @@
 
 use std::time::Instant;
 
-use crate::exchange::check_rank;
-use crate::{Error, Result, Store, StoreExchange, reserved};
+use crate::error::{Error, Result};
+use crate::exchange::{StoreExchange, check_rank};
+use crate::random::random_bytes;
+use crate::reserved;
+use crate::stores::{Store, counter_sum, not_a_counter};
 
 impl<S: Store> StoreExchange<S> {
     /// An exchange over a store that may hold the keys of earlier runs of `job`, crashed ones
@@ -106,7 +109,7 @@ pub(super) struct Generation {
 impl Generation {
     pub fn new(job: &str, rank: usize, size: usize) -> Result<Self> {
         check_rank(rank, size)?;
-        let seat = Seat { nonce: u64::from_le_bytes(crate::random()?).max(1), size };
+        let seat = Seat { nonce: u64::from_le_bytes(random_bytes()?).max(1), size };
         Ok(Self { root: format!("{}{job}", reserved::JOIN), rank, seat, number: 0 })
     }
 
@@ -259,8 +262,7 @@ impl Generation {
 
     fn latest(&self, store: &mut impl Store, deadline: Instant) -> Result<i64> {
         let text = store.get(&self.counter(), deadline)?;
-        crate::stores::counter_sum(text.as_deref(), 0)
-            .ok_or_else(|| crate::stores::not_a_counter(&self.counter()))
+        counter_sum(text.as_deref(), 0).ok_or_else(|| not_a_counter(&self.counter()))
     }
 
     fn counter(&self) -> String {
@@ -282,7 +284,7 @@ mod tests {
 
     #[test]
     fn a_rank_that_stops_before_its_seat_is_blamed_rather_than_rank_0() {
-        let (mut store, now) = (crate::MemoryStore::new(), Instant::now());
+        let (mut store, now) = (crate::stores::MemoryStore::new(), Instant::now());
         let mut waiter = Generation::new("job", 1, 3).unwrap();
         waiter.number = store.add(&waiter.counter(), 1, now).unwrap();
         store.set(&waiter.key("seat", 0), &waiter.seat.encode(), now).unwrap();

@@ -7,8 +7,10 @@ use dist_env::Endpoint;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::deadline::{LINGER, time_left};
+use crate::error::{Error, Result};
+use crate::exchange::{Exchange, StoreExchange};
 use crate::stores::tcp::dial::Dial;
-use crate::{Error, Exchange, Result, StoreExchange, TcpServer, TcpStore};
+use crate::stores::tcp::{TcpServer, TcpStore};
 
 /// [`LINGER`] once the deadline has passed, when the others only need to learn why.
 const LINGER_AFTER_DEADLINE: Duration = Duration::from_secs(1);

@@ -4,7 +4,6 @@
 mod folder;
 mod generation;
 mod hosting;
-pub(crate) mod reunion;
 mod slurm;
 
 use std::path::Path;
@@ -14,14 +13,15 @@ use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 
 use self::folder::InFolder;
 use self::hosting::Hosting;
-use self::reunion::{FirstMeeting, Reunion};
 use crate::deadline::Backoff;
+use crate::error::{Error, Result, Warning};
+use crate::exchange::{Exchange, StoreExchange};
 use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
+use crate::rejoin::{self, FirstMeeting, Reunion};
 use crate::stores::tcp::dial::Dial;
-use crate::{
-    Access, Error, Exchange, MemoryStore, Result, Store, StoreExchange, TcpStore, Warning,
-};
+use crate::stores::tcp::{Access, TcpStore};
+use crate::stores::{MemoryStore, Store};
 
 /// Meets the other ranks in the way that `contract` says.
 ///
@@ -58,7 +58,7 @@ pub fn join(
     if !uses_pmi && contract.size_source.is_none() {
         return joiner.meet(&contract.meeting);
     }
-    if let Some(reunion) = reunion::claim_pmi()? {
+    if let Some(reunion) = rejoin::claim_pmi()? {
         (joiner.rank, joiner.size) = (reunion.rank, reunion.size);
         if !uses_pmi {
             return joiner.meet(&contract.meeting);
@@ -86,7 +86,7 @@ pub fn join(
             if let Some(endpoint) = source {
                 joiner.size = PmiExchange::dial(endpoint, rank, deadline)?.size();
                 let (size, meeting) = (joiner.size, meeting.clone());
-                reunion::remember(Reunion { rank, size, meeting, key: None });
+                rejoin::remember(Reunion { rank, size, meeting, key: None });
             }
             joiner.meet(meeting)?
         }

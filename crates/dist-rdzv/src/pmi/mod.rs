@@ -16,9 +16,9 @@ use socket2::Socket;
 
 use self::line::Line;
 use crate::deadline::with_grace;
-use crate::exchange::check_rank;
+use crate::error::{Error, Result};
+use crate::exchange::{Exchange, MAX_EXCHANGE_LEN, check_rank};
 use crate::link::{Link, is_hang_up};
-use crate::{Error, Exchange, MAX_EXCHANGE_LEN, Result};
 
 pub(crate) struct PmiExchange {
     /// After a failure a reply may be outstanding, so the failure stands.

@@ -8,8 +8,8 @@ use dist_env::Endpoint;
 use socket2::{Socket, Type};
 
 use crate::deadline::time_left;
+use crate::error::{Error, Result};
 use crate::stores::tcp::dial;
-use crate::{Error, Result};
 
 /// A copy of `PMI_FD`. The original is left open, since we do not own it, but no child inherits it.
 pub(super) fn inherited(fd: RawFd) -> Result<Socket> {

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use super::{Line, PmiExchange};
 use crate::conformance::check_exchange;
-use crate::join::reunion::FirstMeeting;
-use crate::{Error, Exchange};
+use crate::error::Error;
+use crate::exchange::Exchange;
+use crate::rejoin::FirstMeeting;
 
 fn later() -> Instant {
     Instant::now() + Duration::from_secs(60)

@@ -15,7 +15,8 @@ use dist_env::Meeting;
 
 use self::library::{Library, Proc, Status};
 use crate::deadline::{LINGER, run_until, with_grace};
-use crate::{Error, Exchange, Result};
+use crate::error::{Error, Result};
+use crate::exchange::Exchange;
 
 const ERR_UNREACHABLE: Status = -25;
 const ERR_NOT_FOUND: Status = -46;

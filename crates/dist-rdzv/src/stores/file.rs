@@ -15,8 +15,11 @@ use dist_env::JobId;
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::deadline::{Backoff, with_grace};
-use crate::stores::{check_limits, counter_sum, not_a_counter, wait_timed_out};
-use crate::{Error, MAX_VALUE_LEN, Result, Store};
+use crate::error::{Error, Result};
+use crate::random::random_bytes;
+use crate::stores::{
+    MAX_VALUE_LEN, Store, check_limits, counter_sum, not_a_counter, wait_timed_out,
+};
 
 /// A store in a folder that only its user can enter.
 ///
@@ -86,7 +89,7 @@ impl FileStore {
         {
             let _ = fs::remove_dir_all(stale.path());
         }
-        let aside = prefix + &hex::encode(crate::random::<8>()?);
+        let aside = prefix + &hex::encode(random_bytes::<8>()?);
         let aside = self.path.with_file_name(aside);
         fs::rename(&self.path, &aside).map_err(|error| self.failed(error))?;
         let mut backoff = Backoff::new();

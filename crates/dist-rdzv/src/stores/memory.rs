@@ -6,8 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use crate::deadline::time_left;
-use crate::stores::{check_limits, counter_sum, not_a_counter, wait_timed_out};
-use crate::{Result, Store};
+use crate::error::Result;
+use crate::stores::{Store, check_limits, counter_sum, not_a_counter, wait_timed_out};
 
 type Map = HashMap<String, Vec<u8>>;
 

@@ -11,7 +11,7 @@ use std::time::Instant;
 pub use self::file::FileStore;
 pub use self::memory::MemoryStore;
 pub use self::prefix::PrefixStore;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The longest key, in bytes. This is PyTorch's limit, and all our stores keep to it.
 pub const MAX_KEY_LEN: usize = 8192;

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use crate::{Result, Store};
+use crate::error::Result;
+use crate::stores::Store;
 
 /// A view of a store in which every key has `prefix/` before it.
 #[derive(Debug, Clone)]

@@ -6,9 +6,12 @@ use dist_rdzv::{MemoryStore, StoreExchange};
 
 use super::{Member, Seat};
 use crate::blame::{Note, Outbox};
+use crate::config::Config;
+use crate::devices::Devices;
+use crate::error::Error;
+use crate::offspring;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
-use crate::{Config, Devices, Error, offspring};
 
 /// Joins the world that `vars` describe, or returns `None` if they describe no rank.
 ///

@@ -8,9 +8,10 @@ use std::process::Command;
 use dist_comm::{Communicator, InterCommunicator, spawning};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
 
-use crate::offspring::Nursery;
+use crate::config::Config;
+use crate::error::Error;
+use crate::offspring::{Children, Nursery};
 use crate::options::{join_deadline, own_options};
-use crate::{Children, Config, Error};
 pub use attach::{attach, attach_with};
 use seat::Seat;
 

@@ -52,7 +52,7 @@ impl Seat {
 }
 
 #[cfg(feature = "nccl")]
-impl crate::Member {
+impl super::Member {
     /// The world's ranks on their GPUs. The first call forms the communicator and is collective,
     /// unless the backend `nccl` has formed it while joining. Later calls return the same one.
     ///

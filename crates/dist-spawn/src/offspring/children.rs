@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use dist_comm::spawning;
 
+use crate::config::Config;
 use crate::output::say;
 use crate::process::Family;
-use crate::{Config, lock};
+use crate::util::lock;
 
 /// No signal is ours to take inside a user's program, so we look, at most this far apart.
 const LONGEST_LOOK: Duration = Duration::from_millis(50);

@@ -7,7 +7,7 @@ use dist_env::{Contract, Rendezvous, Settings, var};
 use dist_rdzv::{Access, Store, StoreExchange, TcpStore};
 
 use super::{INVITATION, RELEASE, REPLY, arrival};
-use crate::Error;
+use crate::error::Error;
 
 /// The store is there before the children are, so one that does not answer is gone.
 const PATIENCE: Duration = Duration::from_secs(10);

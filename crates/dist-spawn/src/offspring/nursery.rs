@@ -11,10 +11,11 @@ use dist_rdzv::{Access, Store, TcpServer, TcpStore};
 
 use super::children::{Children, Reaper};
 use super::{INVITATION, RELEASE, REPLY, arrival};
+use crate::error::Error;
 use crate::inherit::{self, job_name, random_text};
+use crate::limits::MAX_LOCAL_RANKS;
 use crate::process::Family;
 use crate::report::fate;
-use crate::{Error, MAX_LOCAL_RANKS};
 
 /// How long the other parents wait for the root in one call.
 const MOMENT: Duration = Duration::from_millis(20);

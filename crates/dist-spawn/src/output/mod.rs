@@ -15,7 +15,7 @@ use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::Error;
+use crate::error::Error;
 use relay::{Arrival, Source, Stream};
 pub(crate) use terminal::input_for_rank_zero;
 

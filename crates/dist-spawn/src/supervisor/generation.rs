@@ -17,10 +17,11 @@ use super::venue::Venue;
 use super::watch::Watch;
 use super::{Job, environment};
 use crate::blame::Inbox;
+use crate::error::Error;
 use crate::output::{Output, input_for_rank_zero};
 use crate::process::Family;
 use crate::report::{Blame, Record, signal_name};
-use crate::{Error, wait};
+use crate::wait;
 
 /// After a failure, how long the other ranks get to notice it and say so themselves.
 const SETTLE: Duration = Duration::from_millis(500);

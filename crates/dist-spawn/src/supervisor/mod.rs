@@ -18,8 +18,11 @@ use dist_env::{Contract, Settings, Vars};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
 
+use crate::config::Config;
+use crate::error::Error;
 use crate::output::say;
-use crate::{Bind, Config, Error, Report};
+use crate::process::Bind;
+use crate::report::Report;
 use generation::Generation;
 use nodes::Nodes;
 use venue::Venue;

@@ -15,11 +15,12 @@ use serde::{Deserialize, Serialize};
 
 use super::generation::Outcome;
 use super::watch::Watch;
+use crate::config::Config;
+use crate::error::Error;
 use crate::inherit::job_name;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
-use crate::report::Record;
-use crate::{Config, Error, Report};
+use crate::report::{Record, Report};
 
 /// The most that all supervisors together may tell each other at once.
 const MAX_GATHERED: usize = 1 << 30;

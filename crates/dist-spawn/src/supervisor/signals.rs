@@ -15,7 +15,7 @@ use signal_hook::consts::*;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use crate::lock;
+use crate::util::lock;
 
 const FORWARDED: [c_int; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH];

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::Job;
-use crate::Error;
+use crate::error::Error;
 use crate::inherit::random_text;
 
 const LOOPBACK: &str = "127.0.0.1";

@@ -79,7 +79,7 @@ fn compare(
             if min_ranks.is_none() {
                 return Err(error);
             }
-            say(crate::Error::nodes(error));
+            say(crate::error::Error::nodes(error));
             // A minority of the nodes may have most of the ranks, whose own election decides.
             supervisors = supervisors.shrink().unwrap_or_else(|_| Communicator::alone());
             continue;

@@ -24,10 +24,11 @@ use std::any::Any;
 use std::time::Duration;
 
 use dist_env::{Backend, Settings, Vars};
+use dist_spawn::Config;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Comm;
+use crate::comm::Comm;
 use faults::Faults;
 
 /// Runs `body` on `ranks` threads, and returns what each returned, in rank order.
@@ -144,9 +145,8 @@ impl World {
             return Err(format!("a test has 1 to {} ranks", dist_spawn::MAX_LOCAL_RANKS).into());
         }
         self.faults.check(self.ranks)?;
-        let found = crate::Config::new()
-            .op_timeout(Self::DEFAULT_TIMEOUT)
-            .settings(&Vars::from_process())?;
+        let found =
+            Config::new().op_timeout(Self::DEFAULT_TIMEOUT).settings(&Vars::from_process())?;
         let mut settings = Settings::default();
         settings.backend = self.backend.or(found.backend);
         settings.op_timeout = self.timeout.or(found.op_timeout);

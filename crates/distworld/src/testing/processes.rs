@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Failure, World, describe_panic};
-use crate::Comm;
+use crate::comm::Comm;
 
 /// Each rank's encoded result, or why the call failed.
 type Outcome = Result<Vec<Option<Vec<u8>>>, String>;
@@ -119,7 +119,7 @@ fn be_rank<T: Serialize>(plan: &World, folder: &Path, body: impl FnOnce(Comm) ->
     })
 }
 
-fn join(plan: &World, rank: usize, vars: &Vars) -> crate::Result<Comm> {
+fn join(plan: &World, rank: usize, vars: &Vars) -> dist_comm::Result<Comm> {
     let die = || _ = rustix::process::kill_process(rustix::process::getpid(), Signal::KILL);
     let config = Config::new().ranks(plan.ranks);
     let member = dist_spawn::attach_with(&config, vars, |options| match plan.faults.is_none() {

@@ -11,7 +11,7 @@ use dist_rdzv::{MemoryStore, StoreExchange};
 use dist_spawn::{Config, Member};
 
 use super::{Failure, World, describe_panic};
-use crate::Comm;
+use crate::comm::Comm;
 
 /// As much as a main thread usually has.
 const STACK: usize = 8 << 20;
@@ -76,7 +76,7 @@ impl Run<'_> {
         })
     }
 
-    fn join(&self, rank: usize, seen: &Arc<Seen>) -> crate::Result<Comm> {
+    fn join(&self, rank: usize, seen: &Arc<Seen>) -> dist_comm::Result<Comm> {
         let Self { plan, settings, .. } = self;
         let (victim, witness) = (Arc::clone(seen), Arc::clone(seen));
         let die = move || victim.killed.store(true, Ordering::SeqCst);

@@ -10,9 +10,11 @@ use dist_env::Endpoint;
 use super::dial::Dial;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::with_grace;
+use crate::error::{Error, Result};
 use crate::link::{Link, is_hang_up};
-use crate::stores::{check_limits, wait_timed_out};
-use crate::{Access, Error, MAX_VALUE_LEN, Result, Store, reserved};
+use crate::reserved;
+use crate::stores::tcp::Access;
+use crate::stores::{MAX_VALUE_LEN, Store, check_limits, wait_timed_out};
 
 /// The most keys that we put in one request.
 const BATCH: usize = wire::MAX_KEYS / 8;
@@ -133,6 +135,21 @@ impl TcpStore {
         }
         Ok(values)
     }
+}
+
+/// Tells ranks that are joining through a [`TcpServer`](crate::TcpServer) that `rank` has ended.
+///
+/// Every join that is waiting for another rank, now or later, fails at once with
+/// [`Error::Exited`], which quotes `how`. Nothing else is affected, so a supervisor may call this
+/// for every rank that ends, without knowing whether it had joined. The first declaration stands.
+pub fn declare_exited(
+    store: &mut TcpStore,
+    rank: usize,
+    how: &str,
+    deadline: Instant,
+) -> Result<()> {
+    let notice = reserved::exited_notice(rank, how);
+    store.compare_set(reserved::EXITED, b"", notice.as_bytes(), deadline).map(drop)
 }
 
 fn as_bytes(keys: &[String]) -> Result<Vec<&[u8]>> {

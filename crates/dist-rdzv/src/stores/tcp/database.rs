@@ -2,8 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::MAX_VALUE_LEN;
-use crate::stores::counter_sum;
+use crate::stores::{MAX_VALUE_LEN, counter_sum};
 
 /// The most that a server holds.
 const MAX_BYTES: usize = 1 << 30;

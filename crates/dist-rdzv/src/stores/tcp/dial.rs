@@ -10,8 +10,11 @@ use socket2::{Domain, Socket, Type};
 use super::access::{Access, Guard, Verdict};
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::{Backoff, run_until, time_left};
+use crate::error::{Error, Result};
 use crate::link::{Link, is_hang_up};
-use crate::{Error, Result, TcpStore, reserved};
+use crate::random::random_bytes;
+use crate::reserved;
+use crate::stores::tcp::TcpStore;
 
 /// How long an address gets on the first pass. One that stays silent gets twice as long next time.
 const FIRST_PATIENCE: Duration = Duration::from_millis(500);
@@ -164,7 +167,7 @@ pub(crate) fn greet(link: &mut Link, access: &Access, accept_open: bool) -> Resu
         io::ErrorKind::InvalidData => Miss::OtherStore("some other program"),
         _ => Miss::Io(error),
     };
-    let nonce = crate::random().map_err(io::Error::other)?;
+    let nonce = random_bytes().map_err(io::Error::other)?;
     let Some(guard) = access.guard() else {
         let mut opening = Vec::new();
         Request::Validate(wire::MAGIC).encode(&mut opening);

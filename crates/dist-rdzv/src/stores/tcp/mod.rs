@@ -14,5 +14,5 @@ pub(crate) mod sessions;
 pub(crate) mod wire;
 
 pub use access::Access;
-pub use client::TcpStore;
+pub use client::{TcpStore, declare_exited};
 pub use server::TcpServer;

@@ -10,7 +10,8 @@ use dist_env::Endpoint;
 use socket2::{Domain, Socket, Type};
 
 use super::reactor::{Reactor, Shared};
-use crate::{Access, Error, Result, TcpStore, Warning};
+use crate::error::{Error, Result, Warning};
+use crate::stores::tcp::{Access, TcpStore};
 
 /// Serves a store in PyTorch's TCPStore protocol, on one thread, until it is dropped.
 ///

@@ -5,7 +5,7 @@
 
 use std::io::{self, Read};
 
-use crate::{MAX_KEY_LEN, MAX_VALUE_LEN};
+use crate::stores::{MAX_KEY_LEN, MAX_VALUE_LEN};
 
 pub(crate) const MAGIC: u32 = 0x3C85_F7CE;
 /// The most keys in one request.

@@ -11,6 +11,7 @@ use self::waits::Wait;
 use super::access::{Access, Verdict};
 use super::database::{Database, Refused};
 use super::wire::{self, Request, Undecoded, put_string};
+use crate::random::random_bytes;
 use crate::reserved;
 
 pub(crate) type ClientId = usize;
@@ -152,7 +153,7 @@ impl Sessions {
             (Stage::Validated, Request::Get(key), Some(guard))
                 if key == reserved::CHALLENGE.as_bytes() =>
             {
-                let nonce = crate::random().map_err(|_| Refused("there are no random bytes"))?;
+                let nonce = random_bytes().map_err(|_| Refused("there are no random bytes"))?;
                 let challenge = guard.challenge(&nonce);
                 put_string(&mut session.output, &challenge);
                 Stage::Challenged(challenge)

@@ -9,8 +9,9 @@ use std::time::Instant;
 
 use dist_env::{Key, Meeting};
 
-use crate::exchange::check_value;
-use crate::{Error, Exchange, Result};
+use crate::error::{Error, Result};
+use crate::exchange::{Exchange, check_value};
+use crate::random::random_bytes;
 
 enum Record {
     Unused,
@@ -74,7 +75,7 @@ impl<E: Exchange> FirstMeeting<E> {
         let one_host = self.local_world == Some(self.size());
         let host = if one_host { b"localhost" } else { system.nodename().to_bytes() };
         let host = &host[..host.len().min(u8::MAX.into())];
-        Ok([&crate::random::<32>()?[..], &[host.len() as u8], host].concat())
+        Ok([&random_bytes::<32>()?[..], &[host.len() as u8], host].concat())
     }
 
     /// Takes the invitation off the front of rank 0's value.

@@ -1,0 +1,8 @@
+//! Helpers that know nothing of ranks or processes.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Ignores poison, since the exit hook and `Drop` must work after a panic too.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
