@@ -11,7 +11,14 @@ use crate::deadline::time_left;
 use crate::error::{Error, Result};
 use crate::stores::tcp::dial;
 
-/// A copy of `PMI_FD`. The original is left open, since we do not own it, but no child inherits it.
+/// Duplicates `PMI_FD`. The original stays open, since we do not own it, but is marked
+/// close-on-exec so that no child inherits it.
+///
+/// A rank's child therefore has the variable without the descriptor, and may have opened a socket
+/// of its own at that number. Every close-on-exec descriptor is closed by exec, so one that has the
+/// flag now is not as the launcher passed it, and is refused untouched. The mark set here never
+/// refuses a later join of this process: [`claim_pmi`](crate::rejoin::claim_pmi) lets only the
+/// first join get this far.
 pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
     let unusable = |why: io::Error| {
         Error::Protocol(format!(
@@ -19,6 +26,19 @@ pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
              a rank's child; set DIST_RENDEZVOUS to meet without PMI, or DIST_LAUNCHER=none to run alone"
         ))
     };
+    // SAFETY: this call takes no pointer and changes nothing.
+    let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
+    if flags < 0 {
+        return Err(unusable(io::Error::last_os_error()));
+    }
+    if flags & libc::FD_CLOEXEC != 0 {
+        return Err(Error::Protocol(format!(
+            "PMI_FD={fd} is close-on-exec, which a descriptor inherited from the launcher cannot \
+             be. Either this process is a rank's child and has reused the number, or another \
+             library has taken the descriptor; set DIST_RENDEZVOUS to meet without PMI, or \
+             DIST_LAUNCHER=none to run alone"
+        )));
+    }
     // SAFETY: this call takes no pointer, and only fails if `fd` is not open.
     let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
     if copy < 0 {

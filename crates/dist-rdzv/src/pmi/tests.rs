@@ -9,6 +9,9 @@ use std::sync::{Barrier, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::fs::fcntl_getfl;
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+
 use super::{Line, PmiExchange};
 use crate::conformance::check_exchange;
 use crate::error::Error;
@@ -17,6 +20,13 @@ use crate::rejoin::FirstMeeting;
 
 fn later() -> Instant {
     Instant::now() + Duration::from_secs(60)
+}
+
+/// A rank's end and the server's. The rank's is not close-on-exec, as if it had been inherited.
+fn inherited_pair() -> (UnixStream, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    fcntl_setfd(&ours, FdFlags::empty()).unwrap();
+    (ours, theirs)
 }
 
 /// Serves one rank, and says whether it finalized.
@@ -58,7 +68,7 @@ fn conforms_and_finalizes() {
     let (values, fence) = (Mutex::default(), Barrier::new(3));
     thread::scope(|scope| {
         for rank in 0..3 {
-            let (ours, theirs) = UnixStream::pair().unwrap();
+            let (ours, theirs) = inherited_pair();
             let (values, fence) = (&values, &fence);
             scope.spawn(move || assert!(serve(&theirs, values, fence)));
             scope.spawn(move || {
@@ -78,7 +88,7 @@ fn failures_are_explained() {
         ("cmd=barrier_out\ncmd=get_result value=z123\n", "garbled the value of rank 1"),
     ];
     for (replies, message) in cases {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let (ours, mut theirs) = inherited_pair();
         write!(theirs, "{OPENING}{replies}").unwrap();
         let mut pmi = PmiExchange::inherit(ours.as_raw_fd(), 0, 2, later()).unwrap();
         let deadline =
@@ -87,4 +97,20 @@ fn failures_are_explained() {
         assert!(error.to_string().contains(message), "{error}");
         drop(theirs);
     }
+}
+
+/// As in a rank's child, which inherits `PMI_FD` and may open a socket of its own at that number.
+#[test]
+fn a_descriptor_that_was_not_inherited_is_refused_and_left_alone() {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let flags = || (fcntl_getfd(&ours).unwrap(), fcntl_getfl(&ours).unwrap());
+    let before = flags();
+
+    let deadline = Instant::now() + Duration::from_secs(1);
+    let error = PmiExchange::inherit(ours.as_raw_fd(), 0, 2, deadline).err().unwrap();
+    assert_eq!(flags(), before);
+    drop(ours);
+    assert_eq!(std::io::read_to_string(theirs).unwrap(), "");
+    assert!(error.to_string().contains("is close-on-exec"), "{error}");
 }

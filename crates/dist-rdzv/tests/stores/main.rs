@@ -4,6 +4,7 @@ mod conformance;
 mod exchange;
 mod folder;
 mod joining;
+mod pmi;
 mod restarts;
 mod server;
 mod strangers;
