@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args, mut command: clap::Command) -> anyhow::Result<ExitCode> {
-    // The generator panics if it cannot write.
+    // The generator panics if it cannot write, so it writes to memory and not to stdout.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "distworld", &mut script);
     std::io::stdout().write_all(&script)?;

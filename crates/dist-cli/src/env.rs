@@ -1,4 +1,5 @@
-//! `distworld env`: what the launcher told this process, and why it was believed. Connects to nothing.
+//! `distworld env`: shows what the launcher told this process, and why that launcher was chosen.
+//! Connects to nothing.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -83,11 +84,13 @@ fn table(facts: &[(&str, Value)], reasons: &[String]) -> String {
 
 fn set_variables(vars: &Vars) -> String {
     let set = var::ALL.iter().map(|known| known.name).filter(|name| vars.get(name).is_some());
-    let lines: String = set.map(|name| format!("  {name}={:?}\n", vars.shown(name))).collect();
+    let lines: String =
+        set.map(|name| format!("  {name}={:?}\n", vars.display_value(name))).collect();
     if lines.is_empty() { lines } else { format!("\nSet:\n{lines}") }
 }
 
-/// A misspelt setting is otherwise ignored in silence.
+/// The `DIST_*` variables that are set but that distworld does not define. They are reported
+/// because a misspelt setting is otherwise ignored in silence.
 pub fn unknown_variables(vars: &Vars) -> impl Iterator<Item = Cow<'_, str>> {
     let names = vars.iter().map(|(name, _)| name.to_string_lossy());
     names

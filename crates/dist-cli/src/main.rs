@@ -8,8 +8,8 @@ mod bench;
 mod completions;
 mod doctor;
 mod env;
+mod job_status;
 mod run;
-mod whereabouts;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,7 +29,7 @@ enum Cli {
     Env(env::Args),
     Bench(bench::Args),
     Doctor(doctor::Args),
-    Where(whereabouts::Args),
+    Where(job_status::Args),
     Completions(completions::Args),
 }
 
@@ -40,7 +40,7 @@ fn main() -> ExitCode {
         Cli::Env(args) => env::main(args),
         Cli::Bench(args) => bench::main(args),
         Cli::Doctor(args) => doctor::main(args),
-        Cli::Where(args) => whereabouts::main(args),
+        Cli::Where(args) => job_status::main(args),
         Cli::Completions(args) => completions::main(args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

@@ -59,7 +59,7 @@ pub struct Args {
 }
 
 fn parse_grace(text: &str) -> Result<Duration, ParseError> {
-    // Zero in any unit, which is no timeout but a fine grace period.
+    // `parse_timeout` refuses zero, but zero in any unit is a valid grace period.
     if text.trim().trim_end_matches(char::is_alphabetic).trim().parse() == Ok(0.0) {
         Ok(Duration::ZERO)
     } else {

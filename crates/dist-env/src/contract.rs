@@ -1,4 +1,5 @@
-//! The typed answer to "which rank am I, of how many, and how do we meet?".
+//! A process's launch information, called its *contract*: which rank it is, of how many, and how
+//! the ranks find each other. Holds the types only; `detect` fills them in.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,7 +13,7 @@ use crate::var;
 /// The largest world, which also bounds every list that is expanded from a variable.
 pub const MAX_WORLD: usize = 1 << 20;
 
-/// Whose variables a contract was read from.
+/// The launcher whose variables a contract was read from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Launcher {
@@ -31,7 +32,8 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// Every launcher. Where several left variables, the first of them here is believed.
+    /// Every launcher, in order of precedence: if several have left variables, the earliest in this
+    /// list is chosen.
     pub const ALL: &[Self] =
         &[Self::Distworld, Self::Torchrun, Self::Mlx, Self::OpenMpi, Self::Hydra, Self::Slurm];
 
@@ -66,21 +68,27 @@ impl fmt::Display for Launcher {
     }
 }
 
-/// What a launcher told this process. `None` marks what it did not say.
+/// The launch information that a launcher gave this process. A field is `None` if the launcher did
+/// not give that value.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "LaunchInfo")]
 pub struct Contract {
-    /// Whose variables were believed.
+    /// The launcher whose variables were used.
     pub launcher: Launcher,
     /// This process's rank, below `world`.
     pub rank: usize,
-    /// The number of ranks. Unknown only under `mpiexec -pmi-port`, until the handshake.
+    /// The number of ranks. It is unknown only under `mpiexec -pmi-port`, where the PMI server
+    /// gives it during joining.
+    #[doc(alias = "world_size")]
     pub world: Option<usize>,
     /// This rank's index on its host. It need not follow rank order.
     pub local_rank: Option<usize>,
     /// The number of ranks on this host. Hosts may differ in it.
+    #[doc(alias = "local_size")]
     pub local_world: Option<usize>,
     /// This host's index in the job.
+    #[doc(alias = "node_rank")]
     pub node: Option<usize>,
     /// The job id from the settings, or else the launcher's name for the job.
     pub job_id: Option<JobId>,
@@ -89,6 +97,7 @@ pub struct Contract {
     /// The seed from the settings.
     pub seed: Option<u64>,
     /// How to find the other ranks.
+    #[doc(alias = "bootstrap")]
     pub meeting: Meeting,
     /// The PMI server that knows the world's size, when `world` is unknown.
     #[doc(hidden)]
@@ -96,6 +105,7 @@ pub struct Contract {
     /// Each rank's addresses from MLX's host file. Empty without one.
     pub hosts: Vec<Vec<Endpoint>>,
     /// This rank's row of JACCL's device matrix, if there is one.
+    #[doc(alias = "rdma_topology")]
     pub cabling: Option<Cabling>,
     /// What the user should be told before joining.
     pub warnings: Vec<Warning>,
@@ -131,16 +141,16 @@ impl Contract {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Warning {
-    /// A launcher that was passed over has a larger world than the one that was believed.
+    /// Launchers are nested, and one that was ignored has a larger world than the chosen one.
     #[non_exhaustive]
     Nested {
-        /// The launcher that was believed.
+        /// The launcher that was chosen.
         chosen: Launcher,
-        /// Its world.
+        /// The size of its world.
         chosen_world: usize,
-        /// The launcher that was passed over.
+        /// The launcher that was ignored.
         other: Launcher,
-        /// Its world.
+        /// The size of its world.
         other_world: usize,
     },
 }

@@ -1,13 +1,13 @@
 //! Chooses among the launchers that left variables, and records why.
 //!
-//! An inner launcher keeps the outer one's variables, so several may speak at once. The first in
-//! [`Launcher::ALL`] is believed. A fault in its variables is an error; a fault in a later one's
-//! is not, since those describe some other process.
+//! A launcher that runs inside another keeps the outer one's variables, so a process may have the
+//! variables of several. The first in [`Launcher::ALL`] is chosen. A fault in its variables is an
+//! error. A fault in a later launcher's is not, since those variables describe some other process.
 
 use crate::contract::{Contract, Launcher, Warning};
 use crate::device::device_for;
 use crate::error::Result;
-use crate::launchers::{self, Claim, Reading};
+use crate::launchers::{self, Candidate, ReadOutcome};
 use crate::meeting::Meeting;
 use crate::settings::Settings;
 use crate::var;
@@ -35,7 +35,7 @@ impl Contract {
 pub struct Detection {
     /// The contract, or `None` if this process is no rank.
     pub contract: Option<Contract>,
-    /// A sentence for each launcher that left variables: why it was believed or passed over.
+    /// A sentence for each launcher that left variables: why it was chosen or ignored.
     pub reasons: Vec<String>,
 }
 
@@ -47,60 +47,67 @@ impl Detection {
             named.transpose().map_err(|expected| format!("{expected}, none"))
         })?;
         let mut reasons = Vec::new();
-        let claim = match forced {
+        let candidate = match forced {
             None => choose(vars, settings, &mut reasons)?,
             Some(None) => {
                 reasons.push(format!("{}=none: every launcher is ignored", var::LAUNCHER));
                 None
             }
             Some(Some(launcher)) => {
-                let claim = insist(launcher, vars, settings)?;
+                let candidate = read_forced(launcher, vars, settings)?;
                 reasons.push(format!("{launcher}: chosen by {}", var::LAUNCHER));
-                Some(claim)
+                Some(candidate)
             }
         };
         if reasons.is_empty() {
             reasons.push("no launcher's variables are set".into());
         }
-        let contract = claim.map(|claim| complete(claim, vars, settings)).transpose()?;
+        let contract =
+            candidate.map(|candidate| apply_settings(candidate, vars, settings)).transpose()?;
         Ok(Self { contract, reasons })
     }
 }
 
-fn insist(launcher: Launcher, vars: &Vars, settings: &Settings) -> Result<Box<Claim>> {
+/// Reads the launcher that `DIST_LAUNCHER` names. It is an error if that one describes no rank.
+fn read_forced(launcher: Launcher, vars: &Vars, settings: &Settings) -> Result<Box<Candidate>> {
     match launchers::read(launcher, vars, settings)? {
-        Reading::Rank(claim) => Ok(claim),
-        Reading::Absent => Err(vars.missing(launchers::rank_variable(launcher), var::LAUNCHER)),
-        Reading::NoRank(why) => Err(vars.invalid(var::LAUNCHER, why)),
-        Reading::Fragment { error, .. } => Err(error),
+        ReadOutcome::Rank(candidate) => Ok(candidate),
+        ReadOutcome::Absent => Err(vars.missing(launchers::rank_variable(launcher), var::LAUNCHER)),
+        ReadOutcome::NoRank(why) => Err(vars.invalid(var::LAUNCHER, why)),
+        ReadOutcome::Partial { error, .. } => Err(error),
     }
 }
 
+/// Picks the first launcher that describes a rank, and adds to `reasons` a sentence for each
+/// launcher that left variables.
 fn choose(
     vars: &Vars,
     settings: &Settings,
     reasons: &mut Vec<String>,
-) -> Result<Option<Box<Claim>>> {
-    let mut chosen: Option<Box<Claim>> = None;
-    let mut fragment = None;
+) -> Result<Option<Box<Candidate>>> {
+    let mut chosen: Option<Box<Candidate>> = None;
+    let mut partial = None;
     for &launcher in Launcher::ALL {
         match (launchers::read(launcher, vars, settings), &mut chosen) {
-            (Ok(Reading::Absent), _) => {}
-            (Ok(Reading::NoRank(why)), _) => reasons.push(format!("{launcher}: {why}")),
+            (Ok(ReadOutcome::Absent), _) => {}
+            (Ok(ReadOutcome::NoRank(why)), _) => reasons.push(format!("{launcher}: {why}")),
             (Err(error), None) => return Err(error),
-            (Ok(Reading::Fragment { error, world }), None) => {
+            (Ok(ReadOutcome::Partial { error, world }), None) => {
                 reasons.push(format!("{launcher}: passed over, as {error}"));
-                fragment = Some((error, world));
+                partial = Some((error, world));
             }
-            (Err(error) | Ok(Reading::Fragment { error, .. }), Some(_)) => {
+            (Err(error) | Ok(ReadOutcome::Partial { error, .. }), Some(_)) => {
                 reasons.push(format!("{launcher}: passed over, and faulty ({error})"));
             }
-            (Ok(Reading::Rank(claim)), None) => {
-                reasons.push(format!("{launcher}: believed, from {}", evidence(launcher, vars)));
-                chosen = Some(claim);
+            (Ok(ReadOutcome::Rank(candidate)), None) => {
+                reasons.push(format!(
+                    "{launcher}: believed, from {}",
+                    describe_variables(launcher, vars)
+                ));
+                chosen = Some(candidate);
             }
-            (Ok(Reading::Rank(other)), Some(claim)) => {
-                let first = &mut claim.contract;
+            (Ok(ReadOutcome::Rank(other)), Some(candidate)) => {
+                let first = &mut candidate.contract;
                 let (chosen, other_world) = (first.launcher, other.contract.world_at_least());
                 reasons.push(format!(
                     "{launcher}: passed over with its world of {other_world}, as {chosen} comes first"
@@ -117,10 +124,12 @@ fn choose(
             }
         }
     }
-    match (fragment, &chosen) {
+    // A partial set of variables is harmless only beside a chosen launcher that agrees with it on
+    // the world's size.
+    match (partial, &chosen) {
         (Some((error, _)), None) => Err(error),
-        (Some((error, Some(world))), Some(claim))
-            if claim.contract.world.is_some_and(|actual| actual != world) =>
+        (Some((error, Some(world))), Some(candidate))
+            if candidate.contract.world.is_some_and(|actual| actual != world) =>
         {
             Err(error)
         }
@@ -128,14 +137,16 @@ fn choose(
     }
 }
 
-fn evidence(launcher: Launcher, vars: &Vars) -> String {
+/// Lists those of the launcher's variables that are set, as `NAME="value"`.
+fn describe_variables(launcher: Launcher, vars: &Vars) -> String {
     let set = launchers::variables(launcher).iter().filter(|name| vars.has(name));
-    set.map(|name| format!("{name}={:?}", vars.shown(name))).collect::<Vec<_>>().join(" ")
+    set.map(|name| format!("{name}={:?}", vars.display_value(name))).collect::<Vec<_>>().join(" ")
 }
 
-/// Adds what holds under every launcher.
-fn complete(claim: Box<Claim>, vars: &Vars, settings: &Settings) -> Result<Contract> {
-    let Claim { mut contract, meeting } = *claim;
+/// Completes the chosen launcher's contract with what no launcher decides: the user's rendezvous,
+/// job id and seed, and the device.
+fn apply_settings(candidate: Box<Candidate>, vars: &Vars, settings: &Settings) -> Result<Contract> {
+    let Candidate { mut contract, meeting } = *candidate;
     if contract.world == Some(1) {
         (contract.local_rank, contract.local_world) = (Some(0), Some(1));
     } else if let Some(rendezvous) = &settings.rendezvous {

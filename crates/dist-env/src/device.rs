@@ -1,4 +1,4 @@
-//! Which device a rank takes. The global rank plays no part.
+//! Chooses a rank's GPU from its local rank and the variables. The global rank plays no part.
 
 use crate::error::Result;
 use crate::var;
@@ -23,7 +23,8 @@ pub fn visible_devices(vars: &Vars) -> Option<usize> {
 /// visible, or if it depends on a local rank that is not known.
 pub fn device_for(local_rank: Option<usize>, vars: &Vars) -> Result<Option<usize>> {
     Ok(match (vars.number(var::DEVICE)?, visible_devices(vars)) {
-        // A wrapper script narrowed the list after the supervisor had chosen.
+        // The supervisor set `DIST_DEVICE` for the list of devices that it saw. A wrapper script
+        // may since have narrowed that list to one device, whose index is then 0.
         (Some(_), Some(1)) if vars.has(var::SUPERVISOR_FD) => Some(0),
         (Some(device), _) => Some(device),
         (None, None) => local_rank,

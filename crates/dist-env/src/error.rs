@@ -3,11 +3,11 @@
 /// The result of reading variables.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An environment that cannot be taken at its word.
+/// Variables that are incomplete, malformed or contradictory.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Half of a contract is set.
+    /// One variable is set without another that it needs.
     #[error("{name} is not set, but {because}={value:?} calls for it")]
     #[non_exhaustive]
     Missing {
@@ -46,7 +46,7 @@ impl Error {
 pub struct ParseError(String);
 
 impl ParseError {
-    /// For the sibling crates' own `FromStr` types.
+    /// Public so that the other distworld crates can use this error in their own `FromStr` types.
     #[doc(hidden)]
     pub fn new(reason: impl Into<String>) -> Self {
         Self(reason.into())

@@ -20,7 +20,7 @@ pub fn contract(data: &[u8]) {
             vars.set(name, value);
         }
     }
-    // These name files to open; their contents have a target of their own.
+    // Detection would open the files that these variables name. `host_file` fuzzes their contents.
     vars.remove("MLX_HOSTFILE").remove("MLX_IBV_DEVICES").remove("JACCL_IBV_DEVICES");
     if let Ok(Some(found)) = Contract::detect(&vars) {
         let world = found.world.unwrap_or(MAX_WORLD);
@@ -64,7 +64,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    // Near enough to each grammar that many cases parse, and so reach the assertions.
+    // These patterns stay close to each grammar, so that many cases parse and reach the assertions.
     const VARIABLES: &str = "DIST_RANK=[0-2]\nDIST_WORLD=[0-4]\n(DIST_LOCAL_(RANK|WORLD)=-?[0-5]\n)?\
         DIST_RENDEZVOUS=(tcp://|store://|file://)?(h|/ h|.::1.|.):[0-9]{0,5}";
     const JSON: &str = r#"\[(\[(null|"[ab]:[0-2]")(,null|,"[ab]:1")?\],?){1,2}\]|.{0,4}"#;
@@ -78,7 +78,7 @@ mod tests {
         })]
 
         #[test]
-        fn parsers_survive_noise(variables in VARIABLES, json in JSON, list in LIST) {
+        fn parsers_survive_random_input(variables in VARIABLES, json in JSON, list in LIST) {
             super::contract(variables.as_bytes());
             super::host_file(json.as_bytes());
             super::node_list(&list);

@@ -1,4 +1,5 @@
-//! A world that is given as each rank's addresses: MLX's host file, or a program's own list.
+//! Builds a contract from a list of each rank's addresses: MLX's host file, or a program's own
+//! list. A *row* is the addresses of one rank.
 
 use std::fmt;
 
@@ -32,18 +33,21 @@ impl Contract {
             return Err(ParseError::new(format!("rank {rank} has no address")));
         }
         let mut contract = Self::new(Launcher::Mlx, rank, Some(world));
-        let meeting = contract.place_among(hosts);
+        let meeting = contract.set_layout(hosts);
         contract.meeting = settings.rendezvous.clone().map_or(meeting, Meeting::At);
         (contract.job_id, contract.seed) = (settings.job_id.clone(), settings.seed);
         Ok(contract)
     }
 
-    /// Fills in the layout, and says where to meet. No row is empty, and this rank has one unless
-    /// there are none.
-    pub(crate) fn place_among(&mut self, hosts: Vec<Vec<Endpoint>>) -> Meeting {
+    /// Derives the local rank, local world and node index from `hosts`, and returns a rendezvous at
+    /// rank 0's first address.
+    ///
+    /// The caller has checked that no row is empty, and that this rank has a row unless `hosts` is
+    /// empty, which stands for a world of one.
+    pub(crate) fn set_layout(&mut self, hosts: Vec<Vec<Endpoint>>) -> Meeting {
         let Some(first) = hosts.first() else { return Meeting::Alone };
         let meeting = Meeting::At(Rendezvous::Tcp(first[0].clone()));
-        let mut names: Vec<_> = hosts.iter().map(|row| name_of(&row[0])).collect();
+        let mut names: Vec<_> = hosts.iter().map(|row| canonical_host(&row[0])).collect();
         let here = names[self.rank].clone();
         self.local_rank = Some(names[..self.rank].iter().filter(|&name| *name == here).count());
         self.local_world = Some(names.iter().filter(|&name| *name == here).count());
@@ -56,45 +60,47 @@ impl Contract {
     }
 }
 
-/// The same for every spelling of one host that can be told without a look-up.
-fn name_of(address: &Endpoint) -> String {
+/// A name that is equal for all spellings of one host, as far as that can be told without DNS.
+fn canonical_host(address: &Endpoint) -> String {
     if address.is_loopback() { "localhost".to_owned() } else { address.host.to_ascii_lowercase() }
 }
 
-/// The rows of a host file. There are none for one rank.
+/// The rows of a host file. `mlx.launch` writes a blank file for a world of one, which gives no
+/// rows.
 pub(crate) fn parse(file: &[u8]) -> Result<Vec<Vec<Endpoint>>, String> {
     let rows = json_file::parse::<List<List<Address>>>(file)?.map_or(Vec::new(), |list| list.0);
     Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
 }
 
-// The checks run inside visitors, because only there does serde_json know the line.
+// serde_json adds a line number only to errors that are raised while it parses, so the checks run
+// inside visitors.
 
 struct Address(Endpoint);
 struct List<T>(Vec<T>);
 
-/// How errors speak of a list of these.
-trait Item {
+/// The wording of errors about a list of this type.
+trait ListItem {
     const LIST: &str;
     const EMPTY: &str;
 }
 
-impl Item for Address {
+impl ListItem for Address {
     const LIST: &str = "one rank's addresses, as a list of \"IP:PORT\" strings";
     const EMPTY: &str = "a rank has no address";
 }
 
-impl Item for List<Address> {
+impl ListItem for List<Address> {
     const LIST: &str = "a JSON list with one entry for each rank";
     const EMPTY: &str = "expected one entry for each rank, but the list is empty";
 }
 
-impl<'de, T: Item + Deserialize<'de>> Deserialize<'de> for List<T> {
+impl<'de, T: ListItem + Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         input.deserialize_any(Self(Vec::new()))
     }
 }
 
-impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for List<T> {
+impl<'de, T: ListItem + Deserialize<'de>> Visitor<'de> for List<T> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -111,7 +117,7 @@ impl<'de, T: Item + Deserialize<'de>> Visitor<'de> for List<T> {
         if self.0.is_empty() { Err(de::Error::custom(T::EMPTY)) } else { Ok(self) }
     }
 
-    /// Spelled out, since the default would repeat a string of any length.
+    /// Shortens the string in the error. The default method would quote all of it, however long.
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
         Err(E::invalid_type(de::Unexpected::Str(&format!("{text:.80}")), &self))
     }

@@ -10,7 +10,7 @@ use crate::vars::Vars;
 
 const MAX_BYTES: u64 = 16 << 20;
 
-/// What `decode` makes of the file that the variable `name` points to.
+/// Reads the file that the variable `name` points to, and passes its bytes to `decode`.
 pub(crate) fn read<T>(
     vars: &Vars,
     name: &'static str,
@@ -27,14 +27,16 @@ pub(crate) fn read<T>(
     decode(&bytes).map_err(|why| vars.invalid(name, why))
 }
 
-/// A file's JSON, or `None` if it is blank, as it is for one rank. An error names the line.
+/// Parses a file's JSON; an error names the line. Gives `None` for a file of only white space,
+/// which is what `mlx.launch` writes for a world of one.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, String> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
         format!("line {line} is not UTF-8 text; save the file as UTF-8")
     })?;
     let text = text.trim_start_matches('\u{feff}');
-    // `mlx.launch` writes a line end even for one rank, so this is a write that failed.
+    // `mlx.launch` writes at least a line end, even for one rank, so an empty file means that its
+    // write failed.
     if text.is_empty() {
         return Err("the file is empty; it needs one entry for each rank".to_owned());
     }

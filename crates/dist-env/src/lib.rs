@@ -1,7 +1,10 @@
-//! Reads what a launcher told this process: its rank, its world and how to meet.
+//! Reads what a launcher told this process: its rank, the size of its world, and how to find the
+//! other ranks.
 //!
-//! Variables go in and a typed [`Contract`] comes out. Nothing here opens a socket or changes the
-//! environment, and the only files read are the ones that `mlx.launch` names.
+//! Environment variables go in, and a typed [`Contract`] (the launch information) comes out. Its
+//! [`Meeting`] is the bootstrap method: the store or launcher service through which ranks first
+//! reach each other. Nothing here opens a socket or changes the environment, and the only files
+//! read are the ones that `mlx.launch` names.
 //!
 //! ```
 //! use dist_env::{Contract, Launcher, Vars};

@@ -1,4 +1,5 @@
-//! Descriptions of where ranks meet. Acting on them is dist-rdzv's job.
+//! Describes the bootstrap method, called a *meeting*: the store or launcher service through which
+//! ranks first reach each other. dist-rdzv acts on these descriptions.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -76,7 +77,8 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// A meeting place chosen by the user or the supervisor: the value of `DIST_RENDEZVOUS`.
+/// The store at which ranks meet, as chosen by the user or the supervisor: the value of
+/// `DIST_RENDEZVOUS`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rendezvous {
@@ -123,25 +125,27 @@ impl fmt::Display for Rendezvous {
     }
 }
 
-/// How the ranks of a [`Contract`](crate::Contract) find each other.
+/// The bootstrap method: how the ranks of a [`Contract`](crate::Contract) find each other.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "Bootstrap")]
 pub enum Meeting {
-    /// A world of one has nobody to meet.
+    /// A world of one, which needs no bootstrap.
+    #[doc(alias = "Singleton")]
     Alone,
-    /// A place that the user, the supervisor or the launcher named.
+    /// A store that the user, the supervisor or the launcher named.
     At(Rendezvous),
     /// The store that torchrun's agent already serves.
     AgentStore(Endpoint),
-    /// The launcher gave no port, so one rank serves on the first free one of several that every
-    /// rank works out alike.
+    /// The launcher gave no port. Every rank derives the same list of ports, and one rank serves a
+    /// store on the first that is free.
     #[non_exhaustive]
     Derived {
         /// The serving rank's host.
         host: String,
         /// The ports to try, in order.
         ports: Vec<u16>,
-        /// Names this launch, so that ranks pass over another one's store.
+        /// Identifies this launch, so that ranks skip another launch's store on one of these ports.
         launch: String,
         /// Whether this process is the one that serves.
         serve: bool,
@@ -162,11 +166,12 @@ impl Meeting {
     /// A [`Meeting::Derived`] whose ports follow from the name of the launch.
     #[doc(hidden)]
     pub fn derived(host: impl Into<String>, launch: impl Into<String>, serve: bool) -> Self {
-        // Below Linux's ephemeral range, and clear of torchrun's and MLX's default ports.
+        // The ports lie below Linux's ephemeral range, and clear of torchrun's and MLX's defaults.
         const FIRST: u64 = 20_000;
         const SPAN: u64 = 9_000;
         let launch = launch.into();
-        // FNV-1a, because the standard hasher may differ between two builds in one job.
+        // Every rank must get the same ports, and std's hasher may differ between two builds in one
+        // job. So this is FNV-1a.
         let hash = launch.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
         });

@@ -1,4 +1,5 @@
-//! Slurm's compressed lists of nodes and of task counts. Sizes are checked before expanding.
+//! Expands Slurm's compressed lists of nodes (`gpu[08-10]`) and of task counts (`3,1(x2)`). A short
+//! list can stand for a huge one, so its size is checked before it is expanded.
 
 use crate::contract::MAX_WORLD;
 use crate::error::ParseError;

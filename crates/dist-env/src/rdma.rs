@@ -17,9 +17,11 @@ pub struct RdmaPort {
     pub gid_index: Option<u8>,
 }
 
-/// One rank's row of a device matrix, for hosts that are cabled to each other.
+/// One rank's view of the RDMA topology, for hosts that are cabled directly to each other with no
+/// switch. It is that rank's row of JACCL's device matrix.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "RdmaTopology")]
 pub struct Cabling {
     /// For each rank, this rank's ports that lead to it. Empty where no cable does.
     pub towards: Vec<Vec<RdmaPort>>,

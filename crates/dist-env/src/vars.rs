@@ -10,8 +10,8 @@ use std::str::FromStr;
 use crate::error::{Error, Result};
 use crate::var;
 
-/// How many characters of a value a message repeats.
-const SHOWN_CHARS: usize = 200;
+/// The most characters of a value that a message quotes.
+const MAX_DISPLAY_CHARS: usize = 200;
 
 /// A set of environment variables: this process's, or any map.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -52,17 +52,18 @@ impl Vars {
 
     /// A value as it may appear in a message: shortened if long, and hidden if secret.
     #[doc(hidden)]
-    pub fn shown(&self, name: &str) -> String {
+    pub fn display_value(&self, name: &str) -> String {
         if name == var::KEY {
             return "<hidden>".into();
         }
         let value = self.get(name).unwrap_or_default().to_string_lossy();
-        match value.char_indices().nth(SHOWN_CHARS) {
+        match value.char_indices().nth(MAX_DISPLAY_CHARS) {
             Some((end, _)) => format!("{}...", &value[..end]),
             None => value.into_owned(),
         }
     }
 
+    /// Whether the variable is set and not blank.
     pub(crate) fn has(&self, name: &str) -> bool {
         self.get(name).is_some_and(|value| !value.as_encoded_bytes().trim_ascii().is_empty())
     }
@@ -102,11 +103,11 @@ impl Vars {
     }
 
     pub(crate) fn invalid(&self, name: &'static str, reason: impl Display) -> Error {
-        Error::Invalid { name, value: self.shown(name), reason: reason.to_string() }
+        Error::Invalid { name, value: self.display_value(name), reason: reason.to_string() }
     }
 
     pub(crate) fn missing(&self, name: &'static str, because: &'static str) -> Error {
-        Error::Missing { name, because, value: self.shown(because) }
+        Error::Missing { name, because, value: self.display_value(because) }
     }
 }
 

@@ -19,10 +19,12 @@ use crate::stores::{PrefixStore, Store};
 
 const RANKS: usize = 4;
 
+/// A deadline that a check means to reach.
 fn soon() -> Instant {
     Instant::now() + Duration::from_millis(50)
 }
 
+/// A deadline that a passing check never reaches.
 fn later() -> Instant {
     Instant::now() + Duration::from_secs(60)
 }
@@ -37,23 +39,24 @@ fn keys(names: &[&str]) -> Vec<String> {
 /// the checks keep to a random prefix, and leave their keys there.
 pub fn check_store<S: Store>(connect: impl Fn() -> S + Sync) {
     let run = hex::encode(random_bytes::<8>().expect("random bytes"));
-    let within = |check: &'static str| {
+    let with_prefix = |check: &'static str| {
         let (connect, run) = (&connect, &run);
         move || PrefixStore::new(format!("/conformance/{run}/{check}"), connect())
     };
-    values(within("values"));
-    counters(within("counters"));
-    compare_set(within("compare-set"));
-    waits(within("waits"));
-    generations(within("generations"));
-    absentees(within("absentees"));
+    values(with_prefix("values"));
+    counters(with_prefix("counters"));
+    compare_set(with_prefix("compare-set"));
+    waits(with_prefix("waits"));
+    generations(with_prefix("generations"));
+    missing_ranks(with_prefix("absentees"));
 }
 
 /// Checks every promise of [`Exchange`]. Every rank of the world must call it.
 pub fn check_exchange(exchange: &mut dyn Exchange) {
     let (rank, size) = (exchange.rank(), exchange.size());
     assert!(rank < size, "the rank is below the size");
-    // Every byte value, lengths that differ by rank, both sides of where PMI splits, and the limit.
+    // The values cover every byte, lengths that differ by rank, lengths on both sides of PMI's
+    // chunk size, and the longest that is allowed.
     let value = |rank: usize, length: usize| -> Vec<u8> {
         (0..length + rank % 3).map(|index| (index * 7 + rank + length) as u8).collect()
     };
@@ -68,7 +71,7 @@ pub fn check_exchange(exchange: &mut dyn Exchange) {
 }
 
 /// Runs `each` on several threads at once, and returns their results in order.
-fn together<T: Send>(count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
+fn in_parallel<T: Send>(count: usize, each: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let each = &each;
         let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || each(index))).collect();
@@ -124,7 +127,7 @@ fn counters<S: Store>(connect: impl Fn() -> S + Sync) {
         let mut store = connect();
         (0..25).map(|_| store.add("tickets", 1, later()).expect("add")).collect::<Vec<_>>()
     };
-    let mut tickets = together(RANKS, draw).concat();
+    let mut tickets = in_parallel(RANKS, draw).concat();
     tickets.sort_unstable();
     assert!(tickets.into_iter().eq(1..=25 * RANKS as i64), "concurrent adds are atomic");
 
@@ -155,7 +158,7 @@ fn compare_set<S: Store>(connect: impl Fn() -> S + Sync) {
 
     let claim =
         |rank| connect().compare_set("leader", b"", &[rank as u8], later()).expect("compare_set");
-    let leaders = together(RANKS, claim);
+    let leaders = in_parallel(RANKS, claim);
     assert!(leaders.iter().all(|leader| *leader == leaders[0]), "one concurrent claim wins");
 }
 
@@ -175,7 +178,7 @@ fn waits<S: Store>(connect: impl Fn() -> S + Sync) {
     store.set("never", b"late", later()).expect("a handle works after a timeout");
     assert_eq!(store.add("after", 1, later()).expect("add"), 1, "a timed-out wait leaves no reply");
 
-    together(RANKS, |index| {
+    in_parallel(RANKS, |index| {
         let mut store = connect();
         if index == 0 {
             thread::sleep(Duration::from_millis(20));
@@ -193,7 +196,7 @@ fn waits<S: Store>(connect: impl Fn() -> S + Sync) {
 
 fn generations<S: Store>(connect: impl Fn() -> S + Sync) {
     for run in 0..2_u8 {
-        together(RANKS, |rank| {
+        in_parallel(RANKS, |rank| {
             let mut exchange = StoreExchange::fresh(connect(), "job", rank, RANKS, later())
                 .expect("ranks agree on a generation");
             let values = exchange.all_gather(&[run], later()).expect("all_gather");
@@ -203,7 +206,7 @@ fn generations<S: Store>(connect: impl Fn() -> S + Sync) {
     }
 }
 
-fn absentees<S: Store>(connect: impl Fn() -> S) {
+fn missing_ranks<S: Store>(connect: impl Fn() -> S) {
     for (rank, missing) in [(2, vec![0, 1, 3]), (0, vec![1, 3])] {
         let error = StoreExchange::new(connect(), rank, RANKS).barrier(soon());
         assert!(

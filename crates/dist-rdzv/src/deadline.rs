@@ -1,15 +1,18 @@
-//! Ways to keep to a deadline: pausing between polls, and leaving behind a call that cannot time out.
+//! Ways to keep to a deadline: backing off between polls, and abandoning a call that has no timeout
+//! of its own.
 
 use std::io;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// What a request that waits for nobody is still allowed once its deadline has passed.
+/// The least time that a request gets if it waits for no other rank. A caller whose deadline has
+/// passed can then still ask the store what went wrong.
 const GRACE: Duration = Duration::from_secs(2);
-/// The longest that dropping an exchange waits for others to finish with it.
+/// The longest that dropping an exchange waits for the other ranks to finish with it.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
+/// `deadline`, or [`GRACE`] from now if that is later.
 pub(crate) fn with_grace(deadline: Instant) -> Instant {
     deadline.max(Instant::now() + GRACE)
 }
@@ -18,7 +21,8 @@ pub(crate) fn time_left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
 }
 
-/// Pauses that start short, for a peer that is nearly there, and grow, for one that is not.
+/// Exponential backoff. The first pauses are short, since the peer is usually about to arrive;
+/// later ones grow to 100 ms.
 pub struct Backoff(Duration);
 
 impl Backoff {

@@ -85,8 +85,8 @@ pub enum Error {
         /// Which side has a key.
         detail: &'static str,
     },
-    /// The store went away while it was in use, or a TCP store refused a request, which its
-    /// protocol can only do by hanging up.
+    /// The store went away while it was in use, or a TCP store refused a request. Its protocol has
+    /// no error reply, so it refuses by closing the connection.
     #[error(
         "the store at {0} is gone, as the process that held it has ended or given up; or it hung \
          up on a request past its limits, or on an add to a key that holds no number"
@@ -145,6 +145,7 @@ impl Error {
     }
 
     /// The first rank at fault, where one is known.
+    #[doc(alias = "failed_rank")]
     pub fn culprit(&self) -> Option<usize> {
         match self {
             Self::Missing { ranks, .. } => ranks.first().copied(),
@@ -157,11 +158,11 @@ impl Error {
 
 /// Names each rank as `rank 2`, so that one search finds a rank in any message.
 fn list_ranks(ranks: &[usize]) -> String {
-    const NAMED: usize = 16;
-    let named: Vec<_> = ranks.iter().take(NAMED).map(|rank| format!("rank {rank}")).collect();
+    const MAX_LISTED: usize = 16;
+    let named: Vec<_> = ranks.iter().take(MAX_LISTED).map(|rank| format!("rank {rank}")).collect();
     let mut text = named.join(", ");
-    if ranks.len() > NAMED {
-        let _ = write!(text, " and {} more", ranks.len() - NAMED);
+    if ranks.len() > MAX_LISTED {
+        let _ = write!(text, " and {} more", ranks.len() - MAX_LISTED);
     }
     text
 }

@@ -1,4 +1,8 @@
-//! The collective exchange that every way of meeting offers, and its form over a full store.
+//! The [`Exchange`] trait, an all-gather of small values that every bootstrap method offers, and
+//! its implementation over a full store.
+//!
+//! A *round* is one all-gather: each rank sets the key `ROUND/RANK`, waits for the keys of all
+//! ranks, and reads them.
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -9,12 +13,13 @@ use crate::stores::Store;
 /// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
 pub const MAX_EXCHANGE_LEN: usize = 64 << 10;
 
-/// What rank 0 puts in the place of a value that it has stopped waiting for.
+/// What rank 0 writes under a rank's key once it has stopped waiting for that rank.
 const ABSENT: &[u8] = b"!";
 
 /// Lets each rank of a world give one small value to all the others.
 ///
-/// Every rank must make the same sequence of calls. After an error the exchange is spent.
+/// Every rank must make the same sequence of calls. After an error the exchange cannot be used
+/// again.
 pub trait Exchange: Send {
     /// This process's rank.
     fn rank(&self) -> usize;
@@ -45,7 +50,7 @@ pub trait Exchange: Send {
 #[derive(Debug)]
 pub struct StoreExchange<S> {
     store: S,
-    /// Starts every key.
+    /// The prefix of every key.
     prefix: String,
     rank: usize,
     size: usize,
@@ -54,18 +59,19 @@ pub struct StoreExchange<S> {
 
 impl<S: Store> StoreExchange<S> {
     /// An exchange over a store that no earlier exchange has used. If one may have, use
-    /// [`fresh`](Self::fresh): a rank that finds another value under its own key fails, but one
-    /// that repeats its old value cannot tell, and may read the others' old ones.
+    /// [`fresh`](Self::fresh). A rank that finds a different value under its own key fails, but a
+    /// rank that publishes the same value as before cannot notice the reuse, and may read the other
+    /// ranks' old values.
     pub fn new(store: S, rank: usize, size: usize) -> Self {
-        Self::below(String::new(), store, rank, size)
+        Self::with_prefix(String::new(), store, rank, size)
     }
 
-    pub(crate) fn below(prefix: String, store: S, rank: usize, size: usize) -> Self {
+    pub(crate) fn with_prefix(prefix: String, store: S, rank: usize, size: usize) -> Self {
         Self { store, prefix, rank, size, round: 0 }
     }
 
     /// Publishes `value`, waits for everybody's, and returns their keys.
-    fn arrive(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<String>> {
+    fn publish_and_wait(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<String>> {
         check_rank(self.rank, self.size)?;
         check_value(value)?;
         self.round += 1;
@@ -78,7 +84,9 @@ impl<S: Store> StoreExchange<S> {
                     self.store.get_many(&keys, deadline).map_err(|_| Error::Timeout(what))?;
                 let ranks: Vec<_> = (0..self.size).filter(|&rank| found[rank].is_none()).collect();
                 if self.rank == 0 {
-                    // It may take the store with it, and the others' deadlines may be later.
+                    // Rank 0 may be serving the store, which then closes when it fails, and the
+                    // other ranks' deadlines may be later. Marking the absent ranks ends their
+                    // waits now, with the same list of missing ranks.
                     let mark = |&rank: &usize| {
                         self.store.compare_set(&keys[rank], b"", ABSENT, deadline).map(drop)
                     };
@@ -91,7 +99,8 @@ impl<S: Store> StoreExchange<S> {
         Ok(keys)
     }
 
-    /// Overwrites nothing, so that a used store is noticed, and rank 0's mark of absence stands.
+    /// Sets this rank's key only if it is unset. That detects a store that was used before, and
+    /// keeps a late rank from replacing rank 0's [`ABSENT`] mark.
     fn publish(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
         // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
         let mine = [b"=", value].concat();
@@ -141,7 +150,7 @@ impl<S: Store> Exchange for StoreExchange<S> {
     }
 
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        let keys = self.arrive(value, deadline)?;
+        let keys = self.publish_and_wait(value, deadline)?;
         let values = self.store.get_many(&keys, deadline)?;
         self.check_present(
             (0..self.size).filter(|&rank| values[rank].as_deref() == Some(ABSENT)).collect(),

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use dist_env::Key;
 use socket2::Socket;
 
+use crate::deadline_socket::DeadlineSocket;
 use crate::exchange::{Exchange, StoreExchange};
-use crate::link::Link;
 use crate::pmi::PmiExchange;
-use crate::rejoin::FirstMeeting;
+use crate::rejoin::FirstExchange;
 use crate::reserved;
 use crate::stores::Store;
 use crate::stores::tcp::sessions::Sessions;
@@ -23,10 +23,10 @@ fn deadline() -> Instant {
     Instant::now() + Duration::from_secs(10)
 }
 
-/// Runs `client` on a socket whose peer has said `replies` and no more.
+/// Runs `client` on a socket whose peer has sent `replies` and then closed its side.
 fn with_replies(replies: &[u8], client: impl FnOnce(Socket)) {
     let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
-    // Few enough bytes that neither side fills the socket's buffer.
+    // No thread reads while this one writes, so the replies must fit in the socket's buffer.
     theirs.write_all(&replies[..replies.len().min(4096)]).expect("room for the replies");
     theirs.shutdown(Shutdown::Write).expect("a connected socket");
     client(OwnedFd::from(ours).into());
@@ -58,18 +58,18 @@ pub fn store_requests(data: &[u8]) {
     }
 }
 
-/// The client's side: the greeting, each request, and the generation handshake.
+/// The client's side: the access handshake, each request, and the generation handshake.
 pub fn store_replies(data: &[u8]) {
     let Some((&choice, replies)) = data.split_first() else { return };
     with_replies(replies, |socket| {
-        let mut link = Link::new(socket, deadline());
+        let mut stream = DeadlineSocket::new(socket, deadline());
         if choice % 4 == 0 {
             let access = Access::job("job", Some(Key::new("key")));
-            let greeted = crate::stores::tcp::dial::greet(&mut link, &access, true);
-            return assert!(greeted.is_err(), "a server without the key was believed");
+            let outcome = crate::stores::tcp::dial::handshake(&mut stream, &access, true);
+            return assert!(outcome.is_err(), "a server without the key was believed");
         }
         let ip = Ipv4Addr::LOCALHOST.into();
-        let mut store = TcpStore::new(link, (ip, 1).into(), ip);
+        let mut store = TcpStore::new(stream, (ip, 1).into(), ip);
         if choice % 4 == 1 {
             let _ = store.delete("key", deadline());
             let _ = store.compare_set("key", b"old", b"new", deadline());
@@ -87,7 +87,7 @@ pub fn pmi_lines(data: &[u8]) {
     for replies in [data, &[OPENING, data].concat()] {
         with_replies(replies, |socket| {
             let pmi = PmiExchange::new(socket, 1, 3, deadline()).init(deadline());
-            let _ = pmi.and_then(|pmi| FirstMeeting::new(pmi, None).all_gather(b"", deadline()));
+            let _ = pmi.and_then(|pmi| FirstExchange::new(pmi, None).all_gather(b"", deadline()));
         });
     }
 }
@@ -115,7 +115,7 @@ mod tests {
         })]
 
         #[test]
-        fn decoders_survive_noise(bytes in protocol_like(), line in "(value=[mz]?[0-9a-g]{0,9}|rc=[01]|[ =\n]){0,6}") {
+        fn decoders_survive_random_input(bytes in protocol_like(), line in "(value=[mz]?[0-9a-g]{0,9}|rc=[01]|[ =\n]){0,6}") {
             super::store_requests(&bytes);
             super::store_replies(&bytes);
             super::pmi_lines(line.as_bytes());

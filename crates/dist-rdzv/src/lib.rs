@@ -1,8 +1,8 @@
 //! Stores through which the processes of a job find each other.
 //!
-//! There are two traits. An [`Exchange`] gathers one small value from every rank, which is all
-//! that PMI can do and all that joining needs. A [`Store`] is a full key-value map, in memory, in
-//! a folder or behind a TCP port; [`StoreExchange`] makes an exchange of any store. [`join`] picks
+//! There are two traits. An [`Exchange`] gathers one small value from every rank, which is all that
+//! PMI can do and all that joining needs. A [`Store`] is a full key-value map, in memory, in a
+//! folder or behind a TCP port; [`StoreExchange`] makes an exchange of any store. [`join()`] picks
 //! the right one for whatever launcher started this process.
 //!
 //! ```no_run
@@ -21,13 +21,13 @@
 
 pub mod conformance;
 mod deadline;
+mod deadline_socket;
 mod error;
 mod exchange;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
 mod join;
-mod link;
 mod pmi;
 mod pmix;
 mod random;
@@ -44,7 +44,8 @@ pub use stores::{FileStore, MAX_KEY_LEN, MAX_VALUE_LEN, MemoryStore, PrefixStore
 #[doc(hidden)]
 pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 
-/// For dist-comm's MLX ring, which dials the same addresses. No part of the stable API.
+/// Helpers for dist-comm's MLX ring, which dials the same addresses as a store's client. No part of
+/// the stable API.
 #[doc(hidden)]
 pub mod dial {
     pub use crate::deadline::Backoff;

@@ -5,9 +5,10 @@ use crate::error::Error;
 
 /// Ranks that are joining keep their keys below this.
 pub(crate) const JOIN: &str = "/distworld/join/";
-/// Reading this key asks a guarded server for its challenge.
+/// Reading this key asks a server that checks its clients for a challenge.
 pub(crate) const CHALLENGE: &str = "/distworld/challenge";
-/// Once this is set, no wait for a key below [`JOIN`] blocks.
+/// Set when a rank is declared to have exited. From then on, a wait for a missing key below
+/// [`JOIN`] fails rather than blocks.
 pub(crate) const EXITED: &str = "/distworld/exited";
 
 /// An exchange's keys end in `/round/NUMBER/RANK`.

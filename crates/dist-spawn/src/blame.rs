@@ -1,40 +1,43 @@
-//! The pipe on which a rank tells its supervisor that a peer, not it, is at fault.
+//! The pipe on which a rank *blames* a peer: it tells its supervisor that one of its calls failed
+//! because of that peer.
 //!
-//! The order of exits cannot tell: a rank that panics may still be unwinding when the
-//! ranks that it brought down are gone. A note is written before the error is returned, so
-//! it always arrives before its writer's exit. Notes are advice, and may be lost.
+//! The supervisor needs this to find a job's root cause. The order of exits does not show it, since
+//! a rank that panics may still be unwinding after the ranks that it made fail have exited. A rank
+//! writes its message before the call returns the error, so the message always arrives before that
+//! rank's exit. Messages are only hints, and may be lost.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
-/// A pipe keeps so short a write whole, so the notes of several ranks never mix.
-const NOTE_SIZE: usize = 8;
+/// A write this short to a pipe is atomic, so the messages of several ranks never mix.
+const MESSAGE_SIZE: usize = 8;
 
-/// A call of rank `witness` failed, and rank `culprit` is at fault.
+/// A call of rank `reporter` failed, and rank `culprit` is at fault.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Note {
-    pub witness: usize,
+pub(crate) struct BlameMessage {
+    pub reporter: usize,
     pub culprit: usize,
 }
 
-impl Note {
-    fn encode(&self) -> [u8; NOTE_SIZE] {
-        ((self.witness as u64) << 32 | self.culprit as u64).to_le_bytes()
+impl BlameMessage {
+    fn encode(&self) -> [u8; MESSAGE_SIZE] {
+        ((self.reporter as u64) << 32 | self.culprit as u64).to_le_bytes()
     }
 
-    fn decode(bytes: [u8; NOTE_SIZE]) -> Self {
+    fn decode(bytes: [u8; MESSAGE_SIZE]) -> Self {
         let both = u64::from_le_bytes(bytes);
-        Self { witness: (both >> 32) as usize, culprit: both as u32 as usize }
+        Self { reporter: (both >> 32) as usize, culprit: both as u32 as usize }
     }
 }
 
-/// The supervisor's side. All ranks share one pipe, which costs no descriptor per rank.
-pub(crate) struct Inbox {
+/// The supervisor's end. All ranks write to one pipe, so the supervisor needs no descriptor per
+/// rank.
+pub(crate) struct BlameReceiver {
     reader: PipeReader,
     writer: PipeWriter,
 }
 
-impl Inbox {
+impl BlameReceiver {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
@@ -47,43 +50,44 @@ impl Inbox {
         self.writer.as_fd()
     }
 
-    /// What [`Outbox::parse`] needs, as `FD:INODE`.
+    /// The value for `DIST_SUPERVISOR_FD`, as `FD:INODE`, which [`BlameSender::parse`] reads.
     pub fn address(&self) -> io::Result<String> {
         Ok(format!("{}:{}", self.writer.as_raw_fd(), rustix::fs::fstat(&self.writer)?.st_ino))
     }
 
-    /// The notes that have arrived, up to as many as a pipe holds.
-    pub fn take(&self) -> Vec<Note> {
-        let mut bytes = [0; NOTE_SIZE];
+    /// The messages that have arrived, up to as many as a pipe holds.
+    pub fn take(&self) -> Vec<BlameMessage> {
+        let mut bytes = [0; MESSAGE_SIZE];
         let next = || {
-            let whole = rustix::io::read(&self.reader, &mut bytes) == Ok(NOTE_SIZE);
-            whole.then(|| Note::decode(bytes))
+            let whole = rustix::io::read(&self.reader, &mut bytes) == Ok(MESSAGE_SIZE);
+            whole.then(|| BlameMessage::decode(bytes))
         };
-        std::iter::from_fn(next).take((64 << 10) / NOTE_SIZE).collect()
+        std::iter::from_fn(next).take((64 << 10) / MESSAGE_SIZE).collect()
     }
 }
 
-impl AsFd for Inbox {
+impl AsFd for BlameReceiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.reader.as_fd()
     }
 }
 
-/// A rank's side.
+/// A rank's end.
 #[derive(Clone, Copy)]
-pub(crate) struct Outbox {
+pub(crate) struct BlameSender {
     fd: RawFd,
     inode: u64,
 }
 
-impl Outbox {
+impl BlameSender {
     pub fn parse(address: &str) -> Option<Self> {
         let (fd, inode) = address.split_once(':')?;
         Some(Self { fd: fd.parse().ok().filter(|&fd| fd >= 0)?, inode: inode.parse().ok()? })
     }
 
-    /// Never blocks. Does nothing if a wrapper closed the pipe, and the number now means a file.
-    pub fn send(&self, note: &Note) {
+    /// Sends without blocking. A wrapper program may have closed the pipe, and its number may now
+    /// belong to another file, so nothing is written unless the inode matches.
+    pub fn send(&self, message: &BlameMessage) {
         // SAFETY: the number is not negative. Until it has proved to be the inherited pipe,
         // which nothing in this process owns or closes, it is used only for `fstat`.
         let fd = unsafe { BorrowedFd::borrow_raw(self.fd) };
@@ -91,7 +95,7 @@ impl Outbox {
             rustix::fs::FileType::from_raw_mode(stat.st_mode).is_fifo() && stat.st_ino == self.inode
         });
         if is_ours {
-            let _ = rustix::io::write(fd, &note.encode());
+            let _ = rustix::io::write(fd, &message.encode());
         }
     }
 }
@@ -101,19 +105,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_pipe_loses_notes_but_blocks_nobody() {
-        let inbox = Inbox::new().unwrap();
-        let outbox = Outbox::parse(&inbox.address().unwrap()).unwrap();
-        (0..200_000).for_each(|witness| outbox.send(&Note { witness, culprit: 70_000 }));
-        assert_eq!(inbox.take()[3], Note { witness: 3, culprit: 70_000 });
+    fn a_full_pipe_loses_messages_but_blocks_nobody() {
+        let receiver = BlameReceiver::new().unwrap();
+        let sender = BlameSender::parse(&receiver.address().unwrap()).unwrap();
+        (0..200_000).for_each(|reporter| sender.send(&BlameMessage { reporter, culprit: 70_000 }));
+        assert_eq!(receiver.take()[3], BlameMessage { reporter: 3, culprit: 70_000 });
     }
 
     #[test]
     fn a_reused_descriptor_is_not_written_to() {
-        let (inbox, other) = (Inbox::new().unwrap(), Inbox::new().unwrap());
-        let mut outbox = Outbox::parse(&inbox.address().unwrap()).unwrap();
-        outbox.fd = other.writer().as_raw_fd();
-        outbox.send(&Note { witness: 0, culprit: 1 });
+        let (receiver, other) = (BlameReceiver::new().unwrap(), BlameReceiver::new().unwrap());
+        let mut sender = BlameSender::parse(&receiver.address().unwrap()).unwrap();
+        sender.fd = other.writer().as_raw_fd();
+        sender.send(&BlameMessage { reporter: 0, culprit: 1 });
         assert_eq!(other.take(), []);
     }
 }

@@ -1,4 +1,5 @@
-//! What a program or `distworld run` asks of its world. Holds values, and acts on none.
+//! The settings that a program or `distworld run` gives for its world. This module holds and checks
+//! the values, and starts nothing.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use dist_env::{Backend, Key, MAX_WORLD, Rendezvous, Settings, Vars, var};
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::limits::MAX_LOCAL_RANKS;
-use crate::output;
+use crate::output::OutputOptions;
 use crate::process::Bind;
 
 /// How to start or join a world. The default is whatever the launcher started, or else one rank.
@@ -27,7 +28,7 @@ pub struct Config {
     job_id: Option<String>,
     settings: Settings,
     pub(crate) bind: Bind,
-    pub(crate) output: output::Options,
+    pub(crate) output: OutputOptions,
     pub(crate) max_restarts: usize,
     pub(crate) min_ranks: Option<usize>,
     grace: Option<Duration>,
@@ -223,7 +224,8 @@ impl Config {
                  {MAX_WORLD}"
             ));
         }
-        // `none` wins too, although it reads as no value.
+        // `DIST_OP_TIMEOUT=none` parses to `None`, so the merge below would fall back to the
+        // config's timeout. The variable must win, so drop that timeout whenever it is set.
         if vars.get(var::OP_TIMEOUT).is_some_and(|value| !is_blank(value.as_encoded_bytes())) {
             own.op_timeout = None;
         }
@@ -240,7 +242,8 @@ impl Config {
                 )));
             }
             let mut vars = vars.clone();
-            // An outer launcher's choice is for this process, not for all of its ranks.
+            // A `DIST_DEVICE` from an outer launcher is meant for this process. Left in, it would
+            // put every rank on that one device.
             vars.remove(var::DEVICE);
             return (0..ranks).map(|rank| Ok(dist_env::device_for(Some(rank), &vars)?)).collect();
         };

@@ -54,7 +54,7 @@ impl Devices {
         }
     }
 
-    /// The device of a local rank, if this names it outright.
+    /// The device of a local rank, if the user gave its index explicitly.
     pub(crate) fn named(&self, local_rank: usize) -> Option<usize> {
         match self {
             Self::One(device) => Some(*device),
@@ -69,7 +69,8 @@ impl Devices {
         count_gpus: impl FnOnce() -> Result<usize, String>,
     ) -> Result<Vec<usize>, Error> {
         let visible = dist_env::visible_devices(vars);
-        let shown = || format!("CUDA_VISIBLE_DEVICES is {:?}", vars.shown("CUDA_VISIBLE_DEVICES"));
+        let shown =
+            || format!("CUDA_VISIBLE_DEVICES is {:?}", vars.display_value("CUDA_VISIBLE_DEVICES"));
         let first = |count: usize| (0..count.min(MAX_LOCAL_RANKS + 1)).collect();
         let list: Vec<usize> = match self {
             Self::One(device) => vec![*device],

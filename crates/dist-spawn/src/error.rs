@@ -1,4 +1,5 @@
-//! Why a world could not be started or joined. A rank's own failure is a [`Report`](crate::Report).
+//! Why a world could not be started or joined. A rank that fails after it has started is no error
+//! here: it appears in the [`Report`](crate::Report).
 
 use std::io;
 use std::path::PathBuf;

@@ -1,11 +1,11 @@
 //! Feeds arbitrary bytes to each parser, for the fuzz targets. Not part of a normal build.
 
-use crate::blame::Outbox;
+use crate::blame::BlameSender;
 use crate::devices::Devices;
 use crate::limits::MAX_LOCAL_RANKS;
-use crate::output::lines::{Labeller, Pending, Tail};
+use crate::output::lines::{LineBuffer, LinePrefixer, Tail};
 use crate::process::Bind;
-use crate::report::{Record, Report};
+use crate::report::{RankRecord, Report};
 
 /// What a user or a wrapper may put in a flag or a variable.
 pub fn supervisor_text(bytes: &[u8]) {
@@ -17,18 +17,20 @@ pub fn supervisor_text(bytes: &[u8]) {
     if let Ok(bind) = text.parse::<Bind>() {
         assert_eq!(bind.to_string().parse().ok(), Some(bind));
     }
-    // Parsed only: sending would write to whichever descriptor the bytes name.
-    Outbox::parse(&text);
+    // The result is not used to send, since that would write to whichever descriptor the bytes
+    // name.
+    BlameSender::parse(&text);
 }
 
 /// The writes of three ranks, in turn.
 pub fn rank_output(bytes: &[u8]) {
-    let mut ranks: [(Pending, Vec<u8>, Vec<u8>); 3] = Default::default();
-    let (mut labeller, mut tail, mut merged) = (Labeller::default(), Tail::default(), Vec::new());
+    let mut ranks: [(LineBuffer, Vec<u8>, Vec<u8>); 3] = Default::default();
+    let (mut prefixer, mut tail, mut merged) =
+        (LinePrefixer::default(), Tail::default(), Vec::new());
     for (turn, write) in bytes.split(|&byte| byte == 0xFD).enumerate() {
         let (pending, written, shown) = &mut ranks[turn % 3];
         let lines = pending.push(write);
-        merged.extend(labeller.label(turn % 3, &lines));
+        merged.extend(prefixer.prefix(turn % 3, &lines));
         written.extend(write);
         shown.extend(lines);
         tail.push(write);
@@ -42,9 +44,11 @@ pub fn rank_output(bytes: &[u8]) {
     assert!(tail.lines().iter().all(|line| !line.contains(['\n', '\r'])));
 }
 
-/// The records that supervisors exchange, as far as the report that is worded from them.
+/// The records that supervisors exchange, and the report that is made from them.
 pub fn node_outcomes(bytes: &[u8]) {
-    let Ok((mut records, signal)) = postcard::from_bytes::<(Vec<Record>, _)>(bytes) else { return };
+    let Ok((mut records, signal)) = postcard::from_bytes::<(Vec<RankRecord>, _)>(bytes) else {
+        return;
+    };
     records.iter_mut().enumerate().for_each(|(rank, record)| record.rank = rank);
     let report = Report::new(records, signal, 0);
     assert_eq!(report.exit_code() == 0, report.success(), "{report}");
@@ -63,12 +67,13 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use crate::report::{Record, Report};
+    use crate::report::{RankRecord, Report};
 
     #[test]
     fn no_numbers_from_another_node_make_a_failed_job_exit_with_0() {
-        let impossible = Record { wait_status: 1 << 16, ..Record::default() };
-        let ended = Record { wait_status: 1 << 8, ended_by_supervisor: true, ..Record::default() };
+        let impossible = RankRecord { wait_status: 1 << 16, ..RankRecord::default() };
+        let ended =
+            RankRecord { wait_status: 1 << 8, ended_by_supervisor: true, ..RankRecord::default() };
         for (record, signal) in
             [(impossible, None), (ended.clone(), Some(128)), (ended, Some(i32::MAX))]
         {
@@ -84,7 +89,7 @@ mod tests {
         })]
 
         #[test]
-        fn parsers_survive_noise(
+        fn parsers_survive_random_input(
             bytes in prop::collection::vec(prop_oneof![4 => 0..2_u8, 1 => any::<u8>()], 0..80),
             text in "([0-9]{1,3}|cuda:|[-,:\\[\\]() \r\n]){0,8}",
         ) {

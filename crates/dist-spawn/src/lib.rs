@@ -1,4 +1,6 @@
-//! Starts, supervises and ends the processes of a world.
+//! Starts, supervises and ends the processes of a world. A *supervisor* is distworld's own
+//! launcher: a process that starts a node's ranks, forwards their output and signals, and ends them
+//! together.
 //!
 //! [`supervise`] is the supervisor's side: it runs a command once per rank and returns a
 //! [`Report`]. [`attach`] is a rank's side, under that supervisor or any other launcher. Both
@@ -30,11 +32,11 @@ pub mod fuzz;
 mod inherit;
 mod limits;
 mod member;
-mod offspring;
 mod options;
 mod output;
 mod process;
 mod report;
+mod spawn;
 mod supervisor;
 mod util;
 mod wait;
@@ -45,8 +47,8 @@ pub use error::Error;
 #[doc(hidden)]
 pub use limits::MAX_LOCAL_RANKS;
 pub use member::{Member, attach, attach_with};
-pub use offspring::Children;
 pub use process::Bind;
 pub use report::{RankExit, Report};
+pub use spawn::Children;
 pub use supervisor::{supervise, supervise_self};
 pub use {dist_comm, dist_env};

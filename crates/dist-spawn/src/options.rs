@@ -10,7 +10,7 @@ pub(crate) fn join_deadline(settings: &Settings) -> Instant {
 }
 
 pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {
-    let mut options = own_options(settings, deadline);
+    let mut options = base_options(settings, deadline);
     if let Some(cabling) = &contract.cabling {
         options = options.cabling(cabling.clone());
     }
@@ -20,8 +20,8 @@ pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instan
     options
 }
 
-/// The options that no launcher has a say in.
-pub(crate) fn own_options(settings: &Settings, deadline: Instant) -> Options {
+/// The options that follow from the settings alone, without a launcher's contract.
+pub(crate) fn base_options(settings: &Settings, deadline: Instant) -> Options {
     let mut options = Options::default()
         .deadline(deadline)
         .backend(settings.backend.unwrap_or_default())

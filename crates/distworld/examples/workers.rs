@@ -42,21 +42,21 @@ fn manage(world: &Comm, args: &Args) -> Result<()> {
     let starts = (0..args.limit).step_by(TASK_LEN as usize);
     let mut tasks = starts.map(|start| [start, args.limit.min(start.saturating_add(TASK_LEN))]);
     // Returns whether the worker is busy now.
-    let mut deal = |worker| match tasks.next() {
+    let mut assign_task = |worker| match tasks.next() {
         Some(task) => workers.send(&task, worker, TASK).map(|()| true),
         None => workers.send(&[0u64; 2], worker, DONE).map(|()| false),
     };
 
     let (mut busy, mut primes, mut finished) = (0, 0, vec![0; workers.remote_size()]);
     for worker in 0..workers.remote_size() {
-        busy += usize::from(deal(worker)?);
+        busy += usize::from(assign_task(worker)?);
     }
     while busy > 0 {
         let mut count = [0u64];
         let worker = workers.recv(&mut count, ANY_SOURCE, RESULT)?.source;
         primes += count[0];
         finished[worker] += 1;
-        busy -= usize::from(!deal(worker)?);
+        busy -= usize::from(!assign_task(worker)?);
     }
     workers.disconnect()?;
 

@@ -12,19 +12,23 @@ use dist_spawn::Member;
 
 /// A group of ranks. Its collectives and messages are the methods of [`Communicator`].
 ///
-/// Clones are cheap and mean the same group. Dropping the last handle says goodbye to the other
-/// ranks, so there is no call to finalize.
+/// Clones are cheap and mean the same group. Dropping the last handle leaves the group gracefully,
+/// and tells the other ranks so; there is no call to finalize.
 #[derive(Clone)]
 pub struct Comm {
-    /// First, so that the GPU's calls finish before the group closes.
+    /// Fields drop in order. This one is first, so that pending GPU calls finish before the group
+    /// closes.
     #[cfg(feature = "nccl")]
-    gpus: Slot,
-    /// The group, unless it is the whole world.
-    part: Option<Communicator>,
-    /// Every group keeps the world, so that a later `init` finds it and does not join again.
+    device_comm_cache: Slot,
+    /// The communicator, if it was derived from the world's by a split, a shrink or the like.
+    /// `None` stands for the world's own.
+    derived: Option<Communicator>,
+    /// The world. Every group keeps it alive, so that a later `init` finds it and does not join
+    /// again.
     member: Arc<Member>,
-    /// Whether the group has the world's ranks, in the world's order.
-    is_whole: bool,
+    /// Whether the group has the world's ranks in the world's order, so that the launcher's local
+    /// rank and size hold for it.
+    has_world_layout: bool,
 }
 
 /// The groups along the axes of a grid of ranks, from [`Comm::mesh`].
@@ -34,10 +38,10 @@ impl Comm {
     pub(crate) fn world(member: Arc<Member>) -> Self {
         Self {
             #[cfg(feature = "nccl")]
-            gpus: member.device_slot(),
-            part: None,
+            device_comm_cache: member.device_comm_cache(),
+            derived: None,
             member,
-            is_whole: true,
+            has_world_layout: true,
         }
     }
 
@@ -49,13 +53,13 @@ impl Comm {
         Arc::downgrade(&self.member)
     }
 
-    pub(crate) fn subgroup(&self, part: Communicator) -> Self {
+    pub(crate) fn subgroup(&self, derived: Communicator) -> Self {
         Self {
             #[cfg(feature = "nccl")]
-            gpus: Slot::default(),
-            part: Some(part),
+            device_comm_cache: Slot::default(),
+            derived: Some(derived),
             member: Arc::clone(&self.member),
-            is_whole: false,
+            has_world_layout: false,
         }
     }
 
@@ -77,11 +81,11 @@ impl Comm {
     #[cfg(feature = "nccl")]
     #[track_caller]
     pub fn device_comm(&self) -> Result<DeviceComm> {
-        self.gpus.get_or_form(self, self.device_options())
+        self.device_comm_cache.get_or_form(self, self.device_options())
     }
 
     /// The options that [`device_comm`](Self::device_comm) uses, to adjust for [`DeviceComm::new`]:
-    /// this process's [`device`](Self::device), and the time to join.
+    /// this process's [`device`](Self::device), and the timeout for joining.
     #[cfg(feature = "nccl")]
     pub fn device_options(&self) -> DeviceOptions {
         self.member.device_options()
@@ -105,18 +109,18 @@ impl Comm {
     /// This rank's index among the group's ranks on its node. In the world, that is the
     /// launcher's local rank, whereas [`Communicator::local_rank`] always counts by host.
     pub fn local_rank(&self) -> usize {
-        if self.is_whole { self.member.local_rank } else { (**self).local_rank() }
+        if self.has_world_layout { self.member.local_rank } else { (**self).local_rank() }
     }
 
     /// The number of the group's ranks on this node.
     pub fn local_size(&self) -> usize {
-        if self.is_whole { self.member.local_size } else { (**self).local_size() }
+        if self.has_world_layout { self.member.local_size } else { (**self).local_size() }
     }
 
     /// See [`Communicator::split`].
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
-        Ok((**self).split(colour, key)?.map(|part| self.subgroup(part)))
+        Ok((**self).split(colour, key)?.map(|derived| self.subgroup(derived)))
     }
 
     /// See [`Communicator::split_by_host`].
@@ -128,19 +132,19 @@ impl Comm {
     /// See [`Communicator::duplicate`].
     #[track_caller]
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(Self { is_whole: self.is_whole, ..self.subgroup((**self).duplicate()?) })
+        Ok(Self { has_world_layout: self.has_world_layout, ..self.subgroup((**self).duplicate()?) })
     }
 
     /// See [`Communicator::with_order`].
     #[must_use]
     pub fn with_order(&self, order: Order) -> Self {
-        Self { part: Some((**self).with_order(order)), ..self.clone() }
+        Self { derived: Some((**self).with_order(order)), ..self.clone() }
     }
 
     /// The survivors of a failure, in their old order. See [`Communicator::shrink`].
     ///
-    /// Pass the result on: [`init`](crate::init) and [`default_group`](crate::default_group) never
-    /// return it.
+    /// Pass the new communicator to the code that needs it: [`init`](crate::init) and
+    /// [`default_group`](crate::default_group) never return it.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
         Ok(self.subgroup((**self).shrink()?))
@@ -149,7 +153,7 @@ impl Comm {
     /// See [`Communicator::mesh`].
     #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
-        Ok((**self).mesh(axes)?.map(|part| self.subgroup(part)))
+        Ok((**self).mesh(axes)?.map(|derived| self.subgroup(derived)))
     }
 }
 
@@ -158,7 +162,7 @@ impl Deref for Comm {
 
     #[inline]
     fn deref(&self) -> &Communicator {
-        self.part.as_ref().unwrap_or(&self.member.communicator)
+        self.derived.as_ref().unwrap_or(&self.member.communicator)
     }
 }
 

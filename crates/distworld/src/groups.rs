@@ -1,7 +1,8 @@
-//! The one process-wide cache of groups, which it keeps in the order of forming.
+//! The one process-wide cache of *groups*: the worlds that this process has joined, in the order in
+//! which it joined them. It lets a second `init` return the first one's world.
 //!
-//! It holds no handle of its own, so the program's last drop still says goodbye. Invariant: it
-//! never hands out a group that has failed or been closed.
+//! The cache holds only weak references, so dropping the program's last handle still shuts a group
+//! down. Invariant: it never hands out a group that has failed or been closed.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -15,33 +16,36 @@ use crate::comm::Comm;
 use crate::logs::start_logs;
 
 static GROUPS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
-/// Lives while any thread is forming a group or waiting to.
-static QUEUE: Mutex<Weak<Mutex<Outcomes>>> = Mutex::new(Weak::new());
+/// The lock that a thread holds while it joins, so that two threads never join as the same rank at
+/// once. It and its results live only while some thread is joining or waiting to.
+static JOIN_QUEUE: Mutex<Weak<Mutex<JoinResults>>> = Mutex::new(Weak::new());
 
 thread_local! {
     /// The world of a test whose ranks are threads.
-    static THREADS_WORLD: RefCell<Weak<Member>> = const { RefCell::new(Weak::new()) };
+    static TEST_WORLD: RefCell<Weak<Member>> = const { RefCell::new(Weak::new()) };
 }
 
-/// What threads leave for those that wait behind them. Its lock is the right to join as this rank.
+/// The results that a joining thread leaves for the threads that wait behind it.
 #[derive(Default)]
-struct Outcomes {
-    /// Outlives a thread that drops its handle before the next one has looked.
+struct JoinResults {
+    /// Keeps the new group alive for the waiting threads, in case the thread that formed it drops
+    /// its handle before they have looked in the cache.
     formed: Option<Arc<Member>>,
-    /// Spares each waiting thread a timeout of its own.
+    /// The last failed join, and when it failed. Threads that were already waiting return this
+    /// error, rather than each time out in turn.
     failed: Option<(Backend, Instant, Error)>,
 }
 
-/// Which groups will do.
+/// Which cached groups a caller accepts.
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted {
+pub(crate) struct GroupFilter {
     pub backend: Backend,
-    /// Whether the world of one of a process with no launcher will.
-    pub may_be_alone: bool,
+    /// Whether it accepts the world of one that a process with no launcher gets.
+    pub allows_singleton: bool,
 }
 
-impl Wanted {
-    fn is_met_by(self, member: &Member) -> bool {
+impl GroupFilter {
+    fn matches(self, member: &Member) -> bool {
         // Every rank sees the same transport, so all of them reuse a group or none does.
         let has_backend = match (self.backend, member.communicator.transport()) {
             (Backend::Any, _) | (Backend::Shm, Transport::Shm) | (Backend::Tcp, Transport::Tcp) => {
@@ -49,52 +53,51 @@ impl Wanted {
             }
             (backend, _) => backend == member.backend,
         };
-        has_backend && (self.may_be_alone || member.launcher.is_some())
+        has_backend && (self.allows_singleton || member.launcher.is_some())
     }
 }
 
-/// The first healthy group that will do. Never waits for a join.
-pub(crate) fn find(wanted: Wanted) -> Option<Arc<Member>> {
+/// The first healthy group that matches `filter`. Never waits for a join.
+pub(crate) fn find(filter: GroupFilter) -> Option<Arc<Member>> {
     let is_healthy = |member: &Arc<Member>| member.communicator.health().is_ok();
-    if let Some(member) = THREADS_WORLD.with_borrow(Weak::upgrade) {
+    if let Some(member) = TEST_WORLD.with_borrow(Weak::upgrade) {
         return Some(member).filter(is_healthy);
     }
-    // Copied, since dropping what may be a last handle waits for peers.
+    // An upgraded reference may turn out to be a group's last handle, and dropping that waits for
+    // peers. Work on a copy of the list, so that the lock is not held meanwhile.
     let groups = lock(&GROUPS).clone();
-    groups
-        .iter()
-        .filter_map(Weak::upgrade)
-        .filter(is_healthy)
-        .find(|member| wanted.is_met_by(member))
+    groups.iter().filter_map(Weak::upgrade).filter(is_healthy).find(|member| filter.matches(member))
 }
 
 /// The group that [`find`] gives, or else the one that `join` forms.
-pub(crate) fn find_or(
-    wanted: Wanted,
+pub(crate) fn find_or_join(
+    filter: GroupFilter,
     join: impl FnOnce() -> Result<Option<Member>>,
 ) -> Result<Option<Arc<Member>>> {
-    if let Some(member) = THREADS_WORLD.with_borrow(Weak::upgrade) {
-        // Threads have no launcher through which to meet again.
+    if let Some(member) = TEST_WORLD.with_borrow(Weak::upgrade) {
+        // A test's threads have no launcher through which to join again, so a failed world is an
+        // error.
         return member.communicator.health().map(|()| Some(member));
     }
-    if let Some(member) = find(wanted) {
+    if let Some(member) = find(filter) {
         return Ok(Some(member));
     }
     let (arrived, queue) = (Instant::now(), enter_queue());
-    let mut outcomes = lock(&queue);
-    if let Some(member) = find(wanted) {
+    let mut results = lock(&queue);
+    if let Some(member) = find(filter) {
         return Ok(Some(member));
     }
-    if let Some((backend, failed_at, error)) = &outcomes.failed
-        && *backend == wanted.backend
+    if let Some((backend, failed_at, error)) = &results.failed
+        && *backend == filter.backend
         && *failed_at > arrived
     {
         return Err(error.clone());
     }
     start_logs();
     let joined = join().inspect_err(|error| {
-        // Other errors are quick, and may lie in this caller's config.
-        outcomes.failed = error.culprit().map(|_| (wanted.backend, Instant::now(), error.clone()));
+        // Share only an error that blames a rank, which may have taken the whole timeout. Other
+        // errors come quickly, and may be due to this caller's own config.
+        results.failed = error.culprit().map(|_| (filter.backend, Instant::now(), error.clone()));
     })?;
     if let Some(Member { communicator: world, launcher, .. }) = &joined {
         let (rank, size, transport) = (world.rank(), world.size(), world.transport());
@@ -102,30 +105,30 @@ pub(crate) fn find_or(
         tracing::info!(rank, size, %transport, launcher, ?took, "joined");
     }
     let Some(member) = joined.map(Arc::new) else { return Ok(None) };
-    remember(Arc::downgrade(&member));
-    outcomes.formed = Some(Arc::clone(&member));
+    add_to_cache(Arc::downgrade(&member));
+    results.formed = Some(Arc::clone(&member));
     Ok(Some(member))
 }
 
-fn enter_queue() -> Arc<Mutex<Outcomes>> {
-    let mut current = lock(&QUEUE);
+fn enter_queue() -> Arc<Mutex<JoinResults>> {
+    let mut current = lock(&JOIN_QUEUE);
     let queue = current.upgrade().unwrap_or_default();
     *current = Arc::downgrade(&queue);
     queue
 }
 
-fn remember(member: Weak<Member>) {
+fn add_to_cache(member: Weak<Member>) {
     let mut groups = lock(&GROUPS);
     groups.retain(|member| member.strong_count() > 0);
     groups.push(member);
 }
 
 pub(crate) fn install_for_process(world: &Comm) {
-    remember(world.downgrade());
+    add_to_cache(world.downgrade());
 }
 
 pub(crate) fn install_for_thread(world: &Comm) {
-    THREADS_WORLD.set(world.downgrade());
+    TEST_WORLD.set(world.downgrade());
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,4 +1,5 @@
-//! The handle on two groups of ranks: parents, and the children that they spawned.
+//! Spawning children from a [`Comm`], and [`InterComm`], the handle on the two groups that result:
+//! the parents, and the children that they spawned.
 
 use std::ops::Deref;
 use std::process::Command;
@@ -13,15 +14,15 @@ use crate::comm::Comm;
 /// the methods of [`InterCommunicator`]. Clones are cheap and mean the same groups.
 #[derive(Clone, Debug)]
 pub struct InterComm {
-    sides: InterCommunicator,
+    inner: InterCommunicator,
     children: Option<Children>,
     world: Comm,
 }
 
 impl Comm {
-    /// Starts `command` `count` times on `root`'s host, as a world of its own, and returns the way to
-    /// it. The children find theirs with [`parent`](Self::parent). Collective; only the root's
-    /// `command` and `count` are used.
+    /// Starts `command` `count` times on `root`'s host, as a world of its own, and returns the
+    /// intercommunicator to it. The children get theirs from [`parent`](Self::parent). Collective;
+    /// only the root's `command` and `count` are used.
     ///
     /// # Errors
     /// The same on every rank, if a child cannot be started, or exits or stalls before it has joined.
@@ -39,26 +40,27 @@ impl Comm {
         root: usize,
         commands: impl IntoIterator<Item = (Command, usize)>,
     ) -> Result<InterComm> {
-        let (sides, children) = self.member().spawn(self, root, commands)?;
-        Ok(InterComm::new(sides, children, Self::world(Arc::clone(self.member()))))
+        let (inner, children) = self.member().spawn(self, root, commands)?;
+        Ok(InterComm::new(inner, children, Self::world(Arc::clone(self.member()))))
     }
 
-    /// The way to the ranks that spawned this process, if any did and it has not been disconnected.
+    /// The intercommunicator to the ranks that spawned this process, if any did and it has not been
+    /// disconnected.
     pub fn parent(&self) -> Option<InterComm> {
-        let sides = self.member().parents.clone().filter(|sides| !sides.is_disconnected())?;
-        Some(InterComm::new(sides, None, Self::world(Arc::clone(self.member()))))
+        let inner = self.member().parents.clone().filter(|inner| !inner.is_disconnected())?;
+        Some(InterComm::new(inner, None, Self::world(Arc::clone(self.member()))))
     }
 }
 
 impl InterComm {
-    fn new(sides: InterCommunicator, children: Option<Children>, world: Comm) -> Self {
-        Self { sides, children, world }
+    fn new(inner: InterCommunicator, children: Option<Children>, world: Comm) -> Self {
+        Self { inner, children, world }
     }
 
     /// See [`InterCommunicator::merge`].
     #[track_caller]
     pub fn merge(&self, is_last: bool) -> Result<Comm> {
-        Ok(self.world.subgroup(self.sides.merge(is_last)?))
+        Ok(self.world.subgroup(self.inner.merge(is_last)?))
     }
 
     /// The children's processes, on the root that started them: to wait for, kill or detach.
@@ -71,6 +73,6 @@ impl Deref for InterComm {
     type Target = InterCommunicator;
 
     fn deref(&self) -> &InterCommunicator {
-        &self.sides
+        &self.inner
     }
 }

@@ -8,8 +8,9 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::prelude::*;
 
-/// Does nothing if the program has a subscriber of its own, which gets the events anyway. Faulty
-/// variables are left for joining to report.
+/// Installs a subscriber that prints on stderr, if `DIST_LOG` asks for one. Does nothing if the
+/// program has a subscriber of its own, which gets the events anyway. Faulty variables are ignored
+/// here, since joining reports them.
 pub fn start_logs() {
     let level = match Settings::from_vars(&Vars::from_process()).ok().and_then(|all| all.log) {
         None | Some(LogLevel::Off) => return,
@@ -21,16 +22,17 @@ pub fn start_logs() {
     };
     let printer = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
-        .with_timer(Stamp)
+        .with_timer(TimeAndPid)
         .with_ansi(false);
     let ours = Targets::new().with_targets([("dist_", level), ("distworld", level)]);
     let _ = tracing_subscriber::registry().with(printer).with(ours).try_init();
 }
 
-/// The time and the process id, since the ranks of a host share one stderr.
-struct Stamp;
+/// Starts a log line with the time and the process id. The ranks of a host share one stderr, so the
+/// id tells their lines apart.
+struct TimeAndPid;
 
-impl FormatTime for Stamp {
+impl FormatTime for TimeAndPid {
     fn format_time(&self, line: &mut Writer<'_>) -> fmt::Result {
         SystemTime.format_time(line)?;
         write!(line, " pid {}", std::process::id())

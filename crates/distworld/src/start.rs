@@ -1,4 +1,5 @@
-//! The ways in which a process becomes a rank.
+//! The entry points that make a process a rank: `init` and its variants, `attach`, `bootstrap` and
+//! `launch`.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -10,11 +11,11 @@ use dist_env::{Backend, Vars, var};
 use dist_spawn::{Config, Member, Report};
 
 use crate::comm::Comm;
-use crate::groups::{self, Wanted};
+use crate::groups::{self, GroupFilter};
 use crate::logs::start_logs;
 
 /// Why a strict init fails with no launcher.
-const NEEDS: &str = "no launcher's variables are set, so there is no group to join. Each backend needs:
+const NO_LAUNCHER_HELP: &str = "no launcher's variables are set, so there is no group to join. Each backend needs:
   any, shm, tcp (ring): `distworld run`, torchrun, mpirun, srun or mlx.launch; or by hand, MLX_RANK and \
 MLX_HOSTFILE, or RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or DIST_RANK, DIST_WORLD and DIST_RENDEZVOUS
   mlx-ring: MLX_RANK and MLX_HOSTFILE
@@ -64,7 +65,7 @@ pub fn init() -> Result<Comm> {
 /// # Errors
 /// Those of [`init`], and if the backend is not available or the ranks ask for different ones.
 pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
-    let member = groups::find_or(Wanted { backend, may_be_alone: !strict }, || {
+    let member = groups::find_or_join(GroupFilter { backend, allows_singleton: !strict }, || {
         let (config, mut vars) = (Config::new(), Vars::from_process());
         if backend != Backend::Any {
             vars.set(var::BACKEND, backend.name());
@@ -75,13 +76,14 @@ pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
                 if backend == Backend::Nccl && check_backend(backend).is_err() {
                     vars.set(var::BACKEND, Backend::Any.name());
                 }
-                Ok(Some(Member::alone(&config, &vars)?))
+                Ok(Some(Member::singleton(&config, &vars)?))
             }
             member => Ok(member),
         }
     })?;
-    let member = member.ok_or_else(|| Error::launch(NEEDS))?;
-    // A launcher's world of one formed without trying the backend.
+    let member = member.ok_or_else(|| Error::launch(NO_LAUNCHER_HELP))?;
+    // Joining a world of one does not use the backend, so a strict call must check separately that
+    // it is available.
     if strict && member.communicator.size() == 1 {
         check_backend(backend)?;
     }
@@ -91,7 +93,7 @@ pub fn init_backend(strict: bool, backend: Backend) -> Result<Comm> {
 /// The first group that this process formed and that still works, which is the one that [`init`]
 /// returns. It never joins and never blocks, so a library can use it on one rank alone.
 pub fn default_group() -> Option<Comm> {
-    groups::find(Wanted { backend: Backend::Any, may_be_alone: true }).map(Comm::world)
+    groups::find(GroupFilter { backend: Backend::Any, allows_singleton: true }).map(Comm::world)
 }
 
 /// Forms a group of one rank for each of `hosts`, with no launcher. It takes no setting from a
@@ -126,7 +128,7 @@ pub fn init_with(
     };
     let hosts = hosts.into_iter().map(|host| host.to_string()).enumerate().map(row);
     let hosts = hosts.collect::<Result<_, _>>().map_err(ErrorKind::InvalidArgument)?;
-    Ok(Comm::world(Arc::new(Member::among(hosts, rank, &config)?)))
+    Ok(Comm::world(Arc::new(Member::from_hosts(hosts, rank, &config)?)))
 }
 
 /// Joins the world that a launcher started. If this process has joined it already, that world is
@@ -173,7 +175,7 @@ pub fn bootstrap(config: Config) -> Result<Role> {
     if let Some(report) = dist_spawn::supervise_self(&config, &vars)? {
         return Ok(Role::Supervisor(report));
     }
-    let world = Comm::world(Arc::new(Member::alone(&config, &vars)?));
+    let world = Comm::world(Arc::new(Member::singleton(&config, &vars)?));
     groups::install_for_process(&world);
     Ok(Role::Rank(world))
 }
@@ -197,7 +199,8 @@ pub fn bootstrap(config: Config) -> Result<Role> {
 pub fn launch<E: Display>(config: Config, body: impl FnOnce(Comm) -> Result<(), E>) -> ExitCode {
     match bootstrap(config) {
         Ok(Role::Supervisor(report)) => report.conclude(),
-        // The clone delays the goodbye, so that this error comes before those that it causes.
+        // Dropping the last handle makes the peers' calls fail. Holding `world` until this rank's
+        // error is printed puts that error before the ones that it causes.
         Ok(Role::Rank(world)) => body(world.clone()).map_or_else(fail, |()| ExitCode::SUCCESS),
         Err(error) => fail(error),
     }
@@ -211,8 +214,8 @@ fn fail(error: impl Display) -> ExitCode {
 
 fn try_attach(config: &Config, vars: &Vars) -> Result<Option<Comm>> {
     let backend = config.settings(vars)?.backend.unwrap_or_default();
-    let wanted = Wanted { backend, may_be_alone: false };
-    let Some(member) = groups::find_or(wanted, || dist_spawn::attach(config, vars))? else {
+    let filter = GroupFilter { backend, allows_singleton: false };
+    let Some(member) = groups::find_or_join(filter, || dist_spawn::attach(config, vars))? else {
         return Ok(None);
     };
     member.check_size(config)?;

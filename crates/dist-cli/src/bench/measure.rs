@@ -1,39 +1,41 @@
-//! The timing method.
+//! Times one collective at one size. Calls are timed in *batches*: runs of back-to-back calls that
+//! start after a barrier.
 //!
-//! The peers' programs in `xtask/peers` follow the same one: change them together.
+//! The programs in `xtask/peers`, which time other libraries for comparison, use the same method:
+//! change them together.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use distworld::{Comm, Op};
 
-use super::work::{Collective, Number, Work};
+use super::workload::{Collective, Number, Workload};
 use super::{Args, memory};
 
 /// A batch moves about this much, in 2 to 500 calls.
 const BATCH_BYTES: usize = 32 << 20;
 /// Where calls are slow, a batch stops growing once it takes this many seconds.
-const LONG_ENOUGH: f64 = 0.01;
+const MIN_BATCH_SECONDS: f64 = 0.01;
 
-pub struct Measured {
-    /// For one call: the median batch, where a batch takes as long as its slowest rank.
+pub struct Measurement {
+    /// The time of one call in the median batch, where a batch takes as long as its slowest rank.
     pub seconds: f64,
     /// The most that any rank's process has held beyond its buffers.
     pub extra_bytes: usize,
 }
 
-pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Measured> {
+pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Measurement> {
     let collective = args.collective;
-    let mut work = Work::<T>::new(world, collective, bytes, args.shared)?;
-    work.fill();
-    work.call(1)?;
-    work.check()?;
+    let mut workload = Workload::<T>::new(world, collective, bytes, args.shared)?;
+    workload.fill();
+    workload.call(1)?;
+    workload.check()?;
 
     let mut batch = |calls: usize| -> Result<f64> {
-        work.fill();
+        workload.fill();
         world.barrier()?;
         let start = Instant::now();
-        work.call(calls)?;
+        workload.call(calls)?;
         let mut seconds = [start.elapsed().as_secs_f64()];
         world.all_reduce(&mut seconds, Op::Max)?;
         Ok(seconds[0])
@@ -42,7 +44,7 @@ pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Mea
         Some(calls) => (calls as usize, calls as usize),
         None => (2, (BATCH_BYTES / bytes.max(1)).min(500)),
     };
-    while calls < most && batch(calls)? < LONG_ENOUGH {
+    while calls < most && batch(calls)? < MIN_BATCH_SECONDS {
         calls = most.min(4 * calls);
     }
     let trips = if collective == Collective::PingPong { 2 * calls } else { calls };
@@ -50,7 +52,7 @@ pub fn measure<T: Number>(world: &Comm, args: &Args, bytes: usize) -> Result<Mea
     let mut times = times.collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
 
-    let mut extra_bytes = [memory::peak_resident()?.saturating_sub(work.buffer_bytes())];
+    let mut extra_bytes = [memory::peak_resident()?.saturating_sub(workload.buffer_bytes())];
     world.all_reduce(&mut extra_bytes, Op::Max)?;
-    Ok(Measured { seconds: times[times.len() / 2], extra_bytes: extra_bytes[0] })
+    Ok(Measurement { seconds: times[times.len() / 2], extra_bytes: extra_bytes[0] })
 }

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-/// Not `getrusage`, whose peak on Linux includes the launcher's before `exec`.
+/// Reads `/proc`, because on Linux the peak from `getrusage` includes what the launcher held before
+/// `exec`.
 #[cfg(target_os = "linux")]
 pub fn peak_resident() -> Result<usize> {
     use anyhow::Context;

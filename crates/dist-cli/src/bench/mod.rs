@@ -2,8 +2,8 @@
 
 mod measure;
 mod memory;
-mod report;
-mod work;
+mod printer;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use distworld::{Bind, Comm, Config, Order, bf16, f16};
 
-use self::report::Report;
-use self::work::{Collective, Number};
+use self::printer::Printer;
+use self::workload::{Collective, Number};
 
 /// Measure a collective's latency and bus bandwidth by size
 ///
@@ -103,7 +103,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
 fn launch<T: Number>(args: Args) -> Result<ExitCode> {
     let mut sizes =
         if args.collective == Collective::Barrier { vec![0] } else { args.sizes.concat() };
-    // Peak memory only rises, so it belongs to a row only if the sizes rise too.
+    // A process's peak memory never falls, so a row's figure is that size's own only if the sizes
+    // are measured in rising order.
     sizes.sort_unstable();
     sizes.dedup();
     for bytes in &sizes {
@@ -126,17 +127,17 @@ fn launch<T: Number>(args: Args) -> Result<ExitCode> {
 }
 
 fn run<T: Number>(world: &Comm, args: &Args, sizes: &[usize]) -> Result<()> {
-    let lonely = args.collective == Collective::PingPong && world.size() < 2;
-    ensure!(!lonely, "ping_pong needs at least 2 ranks");
+    let lacks_peer = args.collective == Collective::PingPong && world.size() < 2;
+    ensure!(!lacks_peer, "ping_pong needs at least 2 ranks");
     let world = &world.with_order(match args.order {
         OrderFlag::Tree => Order::Tree,
         OrderFlag::Any => Order::Any,
     });
-    let report = (world.rank() == 0).then(|| Report::start(world, args)).transpose()?;
+    let printer = (world.rank() == 0).then(|| Printer::start(world, args)).transpose()?;
     for &bytes in sizes {
-        let measured = measure::measure::<T>(world, args, bytes)?;
-        if let Some(report) = &report {
-            report.row(bytes, &measured)?;
+        let measurement = measure::measure::<T>(world, args, bytes)?;
+        if let Some(printer) = &printer {
+            printer.row(bytes, &measurement)?;
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Checks a launched job: that it joins, that each host is sound, and each pair of hosts.
 //!
-//! The first rank of each host speaks for it, and rank 0 reports for all. A rank that
-//! cannot reach rank 0 reports for itself.
+//! The first rank of each host is its *leader*, which checks that host and the paths from it. Rank
+//! 0 prints the findings of all leaders. A rank that cannot reach rank 0 prints its own.
 
 use std::time::{Duration, Instant};
 
@@ -13,25 +13,26 @@ use serde::{Deserialize, Serialize};
 
 use super::{Finding, Level, machine, optional};
 
-/// Far above any packet's size, so that a path that drops full packets shows.
-const BULK: usize = 4 << 20;
+/// The size of the large probe. It is far above any packet's size, so that a path which drops
+/// full-sized packets fails it.
+const BULK_BYTES: usize = 4 << 20;
 const PINGS: u32 = 20;
-const PATIENCE: Duration = Duration::from_secs(30);
+const OP_TIMEOUT: Duration = Duration::from_secs(30);
 /// With more pairs than this, only the slowest are listed.
 const LISTED_PAIRS: usize = 28;
 const MAX_REPORT: usize = 1 << 20;
 const TAG: u32 = 0;
 
 #[derive(Serialize, Deserialize)]
-struct Host {
+struct HostReport {
     name: String,
     findings: Vec<Finding>,
-    /// To the hosts after this one.
-    paths: Vec<Path>,
+    /// The measurements from this host to each host with a higher index.
+    paths: Vec<PathMeasurement>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Path {
+struct PathMeasurement {
     to: usize,
     round_trip: Duration,
     bytes_per_second: f64,
@@ -62,11 +63,12 @@ pub fn check(contract: &Contract, settings: &Settings, vars: &Vars) -> Vec<Findi
 
 fn join(settings: &Settings, vars: &Vars) -> distworld::Result<Member> {
     let mut vars = vars.clone();
-    if optional::asks_for_more_than_is_built(settings) {
-        // The hosts can be checked all the same.
+    if optional::wants_missing_feature(settings) {
+        // This program lacks the backend that is asked for, but can check the hosts over the
+        // default one.
         vars.remove(var::BACKEND);
     }
-    let member = dist_spawn::attach(&Config::new().op_timeout(PATIENCE), &vars)?;
+    let member = dist_spawn::attach(&Config::new().op_timeout(OP_TIMEOUT), &vars)?;
     Ok(member.ok_or(dist_spawn::Error::NoLauncher)?)
 }
 
@@ -75,21 +77,22 @@ fn check_world(
     check_machine: impl Fn() -> Vec<Finding>,
 ) -> anyhow::Result<Vec<Finding>> {
     if world.transport() == Transport::MlxRing {
-        // Only neighbours can talk there, so pairs of hosts cannot be probed.
+        // On MLX's ring only neighbours can talk, so pairs of hosts cannot be probed.
         check_sum(world)?;
         let summary = format!("{} rank(s) summed correctly; transport mlx-ring", world.size());
         return Ok([vec![Finding::ok("job", summary)], check_machine()].concat());
     }
-    // By what the ranks share, whatever the launcher calls a node.
-    let speaks = world.local_rank() == 0;
+    // The communicator's local rank counts the ranks that really share a host, which may differ
+    // from what the launcher calls a node.
+    let is_leader = world.local_rank() == 0;
     let mut flags = vec![0u8; world.size()];
-    world.all_gather(&[u8::from(speaks)], &mut flags)?;
-    let speakers: Vec<usize> = (0..world.size()).filter(|&rank| flags[rank] != 0).collect();
+    world.all_gather(&[u8::from(is_leader)], &mut flags)?;
+    let leaders: Vec<usize> = (0..world.size()).filter(|&rank| flags[rank] != 0).collect();
 
-    let paths = probe_all(world, &speakers)?;
+    let paths = probe_all(world, &leaders)?;
     let mut report = Vec::new();
-    if speaks {
-        let host = Host { name: machine::host_name(), findings: check_machine(), paths };
+    if is_leader {
+        let host = HostReport { name: machine::host_name(), findings: check_machine(), paths };
         report = serde_json::to_vec(&host)?;
     }
     check_sum(world)?;
@@ -97,14 +100,14 @@ fn check_world(
     let mut hosts = Vec::new();
     if world.rank() == 0 {
         hosts.push(serde_json::from_slice(&report)?);
-        for &speaker in &speakers[1..] {
+        for &leader in &leaders[1..] {
             let mut length = [0u64];
-            world.recv(&mut length, speaker, TAG)?;
+            world.recv(&mut length, leader, TAG)?;
             report.resize((length[0] as usize).min(MAX_REPORT), 0);
-            world.recv(&mut report, speaker, TAG)?;
+            world.recv(&mut report, leader, TAG)?;
             hosts.push(serde_json::from_slice(&report)?);
         }
-    } else if speaks {
+    } else if is_leader {
         world.send(&[report.len() as u64], 0, TAG)?;
         world.send(&report, 0, TAG)?;
     }
@@ -112,27 +115,28 @@ fn check_world(
     let (size, transport) = (world.size(), world.transport());
     let summary = format!(
         "{size} rank(s) on {} host(s) summed correctly; transport {transport}",
-        speakers.len()
+        leaders.len()
     );
-    Ok([vec![Finding::ok("job", summary)], describe(&hosts, &speakers)].concat())
+    Ok([vec![Finding::ok("job", summary)], describe(&hosts, &leaders)].concat())
 }
 
-/// A round-robin tournament, in each round of which every host has at most one partner. Returns
-/// the paths to the hosts after this one, if this rank speaks for it.
-fn probe_all(world: &Communicator, speakers: &[usize]) -> anyhow::Result<Vec<Path>> {
+/// Probes every pair of hosts in a round-robin tournament, in each round of which a host has at
+/// most one partner. On a leader, returns the measurements to the hosts with a higher index.
+fn probe_all(world: &Communicator, leaders: &[usize]) -> anyhow::Result<Vec<PathMeasurement>> {
     let (mut paths, rank) = (Vec::new(), world.rank());
-    for round in 0..speakers.len() {
-        if let Ok(me) = speakers.binary_search(&rank)
-            && let to = (round + speakers.len() - me) % speakers.len()
+    for round in 0..leaders.len() {
+        if let Ok(me) = leaders.binary_search(&rank)
+            && let to = (round + leaders.len() - me) % leaders.len()
             && to != me
         {
-            let (round_trip, bytes_per_second) = probe(world, speakers[to]).with_context(|| {
+            let (round_trip, bytes_per_second) = probe(world, leaders[to]).with_context(|| {
                 let name = machine::host_name();
-                format!("between {name} (rank {rank}) and the host of rank {}", speakers[to])
+                format!("between {name} (rank {rank}) and the host of rank {}", leaders[to])
             })?;
-            paths.extend((me < to).then_some(Path { to, round_trip, bytes_per_second }));
+            paths.extend((me < to).then_some(PathMeasurement { to, round_trip, bytes_per_second }));
         }
-        // So that no call has to wait for more than one round.
+        // Keep the ranks in step, so that no call waits for more than one round and runs into the
+        // timeout.
         world.barrier()?;
     }
     Ok(paths)
@@ -165,23 +169,23 @@ fn probe(world: &Communicator, peer: usize) -> anyhow::Result<(Duration, f64)> {
     for ping in 0..PINGS {
         round_trip = round_trip.min(bounce(&ping.to_le_bytes()).context("a small message failed")?);
     }
-    let bulk: Vec<u8> = (0..BULK).map(|index| (index % 251) as u8).collect();
+    let bulk: Vec<u8> = (0..BULK_BYTES).map(|index| (index % 251) as u8).collect();
     let took = bounce(&bulk).context("small messages pass, but a large one failed")?;
-    Ok((round_trip, 2.0 * BULK as f64 / took.as_secs_f64()))
+    Ok((round_trip, 2.0 * BULK_BYTES as f64 / took.as_secs_f64()))
 }
 
 /// All of the first host's findings, the other hosts' where they are worse, and the paths.
-fn describe(hosts: &[Host], speakers: &[usize]) -> Vec<Finding> {
+fn describe(hosts: &[HostReport], leaders: &[usize]) -> Vec<Finding> {
     let Some((first, others)) = hosts.split_first() else { return Vec::new() };
-    let name = |host: usize| format!("{} (rank {})", hosts[host].name, speakers[host]);
+    let name = |host: usize| format!("{} (rank {})", hosts[host].name, leaders[host]);
     let mut findings = first.findings.clone();
     for (index, host) in others.iter().enumerate() {
-        let news = host.findings.iter().filter(|finding| match finding.level {
+        let worth_listing = host.findings.iter().filter(|finding| match finding.level {
             Level::Ok => false,
             Level::Note => !first.findings.contains(finding),
             Level::Problem => true,
         });
-        findings.extend(news.map(|finding| Finding {
+        findings.extend(worth_listing.map(|finding| Finding {
             text: format!("on {}: {}", name(index + 1), finding.text),
             ..finding.clone()
         }));

@@ -1,4 +1,4 @@
-//! What one machine offers a job. The transports are tried, not guessed at.
+//! Checks what one machine offers a job. Each transport is checked by running a real sum over it.
 
 use std::time::{Duration, Instant};
 
@@ -78,20 +78,20 @@ fn shared_memory(settings: &Settings) -> Finding {
 
 /// Sums a megabyte between two threads of this process.
 fn try_transport(backend: Backend) -> anyhow::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(10);
+    const TIMEOUT: Duration = Duration::from_secs(10);
     let store = MemoryStore::new();
-    let be_rank = |rank: usize| {
-        let options = Options::default().backend(backend).op_timeout(PATIENCE);
+    let run_as_rank = |rank: usize| {
+        let options = Options::default().backend(backend).op_timeout(TIMEOUT);
         let mut exchange = StoreExchange::new(store.clone(), rank, 2);
-        let pair = Communicator::join(&mut exchange, options.deadline(Instant::now() + PATIENCE))?;
+        let pair = Communicator::join(&mut exchange, options.deadline(Instant::now() + TIMEOUT))?;
         let mut values = vec![rank as u32 + 1; 1 << 18];
         pair.all_reduce(&mut values, Op::Sum)?;
         anyhow::ensure!(values.iter().all(|&sum| sum == 3), "two ranks got a wrong sum");
         Ok(())
     };
     std::thread::scope(|scope| {
-        let other = std::thread::Builder::new().spawn_scoped(scope, || be_rank(1))?;
-        be_rank(0).and(other.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a rank panicked"))))
+        let other = std::thread::Builder::new().spawn_scoped(scope, || run_as_rank(1))?;
+        run_as_rank(0).and(other.join().unwrap_or_else(|_| Err(anyhow::anyhow!("a rank panicked"))))
     })
 }
 

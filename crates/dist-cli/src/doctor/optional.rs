@@ -1,4 +1,5 @@
-//! What is optional: the backends that a job may ask for, and the launchers' library.
+//! Checks the optional parts: the backends that a job may ask for, and libpmix, which some
+//! launchers need.
 
 use dist_env::{Backend, Meeting, Settings};
 use distworld::ErrorKind;
@@ -9,23 +10,24 @@ const WITH_NCCL: &str = "repeat the `cargo install` of dist-cli with `--features
 
 pub fn check(meeting: Option<&Meeting>, settings: &Settings) -> impl Iterator<Item = Finding> {
     let backends = [Backend::MlxRing, Backend::Nccl, Backend::Rdma].map(|backend| {
-        judge(backend, obstacle(backend, settings), settings.backend == Some(backend))
+        to_finding(backend, why_unavailable(backend, settings), settings.backend == Some(backend))
     });
     [pmix(meeting)].into_iter().chain(backends)
 }
 
 /// Whether `DIST_BACKEND` names a backend that this program was built without.
-pub fn asks_for_more_than_is_built(settings: &Settings) -> bool {
+pub fn wants_missing_feature(settings: &Settings) -> bool {
     settings.backend == Some(Backend::Nccl)
-        && obstacle(Backend::Nccl, settings).is_some_and(|why| is_not_built(&why))
+        && why_unavailable(Backend::Nccl, settings).is_some_and(|why| is_missing_feature(&why))
 }
 
-/// Our own feature cannot tell, since another crate of the same build may turn the library's on.
-fn is_not_built(obstacle: &str) -> bool {
-    obstacle.contains("the feature `nccl`")
+/// Whether the reason is that the feature `nccl` is off. This crate's own feature flag cannot tell,
+/// since another crate of the same build may turn the library's on.
+fn is_missing_feature(why_unavailable: &str) -> bool {
+    why_unavailable.contains("the feature `nccl`")
 }
 
-fn obstacle(backend: Backend, settings: &Settings) -> Option<String> {
+fn why_unavailable(backend: Backend, settings: &Settings) -> Option<String> {
     match backend {
         Backend::Rdma => {
             dist_comm::probe_rdma(settings.rdma_devices.as_deref().unwrap_or_default()).err()
@@ -40,12 +42,13 @@ fn obstacle(backend: Backend, settings: &Settings) -> Option<String> {
     }
 }
 
-fn judge(backend: Backend, obstacle: Option<String>, is_asked_for: bool) -> Finding {
+fn to_finding(backend: Backend, why_unavailable: Option<String>, is_asked_for: bool) -> Finding {
     let topic = backend.name();
-    match obstacle {
+    match why_unavailable {
         None => Finding::ok(topic, "available"),
-        // No fault of the machine, whose job may well be built with it.
-        Some(why) if is_not_built(&why) => {
+        // This says nothing about the machine: the user's own program may well be built with the
+        // feature.
+        Some(why) if is_missing_feature(&why) => {
             Finding::note(topic, "not checked: this program was built without it", WITH_NCCL)
         }
         Some(why) if is_asked_for => {
@@ -73,9 +76,9 @@ mod tests {
 
     #[test]
     fn a_feature_that_this_program_lacks_is_no_fault_of_the_machine() {
-        let judge = |why: &str| judge(Backend::Nccl, Some(why.to_owned()), true);
-        let lacking = judge("this build lacks the feature `nccl`");
+        let to_finding = |why: &str| to_finding(Backend::Nccl, Some(why.to_owned()), true);
+        let lacking = to_finding("this build lacks the feature `nccl`");
         assert!(lacking.level == Level::Note && lacking.to_string().contains("--features nccl"));
-        assert!(judge("no driver").level == Level::Problem);
+        assert!(to_finding("no driver").level == Level::Problem);
     }
 }

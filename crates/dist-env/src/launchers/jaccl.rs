@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::mlx::listed_in;
+use super::mlx::contract_from_rows;
 use crate::contract::{Contract, MAX_WORLD};
 use crate::error::Result;
 use crate::json_file;
@@ -12,18 +12,19 @@ use crate::meeting::Endpoint;
 use crate::rdma::{Cabling, RdmaPort};
 use crate::vars::Vars;
 
-// Each has two names, and JACCL's own wins.
+// Each variable has a JACCL name and an MLX name. If both are set, the JACCL name is used.
 pub(super) const RANK: [&str; 2] = ["JACCL_RANK", "MLX_RANK"];
 pub(super) const DEVICE_FILE: [&str; 2] = ["JACCL_IBV_DEVICES", "MLX_IBV_DEVICES"];
 pub(super) const COORDINATOR: [&str; 2] = ["JACCL_COORDINATOR", "MLX_JACCL_COORDINATOR"];
 const RING: [&str; 2] = ["JACCL_RING", "MLX_JACCL_RING"];
 
-/// `file` is the variable that names the matrix. Also returns where the ranks meet.
+/// Reads the contract from the device matrix that the variable `file` names. Also returns the
+/// coordinator's address, where the ranks meet, or the error for its absence.
 pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<Endpoint>)> {
     let rank_name = vars.first_set(&RANK).unwrap_or(RANK[1]);
     let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, file))?;
     let matrix = json_file::read(vars, file, parse_matrix)?;
-    let mut contract = listed_in(vars, file, (rank_name, rank), matrix.len())?;
+    let mut contract = contract_from_rows(vars, file, (rank_name, rank), matrix.len())?;
     let prefers_ring = vars.first_set(&RING).is_some();
     contract.cabling =
         matrix.into_iter().nth(rank).map(|towards| Cabling { towards, prefers_ring });
@@ -33,7 +34,8 @@ pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<
     Ok((contract, endpoint))
 }
 
-/// The rows of a device file. There are none for one rank.
+/// The rows of a device matrix. `mlx.launch` writes a blank file for a world of one, which gives no
+/// rows.
 pub(crate) fn parse_matrix(file: &[u8]) -> Result<Vec<Vec<Vec<RdmaPort>>>, String> {
     let rows = match json_file::parse(file)? {
         None => Vec::new(),

@@ -1,6 +1,8 @@
-//! `mlx.launch`, whose three backends each describe the world in their own way.
+//! Reads the variables of `mlx.launch`. Each of its three backends describes the world in its own
+//! way: the ring by a host file, JACCL by a matrix of RDMA devices, and NCCL by a size and an
+//! address.
 
-use super::{Reading, jaccl, read_endpoint, read_identity, read_size};
+use super::{ReadOutcome, jaccl, read_endpoint, read_identity, read_size};
 use crate::contract::{Contract, Launcher};
 use crate::error::Result;
 use crate::meeting::{Endpoint, Meeting, Rendezvous};
@@ -23,8 +25,8 @@ pub(super) const VARIABLES: &[&str] = &[
     jaccl::COORDINATOR[1],
 ];
 
-pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
-    let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
+pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<ReadOutcome> {
+    let Some(because) = vars.first_set(VARIABLES) else { return Ok(ReadOutcome::Absent) };
     // As in MLX, a host file comes before a device matrix, unless RDMA is asked for by name.
     let matrix = vars.first_set(&jaccl::DEVICE_FILE);
     let matrix = matrix.filter(|_| !vars.has(HOST_FILE) || backend == Some(Backend::Rdma));
@@ -52,18 +54,18 @@ pub(super) fn read(vars: &Vars, backend: Option<Backend>) -> Result<Reading> {
         (contract.local_rank, contract.local_world) = (Some(contract.rank), contract.world);
         contract.node = Some(0);
     }
-    Ok(Reading::rank(contract, endpoint.map(|at| Meeting::At(Rendezvous::Tcp(at)))))
+    Ok(ReadOutcome::rank(contract, endpoint.map(|at| Meeting::At(Rendezvous::Tcp(at)))))
 }
 
-fn ring(vars: &Vars, rank: usize) -> Result<Reading> {
+fn ring(vars: &Vars, rank: usize) -> Result<ReadOutcome> {
     let hosts = json_file::read(vars, HOST_FILE, hosts::parse)?;
-    let mut contract = listed_in(vars, HOST_FILE, (RANK, rank), hosts.len())?;
-    let meeting = contract.place_among(hosts);
-    Ok(Reading::rank(contract, Ok(meeting)))
+    let mut contract = contract_from_rows(vars, HOST_FILE, (RANK, rank), hosts.len())?;
+    let meeting = contract.set_layout(hosts);
+    Ok(ReadOutcome::rank(contract, Ok(meeting)))
 }
 
 /// The contract of a world that has one rank for each row of a file.
-pub(super) fn listed_in(
+pub(super) fn contract_from_rows(
     vars: &Vars,
     file: &'static str,
     (rank_name, rank): (&'static str, usize),
@@ -71,7 +73,7 @@ pub(super) fn listed_in(
 ) -> Result<Contract> {
     let world = rows.max(1);
     if rank >= world {
-        let reason = format!("{file}={:?} lists {rows} ranks", vars.shown(file));
+        let reason = format!("{file}={:?} lists {rows} ranks", vars.display_value(file));
         return Err(vars.invalid(rank_name, reason));
     }
     if read_size(vars, WORLD)?.is_some_and(|stated| stated != world) {

@@ -6,8 +6,8 @@
 mod hydra;
 pub(crate) mod jaccl;
 mod mlx;
+mod native;
 mod open_mpi;
-mod own;
 mod slurm;
 mod torchrun;
 
@@ -22,37 +22,37 @@ use crate::var;
 use crate::vars::Vars;
 
 /// What one launcher's variables say.
-pub(crate) enum Reading {
+pub(crate) enum ReadOutcome {
     /// None of them is set.
     Absent,
-    /// They are set, but this process is no rank, for the reason given.
+    /// Some are set, but this process is no rank, for the reason given.
     NoRank(String),
-    /// A piece of a contract of the kind that job scripts export beside another launcher. It is
-    /// `error` unless that launcher is present, with this `world` if one is named.
-    Fragment {
-        error: Error,
-        world: Option<usize>,
-    },
-    Rank(Box<Claim>),
+    /// Only some are set, as when a job script exports `WORLD_SIZE` and leaves the rank to srun.
+    /// Detection fails with `error` unless another launcher describes a rank, in a world of the
+    /// size `world` if that is given.
+    Partial { error: Error, world: Option<usize> },
+    /// They describe a rank.
+    Rank(Box<Candidate>),
 }
 
-/// A launcher's account of this rank.
-pub(crate) struct Claim {
+/// One launcher's description of this rank, before detection has chosen among the launchers.
+pub(crate) struct Candidate {
     pub contract: Contract,
-    /// Kept apart because its error counts only if no rendezvous replaces the launcher's way.
+    /// The launcher's own way for ranks to meet. It is kept out of `contract` because an error here
+    /// does not matter if the user has set a rendezvous, or the world has one rank.
     pub meeting: Result<Meeting>,
 }
 
-impl Reading {
+impl ReadOutcome {
     fn rank(contract: Contract, meeting: Result<Meeting>) -> Self {
-        Self::Rank(Box::new(Claim { contract, meeting }))
+        Self::Rank(Box::new(Candidate { contract, meeting }))
     }
 }
 
-pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Result<Reading> {
+pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Result<ReadOutcome> {
     let use_pmi = settings.pmi.unwrap_or(true);
     match launcher {
-        Launcher::Distworld => own::read(vars),
+        Launcher::Distworld => native::read(vars),
         Launcher::Torchrun => torchrun::read(vars),
         Launcher::Mlx => mlx::read(vars, settings.backend),
         Launcher::OpenMpi => open_mpi::read(vars, use_pmi),
@@ -61,10 +61,10 @@ pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Resu
     }
 }
 
-/// The variables that make a process one of this launcher's ranks, the rank's own first.
+/// The variables that make a process one of this launcher's ranks. The first holds the rank.
 pub(crate) fn variables(launcher: Launcher) -> &'static [&'static str] {
     match launcher {
-        Launcher::Distworld => own::VARIABLES,
+        Launcher::Distworld => native::VARIABLES,
         Launcher::Torchrun => torchrun::VARIABLES,
         Launcher::Mlx => mlx::VARIABLES,
         Launcher::OpenMpi => open_mpi::VARIABLES,
@@ -82,16 +82,17 @@ pub(crate) fn rank_variable(launcher: Launcher) -> &'static str {
 /// A launcher should remove these from its children's environment, or they will look like ranks of
 /// an outer job. Settings, and variables that describe a Slurm allocation, are not among them.
 pub fn is_rank_variable(name: impl AsRef<OsStr>) -> bool {
-    const FAMILIES: [&str; 5] =
+    const PREFIXES: [&str; 5] =
         ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_STEP"];
     name.as_ref().to_str().is_some_and(|name| {
         Launcher::ALL.iter().any(|&launcher| variables(launcher).contains(&name))
-            || FAMILIES.iter().any(|family| name.starts_with(family))
+            || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
             || [var::DEVICE, var::LAUNCHER, var::SUPERVISOR_FD, var::SPAWNED].contains(&name)
     })
 }
 
-/// Reads a rank and a world, both of which the variable `because` calls for.
+/// Reads a rank and a world size. If either is missing, the error says that the variable `because`
+/// calls for it.
 fn read_identity(
     launcher: Launcher,
     vars: &Vars,
@@ -134,7 +135,8 @@ fn read_local(
     }
 }
 
-/// Bounds the local rank where no local world does. A world of one ignores its local rank.
+/// Checks the local rank against the whole world, which bounds it even if the local world is
+/// unknown. A world of one is exempt, since detection resets its local rank to 0.
 fn check_local_rank(contract: &Contract, vars: &Vars, name: &'static str) -> Result<()> {
     let world = contract.world.unwrap_or(MAX_WORLD);
     if world > 1 && contract.local_rank.is_some_and(|rank| rank >= world) {
@@ -176,7 +178,7 @@ fn pmix(vars: &Vars, because: &'static str) -> Result<Meeting> {
     Ok(Meeting::Pmix { library_dirs: library_dirs.collect() })
 }
 
-/// The error for a launcher that offers nothing but PMI, once that is turned off.
+/// The error for a launcher whose ranks can meet only through PMI or PMIx, under `DIST_PMI=off`.
 fn needs_rendezvous() -> Error {
     Error::Missing { name: var::RENDEZVOUS, because: var::PMI, value: "off".into() }
 }

@@ -1,6 +1,6 @@
 //! Open MPI's `mpirun`, which offers PMIx and no PMI.
 
-use super::{Reading, needs_rendezvous, pmix, read_identity, read_local};
+use super::{ReadOutcome, needs_rendezvous, pmix, read_identity, read_local};
 use crate::contract::Launcher;
 use crate::error::Result;
 use crate::meeting::Meeting;
@@ -14,8 +14,8 @@ const LOCAL_SIZE: &str = "OMPI_COMM_WORLD_LOCAL_SIZE";
 
 pub(super) const VARIABLES: &[&str] = &[RANK, SIZE, LOCAL_RANK, LOCAL_SIZE];
 
-pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
-    let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
+pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<ReadOutcome> {
+    let Some(because) = vars.first_set(VARIABLES) else { return Ok(ReadOutcome::Absent) };
     let mut contract = read_identity(Launcher::OpenMpi, vars, [RANK, SIZE], because)?;
     read_local(&mut contract, vars, [LOCAL_RANK, LOCAL_SIZE])?;
     let namespace = vars.text("PMIX_NAMESPACE")?;
@@ -28,5 +28,5 @@ pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
         }
         _ => Err(needs_rendezvous()),
     };
-    Ok(Reading::rank(contract, meeting))
+    Ok(ReadOutcome::rank(contract, meeting))
 }

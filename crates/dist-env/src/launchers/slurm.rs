@@ -1,7 +1,7 @@
 //! A step that `srun` started. A batch script or a salloc shell has some of the same variables,
 //! but is no rank.
 
-use super::{Reading, check_local_rank, pmi_fd, pmix, read_identity};
+use super::{ReadOutcome, check_local_rank, pmi_fd, pmix, read_identity};
 use crate::contract::{Contract, Launcher};
 use crate::error::{ParseError, Result};
 use crate::meeting::{DERIVED_PORTS, Meeting, parse_port};
@@ -14,18 +14,18 @@ const WORLD: &str = "SLURM_STEP_NUM_TASKS";
 const STEP: &str = "SLURM_STEP_ID";
 const LOCAL_RANK: &str = "SLURM_LOCALID";
 const NODE: &str = "SLURM_NODEID";
-const TASKS_HERE: &str = "SLURM_GTIDS";
+const LOCAL_TASKS: &str = "SLURM_GTIDS";
 const TASKS_PER_NODE: &str = "SLURM_STEP_TASKS_PER_NODE";
 const NODE_LIST: &str = "SLURM_STEP_NODELIST";
 
 pub(super) const VARIABLES: &[&str] =
-    &[RANK, WORLD, STEP, LOCAL_RANK, NODE, TASKS_HERE, TASKS_PER_NODE, NODE_LIST];
+    &[RANK, WORLD, STEP, LOCAL_RANK, NODE, LOCAL_TASKS, TASKS_PER_NODE, NODE_LIST];
 
 /// Step ids from here up mark batch, interactive and external steps.
 const FIRST_RESERVED_STEP: u32 = 0xFFFF_FFF0;
 
-pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
-    let no_rank = |why: &str| Ok(Reading::NoRank(format!("no rank, as {why}")));
+pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<ReadOutcome> {
+    let no_rank = |why: &str| Ok(ReadOutcome::NoRank(format!("no rank, as {why}")));
     let rank: Option<usize> = vars.number(RANK)?;
     let step = match (vars.number::<u32>(STEP)?, rank) {
         (Some(FIRST_RESERVED_STEP..), _) => return no_rank("this is an interactive or batch step"),
@@ -35,27 +35,29 @@ pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
         (None, _) if vars.has(RANK) || vars.has("SLURM_JOB_ID") => {
             return no_rank("this process is in an allocation but srun did not start it");
         }
-        (None, _) => return Ok(Reading::Absent),
+        (None, _) => return Ok(ReadOutcome::Absent),
     };
 
     let mut contract = read_identity(Launcher::Slurm, vars, [RANK, WORLD], STEP)?;
     contract.node = vars.number(NODE)?;
     contract.local_rank = vars.number(LOCAL_RANK)?;
-    let promised = tasks_promised_here(vars, &contract)?;
-    let listed = vars.text(TASKS_HERE)?.map(|ranks| ranks.split(',').count());
-    match (listed, promised) {
-        // A batch script is always task 0, alone on its node.
+    let expected = expected_local_tasks(vars, &contract)?;
+    let listed = vars.text(LOCAL_TASKS)?.map(|ranks| ranks.split(',').count());
+    match (listed, expected) {
+        // A batch script that was submitted from inside a step inherits that step's variables, but
+        // Slurm overwrites some of them to show task 0, alone on its node. The task counts then
+        // disagree in just this way.
         (Some(1), Some(2..)) if contract.rank == 0 => {
             return no_rank(
                 "the step's variables were inherited from the job that submitted this one",
             );
         }
-        (Some(listed), Some(promised)) if listed != promised => {
+        (Some(listed), Some(expected)) if listed != expected => {
             let reason =
-                format!("this lists {listed} tasks, but {TASKS_PER_NODE} gives {promised}");
-            return Err(vars.invalid(TASKS_HERE, reason));
+                format!("this lists {listed} tasks, but {TASKS_PER_NODE} gives {expected}");
+            return Err(vars.invalid(LOCAL_TASKS, reason));
         }
-        _ => contract.local_world = listed.or(promised),
+        _ => contract.local_world = listed.or(expected),
     }
     if let (Some(rank), Some(local)) = (contract.local_rank, contract.local_world)
         && rank >= local
@@ -69,12 +71,13 @@ pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<Reading> {
     let meeting = match vars.text("SLURM_MPI_TYPE")? {
         Some("pmi2") if use_pmi => pmi_fd(vars, "SLURM_MPI_TYPE"),
         Some(plugin) if use_pmi && plugin.starts_with("pmix") => pmix(vars, "SLURM_MPI_TYPE"),
-        _ => without_plugin(vars, &contract, launch),
+        _ => derived_meeting(vars, &contract, launch),
     };
-    Ok(Reading::rank(contract, meeting))
+    Ok(ReadOutcome::rank(contract, meeting))
 }
 
-fn tasks_promised_here(vars: &Vars, contract: &Contract) -> Result<Option<usize>> {
+/// The number of tasks that the step's layout gives this node.
+fn expected_local_tasks(vars: &Vars, contract: &Contract) -> Result<Option<usize>> {
     let Some(counts) = vars.parse_with(TASKS_PER_NODE, expand_task_counts)? else {
         return Ok(None);
     };
@@ -83,11 +86,14 @@ fn tasks_promised_here(vars: &Vars, contract: &Contract) -> Result<Option<usize>
     counts.get(node).copied().map(Some).ok_or_else(beyond)
 }
 
-fn without_plugin(vars: &Vars, contract: &Contract, launch: Option<String>) -> Result<Meeting> {
+/// How ranks meet when Slurm offers no PMI or PMIx plugin: in a store on the step's first node, at
+/// a port that Slurm reserved or else one that is derived from the job and step ids.
+fn derived_meeting(vars: &Vars, contract: &Contract, launch: Option<String>) -> Result<Meeting> {
     let needed = |name| vars.missing(name, STEP);
     let launch = launch.ok_or_else(|| needed("SLURM_JOB_ID"))?;
     let nodes = vars.parse_with(NODE_LIST, expand_node_list)?.ok_or_else(|| needed(NODE_LIST))?;
-    // Rank 0 need not be on the first node, which is the only one that every task can name.
+    // Every task can name the first node, but rank 0 need not run there. So the store is served by
+    // that node's local rank 0.
     let node = contract.node.ok_or_else(|| needed(NODE))?;
     let serve = (node, contract.local_rank.ok_or_else(|| needed(LOCAL_RANK))?) == (0, 0);
     if node >= nodes.len() {
@@ -104,7 +110,7 @@ fn without_plugin(vars: &Vars, contract: &Contract, launch: Option<String>) -> R
     Ok(meeting)
 }
 
-/// The first few of a list such as `42601-42604,42610`.
+/// The first [`DERIVED_PORTS`] ports of a list such as `42601-42604,42610`.
 fn first_ports(list: &str) -> Result<Vec<u16>, ParseError> {
     let mut ports = Vec::new();
     for range in list.split(',') {

@@ -1,6 +1,6 @@
 //! torchrun's variables, which Kubernetes operators and shell scripts also set.
 
-use super::{Reading, read_endpoint, read_identity, read_local, read_size};
+use super::{ReadOutcome, read_endpoint, read_identity, read_local, read_size};
 use crate::contract::Launcher;
 use crate::error::Result;
 use crate::meeting::{Meeting, Rendezvous};
@@ -18,14 +18,14 @@ pub(super) const VARIABLES: &[&str] = &[
     "TORCHELASTIC_USE_AGENT_STORE",
 ];
 
-pub(super) fn read(vars: &Vars) -> Result<Reading> {
+pub(super) fn read(vars: &Vars) -> Result<ReadOutcome> {
     if !vars.has("RANK") {
         return without_rank(vars);
     }
     let mut contract = read_identity(Launcher::Torchrun, vars, ["RANK", "WORLD_SIZE"], "RANK")?;
     read_local(&mut contract, vars, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"])?;
     contract.node = vars.number("GROUP_RANK")?;
-    // Every static launch has the run id "none".
+    // torchrun gives every launch with a static rendezvous the run id "none", which names no job.
     let run_id = vars.text("TORCHELASTIC_RUN_ID")?.filter(|&id| id != "none");
     contract.job_id = run_id.and_then(JobId::lossy);
 
@@ -34,18 +34,18 @@ pub(super) fn read(vars: &Vars) -> Result<Reading> {
     let meeting = read_endpoint(vars, ["MASTER_ADDR", "MASTER_PORT"], "WORLD_SIZE").map(|at| {
         if agent_serves { Meeting::AgentStore(at) } else { Meeting::At(Rendezvous::Tcp(at)) }
     });
-    Ok(Reading::rank(contract, meeting))
+    Ok(ReadOutcome::rank(contract, meeting))
 }
 
 /// Job scripts often export `WORLD_SIZE` or `LOCAL_RANK`, and leave the rank to srun or mpirun.
-fn without_rank(vars: &Vars) -> Result<Reading> {
+fn without_rank(vars: &Vars) -> Result<ReadOutcome> {
     let world = read_size(vars, "WORLD_SIZE")?;
     let because = if world.is_some() {
         "WORLD_SIZE"
     } else if matches!(vars.number::<usize>("LOCAL_RANK"), Ok(Some(1..))) {
         "LOCAL_RANK"
     } else {
-        return Ok(Reading::Absent);
+        return Ok(ReadOutcome::Absent);
     };
-    Ok(Reading::Fragment { error: vars.missing("RANK", because), world })
+    Ok(ReadOutcome::Partial { error: vars.missing("RANK", because), world })
 }

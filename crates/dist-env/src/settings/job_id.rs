@@ -18,7 +18,8 @@ impl JobId {
         &self.0
     }
 
-    /// Makes an id of a launcher's own name for the job, which the user cannot always choose.
+    /// Makes an id of a launcher's name for the job. The user cannot always choose that name, so
+    /// forbidden characters are replaced and a long name is cut, rather than refused.
     pub(crate) fn lossy(name: &str) -> Option<Self> {
         let safe = name.replace(is_forbidden, "_");
         safe[..safe.floor_char_boundary(Self::MAX_LEN)].parse().ok()

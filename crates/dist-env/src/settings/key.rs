@@ -8,8 +8,9 @@ use std::sync::Arc;
 pub struct Key(Arc<[u8]>);
 
 impl Key {
-    /// Takes any bytes as the secret, less the ASCII white space around them, so that a key read
-    /// from a file equals the same one in `DIST_KEY`. A key that travels there should be text.
+    /// Takes any bytes as the secret. ASCII white space around them is removed, so that a key read
+    /// from a file equals the same key in `DIST_KEY`. A key that is passed in that variable should
+    /// be text.
     pub fn new(secret: impl AsRef<[u8]>) -> Self {
         Self(secret.as_ref().trim_ascii().into())
     }

@@ -15,9 +15,9 @@ pub enum LogLevel {
     Error,
     /// What may become a fault.
     Warn,
-    /// The life of each world.
+    /// The start and end of each world.
     Info,
-    /// The steps of joining, and what the control plane hears.
+    /// The steps of joining, and the control plane's events.
     Debug,
     /// Everything.
     Trace,

@@ -9,7 +9,8 @@ const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
 /// Parses a timeout: a bare number of seconds (`30`, `0.5`), or a time with units (`500ms`, `2m`).
 ///
 /// # Errors
-/// If it is malformed, not above zero, or over a year. So adding the result to an `Instant` cannot overflow.
+/// If it is malformed, not above zero, or over a year. The upper limit means that adding the result
+/// to an `Instant` cannot overflow.
 pub fn parse_timeout(text: &str) -> Result<Duration, ParseError> {
     let text = text.trim();
     let timeout = match text.parse::<f64>() {
@@ -21,7 +22,8 @@ pub fn parse_timeout(text: &str) -> Result<Duration, ParseError> {
         .ok_or_else(|| ParseError::new("a timeout must be above zero and at most a year"))
 }
 
-/// Adds up terms such as `1m` and `30s` here, because humantime's own sum can panic on overflow.
+/// Parses a time such as `1m30s`. humantime's own sum of the terms can panic on overflow, so it is
+/// given one term at a time.
 fn with_units(text: &str) -> Result<Duration, ParseError> {
     // To humantime a capital M is a month, which nobody means by a timeout.
     let text = text.to_ascii_lowercase();

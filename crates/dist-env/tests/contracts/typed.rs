@@ -176,7 +176,7 @@ fn the_key_is_never_shown() {
     let vars = vars("DIST_KEY=hunter2");
     let settings = Settings::from_vars(&vars).unwrap();
     assert_eq!(settings.key.as_ref().unwrap().as_bytes(), b"hunter2");
-    assert!(!format!("{vars:?} {settings:?} {}", vars.shown(var::KEY)).contains("hunter2"));
+    assert!(!format!("{vars:?} {settings:?} {}", vars.display_value(var::KEY)).contains("hunter2"));
     // A derived `Debug` would show it as numbers.
     assert!(format!("{settings:?}").contains("Key(<hidden>)"));
 }

@@ -1,22 +1,24 @@
-//! Meeting in a folder, which the last rank to leave removes.
+//! Joins through a [`FileStore`] in a shared folder, which the last rank to leave removes.
 
 use std::path::Path;
 use std::time::Instant;
 
-use super::generation::Generation;
+use super::generation::GenerationHandshake;
 use crate::deadline::LINGER;
 use crate::error::Result;
 use crate::exchange::{Exchange, StoreExchange};
 use crate::stores::FileStore;
 
-/// A rank's stay in a folder. The last one to leave removes it.
-struct Tenant {
+/// On drop, records that this rank has left the store, and removes the job's folder if this rank is
+/// the last.
+struct DirGuard {
     store: FileStore,
-    generation: Generation,
+    generation: GenerationHandshake,
+    /// Whether the handshake succeeded, so that every rank is known to have arrived.
     agreed: bool,
 }
 
-impl Drop for Tenant {
+impl Drop for DirGuard {
     fn drop(&mut self) {
         let deadline = Instant::now() + LINGER;
         if let Ok(true) = self.generation.leave(&mut self.store, self.agreed, deadline)
@@ -27,13 +29,14 @@ impl Drop for Tenant {
     }
 }
 
-pub(super) struct InFolder {
+/// An exchange over a file store, with the guard that cleans the store up.
+pub(super) struct FolderExchange {
     exchange: StoreExchange<FileStore>,
-    _tenant: Tenant,
+    _guard: DirGuard,
 }
 
-impl InFolder {
-    pub fn meet(
+impl FolderExchange {
+    pub fn join(
         parent: &Path,
         job: &str,
         rank: usize,
@@ -41,15 +44,18 @@ impl InFolder {
         deadline: Instant,
     ) -> Result<Self> {
         let store = FileStore::open(parent, job)?;
-        let mut tenant =
-            Tenant { store, generation: Generation::new("", rank, size)?, agreed: false };
-        tenant.generation.agree(&mut tenant.store, deadline)?;
-        tenant.agreed = true;
-        Ok(Self { exchange: tenant.generation.exchange(tenant.store.clone()), _tenant: tenant })
+        let mut guard = DirGuard {
+            store,
+            generation: GenerationHandshake::new("", rank, size)?,
+            agreed: false,
+        };
+        guard.generation.agree(&mut guard.store, deadline)?;
+        guard.agreed = true;
+        Ok(Self { exchange: guard.generation.exchange(guard.store.clone()), _guard: guard })
     }
 }
 
-impl Exchange for InFolder {
+impl Exchange for FolderExchange {
     fn rank(&self) -> usize {
         self.exchange.rank()
     }

@@ -1,16 +1,18 @@
-//! Agrees on a namespace that no earlier run has used, in a store that outlives runs.
+//! Agrees on a *generation*: a numbered namespace of keys that no earlier run has used, in a store
+//! that outlives runs.
 //!
 //! torchrun's store survives a restart, and its nodes disagree on the restart count; a folder
-//! survives a crash. So nothing that a launcher says can name the generation. Instead:
+//! survives a crash. So nothing that a launcher says can name the generation. Instead each rank has
+//! a *slot*, a key of its own in each generation, and:
 //!
-//! 1. Rank 0 takes the next number from a counter, closes any earlier generation that was left
-//!    open, and opens its own by taking seat 0.
-//! 2. Every other rank writes a random nonce on its seat in the latest open generation.
-//! 3. Rank 0 waits for all seats, and publishes a verdict that repeats their nonces.
-//! 4. A rank whose nonce is not in the verdict was in an old generation, and moves to the next.
+//! 1. Rank 0 takes the next number from a counter, opens that generation by writing slot 0, and
+//!    closes any earlier generation that was left open.
+//! 2. Every other rank writes a random nonce to its slot in the latest open generation.
+//! 3. Rank 0 waits for all slots, and publishes a *commit* that repeats their nonces.
+//! 4. A rank whose nonce is not in the commit was in an old generation, and moves to the next.
 //!
-//! Invariant: a seat is written only after its generation was opened, so a process that was dead
-//! by then has no seat in it. Each rank makes a constant number of requests, and never polls.
+//! Invariant: a slot is written only after its generation was opened, so a process that was dead by
+//! then has no slot in it. Each rank makes a constant number of requests, and never polls.
 
 use std::time::Instant;
 
@@ -19,6 +21,16 @@ use crate::exchange::{StoreExchange, check_rank};
 use crate::random::random_bytes;
 use crate::reserved;
 use crate::stores::{Store, counter_sum, not_a_counter};
+
+// The names in a generation's keys, `ROOT/NUMBER/NAME/RANK`. Their text is part of the protocol.
+const SLOT: &str = "seat";
+const COMMIT: &str = "verdict";
+/// Set by each rank but rank 0 before it waits for the generation to open.
+const ARRIVED: &str = "came";
+/// Set by a rank whose deadline passed before the commit.
+const GAVE_UP: &str = "gave-up";
+/// Set by a rank that no longer needs the store.
+const LEFT: &str = "left";
 
 impl<S: Store> StoreExchange<S> {
     /// An exchange over a store that may hold the keys of earlier runs of `job`, crashed ones
@@ -34,21 +46,21 @@ impl<S: Store> StoreExchange<S> {
         size: usize,
         deadline: Instant,
     ) -> Result<Self> {
-        let mut generation = Generation::new(job, rank, size)?;
+        let mut generation = GenerationHandshake::new(job, rank, size)?;
         generation.agree(&mut store, deadline)?;
         Ok(generation.exchange(store))
     }
 }
 
-/// What a rank writes on its seat.
+/// What a rank writes to its slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Seat {
-    /// Never 0, which a verdict uses for an empty seat.
+struct RankSlot {
+    /// Never 0, which a commit uses for an empty slot.
     nonce: u64,
     size: usize,
 }
 
-impl Seat {
+impl RankSlot {
     fn encode(self) -> Vec<u8> {
         encode([self.nonce, self.size as u64])
     }
@@ -59,33 +71,33 @@ impl Seat {
     }
 }
 
-/// Rank 0's account of the seats when it stopped waiting.
+/// Rank 0's record of the slots at the moment when it stopped waiting for them.
 #[derive(Debug, Default)]
-struct Verdict {
+struct Commit {
     /// A rank that was told another size, and that size.
-    dissent: Option<(usize, usize)>,
+    size_mismatch: Option<(usize, usize)>,
     nonces: Vec<u64>,
 }
 
-impl Verdict {
-    fn of(seats: &[Option<Seat>]) -> Self {
-        let sizes = seats.iter().enumerate().filter_map(|(rank, seat)| Some((rank, (*seat)?.size)));
+impl Commit {
+    fn of(slots: &[Option<RankSlot>]) -> Self {
+        let sizes = slots.iter().enumerate().filter_map(|(rank, slot)| Some((rank, (*slot)?.size)));
         Self {
-            dissent: sizes.into_iter().find(|&(_, size)| size != seats.len()),
-            nonces: seats.iter().map(|seat| seat.map_or(0, |seat| seat.nonce)).collect(),
+            size_mismatch: sizes.into_iter().find(|&(_, size)| size != slots.len()),
+            nonces: slots.iter().map(|slot| slot.map_or(0, |slot| slot.nonce)).collect(),
         }
     }
 
     fn encode(&self) -> Vec<u8> {
-        let (rank, size) = self.dissent.unwrap_or((0, 0));
+        let (rank, size) = self.size_mismatch.unwrap_or((0, 0));
         encode([rank as u64, size as u64].into_iter().chain(self.nonces.iter().copied()))
     }
 
-    /// Anything malformed admits nobody.
+    /// A malformed value reads as an empty commit, which includes no rank.
     fn decode(bytes: &[u8]) -> Self {
         let [rank, size, ref nonces @ ..] = decode(bytes)[..] else { return Self::default() };
-        let dissent = (size != 0).then_some((rank as usize, size as usize));
-        Self { dissent, nonces: nonces.to_vec() }
+        let size_mismatch = (size != 0).then_some((rank as usize, size as usize));
+        Self { size_mismatch, nonces: nonces.to_vec() }
     }
 }
 
@@ -99,32 +111,37 @@ fn decode(bytes: &[u8]) -> Vec<u64> {
 
 /// One rank's part in the handshake.
 #[derive(Debug)]
-pub(super) struct Generation {
+pub(super) struct GenerationHandshake {
     root: String,
     rank: usize,
-    seat: Seat,
+    slot: RankSlot,
     number: i64,
 }
 
-impl Generation {
+impl GenerationHandshake {
     pub fn new(job: &str, rank: usize, size: usize) -> Result<Self> {
         check_rank(rank, size)?;
-        let seat = Seat { nonce: u64::from_le_bytes(random_bytes()?).max(1), size };
-        Ok(Self { root: format!("{}{job}", reserved::JOIN), rank, seat, number: 0 })
+        let slot = RankSlot { nonce: u64::from_le_bytes(random_bytes()?).max(1), size };
+        Ok(Self { root: format!("{}{job}", reserved::JOIN), rank, slot, number: 0 })
     }
 
-    /// Returns once every rank has a seat in the same new generation.
+    /// Returns once every rank has a slot in the same new generation.
     pub fn agree(&mut self, store: &mut impl Store, deadline: Instant) -> Result<()> {
         let outcome =
             if self.rank == 0 { self.lead(store, deadline) } else { self.follow(store, deadline) };
         match outcome {
-            Ok(verdict) => self.conclude(&verdict, store, deadline),
-            // That rank only left because its deadline came first, so blame whom it waited for.
+            Ok(commit) => self.check_commit(&commit, store, deadline),
+            // The rank that exited had timed out waiting for others, so it is not the cause. Report
+            // the ranks that it was waiting for.
             Err(exited @ Error::Exited { rank, .. })
-                if matches!(store.get(&self.key("gave-up", rank), deadline), Ok(Some(_))) =>
+                if matches!(store.get(&self.key(GAVE_UP, rank), deadline), Ok(Some(_))) =>
             {
-                let absent = self.awaited(store, deadline)?;
-                Err(if absent.is_empty() { exited } else { self.missing(absent, store, deadline) })
+                let absent = self.blocking_ranks(store, deadline)?;
+                Err(if absent.is_empty() {
+                    exited
+                } else {
+                    self.missing_error(absent, store, deadline)
+                })
             }
             Err(error) => Err(error),
         }
@@ -133,66 +150,72 @@ impl Generation {
     /// An exchange in the namespace that was agreed.
     pub fn exchange<S: Store>(&self, store: S) -> StoreExchange<S> {
         let prefix = format!("{}/{}/{}/", self.root, self.number, reserved::ROUND);
-        StoreExchange::below(prefix, store, self.rank, self.seat.size)
+        StoreExchange::with_prefix(prefix, store, self.rank, self.slot.size)
     }
 
-    /// Says that this rank is done with the store. True for the last of those that came, unless a
-    /// later generation has begun.
+    /// Records that this rank is done with the store. Returns whether the store can be removed:
+    /// every rank that arrived has left, and no later generation has begun.
     pub fn leave(&self, store: &mut impl Store, agreed: bool, deadline: Instant) -> Result<bool> {
-        let absent = if agreed { 0 } else { self.absent(store, deadline)?.len() };
-        // Not a counter, whose lock a stopped rank could hold while the others wait for it.
-        store.set(&self.key("left", self.rank), b"1", deadline)?;
-        let left = store.get_many(&self.keys("left"), deadline)?.iter().flatten().count();
-        Ok(left + absent >= self.seat.size && self.latest(store, deadline)? <= self.number)
+        let absent = if agreed { 0 } else { self.absent_ranks(store, deadline)?.len() };
+        // Each rank sets a key of its own. A shared counter would need a lock, and a rank that was
+        // stopped while holding it would block the others.
+        store.set(&self.key(LEFT, self.rank), b"1", deadline)?;
+        let left = store.get_many(&self.keys(LEFT), deadline)?.iter().flatten().count();
+        Ok(left + absent >= self.slot.size && self.latest(store, deadline)? <= self.number)
     }
 
-    fn lead(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Verdict> {
+    /// Rank 0's part: opens a new generation, waits for the slots, and commits.
+    fn lead(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
         self.number = store.add(&self.counter(), 1, deadline)?;
-        store.set(&self.key("seat", 0), &self.seat.encode(), deadline)?;
+        store.set(&self.key(SLOT, 0), &self.slot.encode(), deadline)?;
         self.close_earlier(store, deadline)?;
 
-        match store.wait(&self.keys("seat"), deadline) {
+        match store.wait(&self.keys(SLOT), deadline) {
             Ok(()) | Err(Error::Timeout(_)) => {}
             Err(error) => return Err(error),
         }
-        // A verdict goes out after a timeout too, so that all ranks name the same absentees.
-        let seats = store.get_many(&self.keys("seat"), deadline)?;
-        let seats: Vec<_> = seats.iter().map(|seat| Seat::decode(seat.as_ref()?)).collect();
-        let verdict = Verdict::of(&seats);
-        let bytes = verdict.encode();
-        if store.compare_set(&self.key("verdict", 0), b"", &bytes, deadline)? != bytes {
+        // The commit is published after a timeout too, so that all ranks report the same missing
+        // ranks.
+        let slots = store.get_many(&self.keys(SLOT), deadline)?;
+        let slots: Vec<_> = slots.iter().map(|slot| RankSlot::decode(slot.as_ref()?)).collect();
+        let commit = Commit::of(&slots);
+        let bytes = commit.encode();
+        if store.compare_set(&self.key(COMMIT, 0), b"", &bytes, deadline)? != bytes {
             return Err(Error::Protocol(
                 "another process joined this store as rank 0; start each rank once, and give each \
                  job its own DIST_JOB_ID"
                     .into(),
             ));
         }
-        Ok(verdict)
+        Ok(commit)
     }
 
-    /// Sends on the ranks that wait in generations whose rank 0 died.
+    /// Closes the earlier generations whose rank 0 died before committing. Ranks may be waiting in
+    /// them, and an empty commit makes those move on to the next generation.
     fn close_earlier(&self, store: &mut impl Store, deadline: Instant) -> Result<()> {
-        let nobody = Verdict::default().encode();
+        let empty_commit = Commit::default().encode();
         for number in (1..self.number).rev().take(64) {
             let key = |name| format!("{}/{number}/{name}/0", self.root);
-            if store.get(&key("verdict"), deadline)?.is_some() {
+            if store.get(&key(COMMIT), deadline)?.is_some() {
                 break;
             }
-            store.compare_set(&key("verdict"), b"", &nobody, deadline)?;
-            store.compare_set(&key("seat"), b"", b"closed", deadline)?;
+            store.compare_set(&key(COMMIT), b"", &empty_commit, deadline)?;
+            store.compare_set(&key(SLOT), b"", b"closed", deadline)?;
         }
         Ok(())
     }
 
-    fn follow(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Verdict> {
+    /// Every other rank's part: tries generations, from the latest on, until a commit includes this
+    /// rank.
+    fn follow(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
         self.number = self.latest(store, deadline)?.max(1);
         loop {
-            let verdict = match self.sit(store, deadline) {
+            let commit = match self.register(store, deadline) {
                 Err(Error::Timeout(_)) => return Err(self.give_up(store, deadline)),
                 other => other?,
             };
-            if verdict.nonces.get(self.rank) == Some(&self.seat.nonce) {
-                return Ok(verdict);
+            if commit.nonces.get(self.rank) == Some(&self.slot.nonce) {
+                return Ok(commit);
             }
             self.number = self.number.saturating_add(1);
             if Instant::now() >= deadline {
@@ -201,63 +224,73 @@ impl Generation {
         }
     }
 
-    fn sit(&self, store: &mut impl Store, deadline: Instant) -> Result<Verdict> {
-        // Only for error messages: it shows who came even if rank 0 never does.
-        store.set(&self.key("came", self.rank), b"1", deadline)?;
-        store.wait(&[self.key("seat", 0)], deadline)?;
-        store.set(&self.key("seat", self.rank), &self.seat.encode(), deadline)?;
-        let key = [self.key("verdict", 0)];
+    /// Waits for the generation to open, writes this rank's slot, and waits for the commit.
+    fn register(&self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
+        // This key serves errors and cleanup: it shows which ranks arrived even if rank 0 never
+        // does.
+        store.set(&self.key(ARRIVED, self.rank), b"1", deadline)?;
+        store.wait(&[self.key(SLOT, 0)], deadline)?;
+        store.set(&self.key(SLOT, self.rank), &self.slot.encode(), deadline)?;
+        let key = [self.key(COMMIT, 0)];
         store.wait(&key, deadline)?;
-        Ok(Verdict::decode(&store.get(&key[0], deadline)?.unwrap_or_default()))
+        Ok(Commit::decode(&store.get(&key[0], deadline)?.unwrap_or_default()))
     }
 
+    /// Records that this rank's deadline has passed, and works out whom to blame for it.
     fn give_up(&self, store: &mut impl Store, deadline: Instant) -> Error {
         let mut explain = || {
-            store.set(&self.key("gave-up", self.rank), b"1", deadline)?;
-            let leader = store.get(&self.key("seat", 0), deadline)?;
-            if let Some(Seat { size, .. }) = leader.as_deref().and_then(Seat::decode)
-                && size != self.seat.size
+            store.set(&self.key(GAVE_UP, self.rank), b"1", deadline)?;
+            let leader = store.get(&self.key(SLOT, 0), deadline)?;
+            if let Some(RankSlot { size, .. }) = leader.as_deref().and_then(RankSlot::decode)
+                && size != self.slot.size
             {
-                return Ok(Error::SizeMismatch { rank: self.rank, theirs: self.seat.size, size });
+                return Ok(Error::SizeMismatch { rank: self.rank, theirs: self.slot.size, size });
             }
-            // If everybody came and there is no verdict, rank 0 has died or stopped.
-            let absent = Some(self.awaited(store, deadline)?).filter(|absent| !absent.is_empty());
-            Ok(self.missing(absent.unwrap_or(vec![0]), store, deadline))
+            // If every slot is written and there is still no commit, rank 0 has died or stopped.
+            let absent =
+                Some(self.blocking_ranks(store, deadline)?).filter(|absent| !absent.is_empty());
+            Ok(self.missing_error(absent.unwrap_or(vec![0]), store, deadline))
         };
         explain().unwrap_or_else(|error| error)
     }
 
-    fn conclude(&self, verdict: &Verdict, store: &mut impl Store, deadline: Instant) -> Result<()> {
-        let size = verdict.nonces.len();
-        if let Some((rank, theirs)) = verdict.dissent {
+    fn check_commit(
+        &self,
+        commit: &Commit,
+        store: &mut impl Store,
+        deadline: Instant,
+    ) -> Result<()> {
+        let size = commit.nonces.len();
+        if let Some((rank, theirs)) = commit.size_mismatch {
             return Err(Error::SizeMismatch { rank, theirs, size });
         }
-        let absent: Vec<_> = (0..size).filter(|&rank| verdict.nonces[rank] == 0).collect();
-        if absent.is_empty() { Ok(()) } else { Err(self.missing(absent, store, deadline)) }
+        let absent: Vec<_> = (0..size).filter(|&rank| commit.nonces[rank] == 0).collect();
+        if absent.is_empty() { Ok(()) } else { Err(self.missing_error(absent, store, deadline)) }
     }
 
-    fn absent(&self, store: &mut impl Store, deadline: Instant) -> Result<Vec<usize>> {
-        let mut signs = self.keys("came");
-        signs[0] = self.key("seat", 0);
-        let signs = store.get_many(&signs, deadline)?;
-        Ok((0..signs.len()).filter(|&rank| signs[rank].is_none()).collect())
+    /// The ranks that never arrived in this generation.
+    fn absent_ranks(&self, store: &mut impl Store, deadline: Instant) -> Result<Vec<usize>> {
+        let mut markers = self.keys(ARRIVED);
+        markers[0] = self.key(SLOT, 0);
+        let markers = store.get_many(&markers, deadline)?;
+        Ok((0..markers.len()).filter(|&rank| markers[rank].is_none()).collect())
     }
 
-    /// The ranks that never came, or else those that stopped on the way to their seats.
-    fn awaited(&self, store: &mut impl Store, deadline: Instant) -> Result<Vec<usize>> {
-        let absent = self.absent(store, deadline)?;
+    /// The ranks that never arrived or, if all did, those that have not written their slots.
+    fn blocking_ranks(&self, store: &mut impl Store, deadline: Instant) -> Result<Vec<usize>> {
+        let absent = self.absent_ranks(store, deadline)?;
         if !absent.is_empty() {
             return Ok(absent);
         }
-        let seats = store.get_many(&self.keys("seat"), deadline)?;
-        Ok((0..seats.len()).filter(|&rank| seats[rank].is_none()).collect())
+        let slots = store.get_many(&self.keys(SLOT), deadline)?;
+        Ok((0..slots.len()).filter(|&rank| slots[rank].is_none()).collect())
     }
 
-    fn missing(&self, ranks: Vec<usize>, store: &mut impl Store, deadline: Instant) -> Error {
+    fn missing_error(&self, ranks: Vec<usize>, store: &mut impl Store, deadline: Instant) -> Error {
         let keys: Vec<_> = ranks.iter().map(|&rank| reserved::refused(rank)).collect();
         let marks = store.get_many(&keys, deadline).unwrap_or_default();
         let refused = ranks.iter().zip(marks).filter_map(|(&rank, mark)| mark.map(|_| rank));
-        Error::Missing { refused: refused.collect(), ranks, size: self.seat.size }
+        Error::Missing { refused: refused.collect(), ranks, size: self.slot.size }
     }
 
     fn latest(&self, store: &mut impl Store, deadline: Instant) -> Result<i64> {
@@ -274,7 +307,7 @@ impl Generation {
     }
 
     fn keys(&self, name: &str) -> Vec<String> {
-        (0..self.seat.size).map(|rank| self.key(name, rank)).collect()
+        (0..self.slot.size).map(|rank| self.key(name, rank)).collect()
     }
 }
 
@@ -283,12 +316,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_that_stops_before_its_seat_is_blamed_rather_than_rank_0() {
+    fn a_rank_that_stops_before_writing_its_slot_is_blamed_rather_than_rank_0() {
         let (mut store, now) = (crate::stores::MemoryStore::new(), Instant::now());
-        let mut waiter = Generation::new("job", 1, 3).unwrap();
+        let mut waiter = GenerationHandshake::new("job", 1, 3).unwrap();
         waiter.number = store.add(&waiter.counter(), 1, now).unwrap();
-        store.set(&waiter.key("seat", 0), &waiter.seat.encode(), now).unwrap();
-        store.set(&waiter.key("came", 2), b"1", now).unwrap();
+        store.set(&waiter.key(SLOT, 0), &waiter.slot.encode(), now).unwrap();
+        store.set(&waiter.key(ARRIVED, 2), b"1", now).unwrap();
         assert_eq!(waiter.agree(&mut store, now).unwrap_err().culprit(), Some(2));
     }
 }

@@ -1,9 +1,9 @@
-//! From a launcher's contract to an exchange: picks the store, serves it if this rank should, and
-//! tidies up when the exchange is dropped.
+//! Turns a launcher's contract into an exchange: picks the store or the launcher's PMI, serves the
+//! store if this rank should, and cleans up when the exchange is dropped.
 
 mod folder;
 mod generation;
-mod hosting;
+mod serving;
 mod slurm;
 
 use std::path::Path;
@@ -11,15 +11,15 @@ use std::time::Instant;
 
 use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 
-use self::folder::InFolder;
-use self::hosting::Hosting;
+use self::folder::FolderExchange;
+use self::serving::ServingExchange;
 use crate::deadline::Backoff;
 use crate::error::{Error, Result, Warning};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
-use crate::rejoin::{self, FirstMeeting, Reunion};
-use crate::stores::tcp::dial::Dial;
+use crate::rejoin::{self, FirstExchange, RejoinInfo};
+use crate::stores::tcp::dial::DialTarget;
 use crate::stores::tcp::{Access, TcpStore};
 use crate::stores::{MemoryStore, Store};
 
@@ -29,9 +29,9 @@ use crate::stores::{MemoryStore, Store};
 /// store that a rank or our supervisor serves. `warn` is told, before any waiting, of what the
 /// user should see; the contract's own warnings are left to the caller.
 ///
-/// Drop the exchange on every rank as soon as it has served. That finalizes PMI and removes a file
-/// store, and a rank that serves a TCP store waits there, for up to 5 s, until the others have
-/// dropped theirs.
+/// Drop the exchange on every rank as soon as it is no longer needed. That finalizes PMI and
+/// removes a file store. On a rank that serves a TCP store, the drop waits up to 5 s until the
+/// other ranks have dropped theirs.
 ///
 /// # Errors
 /// If the store cannot be served or reached, or refuses the key, or if some rank is absent at the
@@ -48,7 +48,8 @@ pub fn join(
         rank: contract.rank,
         size: contract.world.unwrap_or(0),
         job: contract.job_id.as_ref(),
-        // An empty key is none, and must not take the place of a reunion's.
+        // An empty key counts as none. Left as `Some`, it would replace the key that the first join
+        // saved for rejoining.
         key: key.filter(|key| !key.as_bytes().is_empty()).cloned(),
         deadline,
         warn: &mut warn,
@@ -56,43 +57,46 @@ pub fn join(
     let uses_pmi =
         matches!(contract.meeting, Meeting::PmiFd(_) | Meeting::PmiPort(_) | Meeting::Pmix { .. });
     if !uses_pmi && contract.size_source.is_none() {
-        return joiner.meet(&contract.meeting);
+        return joiner.via_store(&contract.meeting);
     }
-    if let Some(reunion) = rejoin::claim_pmi()? {
-        (joiner.rank, joiner.size) = (reunion.rank, reunion.size);
+    // PMI serves a process once, so later joins use what the first one saved.
+    if let Some(rejoin_info) = rejoin::claim_pmi()? {
+        (joiner.rank, joiner.size) = (rejoin_info.rank, rejoin_info.size);
         if !uses_pmi {
-            return joiner.meet(&contract.meeting);
+            return joiner.via_store(&contract.meeting);
         }
-        joiner.key = joiner.key.or(reunion.key);
-        return joiner.meet(&reunion.meeting);
+        joiner.key = joiner.key.or(rejoin_info.key);
+        return joiner.via_store(&rejoin_info.meeting);
     }
 
     let Joiner { rank, size, .. } = joiner;
     let local_world = contract.local_world;
     Ok(match (&contract.meeting, &contract.size_source) {
-        (Meeting::PmiFd(fd), _) => Box::new(FirstMeeting::new(
+        (Meeting::PmiFd(fd), _) => Box::new(FirstExchange::new(
             PmiExchange::inherit(*fd, rank, size, deadline)?,
             local_world,
         )),
         (Meeting::PmiPort(endpoint), _) => {
-            Box::new(FirstMeeting::new(PmiExchange::dial(endpoint, rank, deadline)?, local_world))
+            Box::new(FirstExchange::new(PmiExchange::dial(endpoint, rank, deadline)?, local_world))
         }
         (Meeting::Pmix { library_dirs, .. }, _) => {
             let one_host = local_world == Some(size);
             let pmix = PmixExchange::connect(library_dirs, rank, size, one_host, deadline)?;
-            Box::new(FirstMeeting::new(pmix, local_world))
+            Box::new(FirstExchange::new(pmix, local_world))
         }
+        // The ranks meet in a store, but only the PMI server knows how many they are.
         (meeting, source) => {
             if let Some(endpoint) = source {
                 joiner.size = PmiExchange::dial(endpoint, rank, deadline)?.size();
                 let (size, meeting) = (joiner.size, meeting.clone());
-                rejoin::remember(Reunion { rank, size, meeting, key: None });
+                rejoin::save(RejoinInfo { rank, size, meeting, key: None });
             }
-            joiner.meet(meeting)?
+            joiner.via_store(meeting)?
         }
     })
 }
 
+/// What joining through a store needs to know, whichever store it is.
 struct Joiner<'a> {
     launcher: Launcher,
     rank: usize,
@@ -104,33 +108,34 @@ struct Joiner<'a> {
 }
 
 impl Joiner<'_> {
-    /// Meets through a full store.
-    fn meet(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
+    /// Joins through a full store, as opposed to PMI or PMIx.
+    fn via_store(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
         Ok(match meeting {
             _ if self.size == 1 => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
-            Meeting::At(Rendezvous::File(parent)) => Box::new(self.in_folder(parent)?),
+            Meeting::At(Rendezvous::File(parent)) => Box::new(self.via_folder(parent)?),
             Meeting::At(Rendezvous::Tcp(Endpoint { host, port })) => {
                 let access = self.access(self.job());
-                let dial = Dial {
+                let dial = DialTarget {
                     host,
                     ports: &[*port],
                     access: &access,
                     accept_open: false,
                     server: Some(0),
                 };
-                self.at_a_rank(&dial, self.rank == 0)?
+                self.via_rank_store(&dial, self.rank == 0)?
             }
             Meeting::Derived { host, ports, launch, serve, .. } => {
                 let access = self.access(&format!("{}/{launch}", self.job()));
                 let address = (self.launcher == Launcher::Slurm && !serve)
-                    .then(|| slurm::address_of_label(host, self.deadline));
+                    .then(|| slurm::node_address(host, self.deadline));
                 let host = &address.flatten().unwrap_or_else(|| host.clone());
-                let dial = Dial { host, ports, access: &access, accept_open: false, server: None };
-                self.at_a_rank(&dial, *serve)?
+                let dial =
+                    DialTarget { host, ports, access: &access, accept_open: false, server: None };
+                self.via_rank_store(&dial, *serve)?
             }
             Meeting::At(Rendezvous::Store(Endpoint { host, port })) => {
                 let access = self.access(self.job());
-                let dial = Dial {
+                let dial = DialTarget {
                     host,
                     ports: &[*port],
                     access: &access,
@@ -159,30 +164,37 @@ impl Joiner<'_> {
     }
 
     fn agree(&self, mut store: TcpStore) -> Result<StoreExchange<TcpStore>> {
-        // A Python process that serves the store may block until this counts every rank.
+        // The server may be PyTorch's `TCPStore`, whose constructor can block until this counter
+        // has reached the world's size.
         store.add("init/", 1, self.deadline)?;
         StoreExchange::fresh(store, self.job(), self.rank, self.size, self.deadline)
     }
 
-    fn at_a_rank(&mut self, dial: &Dial<'_>, serve: bool) -> Result<Box<dyn Exchange>> {
+    /// Joins through a TCP store that one of the ranks serves: this rank, if `serve`.
+    fn via_rank_store(&mut self, dial: &DialTarget<'_>, serve: bool) -> Result<Box<dyn Exchange>> {
         let deadline = self.deadline;
         if !serve {
-            return Ok(Box::new(persist(deadline, || self.agree(dial.connect(deadline)?))?));
+            return Ok(Box::new(retry_while_closed(deadline, || {
+                self.agree(dial.connect(deadline)?)
+            })?));
         }
-        let server = hosting::serve(dial, self.size)?;
+        let server = serving::serve(dial, self.size)?;
         server.warning().map(&mut *self.warn);
-        Ok(Box::new(Hosting::meet(server, deadline, |store| self.agree(store))?))
+        Ok(Box::new(ServingExchange::join(server, deadline, |store| self.agree(store))?))
     }
 
-    fn in_folder(&self, parent: &Path) -> Result<InFolder> {
+    fn via_folder(&self, parent: &Path) -> Result<FolderExchange> {
         let job = self.job.map_or("job", JobId::as_str);
-        persist(self.deadline, || InFolder::meet(parent, job, self.rank, self.size, self.deadline))
+        retry_while_closed(self.deadline, || {
+            FolderExchange::join(parent, job, self.rank, self.size, self.deadline)
+        })
     }
 }
 
-/// Tries again if the store goes away. It may have been that of the previous join, or of a rank
-/// that is being restarted. The pause is for a store that stays, but hangs up on every request.
-fn persist<T>(deadline: Instant, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+/// Repeats `attempt` while it fails because the store has closed. That store may have belonged to
+/// the previous join, or to a rank that is being restarted, and a new one will take its place. The
+/// backoff keeps this from spinning on a store that closes every connection.
+fn retry_while_closed<T>(deadline: Instant, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let mut backoff = Backoff::new();
     loop {
         match attempt() {
@@ -201,12 +213,12 @@ mod tests {
     #[test]
     fn a_store_that_keeps_hanging_up_is_not_redialled_flat_out() {
         let mut attempts = 0;
-        let result = persist::<()>(Instant::now() + Duration::from_millis(100), || {
+        let result = retry_while_closed::<()>(Instant::now() + Duration::from_millis(100), || {
             attempts += 1;
             Err(Error::Closed("here".into()))
         });
         assert!(matches!(result, Err(Error::Closed(_))));
-        // A slow machine only makes fewer.
+        // A slow machine makes fewer attempts, so load cannot fail this.
         assert!(attempts <= 20, "{attempts} attempts");
     }
 }

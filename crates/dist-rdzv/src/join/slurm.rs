@@ -1,4 +1,4 @@
-//! Finds a Slurm node whose name is only Slurm's label for it.
+//! Finds the address of a Slurm node whose name is known to Slurm but not to DNS.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -8,7 +8,7 @@ use crate::stores::tcp::dial::resolve;
 
 /// The node's `NodeAddr`, if its name does not resolve. The controller is asked only then, because
 /// a request from every rank of a large job would burden it.
-pub(super) fn address_of_label(node: &str, deadline: Instant) -> Option<String> {
+pub(super) fn node_address(node: &str, deadline: Instant) -> Option<String> {
     resolve(node, deadline).err()?;
     let mut scontrol = Command::new("scontrol");
     scontrol.args(["--", "show", "node", node]).stdin(Stdio::null());

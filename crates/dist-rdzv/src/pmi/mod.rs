@@ -1,12 +1,13 @@
 //! An exchange over the PMI-1 wire protocol, which hydra and `srun --mpi=pmi2` serve.
 //!
 //! A round is put, barrier, get. Dropping the exchange finalizes, because hydra kills a job whose
-//! rank exits without that. The server then hangs up, so a process gets one exchange.
+//! rank exits without that. The server then closes the connection, so a process gets only one
+//! exchange.
 
-mod line;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::io::{self, BufReader, Write};
 use std::time::Instant;
@@ -14,15 +15,16 @@ use std::time::Instant;
 use dist_env::Endpoint;
 use socket2::Socket;
 
-use self::line::Line;
+use self::wire::PmiMessage;
 use crate::deadline::with_grace;
+use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
 use crate::exchange::{Exchange, MAX_EXCHANGE_LEN, check_rank};
-use crate::link::{Link, is_hang_up};
 
 pub(crate) struct PmiExchange {
-    /// After a failure a reply may be outstanding, so the failure stands.
-    link: Result<BufReader<Link>>,
+    /// The connection, or its first error. After a failure a reply may still arrive, and would be
+    /// taken for the next request's, so every later call repeats the error.
+    stream: Result<BufReader<DeadlineSocket>>,
     namespace: String,
     rank: usize,
     size: usize,
@@ -30,14 +32,14 @@ pub(crate) struct PmiExchange {
 }
 
 impl PmiExchange {
-    /// Speaks on `PMI_FD`.
+    /// Starts a session on the socket that `PMI_FD` names.
     pub fn inherit(fd: i32, rank: usize, size: usize, deadline: Instant) -> Result<Self> {
         Self::new(socket::inherited(fd)?, rank, size, deadline).init(deadline)
     }
 
-    /// Speaks at `PMI_PORT`, where the server tells us the world's size.
+    /// Starts a session at `PMI_PORT`, where the server also gives the world's size.
     pub fn dial(endpoint: &Endpoint, id: usize, deadline: Instant) -> Result<Self> {
-        let mut pmi = Self::new(socket::dialled(endpoint, deadline)?, id, 0, deadline);
+        let mut pmi = Self::new(socket::connect(endpoint, deadline)?, id, 0, deadline);
         pmi.call(&format!("cmd=initack pmiid={id}"), "initack", deadline)?;
         // Size, rank and a debug flag follow, a line each.
         for _ in 0..3 {
@@ -50,8 +52,8 @@ impl PmiExchange {
     }
 
     pub fn new(socket: Socket, rank: usize, size: usize, deadline: Instant) -> Self {
-        let link = Ok(BufReader::new(Link::new(socket, deadline)));
-        Self { link, namespace: String::new(), rank, size, round: 0 }
+        let stream = Ok(BufReader::new(DeadlineSocket::new(socket, deadline)));
+        Self { stream, namespace: String::new(), rank, size, round: 0 }
     }
 
     pub fn init(mut self, deadline: Instant) -> Result<Self> {
@@ -64,34 +66,35 @@ impl PmiExchange {
     }
 
     /// Sends `request`, unless it is empty, and reads a successful reply named `expected`.
-    fn call(&mut self, request: &str, expected: &str, deadline: Instant) -> Result<Line> {
-        let link = self.link.as_mut().map_err(|error| error.clone())?;
-        link.get_mut().deadline = deadline;
+    fn call(&mut self, request: &str, expected: &str, deadline: Instant) -> Result<PmiMessage> {
+        let stream = self.stream.as_mut().map_err(|error| error.clone())?;
+        stream.get_mut().deadline = deadline;
         let request = if request.is_empty() { String::new() } else { format!("{request}\n") };
-        let reply = link.get_mut().write_all(request.as_bytes()).and_then(|()| Line::read(link));
+        let reply =
+            stream.get_mut().write_all(request.as_bytes()).and_then(|()| PmiMessage::read(stream));
         let error = match reply {
             Ok(line) if line.is(expected) => return Ok(line),
             Ok(line) => {
-                // A value may be the job's secret.
+                // Leave any value out of the error, since it may hold the job's secret.
                 let reply = line.text().split("value=").next().unwrap_or_default();
                 Error::Protocol(format!("the PMI server sent {reply:?} in place of {expected}"))
             }
-            Err(cause) => explain(cause, expected),
+            Err(cause) => describe_io_error(cause, expected),
         };
-        self.link = Err(error.clone());
+        self.stream = Err(error.clone());
         Err(error)
     }
 
-    fn key(&self, rank: usize, piece: usize) -> String {
-        format!("kvsname={} key=distworld-{}-{rank}-{piece}", self.namespace, self.round)
+    fn key(&self, rank: usize, chunk: usize) -> String {
+        format!("kvsname={} key=distworld-{}-{rank}-{chunk}", self.namespace, self.round)
     }
 
     fn fetch(&mut self, rank: usize, deadline: Instant) -> Result<Vec<u8>> {
         let mut value = Vec::new();
-        for piece in 0.. {
+        for chunk in 0.. {
             let reply =
-                self.call(&format!("cmd=get {}", self.key(rank, piece)), "get_result", deadline)?;
-            let Some((bytes, more)) = reply.field("value").and_then(line::from_piece) else {
+                self.call(&format!("cmd=get {}", self.key(rank, chunk)), "get_result", deadline)?;
+            let Some((bytes, more)) = reply.field("value").and_then(wire::from_chunk) else {
                 break;
             };
             value.extend(bytes);
@@ -106,14 +109,14 @@ impl PmiExchange {
     }
 }
 
-fn explain(cause: io::Error, expected: &str) -> Error {
+fn describe_io_error(cause: io::Error, expected: &str) -> Error {
     match (cause.kind(), expected) {
         (io::ErrorKind::TimedOut, "barrier_out") => Error::Timeout(
             "every rank to reach the PMI barrier. PMI cannot tell which one is missing; check that \
              each rank gets as far as joining, or raise DIST_INIT_TIMEOUT"
                 .into(),
         ),
-        (_, "response_to_init") if is_hang_up(&cause) || cause.kind() == io::ErrorKind::TimedOut => {
+        (_, "response_to_init") if is_disconnect(&cause) || cause.kind() == io::ErrorKind::TimedOut => {
             Error::Protocol(format!(
                 "the PMI server did not answer ({cause}). It serves each rank once, so MPI_Init or \
                  an earlier program may have used it; set DIST_RENDEZVOUS to meet without PMI"
@@ -134,8 +137,8 @@ impl Exchange for PmiExchange {
 
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
         self.round += 1;
-        for (index, piece) in line::to_pieces(value).enumerate() {
-            let request = format!("cmd=put {} value={piece}", self.key(self.rank, index));
+        for (index, chunk) in wire::to_chunks(value).enumerate() {
+            let request = format!("cmd=put {} value={chunk}", self.key(self.rank, index));
             self.call(&request, "put_result", deadline)?;
         }
         self.barrier(deadline)?;

@@ -55,8 +55,9 @@ pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
     Ok(socket)
 }
 
-/// The launcher listens before it starts any rank, so each address is tried once.
-pub(super) fn dialled(endpoint: &Endpoint, deadline: Instant) -> Result<Socket> {
+/// Connects to `PMI_PORT`. The launcher listens before it starts any rank, so there is no need to
+/// retry: each address is tried once, with an equal share of the time left.
+pub(super) fn connect(endpoint: &Endpoint, deadline: Instant) -> Result<Socket> {
     let failed = |cause| Error::io(format!("connecting to PMI_PORT={endpoint}"), cause);
     let addresses = dial::resolve(&endpoint.host, deadline).map_err(failed)?;
     let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);

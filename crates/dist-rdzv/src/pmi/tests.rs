@@ -1,5 +1,5 @@
-//! The client against a server with every real one's faults at once. The real ones are in the
-//! interoperation tests.
+//! Tests the client against a mock server that has the limits and quirks of all the real ones at
+//! once. The interoperation tests use the real ones.
 
 use std::collections::HashMap;
 use std::io::{BufReader, Write};
@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use rustix::fs::fcntl_getfl;
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 
-use super::{Line, PmiExchange};
+use super::{PmiExchange, PmiMessage};
 use crate::conformance::check_exchange;
 use crate::error::Error;
 use crate::exchange::Exchange;
-use crate::rejoin::FirstMeeting;
+use crate::rejoin::FirstExchange;
 
 fn later() -> Instant {
     Instant::now() + Duration::from_secs(60)
@@ -36,7 +36,7 @@ fn serve(
     fence: &Barrier,
 ) -> bool {
     let (mut reader, mut unfenced) = (BufReader::new(stream), Vec::new());
-    while let Ok(request) = Line::read(&mut reader) {
+    while let Ok(request) = PmiMessage::read(&mut reader) {
         assert!(request.text().len() < 1024, "Slurm loses a longer request");
         let field = |name| request.field(name).unwrap().to_owned();
         let reply = match request.field("cmd").unwrap() {
@@ -73,7 +73,7 @@ fn conforms_and_finalizes() {
             scope.spawn(move || assert!(serve(&theirs, values, fence)));
             scope.spawn(move || {
                 let pmi = PmiExchange::inherit(ours.as_raw_fd(), rank, 3, later()).unwrap();
-                check_exchange(&mut FirstMeeting::new(pmi, None));
+                check_exchange(&mut FirstExchange::new(pmi, None));
             });
         }
     });

@@ -138,10 +138,10 @@ impl Library {
         check(unsafe { (self.fence)(&all, 1, list, count) })
     }
 
-    /// The value that `rank` published. With `at_once`, only if this host's server has it already.
-    pub fn get(self, me: Proc, rank: u32, key: &CStr, at_once: bool) -> Result<Vec<u8>, Status> {
+    /// The value that `rank` published. With `immediate`, only if this host's server has it already.
+    pub fn get(self, me: Proc, rank: u32, key: &CStr, immediate: bool) -> Result<Vec<u8>, Status> {
         let (owner, info) = (Proc { rank, ..me }, Info::flag("pmix.immediate"));
-        let (list, count) = if at_once { (&raw const info, 1) } else { (ptr::null(), 0) };
+        let (list, count) = if immediate { (&raw const info, 1) } else { (ptr::null(), 0) };
         let mut value: *mut Value = ptr::null_mut();
         // SAFETY: the key ends in a NUL, the list matches its count, and `value` is writable.
         check(unsafe { (self.get)(&owner, key.as_ptr(), list, count, &mut value) })?;

@@ -1,8 +1,9 @@
 //! An exchange over PMIx, which Open MPI and `srun --mpi=pmix` serve.
 //!
-//! The library's own timeouts differ by server, and one ends the whole step, so each call runs on
-//! a thread that is abandoned at our deadline. Dropping the exchange finalizes, because both
-//! launchers fail a job whose rank exits without that.
+//! PMIx's own timeouts behave differently under each server, and under one of them end the whole
+//! step. So they are not used: each call runs on a thread that is abandoned at our deadline.
+//! Dropping the exchange finalizes, because both launchers fail a job whose rank exits without
+//! that.
 
 mod library;
 
@@ -42,7 +43,8 @@ pub(crate) struct PmixExchange {
     /// Whether this host's server sees every rank, and so can tell who is missing.
     one_host: bool,
     round: u64,
-    /// After a failure a call may still be running, so the failure stands.
+    /// The first error. An abandoned call may still be running in the library, so every later call
+    /// repeats the error rather than enter the library again.
     failure: Option<Error>,
 }
 
@@ -85,7 +87,8 @@ impl PmixExchange {
             library.fence(me, true)?;
             let get = |rank| Ok(library.get(me, rank, &key, false)?.into_iter().skip(1).collect());
             let values = (0..size).map(get).collect::<Result<_, Status>>()?;
-            // No rank may finalize while another still reads.
+            // A rank that finalizes may take its values with it, so no rank returns until all have
+            // read.
             library.fence(me, false)?;
             Ok(values)
         })
@@ -94,12 +97,13 @@ impl PmixExchange {
     /// The ranks that have published nothing in this round, if that can be told.
     fn absent(&self) -> Option<Vec<usize>> {
         let (library, me, size, key) = (self.library, self.me, self.size, self.key());
-        let survey = move || {
+        let find_absent = move || {
             let is_absent =
                 |&rank: &usize| library.get(me, rank as u32, &key, true) == Err(ERR_NOT_FOUND);
             (0..size).filter(is_absent).collect::<Vec<_>>()
         };
-        let absent = self.one_host.then(|| run_until(with_grace(Instant::now()), survey))?.ok()?;
+        let absent =
+            self.one_host.then(|| run_until(with_grace(Instant::now()), find_absent))?.ok()?;
         (!absent.is_empty() && !absent.contains(&(me.rank as usize))).then_some(absent)
     }
 }

@@ -24,13 +24,14 @@ use crate::stores::{
 /// A store in a folder that only its user can enter.
 ///
 /// Values outlive the processes that wrote them. [`StoreExchange::fresh`] keeps a run apart from
-/// whatever a crashed one left, and [`join`](crate::join) also removes the folder afterwards.
+/// whatever a crashed one left, and [`join`](crate::join()) also removes the folder afterwards.
 ///
 /// [`StoreExchange::fresh`]: crate::StoreExchange::fresh
 #[derive(Debug, Clone)]
 pub struct FileStore {
     path: PathBuf,
-    /// Every access goes through this, so the folder cannot be swapped after it was checked.
+    /// The open folder. Every access is relative to it, so nobody can swap in another folder after
+    /// its owner and mode were checked.
     folder: Arc<File>,
 }
 
@@ -79,23 +80,25 @@ impl FileStore {
     /// [`Error::Closed`] when they write or wait.
     pub fn remove(self) -> Result<()> {
         self.check_in_place()?;
-        // Moved aside first, so that a new run finds either all of the old folder or none.
+        // The folder is renamed before it is deleted, so that a new run finds either all of it or
+        // none.
         let job = file_name(&self.path.file_name().unwrap_or_default().to_string_lossy());
         let prefix = format!(".distworld-removed-{job}-");
-        // What an earlier run of this job left, if it was killed in the midst of this.
+        // An earlier run of this job that was killed between its rename and its delete left a
+        // renamed folder. Delete any such folder too.
         let siblings = fs::read_dir(self.path.with_file_name(".")).into_iter().flatten().flatten();
         for stale in
             siblings.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
         {
             let _ = fs::remove_dir_all(stale.path());
         }
-        let aside = prefix + &hex::encode(random_bytes::<8>()?);
-        let aside = self.path.with_file_name(aside);
-        fs::rename(&self.path, &aside).map_err(|error| self.failed(error))?;
+        let renamed = prefix + &hex::encode(random_bytes::<8>()?);
+        let renamed = self.path.with_file_name(renamed);
+        fs::rename(&self.path, &renamed).map_err(|error| self.failed(error))?;
         let mut backoff = Backoff::new();
         let deadline = with_grace(Instant::now());
         loop {
-            match fs::remove_dir_all(&aside) {
+            match fs::remove_dir_all(&renamed) {
                 // Another handle wrote a file meanwhile.
                 Err(error)
                     if error.kind() == io::ErrorKind::DirectoryNotEmpty
@@ -103,14 +106,15 @@ impl FileStore {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 result => {
                     return result.map_err(|error| {
-                        Error::io(format!("removing {}", aside.display()), error)
+                        Error::io(format!("removing {}", renamed.display()), error)
                     });
                 }
             }
         }
     }
 
-    /// Opening the folder again also makes an NFS client drop its memory of absent files.
+    /// Fails with [`Error::Closed`] if the path no longer leads to our folder. Opening the folder
+    /// again also makes an NFS client drop its cache of absent files, which a wait relies on.
     fn check_in_place(&self) -> Result<()> {
         let identity = |folder: &File| folder.metadata().map(|meta| (meta.dev(), meta.ino())).ok();
         match open_folder(&self.path) {
@@ -144,19 +148,20 @@ impl FileStore {
         }
     }
 
-    /// The caller holds the key's lock, so one draft name is enough.
+    /// Writes a temporary file and renames it. The caller holds the key's lock, so no other writer
+    /// uses the same temporary name.
     fn publish(&self, name: &str, value: &[u8]) -> Result<()> {
-        let draft = format!("{name}.draft");
+        let temporary = format!("{name}.draft");
         let write = || {
             // Closing the file is what sends its bytes to an NFS server, so it precedes the rename.
-            self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
+            self.open_file(&temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
                 .write_all(value)?;
-            Ok(rustix::fs::renameat(&self.folder, &draft, &self.folder, name)?)
+            Ok(rustix::fs::renameat(&self.folder, &temporary, &self.folder, name)?)
         };
         write().map_err(|error| self.failed(error))
     }
 
-    /// Takes the key's lock, which lasts until the returned file is dropped.
+    /// Takes the key's lock, and returns the key's file name with a guard that unlocks on drop.
     fn lock(&self, key: &str, value: &[u8], deadline: Instant) -> Result<(String, Lock)> {
         check_limits(key, value)?;
         let name = file_name(key);
@@ -184,7 +189,8 @@ impl FileStore {
 struct Lock(File);
 
 impl Drop for Lock {
-    /// Closing alone would not do: a child that another thread has just forked shares the lock.
+    /// Unlocks explicitly. A child that another thread has just forked shares the open file, so
+    /// closing our descriptor would not release the lock.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }

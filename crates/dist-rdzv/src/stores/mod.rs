@@ -1,4 +1,5 @@
-//! The full key-value store, the rules that every implementation shares, and ours.
+//! The [`Store`] trait, a full key-value map; the limits and helpers that its implementations
+//! share; and the implementations.
 
 mod file;
 mod memory;
@@ -37,8 +38,8 @@ pub trait Store: Send {
     /// Adds to a counter that is kept as decimal text and starts at 0. Returns the sum.
     ///
     /// # Errors
-    /// If the key holds other text, or the sum overflows. The handle may then be spent: a TCP
-    /// store has no way to refuse but to hang up, which is [`Error::Closed`].
+    /// If the key holds other text, or the sum overflows. The handle may then be unusable: a TCP
+    /// store can refuse a request only by closing the connection, which gives [`Error::Closed`].
     fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64>;
 
     /// Stores `desired` if the value equals `expected`, and returns the value afterwards. As in

@@ -1,5 +1,6 @@
 //! The stores, through their public interface, on real sockets and folders. Ranks are threads.
 
+mod access;
 mod conformance;
 mod exchange;
 mod folder;
@@ -7,7 +8,6 @@ mod joining;
 mod pmi;
 mod restarts;
 mod server;
-mod strangers;
 
 use std::net::{SocketAddr, TcpListener};
 use std::thread;

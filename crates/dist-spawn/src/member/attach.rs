@@ -1,17 +1,18 @@
-//! From variables to a joined communicator.
+//! Joins the world that a launcher's variables describe: reads the contract, checks it against the
+//! config, and forms the world's communicator.
 
 use dist_comm::{Communicator, Options};
 use dist_env::{Backend, Contract, Launcher, Settings, Vars, device_for, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
 
-use super::{Member, Seat};
-use crate::blame::{Note, Outbox};
+use super::{DeviceBinding, Member};
+use crate::blame::{BlameMessage, BlameSender};
 use crate::config::Config;
 use crate::devices::Devices;
 use crate::error::Error;
-use crate::offspring;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
+use crate::spawn;
 
 /// Joins the world that `vars` describe, or returns `None` if they describe no rank.
 ///
@@ -26,7 +27,7 @@ pub fn attach(config: &Config, vars: &Vars) -> dist_comm::Result<Option<Member>>
     attach_with(config, vars, |options| options)
 }
 
-/// [`attach`], with a last say on the communicator's options.
+/// [`attach`], where `adjust` may change the communicator's options just before joining.
 #[doc(hidden)]
 pub fn attach_with(
     config: &Config,
@@ -47,31 +48,32 @@ pub(super) fn join(
 ) -> dist_comm::Result<Member> {
     contract.warnings.iter().for_each(warn);
     let is_spawned = contract.launcher == Launcher::Distworld && vars.get(var::SPAWNED).is_some();
-    // Before joining where possible, so that a wrong size waits for nobody. A spawn sets its own.
+    // Check the size before joining if it is known, so that a mismatch fails without waiting for
+    // the other ranks. A spawned child is exempt, since its parent chose its world's size.
     if let Some(world) = contract.world.filter(|_| !is_spawned) {
         check_size(config, contract.launcher, world, contract.local_world)?;
     }
     let (deadline, mut parents) = (join_deadline(settings), None);
     let communicator = if is_spawned {
         let options = adjust(options(&contract, settings, deadline));
-        let (world, sides) = offspring::join(&contract, settings, options, deadline)?;
-        parents = Some(sides);
+        let (world, intercommunicator) = spawn::join(&contract, settings, options, deadline)?;
+        parents = Some(intercommunicator);
         world
     } else if contract.world == Some(1) {
-        alone(adjust(options(&contract, settings, deadline)))?
+        singleton(adjust(options(&contract, settings, deadline)))?
     } else if settings.backend == Some(Backend::MlxRing) && !contract.hosts.is_empty() {
         let options = adjust(options(&contract, settings, deadline));
         Communicator::join_mlx_ring(&contract.hosts, contract.rank, options)?
     } else {
         let blame = blame_hook(&contract, vars);
-        let tell = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
+        let blame_culprit = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
             .inspect_err(|error| suggest_mlx_ring(vars, error))
             .map_err(dist_comm::Error::from)
-            .inspect_err(tell)?;
+            .inspect_err(blame_culprit)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
         let options = options(&contract, settings, deadline).on_failure(blame);
-        Communicator::join(&mut *exchange, adjust(options)).inspect_err(tell)?
+        Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());
     let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
@@ -79,7 +81,7 @@ pub(super) fn join(
     for_children.job_id.clone_from(&contract.job_id);
     let device = named.or(device_for(Some(local_rank), vars)?);
     Ok(Member {
-        seat: Seat::take(&communicator, device, settings, deadline)?,
+        device_binding: DeviceBinding::new(&communicator, device, settings, deadline)?,
         launcher: Some(contract.launcher),
         backend: settings.backend.unwrap_or_default(),
         settings: for_children,
@@ -93,12 +95,14 @@ pub(super) fn join(
     })
 }
 
-/// Unlike `Communicator::alone` it takes options, and for one rank joining opens nothing.
-pub(super) fn alone(options: Options) -> dist_comm::Result<Communicator> {
+/// A world of one with `options`, which `Communicator::alone` does not take. Joining with one rank
+/// opens no socket.
+pub(super) fn singleton(options: Options) -> dist_comm::Result<Communicator> {
     Communicator::join(&mut StoreExchange::new(MemoryStore::new(), 0, 1), options)
 }
 
-/// A rank on MLX's wire never comes to the store, and so looks like one that was not started.
+/// Adds a hint to a failed join under `mlx.launch`. A peer that speaks MLX's ring protocol never
+/// connects to the store, so the error reports it as if it had not been started.
 fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
     if vars.get("MLX_HOSTFILE").is_some() && error.culprit().is_some() {
         warn(
@@ -107,14 +111,15 @@ fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
     }
 }
 
-/// Tells our supervisor, if we have one, which peer made this rank fail.
+/// A callback that tells our supervisor, if we have one, which peer made this rank fail.
 fn blame_hook(contract: &Contract, vars: &Vars) -> impl Fn(usize) + Copy + Send + Sync + use<> {
     let address = vars.get(var::SUPERVISOR_FD).filter(|_| contract.launcher == Launcher::Distworld);
-    let outbox = address.and_then(|address| Outbox::parse(address.to_str()?));
-    let witness = contract.rank;
-    move |culprit| outbox.iter().for_each(|outbox| outbox.send(&Note { witness, culprit }))
+    let sender = address.and_then(|address| BlameSender::parse(address.to_str()?));
+    let reporter = contract.rank;
+    move |culprit| sender.iter().for_each(|sender| sender.send(&BlameMessage { reporter, culprit }))
 }
 
+/// Fails if the config's number of ranks or of devices disagrees with what the launcher started.
 pub(super) fn check_size(
     config: &Config,
     launcher: Launcher,
@@ -124,7 +129,8 @@ pub(super) fn check_size(
     let several_nodes = config.nodes.is_some_and(|(count, _)| count > 1);
     let here = local_world.unwrap_or(world);
     let started = if several_nodes { here } else { world };
-    // Devices describe one node, whatever the number of nodes.
+    // The config's devices are those of one node, so their count may match the local size even if
+    // the config does not mention several nodes.
     let devices = config.devices.as_ref().and_then(Devices::count);
     let wrong = match (config.ranks, devices) {
         (Some(ranks), _) if ranks != started => Some((ranks, started)),

@@ -1,7 +1,8 @@
-//! A rank's side: its place in a world, and what it can do from there.
+//! A rank's side of this crate: [`Member`], a process that has joined its world, and the calls that
+//! make one or spawn children from it.
 
 mod attach;
-mod seat;
+mod device_binding;
 
 use std::process::Command;
 
@@ -10,18 +11,20 @@ use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, dev
 
 use crate::config::Config;
 use crate::error::Error;
-use crate::offspring::{Children, Nursery};
-use crate::options::{join_deadline, own_options};
+use crate::options::{base_options, join_deadline};
+use crate::spawn::{Children, PendingChildren};
 pub use attach::{attach, attach_with};
-use seat::Seat;
+use device_binding::DeviceBinding;
 
-/// A process's place in its world.
+/// A process that has joined its world: the world's communicator, and what the launcher said of
+/// this rank.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Member {
-    /// First, so that the GPU's calls finish before the world says goodbye.
+    /// Fields drop in order. This one is first, so that pending GPU calls finish before
+    /// `communicator` shuts down.
     #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
-    seat: Seat,
+    device_binding: DeviceBinding,
     /// The communicator of the whole world.
     pub communicator: Communicator,
     /// What started this process, if anything did.
@@ -38,25 +41,25 @@ pub struct Member {
     pub local_rank: usize,
     /// The number of ranks on this node.
     pub local_size: usize,
-    /// The way to the ranks that spawned this process, if any did.
+    /// The intercommunicator to the ranks that spawned this process, if any did.
     pub parents: Option<InterCommunicator>,
-    /// What its own children are given.
+    /// The settings that this process passes to the children that it spawns.
     settings: Settings,
 }
 
 impl Member {
     /// A world of one, which starts no process, thread or socket, unless its backend is `nccl`.
     #[doc(hidden)]
-    pub fn alone(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
+    pub fn singleton(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
         let settings = config.settings(vars)?;
         let device = match config.devices {
             Some(_) => config.local_devices(vars)?[0],
             None => device_for(Some(0), vars)?,
         };
         let deadline = join_deadline(&settings);
-        let communicator = attach::alone(own_options(&settings, deadline))?;
+        let communicator = attach::singleton(base_options(&settings, deadline))?;
         Ok(Self {
-            seat: Seat::take(&communicator, device, &settings, deadline)?,
+            device_binding: DeviceBinding::new(&communicator, device, &settings, deadline)?,
             communicator,
             launcher: None,
             backend: settings.backend.unwrap_or_default(),
@@ -72,7 +75,7 @@ impl Member {
 
     /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
     #[doc(hidden)]
-    pub fn among(
+    pub fn from_hosts(
         hosts: Vec<Vec<Endpoint>>,
         rank: usize,
         config: &Config,
@@ -88,7 +91,7 @@ impl Member {
     /// Starts each command its number of times on `root`'s host, all as one new world. Collective
     /// over `parents`, a communicator of this process; only the root's `commands` are used.
     ///
-    /// Returns the way to the children and, on the root, their processes.
+    /// Returns the intercommunicator to the children and, on the root, their processes.
     ///
     /// # Errors
     /// The same on every parent, if a child cannot be started, or exits or stalls before it has
@@ -101,10 +104,11 @@ impl Member {
         commands: impl IntoIterator<Item = (Command, usize)>,
     ) -> dist_comm::Result<(InterCommunicator, Option<Children>)> {
         let deadline = join_deadline(&self.settings);
-        let mut nursery = Nursery::new(commands.into_iter().collect(), &self.settings, deadline);
-        let options = own_options(&self.settings, deadline);
-        let children = spawning::accept(parents, root, &mut nursery, options)?;
-        Ok((children, nursery.into_children()))
+        let mut pending =
+            PendingChildren::new(commands.into_iter().collect(), &self.settings, deadline);
+        let options = base_options(&self.settings, deadline);
+        let children = spawning::accept(parents, root, &mut pending, options)?;
+        Ok((children, pending.into_children()))
     }
 
     /// Fails if `config` asks for another number of ranks than the launcher started.

@@ -1,4 +1,5 @@
-//! Cuts the ranks' bytes into lines, labels them, and remembers the last few. Does no I/O.
+//! Cuts the ranks' output into lines, prefixes each with its rank, and remembers the last few. Does
+//! no I/O.
 
 use std::collections::VecDeque;
 
@@ -8,16 +9,16 @@ const TAIL_BYTES: usize = 4 << 10;
 const TAIL_LINES: usize = 10;
 const TAIL_WIDTH: usize = 400;
 
-/// A progress bar ends its line with a carriage return.
+/// A carriage return counts too, since a progress bar ends each update with one.
 fn ends_line(byte: &u8) -> bool {
     matches!(byte, b'\n' | b'\r')
 }
 
 /// Holds back one stream's unfinished line, so that another rank's cannot land inside it.
 #[derive(Default)]
-pub(crate) struct Pending(Vec<u8>);
+pub(crate) struct LineBuffer(Vec<u8>);
 
-impl Pending {
+impl LineBuffer {
     /// Adds `bytes`, and returns what may be shown now.
     pub fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
         self.0.extend_from_slice(bytes);
@@ -42,13 +43,13 @@ impl Pending {
 
 /// Merges the streams of several ranks into one, starting each line with its rank.
 #[derive(Default)]
-pub(crate) struct Labeller {
+pub(crate) struct LinePrefixer {
     /// Whose line is unfinished, and its last byte.
     open: Option<(usize, u8)>,
 }
 
-impl Labeller {
-    pub fn label(&mut self, rank: usize, bytes: &[u8]) -> Vec<u8> {
+impl LinePrefixer {
+    pub fn prefix(&mut self, rank: usize, bytes: &[u8]) -> Vec<u8> {
         let mut out = Vec::with_capacity(bytes.len() + 16);
         for piece in bytes.split_inclusive(ends_line) {
             let continues = match self.open {
@@ -69,7 +70,7 @@ impl Labeller {
     }
 }
 
-/// The end of one stream.
+/// The last few kilobytes of one stream, for the report to quote.
 #[derive(Default)]
 pub(crate) struct Tail(VecDeque<u8>);
 
@@ -79,7 +80,8 @@ impl Tail {
         self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
     }
 
-    /// The last lines that are not blank, each as it was last drawn.
+    /// The last lines that are not blank. Of a line that was redrawn with carriage returns, only
+    /// the last version is kept.
     pub fn lines(mut self) -> Vec<String> {
         let text = String::from_utf8_lossy(self.0.make_contiguous());
         let drawn =
@@ -97,26 +99,26 @@ mod tests {
 
     #[test]
     fn an_unfinished_line_is_held_back_up_to_a_limit() {
-        let mut pending = Pending::default();
+        let mut pending = LineBuffer::default();
         assert_eq!(pending.push(b"a"), b"");
         assert_eq!(pending.push(b"b\nc\nd"), b"ab\nc\n");
         assert_eq!(pending.push(&vec![b'x'; MAX_LINE]).len(), MAX_LINE + 1);
         assert!(pending.is_empty());
     }
 
-    fn check_labels(writes: &[(usize, &str)], expected: &str) {
-        let mut labeller = Labeller::default();
-        let out = writes.iter().flat_map(|(rank, text)| labeller.label(*rank, text.as_bytes()));
+    fn check_prefixes(writes: &[(usize, &str)], expected: &str) {
+        let mut prefixer = LinePrefixer::default();
+        let out = writes.iter().flat_map(|(rank, text)| prefixer.prefix(*rank, text.as_bytes()));
         assert_eq!(String::from_utf8(out.collect()).unwrap(), expected);
     }
 
     #[test]
-    fn every_line_gets_one_label() {
-        check_labels(&[(0, "a\n\nb\n")], "[0] a\n[0] \n[0] b\n");
-        check_labels(&[(0, "a"), (0, "b\n")], "[0] ab\n");
-        check_labels(&[(0, "a"), (1, "b\n"), (0, "c\n")], "[0] a\n[1] b\n[0] c\n");
-        check_labels(&[(0, "a\r"), (0, "\nb\r\n")], "[0] a\r\n[0] b\r\n");
-        check_labels(&[(0, "1%\r2%\r"), (1, "b\n")], "[0] 1%\r[0] 2%\r\n[1] b\n");
+    fn every_line_gets_one_prefix() {
+        check_prefixes(&[(0, "a\n\nb\n")], "[0] a\n[0] \n[0] b\n");
+        check_prefixes(&[(0, "a"), (0, "b\n")], "[0] ab\n");
+        check_prefixes(&[(0, "a"), (1, "b\n"), (0, "c\n")], "[0] a\n[1] b\n[0] c\n");
+        check_prefixes(&[(0, "a\r"), (0, "\nb\r\n")], "[0] a\r\n[0] b\r\n");
+        check_prefixes(&[(0, "1%\r2%\r"), (1, "b\n")], "[0] 1%\r[0] 2%\r\n[1] b\n");
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! Decides where the ranks' output goes, and carries it there.
 //!
-//! Standard error always passes through us, so that a report can quote it. Standard output
-//! does only when an option needs it; otherwise ranks write to ours directly.
+//! A rank's stderr always passes through the supervisor, so that a report can quote it. Its stdout
+//! does only when an option needs that; otherwise the rank writes directly to the supervisor's.
 
+mod forwarder;
 pub(crate) mod lines;
-mod relay;
 mod terminal;
 
 use std::io::{self, IsTerminal, PipeWriter, Write};
@@ -16,22 +16,22 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::error::Error;
-use relay::{Arrival, Source, Stream};
+use forwarder::{ForwarderInput, Source, Stream};
 pub(crate) use terminal::input_for_rank_zero;
 
 /// How long an unfinished line, such as a prompt, is held back.
-const PATIENCE: Duration = Duration::from_millis(250);
+const FLUSH_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Options {
+pub(crate) struct OutputOptions {
     pub prefix: bool,
     pub log_dir: Option<PathBuf>,
     /// Print with the standard macros, which a test runner captures.
     pub for_tests: bool,
 }
 
-impl Options {
-    pub fn relays_stdout(&self) -> bool {
+impl OutputOptions {
+    pub fn forwards_stdout(&self) -> bool {
         self.prefix || self.log_dir.is_some()
     }
 
@@ -51,48 +51,52 @@ impl Options {
     }
 }
 
-/// The output of one generation of ranks. A thread of its own copies it, so that a reader
-/// who has stopped reading cannot keep the supervisor from ending the job.
+/// The output of one generation of ranks. Writing it blocks if whoever reads the supervisor's
+/// output has stopped reading, so a thread of its own does that, and the supervisor stays free to
+/// end the job.
 pub(crate) struct Output {
-    options: Options,
-    arrivals: mpsc::Sender<Arrival>,
-    /// A byte announces an arrival. Closing it asks the thread to finish.
+    options: OutputOptions,
+    inputs: mpsc::Sender<ForwarderInput>,
+    /// Wakes the thread from `poll`. A byte says that `inputs` has a new item, and closing the pipe
+    /// asks the thread to finish.
     doorbell: Option<PipeWriter>,
     thread: Option<JoinHandle<Vec<Vec<String>>>>,
-    stand_in: Option<OwnedFd>,
+    /// The pseudo-terminal that is rank 0's stderr, if it has one.
+    pty: Option<OwnedFd>,
 }
 
 impl Output {
-    pub fn start(options: &Options) -> io::Result<Self> {
-        let (arrivals, inbox) = mpsc::channel();
-        let (bell, doorbell) = io::pipe()?;
-        let relay = relay::Relay::new(options);
+    pub fn start(options: &OutputOptions) -> io::Result<Self> {
+        let (inputs, receiver) = mpsc::channel();
+        let (doorbell_reader, doorbell) = io::pipe()?;
+        let forwarder = forwarder::Forwarder::new(options);
         let thread = std::thread::Builder::new().name("dist-output".into());
-        let thread = Some(thread.spawn(move || relay.run(&bell, &inbox))?);
+        let thread = Some(thread.spawn(move || forwarder.run(&doorbell_reader, &receiver))?);
         let (options, doorbell) = (options.clone(), Some(doorbell));
-        Ok(Self { options, arrivals, doorbell, thread, stand_in: None })
+        Ok(Self { options, inputs, doorbell, thread, pty: None })
     }
 
     /// Directs the output of `command`, which is to be started as `rank`.
     pub fn connect(&mut self, rank: usize, command: &mut Command) -> io::Result<()> {
-        if self.options.relays_stdout() {
+        if self.options.forwards_stdout() {
             let (reader, writer) = io::pipe()?;
             command.stdout(writer);
-            // C's stdio flushes a pipe in mid-line, and a file's reader is in no hurry.
-            let patience = io::stdout().is_terminal().then_some(PATIENCE);
-            self.add(rank, Stream::Stdout, reader.into(), patience)?;
+            // C's stdio flushes a pipe in mid-line, so showing an unfinished line can split it. Do
+            // that only for a terminal, where a user may be waiting for a prompt.
+            let flush_delay = io::stdout().is_terminal().then_some(FLUSH_DELAY);
+            self.add(rank, Stream::Stdout, reader.into(), flush_delay)?;
         }
         if rank == 0
-            && !self.options.relays_stdout()
-            && let Some((reader, writer)) = terminal::stand_in()
+            && !self.options.forwards_stdout()
+            && let Some((reader, writer)) = terminal::open_pty()
         {
             command.stderr(writer);
-            self.stand_in = Some(reader.try_clone()?);
+            self.pty = Some(reader.try_clone()?);
             return self.add(rank, Stream::Stderr, reader, Some(Duration::from_millis(10)));
         }
         let (reader, writer) = io::pipe()?;
         command.stderr(writer);
-        self.add(rank, Stream::Stderr, reader.into(), Some(PATIENCE))
+        self.add(rank, Stream::Stderr, reader.into(), Some(FLUSH_DELAY))
     }
 
     fn add(
@@ -100,26 +104,26 @@ impl Output {
         rank: usize,
         stream: Stream,
         reader: OwnedFd,
-        patience: Option<Duration>,
+        flush_delay: Option<Duration>,
     ) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&reader, true)?;
-        let source = Source::new(rank, stream, reader, patience, self.options.log_path(rank));
-        self.send(Arrival::Source(source))
+        let source = Source::new(rank, stream, reader, flush_delay, self.options.log_path(rank));
+        self.send(ForwarderInput::Source(source))
     }
 
-    /// As [`say`], but never waits for whoever reads our stderr.
-    pub fn say(&mut self, message: String) {
-        let _ = self.send(Arrival::Message(message));
+    /// As [`print_message`], but never waits for whoever reads our stderr.
+    pub fn print_message(&mut self, message: String) {
+        let _ = self.send(ForwarderInput::Message(message));
     }
 
-    fn send(&mut self, arrival: Arrival) -> io::Result<()> {
-        self.arrivals.send(arrival).map_err(|_| io::Error::other("the output thread has ended"))?;
+    fn send(&mut self, input: ForwarderInput) -> io::Result<()> {
+        self.inputs.send(input).map_err(|_| io::Error::other("the output thread has ended"))?;
         self.doorbell.iter_mut().try_for_each(|doorbell| doorbell.write_all(&[0]))
     }
 
     /// Passes on a change in the size of the user's terminal.
     pub fn resize(&self) {
-        self.stand_in.iter().for_each(terminal::copy_size);
+        self.pty.iter().for_each(terminal::copy_size);
     }
 
     /// Copies what is left, and returns each rank's last lines of stderr, in order of connection.
@@ -136,10 +140,10 @@ impl Drop for Output {
 }
 
 /// Prints a message of our own on stderr, in one write so that no rank's line splits it.
-pub(crate) fn say(message: impl std::fmt::Display) {
+pub(crate) fn print_message(message: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("distworld: {message}\n").as_bytes());
 }
 
 pub(crate) fn warn(warning: impl std::fmt::Display) {
-    say(format_args!("warning: {warning}"));
+    print_message(format_args!("warning: {warning}"));
 }

@@ -6,29 +6,30 @@ use std::process::Stdio;
 
 use rustix::termios;
 
-/// Our own input, unless it is a terminal that the shell has given to another job: ranks
-/// are outside job control, so rank 0 would take what the user types to that job.
+/// Rank 0's stdin: the supervisor's own, unless that is a terminal and the supervisor is in the
+/// background. Ranks are outside the shell's job control, so nothing would stop rank 0 from reading
+/// what the user types to the foreground job.
 pub(crate) fn input_for_rank_zero() -> Stdio {
     let foreground = termios::tcgetpgrp(io::stdin());
     let in_background = foreground.is_ok_and(|group| group != rustix::process::getpgrp());
     if in_background { Stdio::null() } else { Stdio::inherit() }
 }
 
-/// A pseudo-terminal to stand in for our stderr, if that is a terminal, as (reader, writer).
-/// Through a pipe, a rank would hide its progress bars and colours.
-pub(super) fn stand_in() -> Option<(OwnedFd, OwnedFd)> {
+/// Opens a pseudo-terminal for rank 0's stderr, as (reader, writer), if the supervisor's stderr is
+/// a terminal. A program whose stderr is a pipe would hide its progress bars and colours.
+pub(super) fn open_pty() -> Option<(OwnedFd, OwnedFd)> {
     let (reader, writer) = io::stderr().is_terminal().then(open_pair)?.ok()?;
     let mut settings = termios::tcgetattr(&writer).ok()?;
-    // The real terminal will translate line ends.
+    // The real terminal translates line ends, so this one must not do so too.
     settings.make_raw();
     termios::tcsetattr(&writer, termios::OptionalActions::Now, &settings).ok()?;
     copy_size(&reader);
     Some((reader, writer))
 }
 
-pub(super) fn copy_size(stand_in: impl AsFd) {
+pub(super) fn copy_size(pty: impl AsFd) {
     if let Ok(size) = termios::tcgetwinsize(io::stderr()) {
-        let _ = termios::tcsetwinsize(stand_in, size);
+        let _ = termios::tcsetwinsize(pty, size);
     }
 }
 

@@ -22,12 +22,12 @@ impl Bind {
     pub(crate) fn plan(self, ranks: usize) -> io::Result<Vec<Vec<usize>>> {
         match self {
             Self::None => Ok(vec![Vec::new(); ranks]),
-            Self::Core => Ok(deal(&super::sys::allowed_cores()?, ranks)),
+            Self::Core => Ok(assign_cpus(&super::sys::allowed_cores()?, ranks)),
         }
     }
 }
 
-fn deal(cores: &[Vec<usize>], ranks: usize) -> Vec<Vec<usize>> {
+fn assign_cpus(cores: &[Vec<usize>], ranks: usize) -> Vec<Vec<usize>> {
     if ranks <= cores.len() {
         return cores[..ranks].to_vec();
     }
@@ -65,9 +65,9 @@ mod tests {
     #[test]
     fn ranks_take_whole_cores_then_threads_then_share() {
         let cores = [vec![0, 4], vec![1, 5], vec![3]];
-        assert_eq!(deal(&cores, 2), [[0, 4], [1, 5]]);
-        assert_eq!(deal(&cores, 4), [[0], [1], [3], [4]]);
-        assert_eq!(deal(&cores, 7), [[0], [1], [3], [4], [5], [0], [1]]);
+        assert_eq!(assign_cpus(&cores, 2), [[0, 4], [1, 5]]);
+        assert_eq!(assign_cpus(&cores, 4), [[0], [1], [3], [4]]);
+        assert_eq!(assign_cpus(&cores, 7), [[0], [1], [3], [4], [5], [0], [1]]);
     }
 
     #[test]

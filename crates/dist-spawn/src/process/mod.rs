@@ -1,12 +1,13 @@
-//! A set of child processes that end together, along with everything that they started.
+//! A [`ProcessTree`]: a set of child processes that end together, along with everything that they
+//! started.
 //!
-//! Knows nothing of ranks or worlds. Each child leads a process group, and signals go to
-//! whole groups. Invariant: a group is forgotten once it is empty, since only then can
-//! its id be given to a stranger.
+//! Knows nothing of ranks or worlds. Each child leads a process group, and signals go to whole
+//! groups. Invariant: a group is forgotten once it is empty, because from then on the system may
+//! reuse its id for unrelated processes.
 
 mod bind;
-mod guardian;
 mod sys;
+mod watchdog;
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -17,11 +18,12 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 
 pub use bind::Bind;
-use guardian::Guardian;
 #[cfg(all(target_os = "linux", any(test, fuzzing)))]
 pub(crate) use sys::procfs::fuzz as fuzz_procfs;
+use watchdog::Watchdog;
 
-/// The most process groups that one family tracks: its children's, and those they made.
+/// The most process groups that one tree tracks: its children's, and those that their descendants
+/// made.
 const MAX_GROUPS: usize = 1 << 16;
 
 /// One child, running or not.
@@ -39,18 +41,18 @@ impl Child {
 }
 
 /// Children that die when this is dropped, or when this process dies in any way.
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     children: Vec<Child>,
     groups: Vec<Pid>,
-    guardian: Guardian,
+    watchdog: Watchdog,
     has_terminal: bool,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn new() -> io::Result<Self> {
         let has_terminal = std::fs::File::open("/dev/tty").is_ok();
         let groups = Vec::with_capacity(MAX_GROUPS);
-        Ok(Self { children: Vec::new(), groups, guardian: Guardian::start()?, has_terminal })
+        Ok(Self { children: Vec::new(), groups, watchdog: Watchdog::start()?, has_terminal })
     }
 
     /// Starts a child that runs on `cpus` (any, if empty) and inherits the descriptor `pass`.
@@ -60,11 +62,17 @@ impl Family {
         cpus: &[usize],
         pass: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        self.start(&mut command, 1, sys::Setup { pass: Some(pass), withhold: &[], cpus }, |_, _| {})
+        self.start(
+            &mut command,
+            1,
+            sys::ChildSetup { pass: Some(pass), withhold: &[], cpus },
+            |_, _| {},
+        )
     }
 
-    /// Starts `count` children that don't inherit the descriptors in `withhold`. Before each, `adjust`
-    /// is given its index in the family. The command cannot be started again afterwards.
+    /// Starts `count` children that don't inherit the descriptors in `withhold`. Before each,
+    /// `adjust` is given that child's index in the tree. The command cannot be started again
+    /// afterwards.
     pub fn spawn_copies(
         &mut self,
         command: &mut Command,
@@ -72,18 +80,22 @@ impl Family {
         withhold: &[RawFd],
         adjust: impl Fn(usize, &mut Command),
     ) -> io::Result<()> {
-        self.start(command, count, sys::Setup { pass: None, withhold, cpus: &[] }, adjust)
+        self.start(command, count, sys::ChildSetup { pass: None, withhold, cpus: &[] }, adjust)
     }
 
     fn start(
         &mut self,
         command: &mut Command,
         count: usize,
-        setup: sys::Setup<'_>,
+        setup: sys::ChildSetup<'_>,
         adjust: impl Fn(usize, &mut Command),
     ) -> io::Result<()> {
-        let mut prepared =
-            sys::Prepared::new(command, self.guardian.lifeline(), setup, self.has_terminal);
+        let mut prepared = sys::PreparedCommand::new(
+            command,
+            self.watchdog.death_pipe(),
+            setup,
+            self.has_terminal,
+        );
         for _ in 0..count {
             adjust(self.children.len(), prepared.command);
             let pid = Pid::from_child(&prepared.spawn()?);
@@ -93,9 +105,9 @@ impl Family {
         Ok(())
     }
 
-    /// Lets the children outlive this process. Dropping the family still ends them.
-    pub fn disown(&mut self) {
-        self.groups.drain(..).for_each(|group| self.guardian.forget(group));
+    /// Lets the children outlive this process. Dropping the tree still ends them.
+    pub fn detach(&mut self) {
+        self.groups.drain(..).for_each(|group| self.watchdog.remove_group(group));
     }
 
     /// The children, in the order in which they were started.
@@ -117,7 +129,8 @@ impl Family {
                         continue;
                     }
                     Ok(Some((_, change))) => change.as_raw(),
-                    // Other code in this process took the status. Unknown is not success.
+                    // Other code in this process has reaped the child, so its status is lost.
+                    // Report exit code 255, since an unknown status must not count as success.
                     Err(_) => 255 << 8,
                 };
                 child.status = Some(ExitStatus::from_raw(raw));
@@ -135,7 +148,7 @@ impl Family {
             let occupied = running.binary_search(&group.as_raw_nonzero().get()).is_ok()
                 || rustix::process::test_kill_process_group(group).is_ok();
             if !occupied {
-                self.guardian.forget(group);
+                self.watchdog.remove_group(group);
             }
             occupied
         });
@@ -145,22 +158,23 @@ impl Family {
         self.children.iter().filter(|child| child.status.is_none())
     }
 
-    /// Whether a group has outlived the child that led it. Nothing tells us when it empties.
-    pub fn has_leftovers(&self) -> bool {
+    /// Whether some group has no running child as its leader. No signal comes when such a group
+    /// empties, so the caller must poll.
+    pub fn has_leaderless_groups(&self) -> bool {
         self.groups.len() > self.running().count()
     }
 
     /// Whether every child has been reaped, and nothing that they started still runs.
-    pub fn is_gone(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.running().next().is_none() && (self.groups.is_empty() || !sys::any_alive(&self.groups))
     }
 
-    /// Adds the groups that descendants have made for themselves, as shells and `timeout` do.
-    /// They can only be found while their parents live.
-    pub fn adopt_descendants(&mut self) {
+    /// Starts tracking the process groups that descendants have made for themselves, as shells and
+    /// `timeout` do. Such a group can be found only while its parent process lives.
+    pub fn track_descendants(&mut self) {
         let known = self.groups.len();
         sys::add_descendants(&mut self.groups);
-        self.groups[known..].iter().for_each(|&group| self.guardian.watch(group));
+        self.groups[known..].iter().for_each(|&group| self.watchdog.add_group(group));
     }
 
     /// Signals the children themselves, and nothing that they started.
@@ -170,7 +184,7 @@ impl Family {
 
     /// Signals the children and all their descendants.
     pub fn signal_all(&mut self, signal: Signal) {
-        self.adopt_descendants();
+        self.track_descendants();
         self.groups.iter().for_each(|&group| _ = kill_process_group(group, signal));
     }
 
@@ -182,16 +196,18 @@ impl Family {
     /// Kills the children and all their descendants.
     pub fn kill_all(&mut self) {
         if self.groups.is_empty() {
-            // They were disowned. The id of a child that is not reaped is still its own.
+            // Detaching forgot the groups. A child's id cannot be reused until the child is reaped,
+            // so the groups of unreaped children are still safe to signal.
             self.groups.extend(self.children.iter().filter(|c| c.status.is_none()).map(|c| c.pid));
         }
         self.signal_all(Signal::KILL);
-        // A child may have moved to a group that is not its own.
+        // A child may have moved to a process group that is not tracked, so kill each by its id
+        // too.
         self.signal_children(Signal::KILL);
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessTree {
     fn drop(&mut self) {
         self.kill_all();
         self.running().for_each(|child| wait_for(child.pid));
@@ -210,15 +226,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn killing_disowned_children_kills_their_descendants_too() {
+    fn killing_detached_children_kills_their_descendants_too() {
         let (mut output, writer) = io::pipe().unwrap();
         let mut shell = Command::new("sh");
         shell.args(["-c", "(echo; sleep 10; echo survived) & wait"]).stdout(writer);
-        let mut family = Family::new().unwrap();
-        family.spawn(shell, &[], io::stderr().as_fd()).unwrap();
+        let mut tree = ProcessTree::new().unwrap();
+        tree.spawn(shell, &[], io::stderr().as_fd()).unwrap();
         output.read_exact(&mut [0]).unwrap();
-        family.disown();
-        family.kill_all();
+        tree.detach();
+        tree.kill_all();
         assert_eq!(io::read_to_string(output).unwrap(), "");
     }
 
@@ -226,19 +242,20 @@ mod tests {
     fn children_outlive_the_thread_that_started_them() {
         let (input, typed) = io::pipe().unwrap();
         let start = move || {
-            let mut family = Family::new().unwrap();
+            let mut tree = ProcessTree::new().unwrap();
             let mut cat = Command::new("cat");
             cat.stdin(input);
-            family.spawn(cat, &[], io::stderr().as_fd()).unwrap();
-            family
+            tree.spawn(cat, &[], io::stderr().as_fd()).unwrap();
+            tree
         };
-        let mut family = std::thread::spawn(start).join().unwrap();
-        // Time for a wrongful kill to arrive before `cat` can end by itself.
+        let mut tree = std::thread::spawn(start).join().unwrap();
+        // If the thread's end wrongly killed `cat`, give that signal time to arrive before `cat`
+        // can exit by itself.
         std::thread::sleep(std::time::Duration::from_millis(100));
         drop(typed);
-        while family.reap().is_empty() {
+        while tree.reap().is_empty() {
             std::thread::yield_now();
         }
-        assert!(family.children()[0].status.unwrap().success() && family.is_gone());
+        assert!(tree.children()[0].status.unwrap().success() && tree.has_ended());
     }
 }

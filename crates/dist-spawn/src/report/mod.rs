@@ -1,6 +1,6 @@
-//! How a job ended: each rank's fate, the root cause, and the text that tells of it.
+//! How a job ended: each rank's exit, the root cause, and the text that reports them.
 
-mod cause;
+mod root_cause;
 
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
@@ -8,39 +8,43 @@ use std::process::{ExitCode, ExitStatus};
 
 use serde::{Deserialize, Serialize};
 
-use cause::Cause;
+use root_cause::RootCause;
 
 /// How one rank ended.
 #[derive(Debug, Clone)]
-pub struct RankExit(Record);
+pub struct RankExit(RankRecord);
 
 /// What a supervisor knows of one of its ranks. Supervisors of several nodes exchange these.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct RankRecord {
     pub rank: usize,
-    /// `None` if its node's supervisor was lost. Its status is then made up.
+    /// `None` if its node's supervisor was lost. `wait_status` is then a placeholder.
     pub pid: Option<u32>,
     /// Set only in a job of several nodes.
     pub host: Option<String>,
     pub wait_status: i32,
-    /// Microseconds since the epoch, since it is compared between hosts.
+    /// When the exit was seen, in microseconds since the epoch. It is wall-clock time because it is
+    /// compared between hosts.
     pub ended_at: u64,
     pub ended_by_supervisor: bool,
+    /// It was stopped by a signal when the supervisor began to end the job.
     pub was_stopped: bool,
-    /// The job did without it, or a test killed it on purpose.
-    pub excused: bool,
+    /// Its failure does not fail the job: the minimum of ranks succeeded without it, or a test
+    /// killed it on purpose.
+    pub tolerated: bool,
     pub blame: Option<Blame>,
     pub stderr_tail: Vec<String>,
 }
 
-/// A rank's word that a peer made it fail.
+/// A rank's report that the peer `culprit` made it fail, and when the supervisor read that, in
+/// microseconds since the epoch.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Blame {
     pub culprit: usize,
     pub at: u64,
 }
 
-impl Record {
+impl RankRecord {
     fn status(&self) -> ExitStatus {
         ExitStatus::from_raw(self.wait_status)
     }
@@ -56,11 +60,15 @@ impl Record {
 
     /// Whether it ended badly before the supervisor asked it to end.
     pub fn failed(&self) -> bool {
-        !self.status().success() && !self.ended_by_supervisor && !self.excused
+        !self.status().success() && !self.ended_by_supervisor && !self.tolerated
     }
 
-    pub fn fate(&self) -> String {
-        if self.pid.is_none() { "was lost with its node".into() } else { fate(self.status()) }
+    pub fn describe_exit(&self) -> String {
+        if self.pid.is_none() {
+            "was lost with its node".into()
+        } else {
+            describe_exit(self.status())
+        }
     }
 
     /// As in "rank 2 (pid 4711)".
@@ -84,7 +92,7 @@ impl Record {
 }
 
 /// As in "exited with code 3" or "was killed by SIGSEGV".
-pub(crate) fn fate(status: ExitStatus) -> String {
+pub(crate) fn describe_exit(status: ExitStatus) -> String {
     let core = if status.core_dumped() { " (core dumped)" } else { "" };
     match (status.code(), status.signal()) {
         (Some(code), _) => format!("exited with code {code}"),
@@ -118,7 +126,8 @@ impl RankExit {
         self.0.ended_by_supervisor
     }
 
-    /// Its last lines on stderr. Of other nodes' ranks, only those that the report quotes.
+    /// Its last lines on stderr. For a rank of another node they are empty, unless the report
+    /// quotes that rank.
     pub fn stderr_tail(&self) -> &[String] {
         &self.0.stderr_tail
     }
@@ -129,26 +138,31 @@ impl RankExit {
 #[must_use = "a job that failed is still `Ok`; check the report"]
 pub struct Report {
     ranks: Vec<RankExit>,
-    cause: Option<Cause>,
+    cause: Option<RootCause>,
     interrupted_by: Option<i32>,
     restarts: usize,
 }
 
 impl Report {
     /// `records` are in rank order, and `interrupted_by` is a signal that a supervisor got.
-    pub(crate) fn new(records: Vec<Record>, interrupted_by: Option<i32>, restarts: usize) -> Self {
-        let cause = cause::find(&records);
+    pub(crate) fn new(
+        records: Vec<RankRecord>,
+        interrupted_by: Option<i32>,
+        restarts: usize,
+    ) -> Self {
+        let cause = root_cause::find(&records);
         Self { ranks: records.into_iter().map(RankExit).collect(), cause, interrupted_by, restarts }
     }
 
-    /// The signal is the cause. Ranks on other nodes fail before their supervisors hear of it, and
-    /// with a minimum of ranks the job had done without those that failed earlier.
-    pub(crate) fn blame_no_rank(&mut self) {
+    /// Blames no rank, for a job that a signal to a supervisor ended. Ranks may have failed all the
+    /// same: those on other nodes fail before their own supervisors hear of the signal, and with a
+    /// minimum of ranks the job had already gone on without those that failed earlier.
+    pub(crate) fn clear_root_cause(&mut self) {
         self.cause = None;
     }
 
     /// The ranks whose last lines `Display` shows.
-    pub(crate) fn quoted(&self) -> Vec<usize> {
+    pub(crate) fn quoted_ranks(&self) -> Vec<usize> {
         self.cause.iter().flat_map(|cause| [cause.culprit, cause.failed]).collect()
     }
 
@@ -163,7 +177,7 @@ impl Report {
 
     /// Whether every rank exited with code 0, or the [minimum](crate::Config::min_ranks) did.
     pub fn success(&self) -> bool {
-        self.ranks.iter().all(|exit| exit.status().success() || exit.0.excused)
+        self.ranks.iter().all(|exit| exit.status().success() || exit.0.tolerated)
     }
 
     /// Every rank of the last generation, on all nodes, in rank order.
@@ -173,6 +187,7 @@ impl Report {
 
     /// The rank at the root of the failure, rather than one that failed because of it. `None`
     /// if the job succeeded, or was ended by a signal to the supervisor.
+    #[doc(alias = "root_cause")]
     pub fn culprit(&self) -> Option<&RankExit> {
         self.cause.map(|cause| &self.ranks[cause.culprit])
     }
@@ -187,7 +202,8 @@ impl Report {
     pub fn exit_code(&self) -> u8 {
         match (self.cause, self.interrupted_by) {
             _ if self.success() => 0,
-            // Another node may have sent any numbers, and none may make a failed job exit with 0.
+            // The status may come from another node, which can send any number. A failed job must
+            // still not exit with 0.
             (Some(cause), _) => self.ranks[cause.failed].0.exit_code().max(1),
             (None, Some(signal)) => 128 | signal as u8,
             (None, None) => 1,
@@ -196,14 +212,15 @@ impl Report {
 
     /// Prints the root cause on stderr if the job failed, and returns the
     /// [`exit_code`](Self::exit_code) for `main`.
+    #[doc(alias = "print_and_exit_code")]
     pub fn conclude(&self) -> ExitCode {
         if !self.success() {
-            crate::output::say(self);
+            crate::output::print_message(self);
         }
         self.exit_code().into()
     }
 
-    fn write_cause(&self, f: &mut fmt::Formatter<'_>, cause: Cause) -> fmt::Result {
+    fn write_cause(&self, f: &mut fmt::Formatter<'_>, cause: RootCause) -> fmt::Result {
         let culprit = &self.ranks[cause.culprit].0;
         write!(f, "{} ", culprit.name())?;
         if culprit.was_stopped {
@@ -213,13 +230,13 @@ impl Report {
         } else if culprit.status().success() {
             write!(f, "exited with code 0 while its peers still needed it")?;
         } else {
-            write!(f, "{}", culprit.fate())?;
+            write!(f, "{}", culprit.describe_exit())?;
         }
         culprit.write_tail(f)?;
         if cause.failed != cause.culprit {
-            let witness = &self.ranks[cause.failed].0;
-            write!(f, "\n  because of it, rank {} {}", witness.rank, witness.fate())?;
-            witness.write_tail(f)?;
+            let reporter = &self.ranks[cause.failed].0;
+            write!(f, "\n  because of it, rank {} {}", reporter.rank, reporter.describe_exit())?;
+            reporter.write_tail(f)?;
         }
         let others = || self.ranks.iter().map(|exit| &exit.0).filter(|r| r.rank != culprit.rank);
         let failed = others().filter(|record| record.failed()).count();
@@ -258,7 +275,7 @@ mod tests {
 
     #[test]
     fn a_rank_that_was_lost_with_its_node_has_no_pid() {
-        let report = Report::new(vec![Record::lost(0)], None, 0);
+        let report = Report::new(vec![RankRecord::lost(0)], None, 0);
         assert_eq!(report.to_string(), "rank 0 was lost with its node");
         assert_eq!((report.ranks()[0].pid(), report.exit_code()), (None, 1));
     }

@@ -1,4 +1,5 @@
-//! Starts one generation of this node's ranks, sleeps until something happens, and ends them.
+//! Runs one generation of this node's ranks: starts them, waits for exits, signals and word from
+//! other nodes, and ends them. [`Phase`] lists the steps from running to SIGKILL.
 //!
 //! Invariant: when [`Generation::run`] returns, by any path, no rank or descendant is left.
 
@@ -11,49 +12,54 @@ use dist_env::var;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
+use super::job_store::JobStore;
+use super::node_monitor::NodeMonitor;
+use super::rank_counts::RankCounts;
 use super::signals::Signals;
-use super::tally::Tally;
-use super::venue::Venue;
-use super::watch::Watch;
 use super::{Job, environment};
-use crate::blame::Inbox;
+use crate::blame::BlameReceiver;
 use crate::error::Error;
 use crate::output::{Output, input_for_rank_zero};
-use crate::process::Family;
-use crate::report::{Blame, Record, signal_name};
+use crate::process::ProcessTree;
+use crate::report::{Blame, RankRecord, signal_name};
 use crate::wait;
 
 /// After a failure, how long the other ranks get to notice it and say so themselves.
-const SETTLE: Duration = Duration::from_millis(500);
-/// The same for a rank that its peers blame, whose own exit status is worth waiting for.
-const SETTLE_CULPRIT: Duration = Duration::from_secs(3);
-/// After the last rank, how long its children get to finish unasked, as a `tee` would.
-const SETTLE_LEFTOVERS: Duration = Duration::from_millis(200);
-/// One Ctrl-C can arrive twice, directly and through a wrapper.
-const SAME_INTERRUPT: Duration = Duration::from_millis(200);
+const REPORT_WINDOW: Duration = Duration::from_millis(500);
+/// Replaces [`REPORT_WINDOW`] while a rank that its peers blame is still running, since that rank's
+/// own exit status is the best account of the failure.
+const CULPRIT_REPORT_WINDOW: Duration = Duration::from_secs(3);
+/// After the last rank has exited, how long its descendants (a `tee`, say) get to finish before
+/// SIGTERM.
+const DESCENDANT_GRACE: Duration = Duration::from_millis(200);
+/// A second SIGINT kills the ranks at once. But one Ctrl-C can arrive twice, directly and through a
+/// wrapper, so a SIGINT within this time of the first is ignored.
+const INTERRUPT_DEBOUNCE: Duration = Duration::from_millis(200);
 /// How long to wait for killed processes, which may be stuck in the kernel.
-const GIVE_UP: Duration = Duration::from_secs(5);
-/// How often to look when no signal would tell us.
-const LOOK: Duration = Duration::from_millis(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often to check for exits when no SIGCHLD would announce them.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The signals that end a job.
 const INTERRUPTIONS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// What happened on one node.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Outcome {
-    pub records: Vec<Record>,
+pub(super) struct NodeOutcome {
+    pub records: Vec<RankRecord>,
     pub interrupted_by: Option<i32>,
-    /// Nothing else had begun to end the job.
+    /// The signal arrived before anything else had begun to end the job, and so is the cause.
     pub signal_came_first: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Running,
-    /// A rank has failed, at the given time.
-    Settling(Instant),
-    /// The ranks were asked to end.
-    Ending(Instant),
+    /// The job began to end at the given time. The ranks get a moment to report a failure and exit
+    /// by themselves.
+    AwaitingReports(Instant),
+    /// The ranks were signalled to end at the given time, and have the grace period to do so.
+    Terminating(Instant),
+    /// SIGKILL was sent at the given time.
     Killed(Instant),
     /// Something has outlived SIGKILL.
     Stuck,
@@ -61,84 +67,87 @@ enum Phase {
 
 pub(super) struct Generation<'a> {
     job: &'a Job<'a>,
-    family: Family,
-    venue: Venue,
-    inbox: Inbox,
-    /// None inside a test runner, whose signals are not ours to take, and once we are stuck.
+    tree: ProcessTree,
+    job_store: JobStore,
+    blame_receiver: BlameReceiver,
+    /// `None` inside a test runner, whose signals we must leave alone. Also `None` once a rank has
+    /// outlived SIGKILL, so that a signal can end the supervisor.
     signals: Option<Signals>,
     output: Output,
-    watch: Option<Watch>,
+    monitor: Option<NodeMonitor>,
     phase: Phase,
     last_rank_ended: Option<Instant>,
     sent_term: bool,
-    tally: Tally,
-    outcome: Outcome,
+    counts: RankCounts,
+    outcome: NodeOutcome,
 }
 
 impl<'a> Generation<'a> {
     pub fn run(
         job: &'a Job<'a>,
-        venue: Venue,
+        job_store: JobStore,
         restarts: usize,
         command: &mut dyn FnMut(usize) -> Command,
-    ) -> Result<Outcome, Error> {
-        let mut this = Self::new(job, venue).map_err(Error::io("prepare to supervise"))?;
+    ) -> Result<NodeOutcome, Error> {
+        let mut this = Self::new(job, job_store).map_err(Error::io("prepare to supervise"))?;
         for local_rank in 0..job.devices.len() {
             this.start(local_rank, restarts, command(job.nodes.first_rank + local_rank))?;
         }
-        this.watch =
-            job.nodes.watch(job.devices.len()).map_err(Error::io("watch the other nodes"))?;
+        this.monitor = job
+            .nodes
+            .start_monitor(job.devices.len())
+            .map_err(Error::io("watch the other nodes"))?;
         this.supervise();
 
-        let Self { family, venue, signals, mut output, watch, mut outcome, .. } = this;
-        drop(family);
-        // What follows can wait on others, so signals act on this process again. One that has just
-        // come must still prevent a restart.
+        let Self { tree, job_store, signals, mut output, monitor, mut outcome, .. } = this;
+        drop(tree);
+        // The rest can block on other nodes or on the reader of our output, so give signals their
+        // default actions back. A signal that arrived just before must still prevent a restart.
         let late = signals.map(Signals::stop).unwrap_or_default();
         let interruption = late.into_iter().find(|signal| INTERRUPTIONS.contains(signal));
         outcome.interrupted_by = outcome.interrupted_by.or(interruption.map(Signal::as_raw));
         for (record, tail) in outcome.records.iter_mut().zip(output.finish()) {
             record.stderr_tail = tail;
         }
-        watch.map_or(Ok(()), |watch| job.nodes.finish(watch))?;
-        // Only now, since other nodes' ranks may have needed our store.
-        drop(venue);
+        monitor.map_or(Ok(()), |monitor| job.nodes.finish(monitor))?;
+        // Other nodes' ranks may have used our store until they ended, so it closes only now.
+        drop(job_store);
         Ok(outcome)
     }
 
-    fn new(job: &'a Job<'a>, venue: Venue) -> std::io::Result<Self> {
+    fn new(job: &'a Job<'a>, job_store: JobStore) -> std::io::Result<Self> {
         Ok(Self {
             job,
-            family: Family::new()?,
-            venue,
-            inbox: Inbox::new()?,
+            tree: ProcessTree::new()?,
+            job_store,
+            blame_receiver: BlameReceiver::new()?,
             signals: (!job.config.output.for_tests).then(Signals::listen).transpose()?,
             output: Output::start(&job.config.output)?,
-            watch: None,
+            monitor: None,
             phase: Phase::Running,
             last_rank_ended: None,
             sent_term: false,
-            tally: Tally::default(),
-            outcome: Outcome::default(),
+            counts: RankCounts::default(),
+            outcome: NodeOutcome::default(),
         })
     }
 
     fn start(&mut self, local: usize, restarts: usize, mut command: Command) -> Result<(), Error> {
         let rank = self.job.nodes.first_rank + local;
         let program = command.get_program().into();
-        environment::set(&mut command, self.job, &self.venue, local, restarts);
+        environment::set(&mut command, self.job, &self.job_store, local, restarts);
         let reads = rank == 0 && !self.job.config.output.for_tests;
         command.stdin(if reads { input_for_rank_zero() } else { Stdio::null() });
         let spawn = || {
-            command.env(var::SUPERVISOR_FD, self.inbox.address()?);
+            command.env(var::SUPERVISOR_FD, self.blame_receiver.address()?);
             self.output.connect(rank, &mut command)?;
-            self.family.spawn(command, &self.job.cpus[local], self.inbox.writer())
+            self.tree.spawn(command, &self.job.cpus[local], self.blame_receiver.writer())
         };
         spawn().map_err(|cause| Error::Spawn { rank, program, cause })?;
-        let pid = self.family.children()[local].pid();
+        let pid = self.tree.children()[local].pid();
         let (device, cpus) = (self.job.devices[local], &self.job.cpus[local]);
         tracing::debug!(rank, pid, device, ?cpus, "started a rank");
-        self.outcome.records.push(Record { rank, pid: Some(pid), ..Record::default() });
+        self.outcome.records.push(RankRecord { rank, pid: Some(pid), ..RankRecord::default() });
         Ok(())
     }
 
@@ -146,11 +155,12 @@ impl<'a> Generation<'a> {
         loop {
             let signals = self.signals.as_mut().map(Signals::pending).unwrap_or_default();
             self.collect_exits();
-            // After the exits, so that we hold every note of the ranks that have exited.
+            // A rank writes its blame before it exits. Reading the blame after the exits therefore
+            // gets every message of the ranks that were just reaped.
             self.collect_blame();
-            signals.into_iter().for_each(|signal| self.forward(signal));
+            signals.into_iter().for_each(|signal| self.handle_signal(signal));
             if self.last_rank_ended.is_some()
-                && (self.phase == Phase::Stuck || self.family.is_gone())
+                && (self.phase == Phase::Stuck || self.tree.has_ended())
             {
                 return;
             }
@@ -160,88 +170,101 @@ impl<'a> Generation<'a> {
     }
 
     fn collect_exits(&mut self) {
-        let exited = self.family.reap();
+        let exited = self.tree.reap();
         let ended_at = micros_now();
         for local in exited {
-            let status = self.family.children()[local].status.unwrap_or_default();
+            let status = self.tree.children()[local].status.unwrap_or_default();
             let killed = status.signal() == Some(libc::SIGKILL);
             let record = &mut self.outcome.records[local];
             (record.wait_status, record.ended_at) = (status.into_raw(), ended_at);
-            record.excused = killed && self.job.config.victims.contains(&record.rank);
+            record.tolerated = killed && self.job.config.victims.contains(&record.rank);
             record.ended_by_supervisor = match self.phase {
-                Phase::Running | Phase::Settling(_) => false,
-                // We have sent no SIGKILL yet, so that is somebody else's doing.
-                Phase::Ending(_) => !killed,
+                Phase::Running | Phase::AwaitingReports(_) => false,
+                // The supervisor has sent no SIGKILL yet, so a rank that died of one was killed by
+                // something else.
+                Phase::Terminating(_) => !killed,
                 Phase::Killed(_) | Phase::Stuck => true,
             };
-            let Record { rank, pid, ended_by_supervisor, .. } = *record;
-            tracing::info!(rank, pid, fate = record.fate(), ended_by_supervisor, "a rank ended");
+            let RankRecord { rank, pid, ended_by_supervisor, .. } = *record;
+            tracing::info!(
+                rank,
+                pid,
+                fate = record.describe_exit(),
+                ended_by_supervisor,
+                "a rank ended"
+            );
             if !ended_by_supervisor {
-                self.venue.declare_exited(rank, &format!("it {}", record.fate()));
+                self.job_store.declare_exited(rank, &format!("it {}", record.describe_exit()));
             }
             match self.job.config.min_ranks {
                 _ if !record.failed() => {}
                 None => self.begin_ending(),
-                Some(least) if self.phase == Phase::Running => self.output.say(format!(
+                Some(least) if self.phase == Phase::Running => self.output.print_message(format!(
                     "{} {}; the job goes on while {least} rank(s) do",
                     record.name(),
-                    record.fate()
+                    record.describe_exit()
                 )),
                 Some(_) => {}
             }
         }
         if let Some(least) = self.job.config.min_ranks {
-            let tally = Tally::of(self.family.children(), &self.outcome.records);
-            let before = std::mem::replace(&mut self.tally, tally);
-            match &self.watch {
-                Some(watch) => watch.tell_of(tally),
-                None if tally.calls_for_ending(before, least) => self.begin_ending(),
+            let counts = RankCounts::of(self.tree.children(), &self.outcome.records);
+            let before = std::mem::replace(&mut self.counts, counts);
+            match &self.monitor {
+                Some(monitor) => monitor.report_counts(counts),
+                None if counts.should_end_job(before, least) => self.begin_ending(),
                 None => {}
             }
         }
-        if self.family.running().next().is_none() {
+        if self.tree.running().next().is_none() {
             self.last_rank_ended.get_or_insert_with(Instant::now);
         }
     }
 
     fn collect_blame(&mut self) {
         let now = micros_now();
-        for (order, note) in self.inbox.take().into_iter().enumerate() {
-            tracing::debug!(witness = note.witness, culprit = note.culprit, "a rank blames a peer");
-            let local = note.witness.checked_sub(self.job.nodes.first_rank);
+        for (order, message) in self.blame_receiver.take().into_iter().enumerate() {
+            tracing::debug!(
+                witness = message.reporter,
+                culprit = message.culprit,
+                "a rank blames a peer"
+            );
+            let local = message.reporter.checked_sub(self.job.nodes.first_rank);
             let Some(record) = local.and_then(|l| self.outcome.records.get_mut(l)) else {
                 continue;
             };
-            if note.culprit != note.witness {
-                // Only the first: later errors follow from it.
+            if message.culprit != message.reporter {
+                // Keep only a rank's first blame, since its later errors follow from that failure.
                 let at = now + order as u64;
-                record.blame.get_or_insert(Blame { culprit: note.culprit, at });
+                record.blame.get_or_insert(Blame { culprit: message.culprit, at });
             }
         }
     }
 
     fn begin_ending(&mut self) {
         if self.phase == Phase::Running {
-            self.phase = Phase::Settling(Instant::now());
-            // While their parents, which may exit any moment now, still lead us to them.
-            self.family.adopt_descendants();
-            self.watch.iter().for_each(Watch::tell_of_ending);
+            self.phase = Phase::AwaitingReports(Instant::now());
+            // Descendants can be found only through their living parents, and the ranks may exit at
+            // any moment now.
+            self.tree.track_descendants();
+            self.monitor.iter().for_each(NodeMonitor::report_ending);
         }
     }
 
-    fn forward(&mut self, signal: Signal) {
+    fn handle_signal(&mut self, signal: Signal) {
         match signal {
-            // Not to their children, which would die of it.
-            Signal::USR1 | Signal::USR2 => self.family.signal_children(signal),
+            // Only the ranks get these. Their descendants most likely have no handler, and would
+            // die of them.
+            Signal::USR1 | Signal::USR2 => self.tree.signal_children(signal),
             Signal::WINCH => {
                 self.output.resize();
-                self.family.signal_children(signal);
+                self.tree.signal_children(signal);
             }
             Signal::TSTP => {
-                self.family.signal_all(Signal::STOP);
+                self.tree.signal_all(Signal::STOP);
                 // Returns when the shell resumes us.
                 let _ = signal_hook::low_level::raise(libc::SIGSTOP);
-                self.family.resume_all();
+                self.tree.resume_all();
             }
             _ if INTERRUPTIONS.contains(&signal) => {
                 self.outcome.signal_came_first |= self.phase == Phase::Running;
@@ -249,12 +272,12 @@ impl<'a> Generation<'a> {
                 self.outcome.interrupted_by.get_or_insert(signal.as_raw());
                 self.begin_ending();
                 match self.phase {
-                    Phase::Ending(since) if repeated && signal == Signal::INT => {
-                        if since.elapsed() > SAME_INTERRUPT {
+                    Phase::Terminating(since) if repeated && signal == Signal::INT => {
+                        if since.elapsed() > INTERRUPT_DEBOUNCE {
                             self.kill();
                         }
                     }
-                    _ => self.ask_to_end(signal),
+                    _ => self.terminate(signal),
                 }
             }
             // SIGCHLD has done its job by waking us.
@@ -262,72 +285,76 @@ impl<'a> Generation<'a> {
         }
     }
 
-    /// Takes the next step towards the end if it is due, and returns when one will be.
+    /// Takes the next step (SIGTERM, SIGKILL, reporting stuck ranks) if it is due, and returns when
+    /// the earliest step is due.
     fn escalate(&mut self) -> Option<Instant> {
-        let leftovers = self.last_rank_ended.map(|at| at + SETTLE_LEFTOVERS);
+        let descendants_due = self.last_rank_ended.map(|at| at + DESCENDANT_GRACE);
         let term_at = match self.phase {
-            Phase::Settling(at) if leftovers.is_none() => {
-                Some(at + if self.awaits_culprit() { SETTLE_CULPRIT } else { SETTLE })
+            Phase::AwaitingReports(at) if descendants_due.is_none() => {
+                Some(at + if self.awaits_culprit() { CULPRIT_REPORT_WINDOW } else { REPORT_WINDOW })
             }
-            _ => leftovers.filter(|_| !self.sent_term),
+            _ => descendants_due.filter(|_| !self.sent_term),
         };
         let kill_at = match self.phase {
-            Phase::Ending(at) => Some(at + self.job.config.grace_period()),
+            Phase::Terminating(at) => Some(at + self.job.config.grace_period()),
             _ => None,
         };
-        let give_up_at = match self.phase {
-            Phase::Killed(at) => Some(at + GIVE_UP),
+        let stuck_at = match self.phase {
+            Phase::Killed(at) => Some(at + KILL_TIMEOUT),
             _ => None,
         };
         let now = Instant::now();
-        if give_up_at.is_some_and(|at| at <= now) {
-            self.give_up();
+        if stuck_at.is_some_and(|at| at <= now) {
+            self.report_stuck();
         } else if kill_at.is_some_and(|at| at <= now) {
             self.kill();
         } else if term_at.is_some_and(|at| at <= now) {
-            self.ask_to_end(Signal::TERM);
+            self.terminate(Signal::TERM);
         }
-        term_at.into_iter().chain(kill_at).chain(give_up_at).min()
+        term_at.into_iter().chain(kill_at).chain(stuck_at).min()
     }
 
+    /// Whether a rank of this node that a peer has blamed is still running.
     fn awaits_culprit(&self) -> bool {
         let mut blamed = self.outcome.records.iter().filter_map(|record| record.blame.as_ref());
         blamed.any(|blame| {
             let local = blame.culprit.checked_sub(self.job.nodes.first_rank);
-            let child = local.and_then(|local| self.family.children().get(local));
+            let child = local.and_then(|local| self.tree.children().get(local));
             child.is_some_and(|child| child.status.is_none() && !child.stopped)
         })
     }
 
-    fn ask_to_end(&mut self, signal: Signal) {
-        if let Phase::Running | Phase::Settling(_) = self.phase {
-            self.phase = Phase::Ending(Instant::now());
-            for (record, child) in self.outcome.records.iter_mut().zip(self.family.children()) {
+    fn terminate(&mut self, signal: Signal) {
+        if let Phase::Running | Phase::AwaitingReports(_) = self.phase {
+            self.phase = Phase::Terminating(Instant::now());
+            for (record, child) in self.outcome.records.iter_mut().zip(self.tree.children()) {
                 record.was_stopped = child.stopped && child.status.is_none();
             }
         }
         tracing::info!(signal = signal_name(signal.as_raw()), "ending the ranks");
         self.sent_term |= signal == Signal::TERM;
-        self.family.signal_all(signal);
+        self.tree.signal_all(signal);
         // A stopped process cannot act on the signal.
-        self.family.resume_all();
+        self.tree.resume_all();
     }
 
     fn kill(&mut self) {
         tracing::info!(signal = "SIGKILL", "ending the ranks");
         (self.phase, self.sent_term) = (Phase::Killed(Instant::now()), true);
-        self.family.kill_all();
+        self.tree.kill_all();
     }
 
-    /// Descendants are left behind, but a rank is waited for, in a way that the user can end.
-    fn give_up(&mut self) {
+    /// Gives up on processes that have outlived SIGKILL. Descendants are left behind. A rank is
+    /// still waited for, but with signals back at their default actions, so that the user can end
+    /// the supervisor.
+    fn report_stuck(&mut self) {
         self.phase = Phase::Stuck;
-        for (record, child) in self.outcome.records.iter().zip(self.family.children()) {
+        for (record, child) in self.outcome.records.iter().zip(self.tree.children()) {
             if child.status.is_none() {
                 self.signals = None;
-                self.output.say(format!(
-                    "{} has not died {GIVE_UP:?} after SIGKILL; it is stuck in the kernel or held by \
-                     a debugger. Waiting for it; a signal now ends the supervisor",
+                self.output.print_message(format!(
+                    "{} has not died {KILL_TIMEOUT:?} after SIGKILL; it is stuck in the kernel or \
+                     held by a debugger. Waiting for it; a signal now ends the supervisor",
                     record.name()
                 ));
             }
@@ -335,17 +362,19 @@ impl<'a> Generation<'a> {
     }
 
     fn sleep(&mut self, due: Option<Instant>) {
-        let look = if self.signals.is_none() || self.last_rank_ended.is_some() {
-            Some(LOOK)
+        let poll_interval = if self.signals.is_none() || self.last_rank_ended.is_some() {
+            Some(POLL_INTERVAL)
         } else {
-            self.family.has_leftovers().then_some(Duration::from_secs(1))
+            self.tree.has_leaderless_groups().then_some(Duration::from_secs(1))
         };
-        let deadline = due.into_iter().chain(look.map(|look| Instant::now() + look)).min();
-        let watch = self.watch.as_ref().filter(|_| self.phase == Phase::Running);
-        let alarm = watch.map(|watch| watch.alarm.as_fd());
-        let others = [Some(self.inbox.as_fd()), self.signals.as_ref().map(AsFd::as_fd)];
-        let ready = wait::readable(alarm.into_iter().chain(others.into_iter().flatten()), deadline);
-        if alarm.is_some() && ready[0] {
+        let deadline =
+            due.into_iter().chain(poll_interval.map(|after| Instant::now() + after)).min();
+        let monitor = self.monitor.as_ref().filter(|_| self.phase == Phase::Running);
+        let end_pipe = monitor.map(|monitor| monitor.end_pipe.as_fd());
+        let others = [Some(self.blame_receiver.as_fd()), self.signals.as_ref().map(AsFd::as_fd)];
+        let ready =
+            wait::readable(end_pipe.into_iter().chain(others.into_iter().flatten()), deadline);
+        if end_pipe.is_some() && ready[0] {
             self.begin_ending();
         }
     }

@@ -1,15 +1,16 @@
-//! Runs a job from start to end: one generation of ranks, and another after each restart.
+//! Runs a job from start to end. A *generation* is one start of all the ranks: a job has one, and
+//! another after each restart.
 //!
-//! Every generation gets a new store and a new secret, so nothing of an earlier one can
-//! be read, and none of its stragglers can join.
+//! Every generation gets a new store and a new secret, so no value of an earlier generation can be
+//! read, and no process left over from one can join.
 
 mod environment;
 mod generation;
+mod job_store;
+mod node_monitor;
 mod nodes;
+mod rank_counts;
 mod signals;
-mod tally;
-mod venue;
-mod watch;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -20,12 +21,12 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::config::Config;
 use crate::error::Error;
-use crate::output::say;
+use crate::output::print_message;
 use crate::process::Bind;
 use crate::report::Report;
 use generation::Generation;
+use job_store::JobStore;
 use nodes::Nodes;
-use venue::Venue;
 
 /// What stays the same through all generations.
 struct Job<'a> {
@@ -61,29 +62,29 @@ pub fn supervise(
     let mut settings = config.settings(vars)?;
     let devices = config.local_devices(vars)?;
     let cpus = config.bind.plan(devices.len()).map_err(Error::io("bind ranks to cores"))?;
-    let nodes = Nodes::meet(config, vars, &mut settings, devices.len())?;
+    let nodes = Nodes::join(config, vars, &mut settings, devices.len())?;
     reserve_descriptors(config, devices.len(), nodes.world)?;
     config.output.create_logs(nodes.first_rank..nodes.first_rank + devices.len())?;
     let job = Job { config, settings, nodes, devices, cpus };
     let mut restarts = 0;
     loop {
-        let venue = Venue::open(&job)?;
+        let job_store = JobStore::open(&job)?;
         tracing::info!(
             job_id = job.nodes.job_id,
             world = job.nodes.world,
             nodes = job.nodes.count,
             node = job.nodes.index,
             restarts,
-            rendezvous = %venue.rendezvous,
+            rendezvous = %job_store.rendezvous,
             "starting the ranks"
         );
-        let outcome = Generation::run(&job, venue, restarts, &mut command)?;
+        let outcome = Generation::run(&job, job_store, restarts, &mut command)?;
         let report = job.nodes.report(outcome, restarts)?;
-        if !report.is_retriable() || job.nodes.has_lost_some() || restarts >= config.max_restarts {
+        if !report.is_retriable() || job.nodes.has_lost_nodes() || restarts >= config.max_restarts {
             return Ok(report);
         }
         restarts += 1;
-        say(format_args!("{report}\n  restart {restarts} of {}", config.max_restarts));
+        print_message(format_args!("{report}\n  restart {restarts} of {}", config.max_restarts));
     }
 }
 
@@ -92,14 +93,15 @@ pub fn supervise(
 /// Returns `None`, having started nothing, if the config describes a plain world of one.
 #[doc(hidden)]
 pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Error> {
-    // Each copy would take its supervisor for an outer launcher, and start more copies.
+    // A rank must not start copies of itself: each copy would be a rank too, take the same path,
+    // and start more copies.
     if Contract::detect_with(vars, &config.settings(vars)?)?.is_some() {
         return Err(Error::config("this process is already a rank; call `attach` first"));
     }
     let is_plain = config.max_restarts == 0
         && config.bind == Bind::None
         && config.nodes.is_none_or(|(count, _)| count == 1)
-        && !config.output.relays_stdout()
+        && !config.output.forwards_stdout()
         && config.env.is_empty();
     if is_plain && config.local_devices(vars)?.len() == 1 {
         return Ok(None);
@@ -117,7 +119,7 @@ pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Er
 /// Raises the limit on open files if the job needs more, or says at once that it cannot.
 fn reserve_descriptors(config: &Config, local_ranks: usize, world: usize) -> Result<(), Error> {
     const SPARE: usize = 64;
-    let pipes = local_ranks * (1 + usize::from(config.output.relays_stdout()));
+    let pipes = local_ranks * (1 + usize::from(config.output.forwards_stdout()));
     // Node 0's store holds a connection from every rank.
     let needed = (pipes + world + SPARE) as u64;
     let limit = rustix::process::getrlimit(Resource::Nofile);

@@ -1,8 +1,8 @@
 //! Joins the supervisors of several nodes, so that their ranks form one world and end together.
 //!
-//! The supervisors are a small world of their own, with a rank per node. That gives them every
-//! launcher's way to meet, an authenticated link, and word of a node that dies or goes silent.
-//! With one node nothing here opens a socket.
+//! The supervisors form a small world of their own, with one rank per node. That gives them every
+//! launcher's bootstrap method, authenticated connections, and detection of a node that dies or
+//! goes silent. With one node nothing here opens a socket.
 
 use std::cell::RefCell;
 use std::io;
@@ -13,16 +13,16 @@ use dist_env::{Backend, Contract, Launcher, MAX_WORLD, Rendezvous, Settings, Var
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::generation::Outcome;
-use super::watch::Watch;
+use super::generation::NodeOutcome;
+use super::node_monitor::NodeMonitor;
 use crate::config::Config;
 use crate::error::Error;
 use crate::inherit::job_name;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
-use crate::report::{Record, Report};
+use crate::report::{RankRecord, Report};
 
-/// The most that all supervisors together may tell each other at once.
+/// The most bytes in one gather, over all supervisors.
 const MAX_GATHERED: usize = 1 << 30;
 
 pub(super) struct Nodes {
@@ -34,12 +34,13 @@ pub(super) struct Nodes {
     /// Where other hosts might reach this one, best first. Empty if all nodes are on this host.
     pub own_hosts: Vec<String>,
     min_ranks: Option<usize>,
-    /// With a minimum of ranks, those that are left.
+    /// The supervisors' communicator. With a minimum of ranks, it shrinks when a node is lost.
     supervisors: RefCell<Communicator>,
 }
 
+/// What each supervisor tells the others at the start.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
+struct NodeInfo {
     ranks: usize,
     max_restarts: usize,
     min_ranks: Option<usize>,
@@ -48,9 +49,9 @@ struct Introduction {
 }
 
 impl Nodes {
-    /// Meets the other supervisors, if there are any. Takes out of `settings` a rendezvous
-    /// that is theirs and not the ranks'.
-    pub fn meet(
+    /// Joins the other supervisors, if there are any. A rendezvous in `settings` is then the one
+    /// that the supervisors met at, so it is removed: the ranks get a store of their own.
+    pub fn join(
         config: &Config,
         vars: &Vars,
         settings: &mut Settings,
@@ -58,7 +59,7 @@ impl Nodes {
     ) -> Result<Self, Error> {
         let contract = find_contract(config, vars, settings)?;
         let (supervisors, own_hosts) = match &contract {
-            Some(contract) => join(contract, settings)?,
+            Some(contract) => join_supervisors(contract, settings)?,
             None => (Communicator::alone(), Vec::new()),
         };
         let named = settings.job_id.as_ref().or(contract.as_ref().and_then(|c| c.job_id.as_ref()));
@@ -78,14 +79,14 @@ impl Nodes {
             min_ranks,
             supervisors,
         };
-        let all = nodes.gather(&Introduction {
+        let all = nodes.gather(&NodeInfo {
             ranks,
             max_restarts: config.max_restarts,
             min_ranks,
             job_id: nodes.job_id.clone(),
             seed: settings.seed,
         })?;
-        let shared = |node: &Introduction| (node.max_restarts, node.min_ranks, node.seed);
+        let shared = |node: &NodeInfo| (node.max_restarts, node.min_ranks, node.seed);
         if let Some(node) = all.iter().position(|node| shared(node) != shared(&all[0])) {
             let what = match &all[node] {
                 odd if odd.seed != all[0].seed => "seed",
@@ -96,7 +97,7 @@ impl Nodes {
                 "node {node} was given a different {what} than node 0; give all nodes the same"
             )));
         }
-        let total = |nodes: &[Introduction]| {
+        let total = |nodes: &[NodeInfo]| {
             nodes.iter().fold(0, |sum: usize, node| sum.saturating_add(node.ranks))
         };
         (nodes.first_rank, nodes.world) = (total(&all[..index]), total(&all));
@@ -128,7 +129,7 @@ impl Nodes {
     }
 
     /// The `value` that node `from` passed.
-    pub fn share<T: Serialize + DeserializeOwned>(
+    pub fn broadcast<T: Serialize + DeserializeOwned>(
         &self,
         from: usize,
         value: T,
@@ -142,7 +143,7 @@ impl Nodes {
     }
 
     /// Puts the nodes' outcomes together. Every node gets the same root cause.
-    pub fn report(&self, mut outcome: Outcome, restarts: usize) -> Result<Report, Error> {
+    pub fn report(&self, mut outcome: NodeOutcome, restarts: usize) -> Result<Report, Error> {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let mut tails = Vec::new();
         for record in &mut outcome.records {
@@ -152,19 +153,19 @@ impl Nodes {
         let all = self.gather(&outcome)?;
         let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
         let signal_came_first = all.iter().any(|node| node.signal_came_first);
-        let mut records: Vec<_> = (0..self.world).map(Record::lost).collect();
+        let mut records: Vec<_> = (0..self.world).map(RankRecord::lost).collect();
         for record in all.into_iter().flat_map(|node| node.records) {
             records.get_mut(record.rank).into_iter().for_each(|place| *place = record.clone());
         }
         let succeeded = records.iter().filter(|record| record.succeeded()).count();
         if self.min_ranks.is_some_and(|least| succeeded >= least) && interrupted_by.is_none() {
-            records.iter_mut().for_each(|record| record.excused = true);
+            records.iter_mut().for_each(|record| record.tolerated = true);
         }
         let mut report = Report::new(records, interrupted_by, restarts);
         if signal_came_first {
-            report.blame_no_rank();
+            report.clear_root_cause();
         }
-        for rank in report.quoted() {
+        for rank in report.quoted_ranks() {
             let mine = rank.checked_sub(self.first_rank).and_then(|local| tails.get(local));
             let tail = self.gather(&mine.cloned())?.into_iter().flatten().next();
             report.set_tail(rank, tail.unwrap_or_default());
@@ -176,24 +177,25 @@ impl Nodes {
     }
 
     /// Starts comparing states with the other nodes, if there are any. This node has `ranks`.
-    pub fn watch(&self, ranks: usize) -> io::Result<Option<Watch>> {
-        let start = || Watch::start(self.supervisors.borrow().clone(), ranks, self.min_ranks);
+    pub fn start_monitor(&self, ranks: usize) -> io::Result<Option<NodeMonitor>> {
+        let start = || NodeMonitor::start(self.supervisors.borrow().clone(), ranks, self.min_ranks);
         (self.count > 1).then(start).transpose()
     }
 
     /// Says that this node's ranks have ended, and waits until all nodes' have.
-    pub fn finish(&self, watch: Watch) -> Result<(), Error> {
-        self.supervisors.replace(watch.finish().map_err(Error::nodes)?);
+    pub fn finish(&self, monitor: NodeMonitor) -> Result<(), Error> {
+        self.supervisors.replace(monitor.finish().map_err(Error::nodes)?);
         Ok(())
     }
 
     /// Whether the job went on without some node.
-    pub fn has_lost_some(&self) -> bool {
+    pub fn has_lost_nodes(&self) -> bool {
         self.supervisors.borrow().size() < self.count
     }
 }
 
-/// This supervisor's place among several, from the config or else from an outer launcher.
+/// This supervisor's contract as one of several, from the config or else from an outer launcher.
+/// `None` if it is the only one.
 fn find_contract(
     config: &Config,
     vars: &Vars,
@@ -208,7 +210,8 @@ fn find_contract(
         return Ok(Some(contract));
     }
     if vars.get(var::SUPERVISOR_FD).is_some() {
-        // We are a rank of another of our supervisors, whose store and secret are for its own job.
+        // This process is a rank of an outer distworld supervisor. The store and key in the
+        // variables belong to that outer job, so our own ranks must not use them.
         let mut vars = vars.clone();
         *settings = config.settings(vars.remove(var::RENDEZVOUS).remove(var::KEY))?;
     }
@@ -228,14 +231,19 @@ fn find_contract(
     Ok(Contract::detect_with(&vars, settings)?)
 }
 
-fn join(contract: &Contract, settings: &Settings) -> Result<(Communicator, Vec<String>), Error> {
+/// Forms the supervisors' communicator. Also returns the value of [`Nodes::own_hosts`].
+fn join_supervisors(
+    contract: &Contract,
+    settings: &Settings,
+) -> Result<(Communicator, Vec<String>), Error> {
     let deadline = join_deadline(settings);
     let mut exchange =
         dist_rdzv::join(contract, settings.key.as_ref(), deadline, warn).map_err(Error::nodes)?;
-    // A node may wait in one call for as long as another's ranks take to end.
-    let mut patient = settings.clone();
-    patient.op_timeout = None;
-    let options = options(contract, &patient, deadline).backend(Backend::Tcp);
+    // A supervisor may wait in one call for as long as another node's ranks take to end, so the
+    // user's timeout for operations must not apply.
+    let mut without_op_timeout = settings.clone();
+    without_op_timeout.op_timeout = None;
+    let options = options(contract, &without_op_timeout, deadline).backend(Backend::Tcp);
     let supervisors = Communicator::join(&mut *exchange, options).map_err(Error::nodes)?;
     if supervisors.local_size() == supervisors.size() {
         return Ok((supervisors, Vec::new()));

@@ -20,7 +20,8 @@ use crate::util::lock;
 const FORWARDED: [c_int; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH];
 
-/// A handler cannot be removed, so one that takes the default action stays installed.
+/// signal-hook cannot remove a handler. So each signal that had its default action gets a permanent
+/// handler that performs that action while `apply` is set, which is whenever no supervisor listens.
 struct Defaults {
     forwarded: Vec<c_int>,
     listeners: usize,
@@ -31,11 +32,11 @@ static DEFAULTS: Mutex<Option<Defaults>> = Mutex::new(None);
 
 pub(super) struct Signals {
     delivery: SignalDelivery<UnixStream, SignalOnly>,
-    listener: Listener,
+    defaults_guard: DefaultsGuard,
 }
 
-/// Holds the default actions back.
-struct Listener;
+/// Suppresses the signals' default actions until it is dropped.
+struct DefaultsGuard;
 
 impl Signals {
     /// Listens for the exit of children, and for the signals that ranks should get too.
@@ -51,7 +52,7 @@ impl Signals {
         let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, wanted)?;
         defaults.listeners += 1;
         defaults.apply.store(false, Ordering::SeqCst);
-        Ok(Self { delivery, listener: Listener })
+        Ok(Self { delivery, defaults_guard: DefaultsGuard })
     }
 
     /// The signals since the last call, each at most once.
@@ -59,10 +60,11 @@ impl Signals {
         self.delivery.pending().filter_map(Signal::from_named_raw).collect()
     }
 
-    /// Returns the last pending signals. The default actions are back first, so none is lost between.
+    /// Stops listening, and returns the signals that are still pending. The default actions are
+    /// restored before those are read, so every signal is either returned or acted on.
     pub fn stop(self) -> Vec<Signal> {
-        let Self { mut delivery, listener } = self;
-        drop(listener);
+        let Self { mut delivery, defaults_guard } = self;
+        drop(defaults_guard);
         delivery.pending().filter_map(Signal::from_named_raw).collect()
     }
 }
@@ -73,7 +75,7 @@ impl AsFd for Signals {
     }
 }
 
-impl Drop for Listener {
+impl Drop for DefaultsGuard {
     fn drop(&mut self) {
         let mut guard = lock(&DEFAULTS);
         if let Some(defaults) = guard.as_mut() {
@@ -89,8 +91,9 @@ impl Defaults {
         let mut forwarded = Vec::new();
         for signal in FORWARDED {
             match disposition(signal) {
-                // `nohup` asks for this, and the ranks inherit it. A script's `&` ignores
-                // SIGINT too, but whoever then sends one means it.
+                // An ignored signal stays ignored, as `nohup` intends, and the ranks inherit that.
+                // SIGINT is the exception: a script's `&` ignores it without being asked to, and
+                // whoever then sends one wants the job to end.
                 libc::SIG_IGN if signal != SIGINT => continue,
                 libc::SIG_DFL => {
                     signal_hook::flag::register_conditional_default(signal, Arc::clone(&apply))?;
@@ -112,7 +115,8 @@ fn disposition(signal: c_int) -> libc::sighandler_t {
     }
 }
 
-/// A signal mask survives exec, so whatever started us may have left one behind.
+/// Unblocks `signal` on this thread. A signal mask survives exec, so the program that started us
+/// may have left it blocked.
 fn unblock(signal: c_int) {
     let mut set = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: `sigemptyset` initialises the set before the other two calls read it.

@@ -83,7 +83,7 @@ fn run(mut world: Comm, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// What a rank keeps, whatever becomes of its world.
+/// The state that a rank keeps when its world is replaced after a failure.
 struct Job<'a> {
     args: &'a Args,
     shards: Shards,
@@ -93,7 +93,8 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Does what is left to do. A newcomer, and a survivor that is behind, first get what they lack.
+    /// Trains from the current step to the end. A replacement rank, and a survivor that is a step
+    /// behind, first get the text and state that they lack.
     fn work(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
         if world.any(self.text.is_empty())? {
             self.text = share_text(world, &self.text, self.args.file.as_deref())?;
@@ -103,16 +104,19 @@ impl Job<'_> {
         let layout =
             format!("{} shard(s) on {ranks} rank(s), transport {transport}", self.shards.count());
         match self.state.step {
-            0 => say(world, format!("{WEIGHTS} weights, {bytes} bytes of text, {layout}"))?,
-            step => say(world, format!("going on from step {step}: {layout}"))?,
+            0 => print_once(world, format!("{WEIGHTS} weights, {bytes} bytes of text, {layout}"))?,
+            step => print_once(world, format!("going on from step {step}: {layout}"))?,
         }
 
         self.train(world, progress)?;
 
         let hash = agreed_hash(world, &self.state.model)?;
         let sample = self.state.model.generate(&self.text[..CONTEXT], 200, world.seed());
-        say(world, format!("sample: {}", text::printable(&sample)))?;
-        say(world, format!("weights hash {} (equal on all {ranks} rank(s))", &hash.to_hex()[..16]))
+        print_once(world, format!("sample: {}", text::printable(&sample)))?;
+        print_once(
+            world,
+            format!("weights hash {} (equal on all {ranks} rank(s))", &hash.to_hex()[..16]),
+        )
     }
 
     fn train(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
@@ -140,7 +144,7 @@ impl Job<'_> {
 
             state.advance(&sums[..WEIGHTS], LEARNING_RATE * (1.0 - step as f32 / steps as f32));
             if let Some(line) = progress.record(state.step, steps, sums[WEIGHTS]) {
-                say(world, line)?;
+                print_once(world, line)?;
             }
         }
         Ok(())
@@ -156,7 +160,8 @@ fn share_text(world: &Comm, own: &[u8], path: Option<&Path>) -> Result<Vec<u8>> 
     world.broadcast_vec(&mut text, 0)?;
     error?;
     if text.is_empty() {
-        // Rank 0 has an error to tell. The others wait for it to leave, and add nothing.
+        // Rank 0 could not read the text, and is reporting why. The barrier fails once it has left;
+        // the other ranks then exit without adding errors of their own.
         let _ = world.barrier();
         std::process::exit(1);
     }
@@ -175,7 +180,7 @@ fn agreed_hash(world: &Comm, model: &Model) -> Result<blake3::Hash> {
 }
 
 /// Prints a line once for the whole world.
-fn say(world: &Comm, line: String) -> Result<()> {
+fn print_once(world: &Comm, line: String) -> Result<()> {
     if world.rank() == 0 {
         writeln!(stdout(), "{line}")?;
     }

@@ -7,7 +7,7 @@ use distworld::Comm;
 
 use crate::adam::Adam;
 use crate::model::{Model, WEIGHTS};
-use crate::say;
+use crate::print_once;
 
 /// All that training changes. Every rank has the same after the same step.
 #[derive(Clone)]
@@ -28,11 +28,13 @@ impl State {
         self.step += 1;
     }
 
-    /// The step that a death interrupted may have succeeded on some ranks, and a newcomer has done none.
+    /// Gives every rank the most advanced state. The step that a death interrupted may have
+    /// succeeded on some ranks only, and a replacement has done no step at all.
     pub fn catch_up(&mut self, world: &Comm) -> Result<()> {
         let progress = world.agree_on_step(self.step)?;
         if progress.earliest < progress.latest {
-            // Into a copy, since another death may interrupt this too.
+            // Receive into a copy, since another death may interrupt these broadcasts and leave the
+            // state half updated.
             let mut latest = State { step: progress.latest, ..self.clone() };
             world.broadcast(&mut latest.model.weights, progress.ahead)?;
             world.broadcast(&mut latest.adam.moments, progress.ahead)?;
@@ -50,7 +52,7 @@ pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> R
     if lost == 0 {
         return Err(error.into());
     }
-    say(&survivors, format!("{}; {} rank(s) are left", error.kind(), survivors.size()))?;
+    print_once(&survivors, format!("{}; {} rank(s) are left", error.kind(), survivors.size()))?;
     if !should_replace {
         return Ok(survivors);
     }
@@ -59,11 +61,12 @@ pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> R
     let children = match survivors.spawn(0, this_program, lost) {
         Ok(children) => children,
         Err(error) => {
-            return say(&survivors, format!("no replacement: {}", error.kind()))
+            return print_once(&survivors, format!("no replacement: {}", error.kind()))
                 .map(|()| survivors);
         }
     };
-    // A merge that a death interrupts may succeed on some ranks only.
+    // A merge that a death interrupts may succeed on some ranks only, so the survivors agree on
+    // whether to use it.
     let merged = children.merge(false);
     if let Ok(false) = survivors.all(merged.is_ok()) {
         if let Some(processes) = children.children() {

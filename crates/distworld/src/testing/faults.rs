@@ -1,4 +1,5 @@
-//! Turns a seed into delays and deaths. Every choice is a hash, so it depends on no timing.
+//! Turns a seed into injected delays and deaths. Every choice is a hash of the seed, so it does not
+//! depend on timing. A *victim* is a rank that is chosen to be killed.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -6,14 +7,14 @@ use std::time::Duration;
 use dist_comm::Fault;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Faults {
+pub(super) struct FaultPlan {
     pub seed: u64,
     pub longest_delay: Duration,
     pub deaths: usize,
     pub fatal_calls: Range<u64>,
 }
 
-impl Faults {
+impl FaultPlan {
     pub fn is_none(&self) -> bool {
         self.longest_delay.is_zero() && self.deaths == 0
     }
@@ -30,7 +31,7 @@ impl Faults {
 
     pub fn victims(&self, ranks: usize) -> Vec<usize> {
         let mut all: Vec<usize> = (0..ranks).collect();
-        all.sort_by_cached_key(|&rank| self.draw("victim", rank, 0));
+        all.sort_by_cached_key(|&rank| self.hash_of("victim", rank, 0));
         all.truncate(self.deaths);
         all.sort_unstable();
         all
@@ -45,11 +46,11 @@ impl Faults {
     ) -> impl Fn(u64) -> Fault + Send + Sync + use<Die> {
         let Range { start, end } = self.fatal_calls;
         let is_victim = self.victims(ranks).contains(&rank);
-        let fatal = is_victim.then(|| start + self.draw("death", rank, 0) % (end - start));
+        let fatal = is_victim.then(|| start + self.hash_of("death", rank, 0) % (end - start));
         let faults = self.clone();
         move |call| {
             if !faults.longest_delay.is_zero() {
-                let share = faults.draw("delay", rank, call) as f64 / u64::MAX as f64;
+                let share = faults.hash_of("delay", rank, call) as f64 / u64::MAX as f64;
                 std::thread::sleep(faults.longest_delay.mul_f64(share));
             }
             if fatal != Some(call) {
@@ -60,7 +61,7 @@ impl Faults {
         }
     }
 
-    fn draw(&self, purpose: &str, rank: usize, call: u64) -> u64 {
+    fn hash_of(&self, purpose: &str, rank: usize, call: u64) -> u64 {
         let hash = blake3::hash(format!("{purpose} {} {rank} {call}", self.seed).as_bytes());
         u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
     }

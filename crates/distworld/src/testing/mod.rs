@@ -29,7 +29,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::comm::Comm;
-use faults::Faults;
+use faults::FaultPlan;
 
 /// Runs `body` on `ranks` threads, and returns what each returned, in rank order.
 ///
@@ -76,7 +76,7 @@ pub struct World {
     ranks: usize,
     backend: Option<Backend>,
     timeout: Option<Duration>,
-    faults: Faults,
+    faults: FaultPlan,
 }
 
 impl World {
@@ -84,7 +84,7 @@ impl World {
 
     /// A world of this many ranks, with no faults.
     pub fn new(ranks: usize) -> Self {
-        Self { ranks, backend: None, timeout: None, faults: Faults::default() }
+        Self { ranks, backend: None, timeout: None, faults: FaultPlan::default() }
     }
 
     /// Forces a transport. Otherwise `DIST_BACKEND` does, if it is set.
@@ -127,7 +127,9 @@ impl World {
     /// Like [`threads()`], with `None` for each rank that was killed.
     #[track_caller]
     pub fn threads<T: Send>(&self, body: impl Fn(Comm) -> T + Sync) -> Vec<Option<T>> {
-        self.verdict(self.settings().and_then(|settings| threads::run(self, &settings, body)))
+        self.unwrap_or_panic(
+            self.settings().and_then(|settings| threads::run(self, &settings, body)),
+        )
     }
 
     /// Like [`processes()`], with `None` for each rank that was killed.
@@ -136,11 +138,14 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.verdict(self.settings().and_then(|settings| processes::run(self, &settings, body)))
+        self.unwrap_or_panic(
+            self.settings().and_then(|settings| processes::run(self, &settings, body)),
+        )
     }
 
-    /// Of the variables only the tuning counts: a test is no part of a job that runs the tests.
-    fn settings(&self) -> Result<Settings, Failure> {
+    /// The test's settings. Only the backend and the timeouts are taken from the variables: the
+    /// tests may be running inside some job, whose rendezvous, key and id are not theirs.
+    fn settings(&self) -> Result<Settings, TestError> {
         if !(1..=dist_spawn::MAX_LOCAL_RANKS).contains(&self.ranks) {
             return Err(format!("a test has 1 to {} ranks", dist_spawn::MAX_LOCAL_RANKS).into());
         }
@@ -155,7 +160,7 @@ impl World {
     }
 
     #[track_caller]
-    fn verdict<T>(&self, outcome: Result<T, Failure>) -> T {
+    fn unwrap_or_panic<T>(&self, outcome: Result<T, TestError>) -> T {
         match outcome {
             Ok(results) => results,
             Err(failure) if self.faults.is_none() => panic!("{failure}"),
@@ -164,7 +169,7 @@ impl World {
     }
 }
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type TestError = Box<dyn std::error::Error + Send + Sync>;
 
 fn describe_panic(rank: usize, payload: &(dyn Any + Send)) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str);

@@ -1,8 +1,9 @@
 //! A test's ranks as real processes: copies of the test program that run just this test.
 //!
-//! The test runner names each test's thread after it, which is how a copy is told what to run.
-//! Results come back as files in a temporary folder. The folder also holds the results of the
-//! test's earlier calls, which a copy meets again on its way and must not run twice.
+//! The test runner names each test's thread after the test, and that name tells a copy which test
+//! to run. Results come back as files in a temporary folder. A copy runs the test from its start,
+//! so it first reaches the test's earlier calls; the folder also holds their results (the
+//! *history*), which the copy returns rather than start those worlds again.
 
 use std::cell::RefCell;
 use std::fs;
@@ -17,29 +18,30 @@ use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Failure, World, describe_panic};
+use super::{TestError, World, describe_panic};
 use crate::comm::Comm;
 
 /// Each rank's encoded result, or why the call failed.
-type Outcome = Result<Vec<Option<Vec<u8>>>, String>;
+type CallResult = Result<Vec<Option<Vec<u8>>>, String>;
 
 thread_local! {
-    /// The outcomes of the calls that this thread's test has made.
-    static HISTORY: RefCell<Vec<Outcome>> = const { RefCell::new(Vec::new()) };
+    /// The results of the calls that this thread's test has made.
+    static HISTORY: RefCell<Vec<CallResult>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) fn run<T: Serialize + DeserializeOwned>(
     plan: &World,
     settings: &Settings,
     body: impl FnOnce(Comm) -> T,
-) -> Result<Vec<Option<T>>, Failure> {
+) -> Result<Vec<Option<T>>, TestError> {
     let outcome = match std::env::var_os(var::TEST_CASE).map(PathBuf::from) {
         None => supervise(plan, settings).map_err(|failure| failure.to_string()),
         Some(folder) => {
-            let history: Vec<Outcome> = postcard::from_bytes(&fs::read(folder.join("history"))?)?;
+            let history: Vec<CallResult> =
+                postcard::from_bytes(&fs::read(folder.join("history"))?)?;
             match history.into_iter().nth(HISTORY.with_borrow(Vec::len)) {
                 Some(earlier) => earlier,
-                None => be_rank(plan, &folder, body),
+                None => run_as_rank(plan, &folder, body),
             }
         }
     };
@@ -50,7 +52,7 @@ pub(super) fn run<T: Serialize + DeserializeOwned>(
     outcome?.into_iter().map(|bytes| Ok(bytes.map(decode).transpose()?)).collect()
 }
 
-fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, Failure> {
+fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, TestError> {
     let thread = std::thread::current();
     let test = thread.name().filter(|&name| name != "main").ok_or(
         "`testing::processes` must be called on the thread of a #[test]; use `testing::threads` \
@@ -83,7 +85,7 @@ fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, 
         return Err(message.unwrap_or_else(|| report.to_string()).into());
     }
     let result = |exit: &dist_spawn::RankExit| match read("result", exit.rank()) {
-        None if exit.status().success() => Err(Failure::from(format!(
+        None if exit.status().success() => Err(TestError::from(format!(
             "rank {} exited with code 0 but gave no result: either it called `exit`, or the test \
              {test:?} did not reach this call when it was run again",
             exit.rank()
@@ -93,12 +95,13 @@ fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, 
     report.ranks().iter().map(result).collect()
 }
 
-/// Never returns, since the rest of the test belongs to the process that started us.
-fn be_rank<T: Serialize>(plan: &World, folder: &Path, body: impl FnOnce(Comm) -> T) -> ! {
+/// Runs `body` as one rank, saves its result, and exits. It never returns, since the rest of the
+/// test runs only in the process that started the ranks.
+fn run_as_rank<T: Serialize>(plan: &World, folder: &Path, body: impl FnOnce(Comm) -> T) -> ! {
     let vars = Vars::from_process();
-    let rank = vars.shown(var::RANK).parse().unwrap_or_default();
+    let rank = vars.display_value(var::RANK).parse().unwrap_or_default();
     let save = |kind: &str, bytes: &[u8]| fs::write(folder.join(format!("{kind}-{rank}")), bytes);
-    let work = || -> Result<(), Failure> {
+    let work = || -> Result<(), TestError> {
         let world = join(plan, rank, &vars)?;
         match catch_unwind(AssertUnwindSafe(|| body(world.clone()))) {
             Ok(result) => Ok(save("result", &postcard::to_stdvec(&result)?)?),

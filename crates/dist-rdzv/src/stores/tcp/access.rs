@@ -1,20 +1,22 @@
-//! Who may use a store that we serve, and how both sides prove it. Opens no socket.
+//! Who may use a store that we serve, and the *access handshake* in which both sides prove that
+//! they belong to the job. Opens no socket.
 //!
-//! The client reads a reserved key, and a guarded server answers with a random challenge (PyTorch's
-//! answers with nothing). The client sends its own nonce and a keyed hash of everything said so
-//! far; the server replies with a verdict and a hash of its own. The key never travels, and a
-//! recorded proof is worthless because each challenge is new.
+//! The client reads a reserved key, and a server that has credentials answers with a random
+//! *challenge* (PyTorch's answers with nothing). The client sends a *proof*: its job, rank and
+//! nonce, with a keyed hash of those and of the challenge. The server replies with a refusal, or
+//! with a keyed hash of its own. The key never travels, and a recorded proof cannot be replayed
+//! because each challenge is new.
 
 use dist_env::{Key, MAX_WORLD};
 
 /// Starts a challenge, and names the version of this handshake.
-const GREETING: &[u8; 16] = b"distworld store1";
+const CHALLENGE_PREFIX: &[u8; 16] = b"distworld store1";
 
 pub(crate) type Nonce = [u8; 32];
 
 /// Whom a [`TcpServer`](crate::TcpServer) admits, and what a client presents to it.
 #[derive(Debug, Clone)]
-pub struct Access(Option<Guard>);
+pub struct Access(Option<Credentials>);
 
 impl Access {
     /// The plain protocol, with no check. PyTorch's clients and servers speak only this.
@@ -26,89 +28,93 @@ impl Access {
     /// An empty key counts as none.
     pub fn job(id: &str, key: Option<Key>) -> Self {
         let key = key.filter(|key| !key.as_bytes().is_empty());
-        Self(Some(Guard { job: *blake3::hash(id.as_bytes()).as_bytes(), key, rank: None }))
+        Self(Some(Credentials { job: *blake3::hash(id.as_bytes()).as_bytes(), key, rank: None }))
     }
 
-    /// Says which rank is calling, so that the server can tell the others if it is turned away
-    /// or hangs up.
+    /// Adds the client's rank, so that the server can tell the other ranks if this one is refused
+    /// or disconnects.
     pub(crate) fn for_rank(mut self, rank: usize) -> Self {
-        if let Some(guard) = &mut self.0 {
-            guard.rank = u32::try_from(rank).ok();
+        if let Some(credentials) = &mut self.0 {
+            credentials.rank = u32::try_from(rank).ok();
         }
         self
     }
 
-    pub(crate) fn guard(&self) -> Option<&Guard> {
+    pub(crate) fn credentials(&self) -> Option<&Credentials> {
         self.0.as_ref()
     }
 
     pub(crate) fn has_key(&self) -> bool {
-        self.guard().is_some_and(|guard| guard.key.is_some())
+        self.credentials().is_some_and(|credentials| credentials.key.is_some())
     }
 }
 
+/// What one side of the handshake knows: the hash of the job's id, the key, and a client's rank.
 #[derive(Debug, Clone)]
-pub(crate) struct Guard {
+pub(crate) struct Credentials {
     job: [u8; 32],
     key: Option<Key>,
     rank: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum AuthResult {
     Admitted,
     OtherJob,
     WrongKey,
 }
 
-impl Guard {
-    /// The server's opening.
+impl Credentials {
+    /// The challenge that the server sends first.
     pub fn challenge(&self, nonce: &Nonce) -> Vec<u8> {
-        [&GREETING[..], &[u8::from(self.key.is_some())], nonce].concat()
+        [&CHALLENGE_PREFIX[..], &[u8::from(self.key.is_some())], nonce].concat()
     }
 
     /// Whether the sender of `challenge` has a key, or `None` if it is no challenge of ours.
     pub fn server_has_key(challenge: &[u8]) -> Option<bool> {
-        let (&keyed, nonce) = challenge.strip_prefix(GREETING)?.split_first()?;
+        let (&keyed, nonce) = challenge.strip_prefix(CHALLENGE_PREFIX)?.split_first()?;
         (nonce.len() == size_of::<Nonce>()).then_some(keyed != 0)
     }
 
-    /// The client's answer.
+    /// The client's proof for `challenge`.
     pub fn prove(&self, challenge: &[u8], nonce: &Nonce) -> Vec<u8> {
-        let claim = [&self.job[..], &self.rank.unwrap_or(u32::MAX).to_le_bytes(), nonce].concat();
-        [&claim[..], self.sign(b'c', challenge, &claim).as_bytes()].concat()
+        let identity =
+            [&self.job[..], &self.rank.unwrap_or(u32::MAX).to_le_bytes(), nonce].concat();
+        [&identity[..], self.sign(b'c', challenge, &identity).as_bytes()].concat()
     }
 
-    /// The server's verdict on a proof, the rank that the client claims, and the reply to send.
-    pub fn judge(
+    /// Checks a client's proof on the server. Returns the result, the rank that the client claims,
+    /// and the reply to send; or `None` if the proof is malformed.
+    pub fn verify_proof(
         &self,
         challenge: &[u8],
         proof: &[u8],
-    ) -> Option<(Verdict, Option<usize>, Vec<u8>)> {
-        let (claim, signature) = proof.split_last_chunk::<32>()?;
-        let (job, rest) = claim.split_first_chunk::<32>()?;
+    ) -> Option<(AuthResult, Option<usize>, Vec<u8>)> {
+        let (identity, signature) = proof.split_last_chunk::<32>()?;
+        let (job, rest) = identity.split_first_chunk::<32>()?;
         let (rank, nonce) = rest.split_first_chunk::<4>()?;
         if nonce.len() != size_of::<Nonce>() {
             return None;
         }
         let rank = Some(u32::from_le_bytes(*rank) as usize).filter(|&rank| rank < MAX_WORLD);
         // `Hash` compares in constant time.
-        let genuine = self.sign(b'c', challenge, claim) == *signature;
-        Some(match (*job == self.job, genuine) {
-            (false, _) => (Verdict::OtherJob, rank, vec![b'J']),
-            (true, false) => (Verdict::WrongKey, rank, vec![b'K']),
+        let is_authentic = self.sign(b'c', challenge, identity) == *signature;
+        Some(match (*job == self.job, is_authentic) {
+            (false, _) => (AuthResult::OtherJob, rank, vec![b'J']),
+            (true, false) => (AuthResult::WrongKey, rank, vec![b'K']),
             (true, true) => {
-                (Verdict::Admitted, rank, self.sign(b's', challenge, proof).as_bytes().to_vec())
+                (AuthResult::Admitted, rank, self.sign(b's', challenge, proof).as_bytes().to_vec())
             }
         })
     }
 
-    /// The client's reading of the reply. Being admitted counts only if the server has the key too.
-    pub fn read_verdict(&self, challenge: &[u8], proof: &[u8], reply: &[u8]) -> Option<Verdict> {
+    /// Checks the server's reply on the client. Returns `None` unless it is a refusal, or proves
+    /// that the server has the key too.
+    pub fn verify_reply(&self, challenge: &[u8], proof: &[u8], reply: &[u8]) -> Option<AuthResult> {
         match reply {
-            b"J" => Some(Verdict::OtherJob),
-            b"K" => Some(Verdict::WrongKey),
-            _ => (self.sign(b's', challenge, proof) == *reply).then_some(Verdict::Admitted),
+            b"J" => Some(AuthResult::OtherJob),
+            b"K" => Some(AuthResult::WrongKey),
+            _ => (self.sign(b's', challenge, proof) == *reply).then_some(AuthResult::Admitted),
         }
     }
 

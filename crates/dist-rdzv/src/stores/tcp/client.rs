@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use dist_env::Endpoint;
 
-use super::dial::Dial;
+use super::dial::DialTarget;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::with_grace;
+use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
-use crate::link::{Link, is_hang_up};
 use crate::reserved;
 use crate::stores::tcp::Access;
 use crate::stores::{MAX_VALUE_LEN, Store, check_limits, wait_timed_out};
@@ -22,16 +22,17 @@ const BATCH: usize = wire::MAX_KEYS / 8;
 enum WaitReply {
     Ready,
     Cancelled,
-    Abandoned,
-    HungUp(usize),
+    RankExited,
+    RankDisconnected(usize),
 }
 
 /// A client of a [`TcpServer`](crate::TcpServer), or of PyTorch's `TCPStore`.
 ///
 /// Keys travel as they are given. Python's client puts `/` before each of its keys.
 pub struct TcpStore {
-    /// After a failure the stream may be in the middle of a reply, so the failure stands.
-    link: Result<BufReader<Link>>,
+    /// The connection, or its first error. A failure may leave the stream in the middle of a reply,
+    /// so every later call repeats the error.
+    stream: Result<BufReader<DeadlineSocket>>,
     address: SocketAddr,
     /// The rank that serves the store, if one is known to.
     pub(crate) server: Option<usize>,
@@ -46,11 +47,11 @@ impl TcpStore {
     /// the deadline if nothing there has answered as that store.
     pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
         let (host, ports) = (&endpoint.host, &[endpoint.port]);
-        Dial { host, ports, access, accept_open: false, server: None }.connect(deadline)
+        DialTarget { host, ports, access, accept_open: false, server: None }.connect(deadline)
     }
 
-    pub(crate) fn new(link: Link, address: SocketAddr, local_ip: IpAddr) -> Self {
-        Self { link: Ok(BufReader::new(link)), address, server: None, local_ip }
+    pub(crate) fn new(stream: DeadlineSocket, address: SocketAddr, local_ip: IpAddr) -> Self {
+        Self { stream: Ok(BufReader::new(stream)), address, server: None, local_ip }
     }
 
     /// Sends `requests` in one write, and has `read` take their replies.
@@ -58,19 +59,19 @@ impl TcpStore {
         &mut self,
         requests: &[Request<'_>],
         deadline: Instant,
-        read: impl FnOnce(&mut BufReader<Link>) -> io::Result<T>,
+        read: impl FnOnce(&mut BufReader<DeadlineSocket>) -> io::Result<T>,
     ) -> Result<T> {
-        let link = self.link.as_mut().map_err(|error| error.clone())?;
+        let stream = self.stream.as_mut().map_err(|error| error.clone())?;
         let mut bytes = Vec::new();
         requests.iter().for_each(|request| request.encode(&mut bytes));
-        link.get_mut().deadline = with_grace(deadline);
-        link.get_mut().write_all(&bytes).and_then(|()| read(link)).map_err(|cause| {
+        stream.get_mut().deadline = with_grace(deadline);
+        stream.get_mut().write_all(&bytes).and_then(|()| read(stream)).map_err(|cause| {
             let address = self.address;
             let error = match self.server {
-                Some(rank) if is_hang_up(&cause) => {
+                Some(rank) if is_disconnect(&cause) => {
                     Error::Closed(format!("{address} (served by rank {rank})"))
                 }
-                None if is_hang_up(&cause) => Error::Closed(address.to_string()),
+                None if is_disconnect(&cause) => Error::Closed(address.to_string()),
                 server @ Some(_) if cause.kind() == io::ErrorKind::TimedOut => Error::NoStore {
                     address: address.to_string(),
                     cause: "it stopped answering".into(),
@@ -78,35 +79,36 @@ impl TcpStore {
                 },
                 _ => Error::io(format!("waiting for a reply from the store at {address}"), cause),
             };
-            self.link = Err(error.clone());
+            self.stream = Err(error.clone());
             error
         })
     }
 
     fn wait_batch(&mut self, keys: &[String], deadline: Instant) -> Result<WaitReply> {
-        self.call(&[Request::Wait(as_bytes(keys)?)], deadline, |link| {
-            link.get_mut().deadline = deadline;
-            let timed_out = match link.fill_buf() {
+        self.call(&[Request::Wait(as_bytes(keys)?)], deadline, |stream| {
+            stream.get_mut().deadline = deadline;
+            let timed_out = match stream.fill_buf() {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => true,
                 other => other.map(|_| false)?,
             };
-            link.get_mut().deadline = with_grace(deadline);
+            stream.get_mut().deadline = with_grace(deadline);
             if timed_out {
                 let mut cancel = Vec::new();
                 Request::CancelWait.encode(&mut cancel);
-                link.get_mut().write_all(&cancel)?;
+                stream.get_mut().write_all(&cancel)?;
             }
-            let reply = match read_array(link)? {
+            let reply = match read_array(stream)? {
                 [wire::CANCELLED] if timed_out => return Ok(WaitReply::Cancelled),
                 [wire::READY] => WaitReply::Ready,
-                [wire::ABANDONED] => WaitReply::Abandoned,
-                [wire::HUNG_UP] => {
-                    WaitReply::HungUp(u32::from_le_bytes(read_array(link)?) as usize)
+                [wire::RANK_EXITED] => WaitReply::RankExited,
+                [wire::RANK_DISCONNECTED] => {
+                    WaitReply::RankDisconnected(u32::from_le_bytes(read_array(stream)?) as usize)
                 }
                 _ => return Err(wire::garbled()),
             };
-            // The wait ended just in time, so the cancel's reply is still to come.
-            if timed_out && read_array(link)? != [wire::CANCELLED] {
+            // The server answered the wait before it read our cancel. It answers the cancel too,
+            // and that reply must be consumed.
+            if timed_out && read_array(stream)? != [wire::CANCELLED] {
                 return Err(wire::garbled());
             }
             Ok(reply)
@@ -116,19 +118,20 @@ impl TcpStore {
     fn get_batch(&mut self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>> {
         let keys = as_bytes(keys)?;
         let mut values: Vec<_> =
-            self.call(&[Request::MultiGet(keys.clone())], deadline, |link| {
-                keys.iter().map(|_| read_string(link, MAX_VALUE_LEN).map(Some)).collect()
+            self.call(&[Request::MultiGet(keys.clone())], deadline, |stream| {
+                keys.iter().map(|_| read_string(stream, MAX_VALUE_LEN).map(Some)).collect()
             })?;
 
-        // An absent key reads as empty. Asking again after the check also catches a key that was
-        // set in between.
-        let is_unsure = |&index: &usize| values[index].as_ref().is_some_and(Vec::is_empty);
-        let unsure: Vec<_> = (0..keys.len()).filter(is_unsure).collect();
-        for indices in unsure.chunks(64) {
-            let requests: Vec<_> = indices.iter().flat_map(|&index| ask(keys[index])).collect();
-            self.call(&requests, deadline, |link| {
+        // The protocol gives an absent key as an empty value, so each empty value is fetched again,
+        // with a check of its presence.
+        let is_ambiguous = |&index: &usize| values[index].as_ref().is_some_and(Vec::is_empty);
+        let ambiguous: Vec<_> = (0..keys.len()).filter(is_ambiguous).collect();
+        for indices in ambiguous.chunks(64) {
+            let requests: Vec<_> =
+                indices.iter().flat_map(|&index| optional_get(keys[index])).collect();
+            self.call(&requests, deadline, |stream| {
                 for &index in indices {
-                    values[index] = read_answer(link)?;
+                    values[index] = read_optional_get(stream)?;
                 }
                 Ok(())
             })?;
@@ -156,33 +159,36 @@ fn as_bytes(keys: &[String]) -> Result<Vec<&[u8]>> {
     keys.iter().map(|key| check_limits(key, &[]).map(|()| key.as_bytes())).collect()
 }
 
-/// The requests for a value that may be absent, which a get alone would give as empty.
-fn ask(key: &[u8]) -> [Request<'_>; 2] {
+/// The requests for a value that may be absent. A get alone gives an absent key as empty, so a
+/// check of its presence comes first.
+fn optional_get(key: &[u8]) -> [Request<'_>; 2] {
     [Request::Check(vec![key]), Request::Get(key)]
 }
 
-/// Reads the replies to [`ask`].
-fn read_answer(link: &mut BufReader<Link>) -> io::Result<Option<Vec<u8>>> {
-    let present = read_array(link)? == [wire::READY];
-    let value = read_string(link, MAX_VALUE_LEN)?;
+/// Reads the replies to [`optional_get`]. A value that is not empty counts even if the check
+/// failed, since the key may have been set between the two requests.
+fn read_optional_get(stream: &mut BufReader<DeadlineSocket>) -> io::Result<Option<Vec<u8>>> {
+    let present = read_array(stream)? == [wire::READY];
+    let value = read_string(stream, MAX_VALUE_LEN)?;
     Ok((present || !value.is_empty()).then_some(value))
 }
 
-fn read_i64(link: &mut BufReader<Link>) -> io::Result<i64> {
-    read_array(link).map(i64::from_le_bytes)
+fn read_i64(stream: &mut BufReader<DeadlineSocket>) -> io::Result<i64> {
+    read_array(stream).map(i64::from_le_bytes)
 }
 
 impl Store for TcpStore {
     fn set(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
         check_limits(key, value)?;
-        // A set has no reply; the ping's shows that it was done.
+        // The server does not answer a set, but serves requests in order. So the reply to a ping
+        // shows that the set is done.
         let requests = [Request::Set(key.as_bytes(), value), Request::Ping(0)];
-        self.call(&requests, deadline, |link| read_array::<4>(link).map(drop))
+        self.call(&requests, deadline, |stream| read_array::<4>(stream).map(drop))
     }
 
     fn get(&mut self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>> {
         check_limits(key, &[])?;
-        self.call(&ask(key.as_bytes()), deadline, read_answer)
+        self.call(&optional_get(key.as_bytes()), deadline, read_optional_get)
     }
 
     fn get_many(&mut self, keys: &[String], deadline: Instant) -> Result<Vec<Option<Vec<u8>>>> {
@@ -198,11 +204,11 @@ impl Store for TcpStore {
             match self.wait_batch(batch, deadline)? {
                 WaitReply::Ready => {}
                 WaitReply::Cancelled => return Err(wait_timed_out(keys)),
-                WaitReply::Abandoned => {
+                WaitReply::RankExited => {
                     let notice = self.get(reserved::EXITED, deadline)?.unwrap_or_default();
                     return Err(reserved::exited_error(&notice));
                 }
-                WaitReply::HungUp(rank) => {
+                WaitReply::RankDisconnected(rank) => {
                     return Err(Error::Exited {
                         rank,
                         how: "its connection to the store closed".into(),
@@ -213,7 +219,7 @@ impl Store for TcpStore {
         Ok(())
     }
 
-    /// Both servers close the connection if the key holds no number.
+    /// Our server and PyTorch's both close the connection if the key holds no number.
     fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64> {
         check_limits(key, &[])?;
         self.call(&[Request::Add(key.as_bytes(), amount)], deadline, read_i64)
@@ -227,12 +233,15 @@ impl Store for TcpStore {
         deadline: Instant,
     ) -> Result<Vec<u8>> {
         check_limits(key, expected).and(check_limits(key, desired))?;
+        // For an absent key the server echoes `expected`, which could not be told from a successful
+        // swap to the same value. Such a swap changes nothing, so a get answers it.
         if expected == desired && !expected.is_empty() {
             return Ok(self.get(key, deadline)?.unwrap_or_default());
         }
         let request = Request::CompareSet { key: key.as_bytes(), expected, desired };
-        let reply = self.call(&[request], deadline, |link| read_string(link, MAX_VALUE_LEN))?;
-        // A value equal to `expected` would have been replaced, so this is the echo for an absent key.
+        let reply = self.call(&[request], deadline, |stream| read_string(stream, MAX_VALUE_LEN))?;
+        // A stored value equal to `expected` would have been replaced by `desired`. So a reply
+        // equal to `expected` is the server's echo for an absent key.
         Ok(if reply == expected { Vec::new() } else { reply })
     }
 

@@ -6,10 +6,12 @@ use crate::stores::{MAX_VALUE_LEN, counter_sum};
 
 /// The most that a server holds.
 const MAX_BYTES: usize = 1 << 30;
-/// What each entry is charged beyond its bytes, so that tiny ones are bounded too.
+/// The bytes that each entry counts for beyond its key and value, so that the limit also bounds the
+/// number of tiny entries.
 const OVERHEAD: usize = 64;
 
-/// A write that cannot be done. The protocol has no error reply, so it ends the connection.
+/// A request that the server refuses, and why. The protocol has no error reply, so a refusal ends
+/// the connection.
 #[derive(Debug)]
 pub(super) struct Refused(pub &'static str);
 
@@ -30,7 +32,7 @@ impl Database {
         self.values.get(key).map(Vec::as_slice)
     }
 
-    /// PyTorch waits for a queue's next item as it does for a key.
+    /// Whether `key` has a value or a queued item. PyTorch's client uses the same wait for both.
     pub fn has(&self, key: &[u8]) -> bool {
         self.values.contains_key(key) || self.queues.contains_key(key)
     }

@@ -7,23 +7,25 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
-use super::access::{Access, Guard, Verdict};
+use super::access::{Access, AuthResult, Credentials};
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::{Backoff, run_until, time_left};
+use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
-use crate::link::{Link, is_hang_up};
 use crate::random::random_bytes;
 use crate::reserved;
 use crate::stores::tcp::TcpStore;
 
-/// How long an address gets on the first pass. One that stays silent gets twice as long next time.
-const FIRST_PATIENCE: Duration = Duration::from_millis(500);
-const MAX_PATIENCE: Duration = Duration::from_secs(8);
-/// How long a name's addresses are trusted. A container's may appear or change while we wait.
+/// The time that one address gets to connect and finish the handshake, on the first pass. It
+/// doubles after each pass in which an address timed out.
+const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(500);
+const MAX_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long the addresses of a name are reused. A container's address may appear or change while we
+/// wait for its store.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 
-/// Where to look for a store, and how to know it.
-pub(crate) struct Dial<'a> {
+/// Where to look for a store, and how to recognise it.
+pub(crate) struct DialTarget<'a> {
     pub host: &'a str,
     pub ports: &'a [u16],
     pub access: &'a Access,
@@ -33,30 +35,31 @@ pub(crate) struct Dial<'a> {
     pub server: Option<usize>,
 }
 
-/// Why what answered is not the store that we want.
+/// Why one attempt did not reach this job's store.
 #[derive(Debug)]
-pub(crate) enum Miss {
+pub(crate) enum DialError {
     Io(io::Error),
     OtherStore(&'static str),
-    /// It is this job's store, so looking further is of no use.
+    /// The store is this job's but has another key, so trying further addresses cannot help.
     WrongKey(&'static str),
 }
 
-impl From<io::Error> for Miss {
+impl From<io::Error> for DialError {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
     }
 }
 
-impl Dial<'_> {
+impl DialTarget<'_> {
     pub fn connect(&self, deadline: Instant) -> Result<TcpStore> {
-        // Even a caller who is late gets one fair attempt.
-        let deadline = deadline.max(Instant::now() + FIRST_PATIENCE);
-        let (mut backoff, mut patience) = (Backoff::new(), FIRST_PATIENCE);
+        // A caller whose deadline has passed still gets one full attempt.
+        let deadline = deadline.max(Instant::now() + FIRST_ATTEMPT_TIMEOUT);
+        let (mut backoff, mut attempt_timeout) = (Backoff::new(), FIRST_ATTEMPT_TIMEOUT);
         let (mut addresses, mut stale_at) = (Vec::new(), Instant::now());
-        // The most telling failure so far: an answer beats silence, which beats a closed port.
+        // The most informative failure so far, with its weight. A wrong answer says more than a
+        // timeout, which says more than a closed port.
         let mut cause = (0, "nothing was tried".to_owned());
-        let mut note = |weight: u8, text: String| {
+        let mut record_cause = |weight: u8, text: String| {
             if weight > cause.0 {
                 cause = (weight, text);
             }
@@ -65,37 +68,39 @@ impl Dial<'_> {
             if Instant::now() >= stale_at {
                 match resolve(self.host, deadline) {
                     Ok(found) => addresses = found,
-                    Err(error) => note(1, format!("the name does not resolve: {error}")),
+                    Err(error) => record_cause(1, format!("the name does not resolve: {error}")),
                 }
                 stale_at = Instant::now() + LOOKUP_LIFETIME;
             }
-            let mut met_silence = false;
+            let mut any_timed_out = false;
             for address in self.candidates(&addresses) {
                 if time_left(deadline).is_zero() {
                     break;
                 }
-                match self.attempt(address, deadline.min(Instant::now() + patience)) {
+                match self.attempt(address, deadline.min(Instant::now() + attempt_timeout)) {
                     Ok(store) => return Ok(store),
-                    Err(Miss::WrongKey(detail)) => {
+                    Err(DialError::WrongKey(detail)) => {
                         return Err(Error::KeyMismatch { address: address.to_string(), detail });
                     }
-                    Err(Miss::OtherStore(what)) => note(5, format!("{address} is {what}")),
-                    Err(Miss::Io(error)) if error.kind() == io::ErrorKind::TimedOut => {
-                        met_silence = true;
-                        note(3, format!("{address} stayed silent"));
+                    Err(DialError::OtherStore(what)) => {
+                        record_cause(5, format!("{address} is {what}"))
                     }
-                    Err(Miss::Io(error)) if is_hang_up(&error) => {
-                        note(4, format!("{address} hung up"))
+                    Err(DialError::Io(error)) if error.kind() == io::ErrorKind::TimedOut => {
+                        any_timed_out = true;
+                        record_cause(3, format!("{address} stayed silent"));
                     }
-                    Err(Miss::Io(error)) => note(2, format!("{address}: {error}")),
+                    Err(DialError::Io(error)) if is_disconnect(&error) => {
+                        record_cause(4, format!("{address} hung up"))
+                    }
+                    Err(DialError::Io(error)) => record_cause(2, format!("{address}: {error}")),
                 }
             }
-            if met_silence {
-                patience = (patience * 2).min(MAX_PATIENCE);
+            if any_timed_out {
+                attempt_timeout = (attempt_timeout * 2).min(MAX_ATTEMPT_TIMEOUT);
             }
             if !backoff.pause(deadline) {
                 return Err(Error::NoStore {
-                    address: self.place(),
+                    address: self.describe(),
                     cause: cause.1,
                     server: self.server,
                 });
@@ -112,18 +117,18 @@ impl Dial<'_> {
         })
     }
 
-    fn place(&self) -> String {
+    fn describe(&self) -> String {
         match *self.ports {
             [port] => dist_env::Endpoint { host: self.host.into(), port }.to_string(),
             _ => format!("{}, ports {:?},", self.host, self.ports),
         }
     }
 
-    fn attempt(&self, address: SocketAddr, deadline: Instant) -> Result<TcpStore, Miss> {
+    fn attempt(&self, address: SocketAddr, deadline: Instant) -> Result<TcpStore, DialError> {
         let (socket, local) = open(address, deadline)?;
-        let mut link = Link::new(socket, deadline);
-        greet(&mut link, self.access, self.accept_open)?;
-        let mut store = TcpStore::new(link, address, local.ip().to_canonical());
+        let mut stream = DeadlineSocket::new(socket, deadline);
+        handshake(&mut stream, self.access, self.accept_open)?;
+        let mut store = TcpStore::new(stream, address, local.ip().to_canonical());
         store.server = self.server;
         Ok(store)
     }
@@ -144,8 +149,9 @@ pub fn resolve(host: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
 /// A connected socket and its local address.
 pub fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    // Redialling a closed local port can be given that very port and reach itself. This option and
-    // the check below keep that from taking the port away from the server.
+    // When a closed port on this host is dialled over and over, the system may pick that same port
+    // as the source, and the socket connects to itself. This option lets the server bind the port
+    // meanwhile, and the check of the local address below drops such a connection.
     socket.set_reuse_address(true)?;
     socket.connect_timeout(&address.into(), time_left(deadline).max(Duration::from_millis(1)))?;
     let local = socket.local_addr()?.as_socket().filter(|&local| local != address);
@@ -162,48 +168,60 @@ pub fn greeting() -> Vec<u8> {
     opening
 }
 
-pub(crate) fn greet(link: &mut Link, access: &Access, accept_open: bool) -> Result<(), Miss> {
+/// The client's side of the access handshake. With open access, it only checks that the server
+/// speaks the store's protocol.
+pub(crate) fn handshake(
+    stream: &mut DeadlineSocket,
+    access: &Access,
+    accept_open: bool,
+) -> Result<(), DialError> {
     let foreign = |error: io::Error| match error.kind() {
-        io::ErrorKind::InvalidData => Miss::OtherStore("some other program"),
-        _ => Miss::Io(error),
+        io::ErrorKind::InvalidData => DialError::OtherStore("some other program"),
+        _ => DialError::Io(error),
     };
     let nonce = random_bytes().map_err(io::Error::other)?;
-    let Some(guard) = access.guard() else {
+    let Some(credentials) = access.credentials() else {
         let mut opening = Vec::new();
         Request::Validate(wire::MAGIC).encode(&mut opening);
-        // A server says nothing to a wrong opening, so only an echo shows that it is a store.
+        // The server does not answer `Validate`, so only the echo of a ping shows that it is a
+        // store.
         let token = [nonce[0], nonce[1], nonce[2], nonce[3]];
         Request::Ping(u32::from_le_bytes(token)).encode(&mut opening);
-        link.write_all(&opening)?;
-        return if read_array(link)? == token { Ok(()) } else { Err(foreign(wire::garbled())) };
+        stream.write_all(&opening)?;
+        return if read_array(stream)? == token { Ok(()) } else { Err(foreign(wire::garbled())) };
     };
 
-    link.write_all(&greeting())?;
-    let challenge = read_string(link, 256).map_err(foreign)?;
-    let server_has_key = match Guard::server_has_key(&challenge) {
+    stream.write_all(&greeting())?;
+    let challenge = read_string(stream, 256).map_err(foreign)?;
+    let server_has_key = match Credentials::server_has_key(&challenge) {
         Some(has_key) => has_key,
         None if !challenge.is_empty() => {
-            return Err(Miss::OtherStore("a store of another version"));
+            return Err(DialError::OtherStore("a store of another version"));
         }
         None if accept_open && !access.has_key() => return Ok(()),
         None => {
-            return Err(Miss::OtherStore(
+            return Err(DialError::OtherStore(
                 "a store that checks neither job nor key, such as PyTorch's",
             ));
         }
     };
 
-    let (proof, mut request) = (guard.prove(&challenge, &nonce), Vec::new());
+    let (proof, mut request) = (credentials.prove(&challenge, &nonce), Vec::new());
     Request::Prove(&proof).encode(&mut request);
-    link.write_all(&request)?;
-    match guard.read_verdict(&challenge, &proof, &read_string(link, 256).map_err(foreign)?) {
-        Some(Verdict::Admitted) => Ok(()),
-        Some(Verdict::OtherJob) => Err(Miss::OtherStore("the store of a job with another id")),
-        Some(Verdict::WrongKey) => Err(Miss::WrongKey(match (server_has_key, access.has_key()) {
-            (true, false) => "this process has none",
-            (false, true) => "the store has none",
-            _ => "both have one",
-        })),
-        None => Err(Miss::OtherStore("a store that cannot prove that it has the key")),
+    stream.write_all(&request)?;
+    match credentials.verify_reply(&challenge, &proof, &read_string(stream, 256).map_err(foreign)?)
+    {
+        Some(AuthResult::Admitted) => Ok(()),
+        Some(AuthResult::OtherJob) => {
+            Err(DialError::OtherStore("the store of a job with another id"))
+        }
+        Some(AuthResult::WrongKey) => {
+            Err(DialError::WrongKey(match (server_has_key, access.has_key()) {
+                (true, false) => "this process has none",
+                (false, true) => "the store has none",
+                _ => "both have one",
+            }))
+        }
+        None => Err(DialError::OtherStore("a store that cannot prove that it has the key")),
     }
 }

@@ -1,7 +1,7 @@
 //! The TCP store: PyTorch's TCPStore protocol, as a client and as a server.
 //!
-//! `wire` is the byte format and `access` the proof of membership that we add to it. `dial` and
-//! `client` are the calling side. On the serving side `database` holds the values, `sessions`
+//! `wire` is the byte format, and `access` the authentication handshake that we add to it. `dial`
+//! and `client` are the calling side. On the serving side `database` holds the values, `sessions`
 //! runs the protocol without sockets, `reactor` moves its bytes, and `server` owns the thread.
 
 mod access;

@@ -16,19 +16,20 @@ use crate::deadline::time_left;
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
 
-/// How long a connection may take to be admitted.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-/// With more connections than this awaiting admission, the oldest is closed.
-const MAX_STRANGERS: usize = 4096;
+/// How long a new connection has to finish the access handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most connections that may be in the handshake at once. Beyond this, the oldest is closed.
+const MAX_UNAUTHENTICATED: usize = 4096;
 /// How soon to try accepting again after running out of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
-/// How many reads a client gets, or connections the listener, before others have a turn.
-const TURN: usize = 16;
+/// The most reads and writes for one client, or accepts, before the other clients are served.
+const IO_BUDGET: usize = 16;
 
-/// What the thread and its owner tell each other.
+/// What the server's thread shares with the `TcpServer` that owns it.
 #[derive(Debug, Default)]
-pub(super) struct Shared {
-    /// Once set, nobody new is served, and the thread ends when its clients leave or at this time.
+pub(super) struct ServerState {
+    /// Set to shut down. The server then accepts no new client, and the thread ends when its
+    /// clients have left, or at this time.
     pub stop_by: OnceLock<Instant>,
     /// An address of this host, other than loopback, at which an admitted client reached it.
     pub reached_at: OnceLock<IpAddr>,
@@ -38,11 +39,11 @@ pub(super) struct Reactor {
     poll: Poll,
     listener: Option<TcpListener>,
     accept_at: Option<Instant>,
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     sessions: Sessions,
     streams: HashMap<ClientId, TcpStream>,
-    /// Clients that await admission, oldest first, with the time that they have until.
-    strangers: BTreeMap<ClientId, Instant>,
+    /// The clients that have not finished the handshake, oldest first, each with its deadline.
+    unauthenticated: BTreeMap<ClientId, Instant>,
     /// Clients that can make progress without a new event.
     runnable: Vec<ClientId>,
     last_id: ClientId,
@@ -53,7 +54,7 @@ impl Reactor {
     pub fn new(
         listener: std::net::TcpListener,
         access: Access,
-        shared: Arc<Shared>,
+        state: Arc<ServerState>,
     ) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
@@ -64,10 +65,10 @@ impl Reactor {
             poll,
             listener: Some(listener),
             accept_at: None,
-            shared,
+            state,
             sessions: Sessions::new(access),
             streams: HashMap::new(),
-            strangers: BTreeMap::new(),
+            unauthenticated: BTreeMap::new(),
             runnable: Vec::new(),
             last_id: WAKER.0,
             buffer: vec![0; 64 << 10],
@@ -77,7 +78,7 @@ impl Reactor {
 
     pub fn run(mut self) {
         let mut events = Events::with_capacity(256);
-        while self.tidy() {
+        while self.close_expired() {
             match self.poll.poll(&mut events, self.timeout()) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     return tracing::error!(%error, "the store cannot poll, and stops");
@@ -98,7 +99,7 @@ impl Reactor {
             batch.sort_unstable();
             batch.dedup();
             for id in batch {
-                self.take_turn(id);
+                self.service(id);
             }
             self.runnable.extend(self.sessions.take_woken());
         }
@@ -108,47 +109,51 @@ impl Reactor {
         if !self.runnable.is_empty() {
             return Some(Duration::ZERO);
         }
-        let oldest_stranger = self.strangers.values().next().copied();
-        let timers = [self.accept_at, oldest_stranger, self.shared.stop_by.get().copied()];
+        let handshake_deadline = self.unauthenticated.values().next().copied();
+        let timers = [self.accept_at, handshake_deadline, self.state.stop_by.get().copied()];
         timers.into_iter().flatten().min().map(time_left)
     }
 
-    /// Closes the connections whose time is up, and says whether to go on.
-    fn tidy(&mut self) -> bool {
+    /// Closes the connections whose handshake is overdue and, during shutdown, those that will not
+    /// be served. Returns whether the thread should keep running.
+    fn close_expired(&mut self) -> bool {
         let now = Instant::now();
-        while let Some((&id, &until)) = self.strangers.first_key_value()
-            && (until <= now || self.strangers.len() > MAX_STRANGERS)
+        while let Some((&id, &until)) = self.unauthenticated.first_key_value()
+            && (until <= now || self.unauthenticated.len() > MAX_UNAUTHENTICATED)
         {
             self.close(id);
         }
-        let Some(&stop_by) = self.shared.stop_by.get() else { return true };
+        let Some(&stop_by) = self.state.stop_by.get() else { return true };
         if self.listener.take().is_some() {
             // Every client gets the replies that are due, even if there is no time to linger.
             for id in self.streams.keys().copied().collect::<Vec<_>>() {
-                self.take_turn(id);
+                self.service(id);
             }
         }
-        // A client that is blocked now belongs to a later join, and should look for its server.
-        let hopeless =
+        // The serving rank has finished its join, so a client that still waits belongs to a later
+        // one. Disconnecting makes it look for that join's server.
+        let should_close =
             |&id: &ClientId| !self.sessions.is_admitted(id) || self.sessions.is_waiting(id);
-        for id in self.streams.keys().copied().filter(hopeless).collect::<Vec<_>>() {
+        for id in self.streams.keys().copied().filter(should_close).collect::<Vec<_>>() {
             self.close(id);
         }
         now < stop_by && !self.streams.is_empty()
     }
 
     fn accept(&mut self) {
-        for _ in 0..TURN {
+        for _ in 0..IO_BUDGET {
             let Some(listener) = &self.listener else { return };
             match listener.accept() {
                 Ok((stream, _)) => self.open(stream),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    // Most likely out of descriptors, which silent connections must not hold.
+                    // The process is most likely out of descriptors. Free one by closing a
+                    // connection that has been in the handshake for over a second, or else retry
+                    // shortly.
                     tracing::debug!(%error, "the store cannot accept");
-                    let stale = Instant::now() + GREETING_TIME - Duration::from_secs(1);
-                    match self.strangers.first_key_value() {
+                    let stale = Instant::now() + HANDSHAKE_TIMEOUT - Duration::from_secs(1);
+                    match self.unauthenticated.first_key_value() {
                         Some((&id, &until)) if until <= stale => self.close(id),
                         _ => return self.accept_at = Some(Instant::now() + ACCEPT_RETRY),
                     }
@@ -165,22 +170,23 @@ impl Reactor {
         let _ = stream.set_nodelay(true);
         if self.poll.registry().register(&mut stream, Token(id), interest).is_ok() {
             self.streams.insert(id, stream);
-            self.strangers.insert(id, Instant::now() + GREETING_TIME);
+            self.unauthenticated.insert(id, Instant::now() + HANDSHAKE_TIMEOUT);
             self.sessions.open(id);
         }
     }
 
     fn close(&mut self, id: ClientId) {
         if let Some(mut stream) = self.streams.remove(&id) {
-            // A child that is being forked may hold a copy, which would keep the events coming.
+            // A child that another thread is forking may hold a copy of the socket. Closing ours
+            // would then not end its events, so deregister it explicitly.
             let _ = self.poll.registry().deregister(&mut stream);
         }
-        self.strangers.remove(&id);
+        self.unauthenticated.remove(&id);
         self.sessions.close(id);
     }
 
-    fn take_turn(&mut self, id: ClientId) {
-        match self.pump(id) {
+    fn service(&mut self, id: ClientId) {
+        match self.transfer(id) {
             Ok(()) => self.runnable.push(id),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => self.runnable.push(id),
             Err(error)
@@ -189,10 +195,11 @@ impl Reactor {
         }
     }
 
-    /// Writes and reads until the socket would block, or with `Ok` until the turn is over.
-    fn pump(&mut self, id: ClientId) -> io::Result<()> {
+    /// Writes and reads until the socket would block or fails, which is an `Err`. Returns `Ok` if
+    /// the client used up its [`IO_BUDGET`] and may have more to do.
+    fn transfer(&mut self, id: ClientId) -> io::Result<()> {
         let stream = self.streams.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
-        for _ in 0..TURN {
+        for _ in 0..IO_BUDGET {
             if !self.sessions.output(id).is_empty() {
                 let sent = stream.write(self.sessions.output(id))?;
                 self.sessions.mark_sent(id, sent);
@@ -208,10 +215,10 @@ impl Reactor {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => self.sessions.receive(id, &self.buffer[..count]),
             }
-            if self.sessions.is_admitted(id) && self.strangers.remove(&id).is_some() {
+            if self.sessions.is_admitted(id) && self.unauthenticated.remove(&id).is_some() {
                 let ip = stream.local_addr()?.ip().to_canonical();
                 if !ip.is_loopback() {
-                    let _ = self.shared.reached_at.set(ip);
+                    let _ = self.state.reached_at.set(ip);
                 }
             }
         }

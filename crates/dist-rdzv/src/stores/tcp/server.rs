@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use dist_env::Endpoint;
 use socket2::{Domain, Socket, Type};
 
-use super::reactor::{Reactor, Shared};
+use super::reactor::{Reactor, ServerState};
 use crate::error::{Error, Result, Warning};
 use crate::stores::tcp::{Access, TcpStore};
 
@@ -32,7 +32,7 @@ use crate::stores::tcp::{Access, TcpStore};
 pub struct TcpServer {
     address: SocketAddr,
     access: Access,
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     waker: mio::Waker,
     thread: Option<JoinHandle<()>>,
 }
@@ -61,7 +61,7 @@ impl TcpServer {
             _ => [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
         };
         match Self::bind((choices[0], endpoint.port).into(), access.clone()) {
-            // This host lacks that address family.
+            // The host may lack the first address family, so try the other.
             Err(Error::Io { .. }) => Self::bind((choices[1], endpoint.port).into(), access),
             result => result,
         }
@@ -79,10 +79,10 @@ impl TcpServer {
         let listener = std::net::TcpListener::from(socket);
         let address = listener.local_addr()?;
 
-        let shared = Arc::new(Shared::default());
-        let (reactor, waker) = Reactor::new(listener, access.clone(), shared.clone())?;
+        let state = Arc::new(ServerState::default());
+        let (reactor, waker) = Reactor::new(listener, access.clone(), state.clone())?;
         let thread = thread::Builder::new().name("dist-store".into()).spawn(|| reactor.run())?;
-        Ok(Self { address, access, shared, waker, thread: Some(thread) })
+        Ok(Self { address, access, state, waker, thread: Some(thread) })
     }
 
     /// The address that is bound.
@@ -113,20 +113,20 @@ impl TcpServer {
     /// `linger`. Clients that are blocked in a wait are disconnected.
     #[doc(hidden)]
     pub fn finish(self, linger: Duration) {
-        // Over a century, yet within what an `Instant` holds.
+        // Cap it at over a century, so that adding it to an `Instant` cannot overflow.
         let linger = linger.min(Duration::from_secs(u32::MAX.into()));
-        let _ = self.shared.stop_by.set(Instant::now() + linger);
+        let _ = self.state.stop_by.set(Instant::now() + linger);
     }
 
     /// The address at which a client on another host reached this one.
     pub(crate) fn reached_at(&self) -> Option<IpAddr> {
-        self.shared.reached_at.get().copied()
+        self.state.reached_at.get().copied()
     }
 }
 
 impl Drop for TcpServer {
     fn drop(&mut self) {
-        let _ = self.shared.stop_by.set(Instant::now());
+        let _ = self.state.stop_by.set(Instant::now());
         if let (Ok(()), Some(thread)) = (self.waker.wake(), self.thread.take()) {
             let _ = thread.join();
         }

@@ -18,9 +18,10 @@ pub(crate) const NOT_READY: u8 = 1;
 /// The reply to a cancel.
 pub(crate) const CANCELLED: u8 = 1;
 /// Our own reply to a joining rank's wait, once a rank is declared to have exited.
-pub(crate) const ABANDONED: u8 = 0xEE;
-/// Our own reply to a joining rank's wait for a rank that has hung up, which follows as a u32.
-pub(crate) const HUNG_UP: u8 = 0xEF;
+pub(crate) const RANK_EXITED: u8 = 0xEE;
+/// Our own reply to a joining rank's wait for a rank that has disconnected. That rank follows, as a
+/// u32.
+pub(crate) const RANK_DISCONNECTED: u8 = 0xEF;
 
 type Bytes<'a> = &'a [u8];
 
@@ -49,20 +50,20 @@ pub(crate) enum Request<'a> {
     QueueLen(Bytes<'a>),
     ListKeys,
     Barrier(Bytes<'a>, i64),
-    /// Our own addition: the answer to a guarded server's challenge.
+    /// Our own addition: the client's proof in the access handshake.
     Prove(Bytes<'a>),
 }
 
 /// Why the front of a buffer is no request.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Undecoded {
+pub(crate) enum DecodeError {
     Incomplete,
     Malformed,
 }
 
 impl<'a> Request<'a> {
     /// The request at the front of `input`, and its length.
-    pub fn decode(input: &'a [u8]) -> Result<(Self, usize), Undecoded> {
+    pub fn decode(input: &'a [u8]) -> Result<(Self, usize), DecodeError> {
         let mut from = Cursor(input);
         let request = match from.array::<1>()?[0] {
             0 => Self::Validate(u32::from_le_bytes(from.array()?)),
@@ -89,7 +90,7 @@ impl<'a> Request<'a> {
             17 => Self::ListKeys,
             18 => Self::Barrier(from.key()?, i64::from_le_bytes(from.array()?)),
             0xD0 => Self::Prove(from.key()?),
-            _ => return Err(Undecoded::Malformed),
+            _ => return Err(DecodeError::Malformed),
         };
         Ok((request, input.len() - from.0.len()))
     }
@@ -134,35 +135,36 @@ impl<'a> Request<'a> {
 struct Cursor<'a>(&'a [u8]);
 
 impl<'a> Cursor<'a> {
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Undecoded> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(Undecoded::Incomplete)?;
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(DecodeError::Incomplete)?;
         self.0 = rest;
         Ok(*array)
     }
 
-    fn length(&mut self, limit: usize) -> Result<usize, Undecoded> {
+    fn length(&mut self, limit: usize) -> Result<usize, DecodeError> {
         let length = usize::try_from(u64::from_le_bytes(self.array()?));
-        length.ok().filter(|&length| length <= limit).ok_or(Undecoded::Malformed)
+        length.ok().filter(|&length| length <= limit).ok_or(DecodeError::Malformed)
     }
 
-    fn string(&mut self, limit: usize) -> Result<Bytes<'a>, Undecoded> {
+    fn string(&mut self, limit: usize) -> Result<Bytes<'a>, DecodeError> {
         let length = self.length(limit)?;
-        self.0.split_off(..length).ok_or(Undecoded::Incomplete)
+        self.0.split_off(..length).ok_or(DecodeError::Incomplete)
     }
 
-    fn key(&mut self) -> Result<Bytes<'a>, Undecoded> {
+    fn key(&mut self) -> Result<Bytes<'a>, DecodeError> {
         self.string(MAX_KEY_LEN)
     }
 
-    fn value(&mut self) -> Result<Bytes<'a>, Undecoded> {
+    fn value(&mut self) -> Result<Bytes<'a>, DecodeError> {
         self.string(MAX_VALUE_LEN)
     }
 
-    /// Grows with the items that have arrived, not with the count that was claimed.
+    /// Reads a count and that many items. Memory grows with the items that have arrived, so a false
+    /// count cannot force a large allocation.
     fn list<T>(
         &mut self,
-        item: impl Fn(&mut Self) -> Result<T, Undecoded>,
-    ) -> Result<Vec<T>, Undecoded> {
+        item: impl Fn(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<Vec<T>, DecodeError> {
         (0..self.length(MAX_KEYS)?).map(|_| item(self)).collect()
     }
 }

@@ -11,9 +11,11 @@ use rustix::thread::CpuSet;
 
 use super::procfs;
 
-/// Leads a new group, outside the terminal's job control, which would silently stop a
-/// background group that reads. A new session would do both, but the scheduler may then
-/// give each rank an autogroup, and ranks that share a core could not yield to each other.
+/// Makes this process lead a new process group, and detaches it from the controlling terminal,
+/// whose job control would silently stop a background group that reads.
+///
+/// A new session would do both, but the scheduler may then give each rank an autogroup of its own,
+/// and ranks that share a core could not yield to each other.
 pub fn lead_own_group(has_terminal: bool) -> io::Result<()> {
     rustix::process::setpgid(None, None)?;
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
@@ -24,7 +26,8 @@ pub fn lead_own_group(has_terminal: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Adds, within the capacity of `groups`, each group with a member whose parent is in one.
+/// Adds to `groups` each group that has a member whose parent is in one of `groups`, until no more
+/// are found. Stays within the vector's capacity, since the watchdog must not allocate.
 pub fn add_descendants(groups: &mut Vec<Pid>) {
     let ours = rustix::process::getpgrp();
     let mut known = 0;
@@ -48,16 +51,18 @@ fn parents_group(parent: Pid) -> Option<Pid> {
     Pid::from_raw(unsafe { libc::getpgid(parent.as_raw_nonzero().get()) }.max(0))
 }
 
-/// Whether these groups hold more than zombies, which a container's init may never reap.
+/// Whether these groups hold a process that is no zombie. Zombies do not count, because a
+/// container's init may never reap them. True if `/proc` cannot tell.
 pub fn any_alive(groups: &[Pid]) -> bool {
     let mut alive = false;
     let looked = procfs::for_each_process(|p| alive |= !p.zombie && groups.contains(&p.group));
     alive || !looked
 }
 
-/// Returns false if the kernel is too old to do this in one call.
+/// Closes every descriptor but `keep`. Returns false if the kernel is too old to have
+/// `close_range`.
 pub fn close_all_except(keep: RawFd) -> bool {
-    // SAFETY: only the guardian calls this, and the descriptors' owners never run in it.
+    // SAFETY: only the watchdog calls this, and the descriptors' owners never run in it.
     let close = |first: u32, last: u32| unsafe {
         libc::syscall(libc::SYS_close_range, first, last, 0u32) == 0
     };
@@ -65,23 +70,25 @@ pub fn close_all_except(keep: RawFd) -> bool {
     (keep == 0 || close(0, keep - 1)) && close(keep + 1, u32::MAX)
 }
 
-/// Changes the name and command line that `ps` shows, so that killing the parent by name
-/// leaves the guardian to clean up.
+/// Changes the name and command line that `ps` shows. The watchdog would otherwise keep its
+/// parent's, and killing the parent by name would kill the watchdog before it could clean up.
 pub fn rename(name: &CStr) {
     let _ = rustix::thread::set_name(name);
     procfs::overwrite_arguments(name.to_bytes());
 }
 
-/// Lets go of the parent's large buffers. The guardian would otherwise keep the old copy of every
-/// page that the parent writes, which doubles the memory of a rank that spawns.
+/// Frees the watchdog's copy of the parent's large buffers, except around the address `keep`. The
+/// watchdog would otherwise keep the old copy of every page that the parent writes, which doubles
+/// the memory of a rank that spawns.
 pub fn release_memory(keep: usize) {
-    /// More than the guardian uses around its stack, its thread's variables or its list of groups.
+    /// More than the watchdog uses around its stack, its thread's variables or its list of groups.
     const STEP: usize = 1 << 20;
     // SAFETY: it only gives an address.
     let errno = unsafe { libc::__errno_location() }.addr();
     let in_use = [keep, std::ptr::from_ref(&keep).addr(), errno];
     procfs::for_each_heap(|heap| {
-        // The C library's own tables lie in small mappings, or at the start of a large one.
+        // The C library's own tables must survive. They lie in small mappings or at the start of a
+        // large one, so the first steps of each mapping are skipped.
         for start in heap.clone().step_by(STEP).skip(4) {
             if in_use.iter().all(|&address| address.abs_diff(start) > 2 * STEP) {
                 let place = std::ptr::without_provenance_mut(start);

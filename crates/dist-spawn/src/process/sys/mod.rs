@@ -1,4 +1,4 @@
-//! The system calls behind [`Family`](super::Family), with what differs by system kept below.
+//! The system calls behind [`ProcessTree`](super::ProcessTree), with what differs by system kept below.
 //!
 //! Whatever runs in a forked child here makes plain system calls and never allocates.
 
@@ -22,34 +22,35 @@ use unix as os;
 
 pub(super) use os::{add_descendants, allowed_cores, any_alive};
 
-/// What a child gets of this process.
-pub(super) struct Setup<'a> {
+/// What is set up in a child between fork and exec.
+pub(super) struct ChildSetup<'a> {
+    /// A descriptor that the child must inherit.
     pub pass: Option<BorrowedFd<'a>>,
-    /// Numbers that need not be open.
+    /// Descriptors that the child must not inherit. They need not be open.
     pub withhold: &'a [RawFd],
-    /// Any, if empty.
+    /// The CPUs on which the child may run; any, if empty.
     pub cpus: &'a [usize],
 }
 
-/// A command whose children each lead a process group that the guardian knows of.
-pub(super) struct Prepared<'a> {
+/// A command whose children each lead a process group that the watchdog knows of.
+pub(super) struct PreparedCommand<'a> {
     pub command: &'a mut Command,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> PreparedCommand<'a> {
     pub fn new(
         command: &'a mut Command,
-        lifeline: BorrowedFd<'a>,
-        setup: Setup<'a>,
+        death_pipe: BorrowedFd<'a>,
+        setup: ChildSetup<'a>,
         has_terminal: bool,
     ) -> Self {
-        let (lifeline, pass) = (lifeline.as_raw_fd(), setup.pass.map(|fd| fd.as_raw_fd()));
+        let (death_pipe, pass) = (death_pipe.as_raw_fd(), setup.pass.map(|fd| fd.as_raw_fd()));
         let (withhold, cpus) = (setup.withhold.to_vec(), setup.cpus.to_vec());
         let prepare = move || {
             os::lead_own_group(has_terminal)?;
-            // SAFETY: `Prepared` borrows it, so it was open when `spawn` copied this process.
-            let lifeline = unsafe { BorrowedFd::borrow_raw(lifeline) };
-            super::guardian::announce(lifeline, rustix::process::getpid());
+            // SAFETY: `PreparedCommand` borrows it, so it was open when `spawn` copied this process.
+            let death_pipe = unsafe { BorrowedFd::borrow_raw(death_pipe) };
+            super::watchdog::register_group(death_pipe, rustix::process::getpid());
             let flags =
                 withhold.iter().map(|&fd| (fd, libc::FD_CLOEXEC)).chain(pass.map(|fd| (fd, 0)));
             for (fd, flags) in flags {
@@ -67,9 +68,11 @@ impl<'a> Prepared<'a> {
     }
 }
 
-/// Makes a forked process deaf to signals, and lets go of every descriptor but `keep`: a
-/// copy held here would hide the parent's closing of a socket or pipe from its peer.
-pub(super) fn become_guardian(keep: BorrowedFd<'_>, groups: &[rustix::process::Pid]) {
+/// Turns a fresh fork into the watchdog: blocks all signals, closes every descriptor but `keep`,
+/// takes a name of its own and frees the parent's memory.
+///
+/// If the watchdog held a copy of a socket or pipe, the peer would not see the parent close it.
+pub(super) fn isolate_watchdog(keep: BorrowedFd<'_>, groups: &[rustix::process::Pid]) {
     let mut all = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: `sigfillset` initialises the set before `sigprocmask` reads it.
     unsafe {

@@ -1,4 +1,4 @@
-//! Reads the process table from `/proc` without allocating, so that the guardian can.
+//! Reads the process table from `/proc` without allocating, so that the watchdog can.
 
 use std::ffi::CStr;
 use std::io::Write;

@@ -1,5 +1,8 @@
 //! The server's side of the protocol: bytes in from each client, bytes out to each.
 //!
+//! A *session* is the protocol state of one connection. Its client is *admitted* once it has passed
+//! the access handshake.
+//!
 //! Owns no socket and reads no clock. Invariant: a client that has not been admitted reads no
 //! value, writes none beyond the mark that its key was wrong, and costs a bounded amount of memory.
 
@@ -8,9 +11,9 @@ mod waits;
 use std::collections::HashMap;
 
 use self::waits::Wait;
-use super::access::{Access, Verdict};
+use super::access::{Access, AuthResult};
 use super::database::{Database, Refused};
-use super::wire::{self, Request, Undecoded, put_string};
+use super::wire::{self, DecodeError, Request, put_string};
 use crate::random::random_bytes;
 use crate::reserved;
 
@@ -19,7 +22,7 @@ pub(crate) type ClientId = usize;
 /// The longest request, and the longest reply.
 const MAX_MESSAGE: usize = 256 << 20;
 /// The longest request before admission.
-const MAX_GREETING: usize = 256;
+const MAX_HANDSHAKE_REQUEST: usize = 256;
 /// A client with this much unread output is not served until it catches up.
 const BACKLOG: usize = 1 << 20;
 /// How many ranks with a wrong key are remembered.
@@ -51,6 +54,7 @@ pub(crate) struct Sessions {
     access: Access,
     database: Database,
     sessions: HashMap<ClientId, Session>,
+    /// For each key, the clients that are blocked on it.
     watchers: HashMap<Vec<u8>, Vec<ClientId>>,
     woken: Vec<ClientId>,
     /// How many connections each rank has.
@@ -79,8 +83,9 @@ impl Sessions {
         self.cancel_wait(id);
         let Some(Session { rank: Some(rank), .. }) = self.sessions.remove(&id) else { return };
         self.ranks.entry(rank).and_modify(|connections| *connections -= 1);
-        let owed = self.watchers.keys().filter(|key| reserved::round_owner(key) == Some(rank));
-        for key in owed.cloned().collect::<Vec<_>>() {
+        // Only this rank can set its keys of a round, so waits for them may now have to fail.
+        let awaited = self.watchers.keys().filter(|key| reserved::round_owner(key) == Some(rank));
+        for key in awaited.cloned().collect::<Vec<_>>() {
             self.wake(&key);
         }
     }
@@ -123,13 +128,13 @@ impl Sessions {
         let mut used = 0;
         while !self.is_ended(id) && self.output(id).len() < BACKLOG {
             let admitted = self.is_admitted(id);
-            let limit = if admitted { MAX_MESSAGE } else { MAX_GREETING };
+            let limit = if admitted { MAX_MESSAGE } else { MAX_HANDSHAKE_REQUEST };
             let served = match Request::decode(&input[used..]) {
                 Ok((request, length)) => {
                     used += length;
-                    if admitted { self.serve(id, request) } else { self.greet(id, request) }
+                    if admitted { self.serve(id, request) } else { self.handshake(id, request) }
                 }
-                Err(Undecoded::Incomplete) if input.len() - used <= limit => break,
+                Err(DecodeError::Incomplete) if input.len() - used <= limit => break,
                 Err(_) => Err(Refused("the request is malformed or too long")),
             };
             if let Err(Refused(why)) = served {
@@ -145,31 +150,32 @@ impl Sessions {
         self.sessions.entry(id).or_default()
     }
 
-    fn greet(&mut self, id: ClientId, request: Request<'_>) -> Result<(), Refused> {
+    fn handshake(&mut self, id: ClientId, request: Request<'_>) -> Result<(), Refused> {
         let session = self.sessions.entry(id).or_default();
-        session.stage = match (&session.stage, request, self.access.guard()) {
+        session.stage = match (&session.stage, request, self.access.credentials()) {
             (Stage::Connected, Request::Validate(wire::MAGIC), None) => Stage::Admitted,
             (Stage::Connected, Request::Validate(wire::MAGIC), Some(_)) => Stage::Validated,
-            (Stage::Validated, Request::Get(key), Some(guard))
+            (Stage::Validated, Request::Get(key), Some(credentials))
                 if key == reserved::CHALLENGE.as_bytes() =>
             {
                 let nonce = random_bytes().map_err(|_| Refused("there are no random bytes"))?;
-                let challenge = guard.challenge(&nonce);
+                let challenge = credentials.challenge(&nonce);
                 put_string(&mut session.output, &challenge);
                 Stage::Challenged(challenge)
             }
-            (Stage::Challenged(challenge), Request::Prove(proof), Some(guard)) => {
-                let (verdict, rank, reply) =
-                    guard.judge(challenge, proof).ok_or(Refused("the proof is malformed"))?;
+            (Stage::Challenged(challenge), Request::Prove(proof), Some(credentials)) => {
+                let (result, rank, reply) = credentials
+                    .verify_proof(challenge, proof)
+                    .ok_or(Refused("the proof is malformed"))?;
                 put_string(&mut session.output, &reply);
-                match verdict {
-                    Verdict::Admitted => {
+                match result {
+                    AuthResult::Admitted => {
                         session.rank = rank;
                         rank.inspect(|&rank| *self.ranks.entry(rank).or_default() += 1);
                         Stage::Admitted
                     }
-                    Verdict::OtherJob => return Err(Refused("the client is of another job")),
-                    Verdict::WrongKey => {
+                    AuthResult::OtherJob => return Err(Refused("the client is of another job")),
+                    AuthResult::WrongKey => {
                         if let Some(rank) = rank.filter(|_| self.refusals < MAX_REFUSALS) {
                             self.refusals += 1;
                             self.database.set(reserved::refused(rank).as_bytes(), b"key")?;

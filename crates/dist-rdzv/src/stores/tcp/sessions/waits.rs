@@ -1,4 +1,5 @@
-//! Clients that are blocked: when a wait is answered, and when there is no point in it.
+//! The clients that are blocked in a wait or a barrier. A wait is answered when its keys are set,
+//! and fails early when a rank that it depends on has exited or disconnected.
 
 use super::{ClientId, Sessions};
 use crate::reserved;
@@ -22,7 +23,7 @@ impl Sessions {
         Ok(())
     }
 
-    /// Answers a wait, or files it under the next key that it lacks.
+    /// Answers a wait if it can, or else registers the client as a watcher of the next missing key.
     fn advance(&mut self, id: ClientId, mut wait: Wait) {
         let database = &self.database;
         let is_ready = |key: &mut Vec<u8>| match wait.count {
@@ -32,7 +33,7 @@ impl Sessions {
         while wait.keys.pop_if(is_ready).is_some() {}
         let reply = match wait.keys.last() {
             None => vec![wire::READY],
-            Some(key) => match self.hopeless(key) {
+            Some(key) => match self.failure_reply(key) {
                 Some(reply) => reply,
                 None => {
                     self.watchers.entry(key.clone()).or_default().push(id);
@@ -44,16 +45,17 @@ impl Sessions {
         self.woken.push(id);
     }
 
-    /// The reply to a joining rank that waits for `key`, if there is no point in waiting.
-    fn hopeless(&self, key: &[u8]) -> Option<Vec<u8>> {
+    /// The reply that fails a joining rank's wait for `key`, if the join can no longer succeed.
+    fn failure_reply(&self, key: &[u8]) -> Option<Vec<u8>> {
         if key.starts_with(reserved::JOIN.as_bytes())
             && self.database.has(reserved::EXITED.as_bytes())
         {
-            return Some(vec![wire::ABANDONED]);
+            return Some(vec![wire::RANK_EXITED]);
         }
-        // A rank keeps one connection from the handshake through the last round.
+        // A rank keeps one connection from the handshake through the last round. So if the rank
+        // that owns this key was connected and no longer is, it will never set the key.
         let gone = reserved::round_owner(key).filter(|owner| self.ranks.get(owner) == Some(&0))?;
-        Some([&[wire::HUNG_UP][..], &(gone as u32).to_le_bytes()].concat())
+        Some([&[wire::RANK_DISCONNECTED][..], &(gone as u32).to_le_bytes()].concat())
     }
 
     pub(super) fn wake(&mut self, key: &[u8]) {

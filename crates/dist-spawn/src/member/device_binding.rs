@@ -1,4 +1,8 @@
-//! A rank's way to its GPU's collectives. Under the backend `nccl` they are formed while joining.
+//! Binds a rank to its GPU: holds the options for its device communicator, and caches that
+//! communicator once it is formed.
+//!
+//! Under the backend `nccl` the communicator is formed while joining, and otherwise on first use.
+//! Without the feature `nccl`, a binding is empty and only refuses that backend.
 
 use std::time::Instant;
 
@@ -8,17 +12,17 @@ use dist_comm::{Communicator, Result};
 use dist_env::{Backend, Settings};
 
 #[derive(Debug, Clone)]
-pub(super) struct Seat {
+pub(super) struct DeviceBinding {
     #[cfg(feature = "nccl")]
     options: DeviceOptions,
     #[cfg(feature = "nccl")]
-    slot: Slot,
+    cache: Slot,
 }
 
 #[cfg(feature = "nccl")]
-impl Seat {
+impl DeviceBinding {
     /// `deadline` is that of joining as a whole.
-    pub(super) fn take(
+    pub(super) fn new(
         world: &Communicator,
         device: Option<usize>,
         settings: &Settings,
@@ -27,17 +31,17 @@ impl Seat {
         let timeout = settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT);
         let options = DeviceOptions::default().timeout(timeout);
         let options = device.into_iter().fold(options, DeviceOptions::device);
-        let slot = Slot::default();
+        let cache = Slot::default();
         if settings.backend == Some(Backend::Nccl) {
-            slot.get_or_form(world, options.clone().deadline(deadline))?;
+            cache.get_or_form(world, options.clone().deadline(deadline))?;
         }
-        Ok(Self { options, slot })
+        Ok(Self { options, cache })
     }
 }
 
 #[cfg(not(feature = "nccl"))]
-impl Seat {
-    pub(super) fn take(
+impl DeviceBinding {
+    pub(super) fn new(
         _: &Communicator,
         _: Option<usize>,
         settings: &Settings,
@@ -60,18 +64,18 @@ impl super::Member {
     /// Those of [`DeviceComm::new`].
     #[track_caller]
     pub fn device_comm(&self) -> Result<DeviceComm> {
-        self.seat.slot.get_or_form(&self.communicator, self.device_options())
+        self.device_binding.cache.get_or_form(&self.communicator, self.device_options())
     }
 
-    /// Where [`device_comm`](Self::device_comm) keeps it.
+    /// The cache in which [`device_comm`](Self::device_comm) keeps the communicator.
     #[doc(hidden)]
-    pub fn device_slot(&self) -> Slot {
-        self.seat.slot.clone()
+    pub fn device_comm_cache(&self) -> Slot {
+        self.device_binding.cache.clone()
     }
 
-    /// This rank's device and the time to join, for forming other device communicators.
+    /// This rank's device and its timeout for joining, for forming other device communicators.
     #[doc(hidden)]
     pub fn device_options(&self) -> DeviceOptions {
-        self.seat.options.clone()
+        self.device_binding.options.clone()
     }
 }

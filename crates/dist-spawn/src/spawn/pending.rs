@@ -1,4 +1,7 @@
-//! The root's care of its children until they have joined. Dropping it then leaves none behind.
+//! The root's side of a spawn, until the children have joined: serves their store, starts them, and
+//! watches for one that exits or stalls.
+//!
+//! Dropping [`PendingChildren`] kills the children, so a spawn that fails leaves none behind.
 
 use std::ffi::OsStr;
 use std::net::Ipv4Addr;
@@ -10,48 +13,49 @@ use dist_env::{Endpoint, Key, Rendezvous, Settings, var};
 use dist_rdzv::{Access, Store, TcpServer, TcpStore};
 
 use super::children::{Children, Reaper};
-use super::{INVITATION, RELEASE, REPLY, arrival};
+use super::{RELEASE_KEY, REPLY_KEY, SPAWN_INFO_KEY, arrival_key};
 use crate::error::Error;
-use crate::inherit::{self, job_name, random_text};
+use crate::inherit::{self, job_name, random_hex};
 use crate::limits::MAX_LOCAL_RANKS;
-use crate::process::Family;
-use crate::report::fate;
+use crate::process::ProcessTree;
+use crate::report::describe_exit;
 
-/// How long the other parents wait for the root in one call.
-const MOMENT: Duration = Duration::from_millis(20);
+/// How long the root waits for the children's reply in one poll. The other parents are blocked in a
+/// collective meanwhile, so this must be short.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long our own store gets to answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many children an error lists.
-const NAMED: usize = 8;
+const MAX_LISTED: usize = 8;
 
-pub(crate) struct Nursery<'a> {
+pub(crate) struct PendingChildren<'a> {
     commands: Vec<(Command, usize)>,
     settings: &'a Settings,
     since: Instant,
     deadline: Instant,
-    /// Only the root has any.
+    /// `None` until the children are started, and always on the parents that are not the root.
     started: Option<Started>,
 }
 
 struct Started {
-    family: Family,
+    tree: ProcessTree,
     reaper: Reaper,
     store: TcpStore,
     _server: TcpServer,
 }
 
-impl<'a> Nursery<'a> {
+impl<'a> PendingChildren<'a> {
     pub fn new(commands: Vec<(Command, usize)>, settings: &'a Settings, deadline: Instant) -> Self {
         Self { commands, settings, since: Instant::now(), deadline, started: None }
     }
 
     pub fn into_children(self) -> Option<Children> {
-        let Started { family, reaper, .. } = self.started?;
-        tracing::info!(size = family.children().len(), "spawned children");
-        Some(reaper.take_over(family))
+        let Started { tree, reaper, .. } = self.started?;
+        tracing::info!(size = tree.children().len(), "spawned children");
+        Some(reaper.adopt(tree))
     }
 
-    fn start_all(&mut self, invitation: &[u8]) -> Result<Started, Error> {
+    fn start_all(&mut self, spawn_info: &[u8]) -> Result<Started, Error> {
         let counts = || self.commands.iter().map(|(_, count)| *count);
         let size = counts().fold(0, usize::saturating_add);
         if counts().any(|count| count == 0) || !(1..=MAX_LOCAL_RANKS).contains(&size) {
@@ -62,38 +66,39 @@ impl<'a> Nursery<'a> {
             )));
         }
         let job = job_name(self.settings.job_id.as_ref())?;
-        let key = Key::new(random_text::<32>()?);
+        let key = Key::new(random_hex::<32>()?);
         let server =
             TcpServer::bind((Ipv4Addr::LOCALHOST, 0).into(), Access::job(&job, Some(key.clone())))?;
-        let mut store = server.connect(Instant::now() + PATIENCE)?;
-        store.set(INVITATION, invitation, Instant::now() + PATIENCE)?;
-        let place = Endpoint::from(server.local_addr());
+        let mut store = server.connect(Instant::now() + STORE_TIMEOUT)?;
+        store.set(SPAWN_INFO_KEY, spawn_info, Instant::now() + STORE_TIMEOUT)?;
+        let endpoint = Endpoint::from(server.local_addr());
 
-        let prepare = || Ok((Family::new()?, Reaper::start()?));
-        let (mut family, reaper) = prepare().map_err(Error::io("prepare to start children"))?;
+        let prepare = || Ok((ProcessTree::new()?, Reaper::start()?));
+        let (mut tree, reaper) = prepare().map_err(Error::io("prepare to start children"))?;
         let withheld = inherit::launcher_descriptors();
         for (command, count) in &mut self.commands {
-            inherit::pass_on(command, self.settings);
+            inherit::set_child_environment(command, self.settings);
             command
                 .env(var::SPAWNED, "1")
                 .env(var::JOB_ID, &job)
                 .env(var::KEY, OsStr::from_bytes(key.as_bytes()))
-                .env(var::RENDEZVOUS, Rendezvous::Store(place.clone()).to_string())
+                .env(var::RENDEZVOUS, Rendezvous::Store(endpoint.clone()).to_string())
                 .envs([var::WORLD, var::LOCAL_WORLD].map(|name| (name, size.to_string())));
             let number = |rank: usize, command: &mut Command| {
                 command.envs([var::RANK, var::LOCAL_RANK].map(|name| (name, rank.to_string())));
             };
-            family.spawn_copies(command, *count, &withheld, number).map_err(|cause| {
+            tree.spawn_copies(command, *count, &withheld, number).map_err(|cause| {
                 Error::Spawn {
-                    rank: family.children().len(),
+                    rank: tree.children().len(),
                     program: command.get_program().into(),
                     cause,
                 }
             })?;
         }
-        // With them go our copies of the pipes that the children were given.
+        // A command holds our copies of the pipes that were given to its children. Drop the
+        // commands, so that those pipes close when the children exit.
         self.commands.clear();
-        Ok(Started { family, reaper, store, _server: server })
+        Ok(Started { tree, reaper, store, _server: server })
     }
 
     fn started(&mut self) -> &mut Started {
@@ -101,44 +106,47 @@ impl<'a> Nursery<'a> {
     }
 }
 
-impl dist_comm::spawning::ChildLauncher for Nursery<'_> {
-    fn start(&mut self, invitation: &[u8]) -> Result<(), String> {
-        self.started = Some(self.start_all(invitation).map_err(|error| error.to_string())?);
+impl dist_comm::spawning::ChildLauncher for PendingChildren<'_> {
+    fn start(&mut self, spawn_info: &[u8]) -> Result<(), String> {
+        self.started = Some(self.start_all(spawn_info).map_err(|error| error.to_string())?);
         Ok(())
     }
 
     fn reply(&mut self) -> Result<Option<Vec<u8>>, String> {
         let (waited, is_late) = (self.since.elapsed(), Instant::now() >= self.deadline);
-        let Started { family, store, .. } = self.started();
-        let exited = family.reap();
-        // Children that gave up waiting for a late one are not to blame.
+        let Started { tree, store, .. } = self.started();
+        let exited = tree.reap();
+        // After the deadline, a child may have exited only because it timed out waiting for a late
+        // one. So an exit is reported as the cause only before the deadline.
         if let Some(&rank) = exited.first().filter(|_| !is_late) {
-            let child = &family.children()[rank];
+            let child = &tree.children()[rank];
             return Err(format!(
                 "child {rank} (pid {}) {} before it had joined; a child must call init",
                 child.pid(),
-                fate(child.status.unwrap_or_default())
+                describe_exit(child.status.unwrap_or_default())
             ));
         }
-        let talk =
-            |store: &mut TcpStore| match store.wait(&[REPLY.to_owned()], Instant::now() + MOMENT) {
-                Err(dist_rdzv::Error::Timeout(_)) => Ok(None),
-                waited => waited.and_then(|()| store.get(REPLY, Instant::now() + PATIENCE)),
-            };
         if !is_late {
-            return talk(store).map_err(|error| error.to_string());
+            let reply = match store.wait(&[REPLY_KEY.to_owned()], Instant::now() + POLL_INTERVAL) {
+                Err(dist_rdzv::Error::Timeout(_)) => Ok(None),
+                waited => {
+                    waited.and_then(|()| store.get(REPLY_KEY, Instant::now() + STORE_TIMEOUT))
+                }
+            };
+            return reply.map_err(|error| error.to_string());
         }
-        let keys: Vec<_> = (0..family.children().len()).map(arrival).collect();
-        let arrivals =
-            store.get_many(&keys, Instant::now() + PATIENCE).map_err(|error| error.to_string())?;
-        let late = family
+        let keys: Vec<_> = (0..tree.children().len()).map(arrival_key).collect();
+        let arrivals = store
+            .get_many(&keys, Instant::now() + STORE_TIMEOUT)
+            .map_err(|error| error.to_string())?;
+        let late = tree
             .children()
             .iter()
             .zip(arrivals)
             .enumerate()
             .filter(|(_, (_, arrival))| arrival.is_none());
         let late: Vec<_> = late
-            .take(NAMED)
+            .take(MAX_LISTED)
             .map(|(rank, (child, _))| format!("child {rank} (pid {})", child.pid()))
             .collect();
         let late = if late.is_empty() { "the children".to_owned() } else { late.join(", ") };
@@ -148,7 +156,7 @@ impl dist_comm::spawning::ChildLauncher for Nursery<'_> {
     }
 
     fn release(&mut self) -> Result<(), String> {
-        let released = self.started().store.set(RELEASE, b"go", Instant::now() + PATIENCE);
+        let released = self.started().store.set(RELEASE_KEY, b"go", Instant::now() + STORE_TIMEOUT);
         released.map_err(|error| error.to_string())
     }
 }

@@ -1,6 +1,7 @@
-//! Our own variables, from the supervisor or set by hand.
+//! Reads distworld's own variables (`DIST_RANK`, `DIST_WORLD` and so on), which the supervisor or
+//! the user sets.
 
-use super::{Reading, read_identity, read_local};
+use super::{ReadOutcome, read_identity, read_local};
 use crate::contract::Launcher;
 use crate::error::Result;
 use crate::var::{LOCAL_RANK, LOCAL_WORLD, NODE, RANK, RENDEZVOUS, WORLD};
@@ -8,10 +9,10 @@ use crate::vars::Vars;
 
 pub(super) const VARIABLES: &[&str] = &[RANK, WORLD, LOCAL_RANK, LOCAL_WORLD, NODE];
 
-pub(super) fn read(vars: &Vars) -> Result<Reading> {
-    let Some(because) = vars.first_set(VARIABLES) else { return Ok(Reading::Absent) };
+pub(super) fn read(vars: &Vars) -> Result<ReadOutcome> {
+    let Some(because) = vars.first_set(VARIABLES) else { return Ok(ReadOutcome::Absent) };
     let mut contract = read_identity(Launcher::Distworld, vars, [RANK, WORLD], because)?;
     read_local(&mut contract, vars, [LOCAL_RANK, LOCAL_WORLD])?;
     contract.node = vars.number(NODE)?;
-    Ok(Reading::rank(contract, Err(vars.missing(RENDEZVOUS, WORLD))))
+    Ok(ReadOutcome::rank(contract, Err(vars.missing(RENDEZVOUS, WORLD))))
 }

@@ -31,7 +31,8 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// The blocks that a rank's link carries in one direction, at the least.
+    /// The factor from algorithm bandwidth to bus bandwidth: the least number of blocks that a
+    /// rank's link must carry in one direction.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let others = (ranks - 1) as f64;
         match self {
@@ -64,7 +65,8 @@ numbers!(f16, bf16 => |integer| Self::from_f32(integer as f32));
 /// Element `i` of a block is the block's base plus `i % PERIOD`.
 const PERIOD: usize = 7;
 
-/// Small enough that every type holds every input exactly.
+/// The first element of a rank's block. It is small enough that every type holds every input
+/// exactly.
 fn base(rank: usize, block: usize) -> usize {
     (rank + 11 * block) % 241
 }
@@ -72,7 +74,7 @@ fn base(rank: usize, block: usize) -> usize {
 type Buffer<T> = Box<dyn DerefMut<Target = [T]>>;
 
 /// One rank's buffers for one collective at one size.
-pub struct Work<'a, T> {
+pub struct Workload<'a, T> {
     world: &'a Comm,
     collective: Collective,
     /// The elements in one block.
@@ -82,7 +84,7 @@ pub struct Work<'a, T> {
     output: Buffer<T>,
 }
 
-impl<'a, T: Number> Work<'a, T> {
+impl<'a, T: Number> Workload<'a, T> {
     pub fn new(
         world: &'a Comm,
         collective: Collective,
@@ -111,7 +113,7 @@ impl<'a, T: Number> Work<'a, T> {
             Ok(Box::new(buffer))
         };
         let (data, output) = (allocate(data_blocks)?, allocate(output_blocks)?);
-        Ok(Work { world, collective, count, data, output })
+        Ok(Workload { world, collective, count, data, output })
     }
 
     pub fn buffer_bytes(&self) -> usize {
@@ -191,12 +193,14 @@ mod tests {
     #[test]
     fn the_check_finds_one_wrong_element() {
         let world = distworld::init().unwrap();
-        let mut work = Work::<f32>::new(&world, Collective::AllGather, 400, false).unwrap();
-        work.fill();
-        assert!(work.check().is_err(), "no call has been made");
-        work.call(1).unwrap();
-        work.check().unwrap();
-        work.output[99] += 1.0;
-        assert!(work.check().unwrap_err().to_string().contains("element 99 is 2, and should be 1"));
+        let mut workload = Workload::<f32>::new(&world, Collective::AllGather, 400, false).unwrap();
+        workload.fill();
+        assert!(workload.check().is_err(), "no call has been made");
+        workload.call(1).unwrap();
+        workload.check().unwrap();
+        workload.output[99] += 1.0;
+        assert!(
+            workload.check().unwrap_err().to_string().contains("element 99 is 2, and should be 1")
+        );
     }
 }

@@ -14,11 +14,12 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let mut refusal = None;
+    let mut first_error = None;
     let candidates = [args.pid].into_iter().chain(descendants(args.pid));
     for pid in candidates.filter(|&pid| !supervises_a_node(pid)) {
-        // Each would take seconds to tell us no more than the first did.
-        if refusal.is_some() && is_stopped(pid) {
+        // A stopped process never answers. Asking it would cost seconds of timeout, only to give
+        // another error like the one that we have.
+        if first_error.is_some() && is_stopped(pid) {
             continue;
         }
         match dist_comm::job_status(pid) {
@@ -27,10 +28,10 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
                 return Ok(ExitCode::SUCCESS);
             }
             Err(error) if matches!(error.kind(), ErrorKind::InvalidArgument(_)) => {}
-            Err(error) => _ = refusal.get_or_insert((pid, error)),
+            Err(error) => _ = first_error.get_or_insert((pid, error)),
         }
     }
-    match refusal {
+    match first_error {
         Some((pid, error)) => {
             anyhow::bail!("process {pid} is a rank, but does not answer: {error}")
         }
@@ -41,7 +42,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// Nearest first. Empty where there is no `/proc`.
+/// The descendants of `root`, breadth first. Empty where there is no `/proc`.
 fn descendants(root: u32) -> Vec<u32> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -57,7 +58,8 @@ fn descendants(root: u32) -> Vec<u32> {
     found
 }
 
-/// The supervisors of several nodes form a world too, but not the one that is meant.
+/// Whether `pid` is the supervisor of one of several nodes. Those supervisors form a world too and
+/// would answer, but the user is asking about the ranks.
 fn supervises_a_node(pid: u32) -> bool {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut names = threads.filter_map(|thread| std::fs::read(thread.path().join("comm")).ok());

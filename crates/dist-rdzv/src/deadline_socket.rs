@@ -7,15 +7,16 @@ use socket2::Socket;
 
 use crate::deadline::time_left;
 
-/// Linux rounds a socket's timeout up by as much as an eighth, which would be seconds.
-const LONGEST_ATTEMPT: Duration = Duration::from_secs(1);
+/// Linux rounds a socket's timeout up by as much as an eighth, so a long one would overshoot the
+/// deadline by seconds. A long wait is therefore a series of short ones.
+const MAX_SOCKET_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Link {
+pub(crate) struct DeadlineSocket {
     socket: Socket,
     pub deadline: Instant,
 }
 
-impl Link {
+impl DeadlineSocket {
     pub fn new(socket: Socket, deadline: Instant) -> Self {
         Self { socket, deadline }
     }
@@ -32,7 +33,7 @@ impl Link {
             if left < Duration::from_micros(1) {
                 return Err(TimedOut.into());
             }
-            match attempt(left.min(LONGEST_ATTEMPT)) {
+            match attempt(left.min(MAX_SOCKET_TIMEOUT)) {
                 Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
                 result => return result,
             }
@@ -40,17 +41,18 @@ impl Link {
     }
 }
 
-impl Read for Link {
+impl Read for DeadlineSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.until_deadline(|left| {
-            // macOS refuses to set options once the peer has closed; the read then cannot block.
+            // macOS refuses to set options once the peer has closed. The error is safe to ignore,
+            // since a read from such a socket cannot block.
             let _ = self.socket.set_read_timeout(Some(left));
             (&self.socket).read(buffer)
         })
     }
 }
 
-impl Write for Link {
+impl Write for DeadlineSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.until_deadline(|left| {
             let _ = self.socket.set_write_timeout(Some(left));
@@ -63,7 +65,8 @@ impl Write for Link {
     }
 }
 
-pub(crate) fn is_hang_up(error: &io::Error) -> bool {
+/// Whether `error` means that the peer closed or reset the connection.
+pub(crate) fn is_disconnect(error: &io::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
     matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
 }

@@ -1,19 +1,21 @@
 //! The text of PMI-1: lines of `name=value` fields, and how our bytes survive inside them.
 //!
-//! Servers end a value at a space, lose or cut long ones, and one crashes on an empty one. So a
-//! value travels as hex, in pieces, each with a leading mark that says whether more follow.
+//! Among PMI servers, some end a value at a space, some lose or cut long ones, and one crashes on
+//! an empty one. So a value travels as hex, in *chunks* that each have a key of their own. A chunk
+//! starts with `m` if more follow, and with `z` if it is the last.
 
 use std::io::{self, BufRead, Read};
 
 const MAX_LINE: u64 = 4096;
-/// Slurm limits a whole request to 1,024 bytes, of which the namespace may take 256.
-const PIECE_BYTES: usize = 255;
+/// The bytes in one chunk. Hex doubles them, and Slurm limits a whole request to 1,024 bytes, of
+/// which the namespace may take 256.
+const CHUNK_BYTES: usize = 255;
 
 /// One message from the server.
 #[derive(Debug)]
-pub(crate) struct Line(String);
+pub(crate) struct PmiMessage(String);
 
-impl Line {
+impl PmiMessage {
     pub fn read(from: &mut impl BufRead) -> io::Result<Self> {
         let mut line = String::new();
         let length = from.take(MAX_LINE).read_line(&mut line)?;
@@ -24,7 +26,7 @@ impl Line {
         }
     }
 
-    /// Servers order their fields differently, and add their own.
+    /// Finds a field by name, since servers order their fields differently and add their own.
     pub fn field(&self, name: &str) -> Option<&str> {
         let mut fields = self.0.split_whitespace().filter_map(|field| field.split_once('='));
         fields.find(|&(found, _)| found == name).map(|(_, value)| value)
@@ -40,21 +42,21 @@ impl Line {
     }
 }
 
-/// At least one piece, none of them empty.
-pub(crate) fn to_pieces(value: &[u8]) -> impl Iterator<Item = String> {
-    let count = value.len().div_ceil(PIECE_BYTES).max(1);
+/// Encodes a value as at least one chunk, none of which is empty text.
+pub(crate) fn to_chunks(value: &[u8]) -> impl Iterator<Item = String> {
+    let count = value.len().div_ceil(CHUNK_BYTES).max(1);
     (1..=count).map(move |nth| {
-        let bytes = &value[(nth - 1) * PIECE_BYTES..value.len().min(nth * PIECE_BYTES)];
+        let bytes = &value[(nth - 1) * CHUNK_BYTES..value.len().min(nth * CHUNK_BYTES)];
         format!("{}{}", if nth < count { 'm' } else { 'z' }, hex::encode(bytes))
     })
 }
 
-/// A piece's bytes, and whether more pieces follow.
-pub(crate) fn from_piece(piece: &str) -> Option<(Vec<u8>, bool)> {
-    let (mark, digits) = piece.split_at_checked(1)?;
+/// Decodes a chunk into its bytes, and whether more chunks follow.
+pub(crate) fn from_chunk(chunk: &str) -> Option<(Vec<u8>, bool)> {
+    let (mark, digits) = chunk.split_at_checked(1)?;
     let bytes = hex::decode(digits).ok()?;
     match mark {
-        "m" if bytes.len() == PIECE_BYTES => Some((bytes, true)),
+        "m" if bytes.len() == CHUNK_BYTES => Some((bytes, true)),
         "z" => Some((bytes, false)),
         _ => None,
     }

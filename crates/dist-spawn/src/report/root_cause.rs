@@ -1,29 +1,34 @@
 //! Picks the root cause among the ranks that failed. Pure, so every node gets the same answer.
 //!
-//! A distworld rank says which peer made it fail, and we follow that. For any other program
-//! there is only the order and the manner of the exits.
+//! A distworld rank blames the peer that made it fail (see `blame`), and the search follows that
+//! chain to its end. For any other program there is only the order of the exits, and whether each
+//! was a crash.
 
 use std::os::unix::process::ExitStatusExt;
 
-use super::Record;
+use super::RankRecord;
 
 /// Exits this close together, in microseconds, may have been seen in either order.
 const SIMULTANEOUS: u64 = 100_000;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Cause {
-    /// The rank at the root. It may have exited with 0, or not at all.
+pub(super) struct RootCause {
+    /// The rank at the end of the chain of blame. It may have exited with code 0, or have run until
+    /// the supervisor ended it.
     pub culprit: usize,
-    /// The rank nearest the root that failed by itself. Its status becomes the job's.
+    /// The rank nearest the culprit in that chain that failed before the supervisor ended it; often
+    /// the culprit itself. Its status becomes the job's.
     pub failed: usize,
 }
 
-pub(super) fn find(records: &[Record]) -> Option<Cause> {
+pub(super) fn find(records: &[RankRecord]) -> Option<RootCause> {
     let failures = || records.iter().filter(|record| record.failed());
     let earliest = failures().map(|record| record.ended_at).min()?;
-    // A crash is rarely a mere reaction to a lost peer, as an exit code or an abort often is.
-    // SIGKILL never is, and a large process can take seconds to die of it.
-    let crashed = |record: &Record| match record.status().signal() {
+    // A rank that loses a peer often exits with an error or aborts, but rarely crashes. So a crash
+    // counts as the first failure if it was seen at about the same time as the earliest exit.
+    // SIGKILL counts however late it was seen: it is never a reaction to a lost peer, and a large
+    // process can take seconds to die of it.
+    let crashed = |record: &RankRecord| match record.status().signal() {
         Some(libc::SIGKILL) => true,
         Some(libc::SIGSEGV | libc::SIGBUS | libc::SIGILL | libc::SIGFPE) => {
             record.ended_at <= earliest.saturating_add(SIMULTANEOUS)
@@ -32,11 +37,12 @@ pub(super) fn find(records: &[Record]) -> Option<Cause> {
     };
     let first = failures().min_by_key(|record| (!crashed(record), record.ended_at))?.rank;
 
-    let mut cause = Cause { culprit: first, failed: first };
-    // Each step goes to an earlier blame, so ranks that blame each other make no loop.
+    let mut cause = RootCause { culprit: first, failed: first };
+    // Each step follows a blame that is earlier than the one before, so the search ends even if
+    // ranks blame each other in a cycle.
     let mut before = u64::MAX;
     while let Some(blame) = records[cause.culprit].blame.as_ref().filter(|b| b.at < before)
-        && let Some(blamed) = records.get(blame.culprit).filter(|blamed| !blamed.excused)
+        && let Some(blamed) = records.get(blame.culprit).filter(|blamed| !blamed.tolerated)
     {
         let blamed_first = blamed
             .blame
@@ -46,7 +52,7 @@ pub(super) fn find(records: &[Record]) -> Option<Cause> {
             break;
         }
         let failed = if blamed.failed() { blamed.rank } else { cause.failed };
-        cause = Cause { culprit: blamed.rank, failed };
+        cause = RootCause { culprit: blamed.rank, failed };
         before = blame.at;
     }
     Some(cause)
@@ -65,13 +71,13 @@ mod tests {
 
     #[track_caller]
     fn check(rows: &[Row], culprit_and_failed: Option<(usize, usize)>) {
-        let record = |(rank, &(wait_status, ms, blame)): (usize, &Row)| Record {
+        let record = |(rank, &(wait_status, ms, blame)): (usize, &Row)| RankRecord {
             rank,
             wait_status,
             ended_at: ms * 1000,
             ended_by_supervisor: wait_status == ENDED_BY_US,
             blame: blame.map(|(culprit, ms)| Blame { culprit, at: ms * 1000 }),
-            ..Record::default()
+            ..RankRecord::default()
         };
         let records: Vec<_> = rows.iter().enumerate().map(record).collect();
         assert_eq!(find(&records).map(|cause| (cause.culprit, cause.failed)), culprit_and_failed);
@@ -99,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn of_two_ranks_that_blame_each_other_the_first_to_speak_is_believed() {
+    fn of_two_ranks_that_blame_each_other_the_earlier_blame_counts() {
         check(&[(ERROR, 5, Some((1, 3))), (ERROR, 6, Some((0, 4)))], Some((1, 1)));
         check(&[(ERROR, 6, Some((1, 3))), (ERROR, 5, Some((0, 4)))], Some((1, 1)));
     }

@@ -45,7 +45,7 @@ fn record_a_visit(server: &TcpServer) -> [Vec<u8>; 2] {
             let said = on_ranks(0..2, |side| {
                 if side == 0 { copy(&client, &upstream) } else { copy(&upstream, &client) }
             });
-            // On a loaded machine the client may lose patience with its greeting, and redial.
+            // On a loaded machine the client's handshake may time out, and it then dials again.
             if said[0].ends_with(&1_i64.to_le_bytes()) {
                 assert_eq!(visitor.join().unwrap(), 1);
                 return said.try_into().unwrap();
@@ -141,7 +141,7 @@ fn ranks_with_different_keys_all_say_so() {
 }
 
 #[test]
-fn strangers_take_no_ranks_place() {
+fn outsiders_take_no_ranks_place() {
     let server = loopback_server(keyed());
     let at = format!("store://{}", server.local_addr());
     let vars = |rank, job: &str, key: &str| {

@@ -1,4 +1,4 @@
-//! The part of the rank that serves its job's TCP store.
+//! Joining for the one rank that also serves its job's TCP store.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -9,15 +9,16 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::deadline::{LINGER, time_left};
 use crate::error::{Error, Result};
 use crate::exchange::{Exchange, StoreExchange};
-use crate::stores::tcp::dial::Dial;
+use crate::stores::tcp::dial::DialTarget;
 use crate::stores::tcp::{TcpServer, TcpStore};
 
-/// [`LINGER`] once the deadline has passed, when the others only need to learn why.
+/// How long the server stays up once the deadline has passed. It is shorter than [`LINGER`],
+/// because the other ranks then only need to read why the join failed.
 const LINGER_AFTER_DEADLINE: Duration = Duration::from_secs(1);
 
-/// Serves `ranks` ranks on the first free one of the ports that they will dial.
-pub(super) fn serve(dial: &Dial<'_>, ranks: usize) -> Result<TcpServer> {
-    allow_descriptors(ranks);
+/// Starts a server for `ranks` ranks, on the first free one of the ports that they will dial.
+pub(super) fn serve(dial: &DialTarget<'_>, ranks: usize) -> Result<TcpServer> {
+    raise_descriptor_limit(ranks);
     let mut busy = Vec::new();
     for &port in dial.ports {
         match TcpServer::serve(&Endpoint { host: dial.host.into(), port }, dial.access.clone()) {
@@ -29,7 +30,7 @@ pub(super) fn serve(dial: &Dial<'_>, ranks: usize) -> Result<TcpServer> {
 }
 
 /// Raises the soft limit on descriptors if it is too low for a connection from every rank.
-fn allow_descriptors(ranks: usize) {
+fn raise_descriptor_limit(ranks: usize) {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let needed = ranks as u64 + 256;
     if current.is_some_and(|current| current < needed) {
@@ -38,13 +39,13 @@ fn allow_descriptors(ranks: usize) {
     }
 }
 
-/// Keeps a rank's server up until the others have had their last replies.
-struct Host {
+/// On drop, keeps the server up until the other ranks have had their last replies and disconnected.
+struct ServerGuard {
     server: Option<TcpServer>,
     deadline: Instant,
 }
 
-impl Drop for Host {
+impl Drop for ServerGuard {
     fn drop(&mut self) {
         let linger = time_left(self.deadline).clamp(LINGER_AFTER_DEADLINE, LINGER);
         if let Some(server) = self.server.take() {
@@ -53,26 +54,30 @@ impl Drop for Host {
     }
 }
 
-/// The exchange of the rank that serves. Its own connection is first, so it closes first.
-pub(super) struct Hosting {
+/// The exchange of the rank that serves the store.
+///
+/// Dropping `guard` waits for all clients to disconnect, and this rank is one of them. So
+/// `exchange` must be declared, and thus dropped, first.
+pub(super) struct ServingExchange {
     exchange: StoreExchange<TcpStore>,
-    host: Host,
+    guard: ServerGuard,
 }
 
-impl Hosting {
-    /// Has `agree` meet the others, as a client of `server`.
-    pub fn meet(
+impl ServingExchange {
+    /// Connects to `server` as a client, and runs the generation handshake `agree` on that
+    /// connection.
+    pub fn join(
         server: TcpServer,
         deadline: Instant,
         agree: impl FnOnce(TcpStore) -> Result<StoreExchange<TcpStore>>,
     ) -> Result<Self> {
         let store = server.connect(deadline)?;
-        let host = Host { server: Some(server), deadline };
-        Ok(Self { exchange: agree(store)?, host })
+        let guard = ServerGuard { server: Some(server), deadline };
+        Ok(Self { exchange: agree(store)?, guard })
     }
 }
 
-impl Exchange for Hosting {
+impl Exchange for ServingExchange {
     fn rank(&self) -> usize {
         self.exchange.rank()
     }
@@ -82,12 +87,13 @@ impl Exchange for Hosting {
     }
 
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.host.deadline = deadline;
+        self.guard.deadline = deadline;
         self.exchange.all_gather(value, deadline)
     }
 
-    /// This rank reaches its own store over loopback, which is of no use to other hosts.
+    /// This rank reaches its own store over loopback, an address that other hosts cannot use. So
+    /// prefer the address at which one of them reached the store.
     fn local_ip(&self) -> Option<IpAddr> {
-        self.host.server.as_ref().and_then(TcpServer::reached_at).or(self.exchange.local_ip())
+        self.guard.server.as_ref().and_then(TcpServer::reached_at).or(self.exchange.local_ip())
     }
 }

@@ -4,21 +4,21 @@ use std::io::{Result, Write, stdout};
 
 use distworld::Comm;
 
-use super::measure::Measured;
+use super::measure::Measurement;
 use super::{Args, name};
 
 const CSV_HEADER: &str =
     "collective,dtype,order,ranks,transport,bytes,microseconds,bus_gb_per_s,extra_memory_bytes";
 
-pub struct Report {
+pub struct Printer {
     /// The columns that every row repeats, if the output is CSV.
     csv_prefix: Option<String>,
     bus_factor: f64,
 }
 
-impl Report {
+impl Printer {
     /// Prints the heading.
-    pub fn start(world: &Comm, args: &Args) -> Result<Report> {
+    pub fn start(world: &Comm, args: &Args) -> Result<Printer> {
         let (collective, dtype, order) =
             (name(args.collective), name(args.dtype), name(args.order));
         let (ranks, transport, vectors) =
@@ -38,7 +38,7 @@ impl Report {
                 "size", "time (us)", "bus GB/s", "extra memory (MiB)"
             )?;
         }
-        Ok(Report {
+        Ok(Printer {
             csv_prefix: args
                 .csv
                 .then(|| format!("{collective},{dtype},{order},{ranks},{transport}")),
@@ -46,8 +46,8 @@ impl Report {
         })
     }
 
-    pub fn row(&self, bytes: usize, measured: &Measured) -> Result<()> {
-        let Measured { seconds, extra_bytes } = *measured;
+    pub fn row(&self, bytes: usize, measurement: &Measurement) -> Result<()> {
+        let Measurement { seconds, extra_bytes } = *measurement;
         let micros = seconds * 1e6;
         let bus = if seconds > 0.0 { self.bus_factor * bytes as f64 / seconds / 1e9 } else { 0.0 };
         match &self.csv_prefix {

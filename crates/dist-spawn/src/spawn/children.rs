@@ -10,15 +10,16 @@ use std::time::{Duration, Instant};
 use dist_comm::spawning;
 
 use crate::config::Config;
-use crate::output::say;
-use crate::process::Family;
+use crate::output::print_message;
+use crate::process::ProcessTree;
 use crate::util::lock;
 
-/// No signal is ours to take inside a user's program, so we look, at most this far apart.
-const LONGEST_LOOK: Duration = Duration::from_millis(50);
+/// The longest pause between two checks for exits. This code runs inside a user's program, where it
+/// must not take over SIGCHLD, so it polls.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The exit hook's way to the children that may still run.
-static BROODS: Mutex<Vec<Weak<Brood>>> = Mutex::new(Vec::new());
+/// The children that may still be running, for [`wait_at_exit`].
+static CHILD_SETS: Mutex<Vec<Weak<ChildSet>>> = Mutex::new(Vec::new());
 
 /// The processes of one spawn, in order of rank. Dropping this leaves them running.
 ///
@@ -27,21 +28,23 @@ static BROODS: Mutex<Vec<Weak<Brood>>> = Mutex::new(Vec::new());
 /// [`detach`](Self::detach) them. Unless they are detached, whatever they started and left running
 /// is killed when the last of them has exited.
 #[derive(Clone)]
-pub struct Children(Arc<Brood>);
+pub struct Children(Arc<ChildSet>);
 
-struct Brood {
-    /// A forked copy of this process has no children.
+struct ChildSet {
+    /// The id of the process that spawned them. A forked copy of it inherits this list and the exit
+    /// hook, but must not wait for or kill children that are not its own.
     owner: u32,
     pids: Vec<u32>,
     state: Mutex<State>,
 }
 
 enum State {
-    Running { family: Family, is_detached: bool },
+    Running { tree: ProcessTree, is_detached: bool },
     Ended(Vec<ExitStatus>),
 }
 
-/// A thread that awaits its children. It is started first, since nothing may fail once they have joined.
+/// A thread that waits for one set of children. It is started before they are, because starting a
+/// thread can fail, and a spawn must not fail on the root alone once the children have joined.
 pub(super) struct Reaper(mpsc::Sender<Children>);
 
 impl Reaper {
@@ -52,15 +55,15 @@ impl Reaper {
         Ok(Self(sender))
     }
 
-    pub fn take_over(self, family: Family) -> Children {
+    pub fn adopt(self, tree: ProcessTree) -> Children {
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| _ = spawning::at_exit(see_off));
-        let pids = family.children().iter().map(|child| child.pid()).collect();
-        let state = Mutex::new(State::Running { family, is_detached: false });
-        let children = Children(Arc::new(Brood { owner: std::process::id(), pids, state }));
-        let mut broods = lock(&BROODS);
-        broods.retain(|brood| brood.strong_count() > 0);
-        broods.push(Arc::downgrade(&children.0));
+        HOOK.call_once(|| _ = spawning::at_exit(wait_at_exit));
+        let pids = tree.children().iter().map(|child| child.pid()).collect();
+        let state = Mutex::new(State::Running { tree, is_detached: false });
+        let children = Children(Arc::new(ChildSet { owner: std::process::id(), pids, state }));
+        let mut sets = lock(&CHILD_SETS);
+        sets.retain(|set| set.strong_count() > 0);
+        sets.push(Arc::downgrade(&children.0));
         let _ = self.0.send(children.clone());
         children
     }
@@ -77,9 +80,9 @@ impl Children {
         let mut state = lock(&self.0.state);
         let statuses: Vec<_> = match &mut *state {
             State::Ended(statuses) => return Some(statuses.clone()),
-            State::Running { family, .. } => {
-                family.reap();
-                family.children().iter().map(|child| child.status).collect::<Option<_>>()?
+            State::Running { tree, .. } => {
+                tree.reap();
+                tree.children().iter().map(|child| child.status).collect::<Option<_>>()?
             }
         };
         *state = State::Ended(statuses.clone());
@@ -94,26 +97,26 @@ impl Children {
                 return statuses;
             }
             std::thread::sleep(pause);
-            pause = LONGEST_LOOK.min(pause * 2);
+            pause = MAX_POLL_INTERVAL.min(pause * 2);
         }
     }
 
     /// Kills those that still run, and whatever they have started.
     pub fn kill(&self) {
-        if let State::Running { family, .. } = &mut *lock(&self.0.state) {
-            family.kill_all();
+        if let State::Running { tree, .. } = &mut *lock(&self.0.state) {
+            tree.kill_all();
         }
     }
 
     /// Lets them outlive this process, however it ends.
     pub fn detach(&self) {
-        if let State::Running { family, is_detached } = &mut *lock(&self.0.state) {
-            family.disown();
+        if let State::Running { tree, is_detached } = &mut *lock(&self.0.state) {
+            tree.detach();
             *is_detached = true;
         }
     }
 
-    fn must_be_seen_off(&self) -> bool {
+    fn is_running_attached(&self) -> bool {
         self.try_wait().is_none()
             && matches!(*lock(&self.0.state), State::Running { is_detached: false, .. })
     }
@@ -125,23 +128,27 @@ impl std::fmt::Debug for Children {
     }
 }
 
-/// Children that finish with their root must not lose their last output to the guardian.
-extern "C" fn see_off() {
-    let broods: Vec<_> = lock(&BROODS).iter().filter_map(Weak::upgrade).collect();
-    let ours = broods.into_iter().filter(|brood| brood.owner == std::process::id());
+/// The exit hook: gives attached children a grace period to exit, and then kills the rest.
+///
+/// The watchdog kills them as soon as this process is gone, so without this wait a child that
+/// finishes together with its root could lose its last output.
+extern "C" fn wait_at_exit() {
+    let sets: Vec<_> = lock(&CHILD_SETS).iter().filter_map(Weak::upgrade).collect();
+    let ours = sets.into_iter().filter(|set| set.owner == std::process::id());
     let mut left: Vec<_> = ours.map(Children).collect();
     let deadline = Instant::now() + Config::DEFAULT_GRACE;
     loop {
-        left.retain(Children::must_be_seen_off);
+        left.retain(Children::is_running_attached);
         if left.is_empty() || Instant::now() >= deadline {
             break;
         }
-        // They may be waiting for this process.
+        // The children may be blocked in a call with this process. Leaving every communicator ends
+        // such calls.
         spawning::leave_all();
         std::thread::sleep(Duration::from_millis(2));
     }
     for children in left {
-        say(format_args!(
+        print_message(format_args!(
             "killing spawned children that still run at their root's exit (pids {:?}); wait for them, or detach them",
             children.pids()
         ));

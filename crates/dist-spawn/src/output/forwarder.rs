@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use super::lines::{Labeller, Pending, Tail};
-use super::{Options, say, warn};
+use super::lines::{LineBuffer, LinePrefixer, Tail};
+use super::{OutputOptions, print_message, warn};
 use crate::wait;
 
 const CHUNK: usize = 64 << 10;
-/// More than any pipe holds. It bounds the last copy when a daemon keeps writing.
+/// The most that is read from one stream after the ranks have ended. It is more than any pipe
+/// holds, so nothing of theirs is lost, but a daemon that keeps writing cannot hold us up for ever.
 const MAX_LAST_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,9 +27,11 @@ pub(super) enum Stream {
     Stderr,
 }
 
-pub(super) enum Arrival {
+/// What the supervisor sends to the thread.
+pub(super) enum ForwarderInput {
+    /// A new stream to forward.
     Source(Source),
-    /// One of the supervisor's own.
+    /// A message of the supervisor's own, to print on stderr.
     Message(String),
 }
 
@@ -36,11 +39,12 @@ pub(super) enum Arrival {
 pub(super) struct Source {
     rank: usize,
     stream: Stream,
-    /// Gone once the stream has ended.
+    /// `None` once the stream has ended.
     reader: Option<OwnedFd>,
     log: Option<PathBuf>,
-    pending: Pending,
-    patience: Option<Duration>,
+    pending: LineBuffer,
+    flush_delay: Option<Duration>,
+    /// When the unfinished line is due to be shown. Without a `flush_delay`, it never is.
     flush_at: Option<Instant>,
     tail: Tail,
 }
@@ -50,14 +54,14 @@ impl Source {
         rank: usize,
         stream: Stream,
         reader: OwnedFd,
-        patience: Option<Duration>,
+        flush_delay: Option<Duration>,
         log: Option<PathBuf>,
     ) -> Self {
-        let (reader, pending, tail) = (Some(reader), Pending::default(), Tail::default());
-        Self { rank, stream, reader, log, pending, patience, flush_at: None, tail }
+        let (reader, pending, tail) = (Some(reader), LineBuffer::default(), Tail::default());
+        Self { rank, stream, reader, log, pending, flush_delay, flush_at: None, tail }
     }
 
-    /// Opened for each write: keeping it open would cost a fourth descriptor per rank.
+    /// Opens the log for each write, since keeping it open would cost another descriptor per rank.
     fn append_to_log(&mut self, bytes: &[u8]) {
         let Some(path) = &self.log else { return };
         let file = OpenOptions::new().create(true).append(true).open(path);
@@ -68,21 +72,25 @@ impl Source {
     }
 }
 
-pub(super) struct Relay {
-    /// By stream, if lines are labelled.
-    labellers: Option<[Labeller; 2]>,
+pub(super) struct Forwarder {
+    /// One for stdout and one for stderr, if lines get a prefix.
+    prefixers: Option<[LinePrefixer; 2]>,
     for_tests: bool,
     chunk: Vec<u8>,
 }
 
-impl Relay {
-    pub fn new(options: &Options) -> Self {
-        let labellers = options.prefix.then(Default::default);
-        Self { labellers, for_tests: options.for_tests, chunk: vec![0; CHUNK] }
+impl Forwarder {
+    pub fn new(options: &OutputOptions) -> Self {
+        let prefixers = options.prefix.then(Default::default);
+        Self { prefixers, for_tests: options.for_tests, chunk: vec![0; CHUNK] }
     }
 
     /// Copies until `doorbell` closes, and returns the tails of the stderr streams.
-    pub fn run(mut self, doorbell: &PipeReader, arrivals: &Receiver<Arrival>) -> Vec<Vec<String>> {
+    pub fn run(
+        mut self,
+        doorbell: &PipeReader,
+        inputs: &Receiver<ForwarderInput>,
+    ) -> Vec<Vec<String>> {
         let mut sources: Vec<Source> = Vec::new();
         let mut open = true;
         while open {
@@ -100,10 +108,10 @@ impl Relay {
             }
             if ready.next() == Some(true) {
                 open = rustix::io::read(doorbell, &mut self.chunk[..]) != Ok(0);
-                for arrival in arrivals.try_iter() {
-                    match arrival {
-                        Arrival::Source(source) => sources.push(source),
-                        Arrival::Message(message) => say(message),
+                for input in inputs.try_iter() {
+                    match input {
+                        ForwarderInput::Source(source) => sources.push(source),
+                        ForwarderInput::Message(message) => print_message(message),
                     }
                 }
             }
@@ -128,7 +136,7 @@ impl Relay {
             match rustix::io::retry_on_intr(|| rustix::io::read(reader, &mut self.chunk[..])) {
                 Ok(count @ 1..) => count,
                 Err(Errno::AGAIN) => return 0,
-                // A pseudo-terminal ends with an error.
+                // A pipe ends with a read of 0 bytes, and a pseudo-terminal with an error.
                 Ok(0) | Err(_) => {
                     self.flush(source);
                     source.reader = None;
@@ -140,7 +148,7 @@ impl Relay {
         }
         let lines = source.pending.push(&self.chunk[..count]);
         let waiting_since = source.flush_at.filter(|_| lines.is_empty());
-        let due = waiting_since.or_else(|| Some(Instant::now() + source.patience?));
+        let due = waiting_since.or_else(|| Some(Instant::now() + source.flush_delay?));
         source.flush_at = due.filter(|_| !source.pending.is_empty());
         self.show(source, lines);
         count
@@ -157,8 +165,8 @@ impl Relay {
             return;
         }
         source.append_to_log(&bytes);
-        if let Some(labellers) = &mut self.labellers {
-            bytes = labellers[source.stream as usize].label(source.rank, &bytes);
+        if let Some(prefixers) = &mut self.prefixers {
+            bytes = prefixers[source.stream as usize].prefix(source.rank, &bytes);
         }
         match (source.stream, self.for_tests) {
             (Stream::Stdout, true) => print!("{}", String::from_utf8_lossy(&bytes)),
@@ -166,7 +174,8 @@ impl Relay {
             (Stream::Stderr, false) => _ = write_all(io::stderr().as_fd(), &bytes),
             (Stream::Stdout, false) => {
                 if write_all(io::stdout().as_fd(), &bytes).is_err() {
-                    // The rank gets the broken pipe that it would have got without us.
+                    // Our own stdout is broken. Close the rank's pipe, so that it gets the same
+                    // error as if it had written there directly.
                     (source.reader, source.flush_at) = (None, None);
                 }
             }
@@ -174,7 +183,8 @@ impl Relay {
     }
 }
 
-/// Unlike std's, this waits when a program that shares the descriptor has made it nonblocking.
+/// Like std's `write_all`, but waits for room if the descriptor is nonblocking, which any program
+/// that shares it can make it.
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(fd, bytes) {
