@@ -12,9 +12,9 @@ fn assert_lines(job: &Finished, line: &str, times: usize) {
 
 #[test]
 fn a_world_of_one_spawns() {
-    assert_lines(&run(rank("family").arg("1")), "parent of 1 over shm", 1);
+    assert_lines(&run(rank("spawn").arg("1")), "parent of 1 over shm", 1);
     assert_lines(
-        &run(rank("family").arg("3").env("DIST_BACKEND", "tcp")),
+        &run(rank("spawn").arg("3").env("DIST_BACKEND", "tcp")),
         "parent of 3 over tcp",
         1,
     );
@@ -23,35 +23,31 @@ fn a_world_of_one_spawns() {
 #[test]
 fn several_parents_spawn_over_either_transport() {
     for backend in ["shm", "tcp"] {
-        let job = run(distworld_run(3).args(["family", "2"]).env("DIST_BACKEND", backend));
+        let job = run(distworld_run(3).args(["spawn", "2"]).env("DIST_BACKEND", backend));
         assert_lines(&job, &format!("parent of 2 over {backend}"), 3);
     }
 }
 
 #[test]
 fn the_halves_of_a_split_spawn_at_once() {
-    assert_lines(&run(distworld_run(3).args(["family", "2", "split"])), "parent of 2 over shm", 3);
+    assert_lines(&run(distworld_run(3).args(["spawn", "2", "split"])), "parent of 2 over shm", 3);
 }
 
 #[test]
 fn children_spawn_in_turn() {
-    assert_lines(&run(distworld_run(2).args(["family", "2", "nested"])), "parent of 2 over shm", 2);
+    assert_lines(&run(distworld_run(2).args(["spawn", "2", "nested"])), "parent of 2 over shm", 2);
 }
 
 #[test]
 fn one_spawn_starts_several_commands_whose_statuses_can_be_read() {
-    assert_lines(
-        &run(&mut rank("family-commands")),
-        "[-1, 3, 3, 0] [Some(3), Some(3), Some(0)]",
-        1,
-    );
+    assert_lines(&run(&mut rank("spawn-commands")), "[-1, 3, 3, 0] [Some(3), Some(3), Some(0)]", 1);
 }
 
 #[test]
 fn a_failed_spawn_gives_every_parent_one_error_and_leaves_them_usable() {
     let rank = rank_path().display().to_string();
     let one_is_odd =
-        |odd: &str| format!("[ $DIST_RANK = 1 ] && {odd}; exec \"$0\" family-child '' 2>/dev/null");
+        |odd: &str| format!("[ $DIST_RANK = 1 ] && {odd}; exec \"$0\" spawn-child '' 2>/dev/null");
     let (exits, stalls) = (one_is_odd("exit 0"), one_is_odd("sleep 100"));
     for (args, text) in [
         (&["2", "/no/such program"][..], "cannot start /no/such program as rank 0: No such file"),
@@ -64,7 +60,7 @@ fn a_failed_spawn_gives_every_parent_one_error_and_leaves_them_usable() {
         if args.contains(&&*stalls) {
             job.env("DIST_INIT_TIMEOUT", "6").env("DIST_OP_TIMEOUT", "4");
         }
-        let job = run(job.arg("family-bad").args(args));
+        let job = run(job.arg("spawn-bad").args(args));
         assert_lines(&job, job.assert_stdout(text).sorted_lines()[0], 3);
     }
 }
@@ -73,7 +69,7 @@ fn a_failed_spawn_gives_every_parent_one_error_and_leaves_them_usable() {
 fn a_lost_child_is_named_and_spares_the_parents() {
     for backend in ["shm", "tcp"] {
         let job =
-            |how| run(distworld_run(2).args(["family-loss", how]).env("DIST_BACKEND", backend));
+            |how| run(distworld_run(2).args(["spawn-loss", how]).env("DIST_BACKEND", backend));
         let crashed = job("crash");
         let lines = crashed.assert_success().sorted_lines();
         assert!(
@@ -88,15 +84,15 @@ fn a_lost_child_is_named_and_spares_the_parents() {
     }
 }
 
-fn idle_family(how: &str) -> (Process, Vec<u32>) {
-    let root = Process::spawn(rank("family-guard").arg(how));
+fn idle_root_and_children(how: &str) -> (Process, Vec<u32>) {
+    let root = Process::spawn(rank("spawn-guard").arg(how));
     let line = root.wait_for_line("children");
     (root, line.split_whitespace().skip(1).map(|pid| pid.parse().unwrap()).collect())
 }
 
 #[test]
 fn children_die_with_a_killed_root() {
-    let (root, children) = idle_family("attached");
+    let (root, children) = idle_root_and_children("attached");
     #[cfg(target_os = "linux")]
     for helper in root.alive().into_iter().filter(|&pid| pid != root.pid()) {
         let pages = || std::fs::read_to_string(format!("/proc/{helper}/statm")).unwrap();
@@ -110,7 +106,7 @@ fn children_die_with_a_killed_root() {
 
 #[test]
 fn detached_children_outlive_a_killed_root() {
-    let (root, children) = idle_family("detached");
+    let (root, children) = idle_root_and_children("detached");
     root.signal(Signal::KILL);
     eventually("all else ends", || root.alive().iter().all(|pid| children.contains(pid)));
     assert!(children.iter().all(|&pid| is_alive(pid)));
@@ -119,7 +115,7 @@ fn detached_children_outlive_a_killed_root() {
 
 #[test]
 fn a_root_that_exits_leaves_no_orphan_and_says_so() {
-    let root = Process::spawn(rank("family-guard").args(["attached", "exit"]));
+    let root = Process::spawn(rank("spawn-guard").args(["attached", "exit"]));
     root.wait_for_no_survivors();
     root.finish().assert_success().assert_stderr("killing spawned children");
 }
@@ -131,7 +127,7 @@ fn a_thousand_spawns_leak_nothing() {
     {
         let mut job = dist_tests::command("sh");
         job.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh"]).arg(dist_tests::distworld_path());
-        job.args(["run", "-n", ranks, "--"]).arg(rank_path()).args(["family-churn", times]);
+        job.args(["run", "-n", ranks, "--"]).arg(rank_path()).args(["spawn-churn", times]);
         let job = Process::spawn(job.env("DIST_BACKEND", backend));
         job.deadline(std::time::Duration::from_secs(600)).finish().assert_success();
     }

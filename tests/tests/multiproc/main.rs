@@ -1,7 +1,6 @@
 //! Tests that start real processes and need nothing but Rust: one module per topic.
 
 mod backends;
-mod becoming;
 mod calls;
 mod cli;
 mod comm_spawn;
@@ -10,6 +9,7 @@ mod faults;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod harness;
+mod init;
 mod joining;
 mod mlx_ring;
 mod shrink;

@@ -7,11 +7,11 @@ use std::process::ExitCode;
 
 mod backends;
 mod basic;
-mod becoming;
 mod calls;
+mod comm_spawn;
 mod data;
-mod family;
 mod faults;
+mod init;
 mod joining;
 mod rdma;
 mod shrink;
@@ -29,9 +29,9 @@ type Scenario = (&'static str, fn(&[String]) -> Outcome);
 const TOPICS: &[&[Scenario]] = &[
     backends::SCENARIOS,
     basic::SCENARIOS,
-    becoming::SCENARIOS,
+    init::SCENARIOS,
     calls::SCENARIOS,
-    family::SCENARIOS,
+    comm_spawn::SCENARIOS,
     faults::SCENARIOS,
     joining::SCENARIOS,
     rdma::SCENARIOS,

@@ -9,7 +9,7 @@ use crate::peers::need;
 #[test]
 fn parents_on_several_hosts_spawn() {
     let network = need!(Network::new(2));
-    for parent in network.start(&[0, 1, 0, 1], |rank| _ = rank.args(["family", "2", "nested"])) {
+    for parent in network.start(&[0, 1, 0, 1], |rank| _ = rank.args(["spawn", "2", "nested"])) {
         parent.finish().assert_success().assert_stdout("parent of 2 over shm+tcp");
     }
 }

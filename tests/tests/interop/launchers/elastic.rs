@@ -15,7 +15,7 @@ use crate::peers::need;
 /// Each child checks that none of the launcher's variables reached it.
 #[track_caller]
 fn assert_spawns(launcher: &mut Command) {
-    let job = launch(launcher, &["family", "2", "nested"]);
+    let job = launch(launcher, &["spawn", "2", "nested"]);
     assert_eq!(job.assert_success().stdout.matches("parent of 2").count(), 3, "{job}");
 }
 

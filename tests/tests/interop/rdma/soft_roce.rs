@@ -283,7 +283,7 @@ fn the_survivors_of_a_broken_ring_shrink_and_go_on() {
 #[ignore = "--full"]
 fn parents_reach_the_children_that_they_spawn() {
     need!(guest());
-    for parent in finish_all(start(&mut switched(2, "family", &["1"]))) {
+    for parent in finish_all(start(&mut switched(2, "spawn", &["1"]))) {
         parent.assert_success().assert_stdout("parent of 1 over rdma");
     }
 }

@@ -52,9 +52,9 @@ fn the_guardian_does_not_share_the_supervisors_name() {
     let rank = ready(&job, 1)[0];
     let others: Vec<_> =
         job.alive().into_iter().filter(|p| ![job.pid(), rank].contains(p)).collect();
-    let [guardian] = others[..] else { panic!("expected one guardian: {others:?}") };
-    eventually("the guardian has its own command line", || {
-        let line = std::fs::read_to_string(format!("/proc/{guardian}/cmdline")).unwrap();
+    let [watchdog] = others[..] else { panic!("expected one watchdog: {others:?}") };
+    eventually("the watchdog has its own command line", || {
+        let line = std::fs::read_to_string(format!("/proc/{watchdog}/cmdline")).unwrap();
         line.trim_end_matches('\0') == "dist-guardian"
     });
 }

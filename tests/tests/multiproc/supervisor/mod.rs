@@ -2,14 +2,14 @@
 
 mod ending;
 mod environment;
+#[cfg(target_os = "linux")]
+mod job_status;
 mod nodes;
 mod output;
 mod root_cause;
 mod signals;
 #[cfg(target_os = "linux")]
 mod terminal;
-#[cfg(target_os = "linux")]
-mod whereabouts;
 
 use std::process::Command;
 

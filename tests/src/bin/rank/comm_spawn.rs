@@ -8,13 +8,13 @@ use distworld::{ANY_SOURCE, ANY_TAG, InterComm, Op, Root, Transport, bf16};
 use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
-    ("family", family),
-    ("family-child", child),
-    ("family-bad", bad_children),
-    ("family-commands", several_commands),
-    ("family-churn", churn),
-    ("family-guard", guard),
-    ("family-loss", loss),
+    ("spawn", parent),
+    ("spawn-child", child),
+    ("spawn-bad", bad_children),
+    ("spawn-commands", several_commands),
+    ("spawn-churn", churn),
+    ("spawn-guard", guard),
+    ("spawn-loss", loss),
 ];
 
 fn this_program(args: &[&str]) -> Command {
@@ -23,8 +23,8 @@ fn this_program(args: &[&str]) -> Command {
     command
 }
 
-/// `family CHILDREN [split|nested]`: spawns from the last rank, and tries everything on the result.
-fn family(args: &[String]) -> Outcome {
+/// `spawn CHILDREN [split|nested]`: spawns from the last rank, and tries everything on the result.
+fn parent(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     let how = args.get(1).map_or("", String::as_str);
     let parents = match how {
@@ -32,7 +32,7 @@ fn family(args: &[String]) -> Outcome {
         _ => world.clone(),
     };
     let root = parents.size() - 1;
-    let children = parents.spawn(root, this_program(&["family-child", how]), args[0].parse()?)?;
+    let children = parents.spawn(root, this_program(&["spawn-child", how]), args[0].parse()?)?;
     assert_eq!((children.rank(), children.size()), (parents.rank(), parents.size()));
     let transport = children.transport();
     exercise(&children, true)?;
@@ -61,7 +61,7 @@ fn child(args: &[String]) -> Outcome {
         assert!(std::env::var_os(name).is_none(), "{name} reached a child");
     }
     if args[0] == "nested" {
-        exercise(&world.spawn(0, this_program(&["family-child", ""]), 2)?, true)?;
+        exercise(&world.spawn(0, this_program(&["spawn-child", ""]), 2)?, true)?;
     }
     exercise(&parents, false)?;
     assert!(world.parent().is_none());
@@ -120,7 +120,7 @@ fn exercise(other: &InterComm, is_parent: bool) -> Outcome {
     Ok(other.disconnect()?)
 }
 
-/// `family-bad COUNT PROGRAM ARGS`: prints the error of a spawn, and then spawns in good order.
+/// `spawn-bad COUNT PROGRAM ARGS`: prints the error of a spawn, and then spawns in good order.
 fn bad_children(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     let mut command = Command::new(&args[1]);
@@ -129,7 +129,7 @@ fn bad_children(args: &[String]) -> Outcome {
     println!("refused: {}", error.kind());
     #[cfg(target_os = "linux")]
     assert_eq!(usage().children, 0);
-    exercise(&world.spawn(0, this_program(&["family-child", ""]), 1)?, true)
+    exercise(&world.spawn(0, this_program(&["spawn-child", ""]), 1)?, true)
 }
 
 /// Children of two commands tell their argument, and exit with it.
@@ -141,7 +141,7 @@ fn several_commands(args: &[String]) -> Outcome {
         std::process::exit(code);
     }
     let commands =
-        [("3", 2), ("0", 1)].map(|(code, count)| (this_program(&["family-commands", code]), count));
+        [("3", 2), ("0", 1)].map(|(code, count)| (this_program(&["spawn-commands", code]), count));
     let children = world.spawn_multiple(0, commands)?;
     let mut said = [0; 4];
     children.merge(false)?.gather(&[-1], &mut said, 0)?;
@@ -177,7 +177,7 @@ fn usage() -> Usage {
     }
 }
 
-/// `family-churn TIMES`: spawns a child and disconnects, again and again, and never waits for one.
+/// `spawn-churn TIMES`: spawns a child and disconnects, again and again, and never waits for one.
 fn churn(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     if let Some(parents) = world.parent() {
@@ -187,7 +187,7 @@ fn churn(args: &[String]) -> Outcome {
     world.barrier()?;
     let before = usage();
     for _ in 0..args[0].parse()? {
-        let child = world.spawn(0, this_program(&["family-churn"]), 1)?;
+        let child = world.spawn(0, this_program(&["spawn-churn"]), 1)?;
         if world.rank() == 0 {
             child.recv(&mut [0u8], 0, 0)?;
         }
@@ -203,13 +203,13 @@ fn churn(args: &[String]) -> Outcome {
     Ok(world.barrier()?)
 }
 
-/// `family-guard attached|detached [exit]`: spawns two children that idle, and idles too, or exits.
+/// `spawn-guard attached|detached [exit]`: spawns two children that idle, and idles too, or exits.
 fn guard(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     if world.parent().is_none() {
-        // A guardian that kept its copy of this would double it.
+        // A watchdog that kept its copy of this would double it.
         let mut ballast = vec![1u8; 256 << 20];
-        let mut command = this_program(&["family-guard"]);
+        let mut command = this_program(&["spawn-guard"]);
         command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null());
         let children = world.spawn(0, command, 2)?;
         let processes = children.children().ok_or("no root")?;
@@ -226,7 +226,7 @@ fn guard(args: &[String]) -> Outcome {
     Ok(())
 }
 
-/// `family-loss crash|exit|abort`: the second child ends so. The parents say what they saw, and go on.
+/// `spawn-loss crash|exit|abort`: the second child ends so. The parents say what they saw, and go on.
 fn loss(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     if let Some(parents) = world.parent() {
@@ -241,7 +241,7 @@ fn loss(args: &[String]) -> Outcome {
         }
         return Ok(());
     }
-    let children = world.spawn(0, this_program(&["family-loss", &args[0]]), 2)?;
+    let children = world.spawn(0, this_program(&["spawn-loss", &args[0]]), 2)?;
     // A crash may interrupt it.
     let _ = children.barrier();
     if args[0] == "abort" {

@@ -1,4 +1,4 @@
-//! Scenarios for the ways of becoming a world.
+//! Scenarios for `init`, `attach`, `bootstrap` and `launch`.
 
 use std::process::ExitCode;
 use std::time::Duration;
