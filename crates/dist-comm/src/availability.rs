@@ -2,8 +2,8 @@
 
 use dist_env::Backend;
 
+use crate::runtime::availability::check;
 use crate::types::Result;
-use crate::{device, runtime};
 
 /// Whether `backend` can run in this build on this machine, whatever started the process.
 ///
@@ -17,5 +17,8 @@ pub fn is_available(backend: Backend) -> bool {
 /// # Errors
 /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported), which says what is missing.
 pub fn check_backend(backend: Backend) -> Result<()> {
-    runtime::availability::check(backend, device::PROBE)
+    #[cfg(feature = "nccl")]
+    return check(backend, Some(crate::device::probe));
+    #[cfg(not(feature = "nccl"))]
+    check(backend, None)
 }

@@ -37,6 +37,8 @@ mod progress;
 mod reduce;
 mod runtime;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod types;
 mod util;

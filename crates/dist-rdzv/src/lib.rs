@@ -49,5 +49,5 @@ pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 #[doc(hidden)]
 pub mod dial {
     pub use crate::deadline::Backoff;
-    pub use crate::stores::tcp::dial::{greeting, open, resolve};
+    pub use crate::stores::tcp::dial::{handshake_request, open, resolve};
 }

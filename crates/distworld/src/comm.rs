@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 #[cfg(feature = "nccl")]
-use dist_comm::device::{DeviceComm, DeviceOptions, Slot};
+use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
 use dist_comm::{Communicator, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
@@ -19,7 +19,7 @@ pub struct Comm {
     /// Fields drop in order. This one is first, so that pending GPU calls finish before the group
     /// closes.
     #[cfg(feature = "nccl")]
-    device_comm_cache: Slot,
+    device_comm_cache: DeviceCommCache,
     /// The communicator, if it was derived from the world's by a split, a shrink or the like.
     /// `None` stands for the world's own.
     derived: Option<Communicator>,
@@ -56,7 +56,7 @@ impl Comm {
     pub(crate) fn subgroup(&self, derived: Communicator) -> Self {
         Self {
             #[cfg(feature = "nccl")]
-            device_comm_cache: Slot::default(),
+            device_comm_cache: DeviceCommCache::default(),
             derived: Some(derived),
             member: Arc::clone(&self.member),
             has_world_layout: false,

@@ -26,7 +26,11 @@ impl Communicator {
     }
 
     /// Starts to find the greatest of each word over all ranks.
-    pub(crate) fn start_maximum(&self, call: Call, mut words: Vec<u64>) -> Request<Vec<u64>> {
+    pub(crate) fn start_all_reduce_max(
+        &self,
+        call: Call,
+        mut words: Vec<u64>,
+    ) -> Request<Vec<u64>> {
         let (comm, op) = (Arc::clone(self.comm()), self.caller().built_in(Dtype::U64, Op::Max, 1));
         self.start_owned(true, Arc::default(), async move {
             let (data, limit) =

@@ -51,13 +51,9 @@ pub use communicator::DeviceCommCache;
 pub use communicator::{DeviceComm, DeviceOptions, Transfers};
 
 /// Whether this process has all that the backend `nccl` needs, or else why not.
+#[cfg(feature = "nccl")]
 pub(crate) fn probe() -> Result<(), String> {
-    #[cfg(feature = "nccl")]
-    return driver::check_version()
-        .and(driver::count())
-        .and_then(|_| nccl::Library::load().map(drop));
-    #[cfg(not(feature = "nccl"))]
-    Err("this build lacks the feature `nccl`".to_owned())
+    driver::check_version().and(driver::count()).and_then(|_| nccl::Library::load().map(drop))
 }
 
 /// Returns `None` if another thread holds the lock. Ignores poisoning, as `util::lock` does.

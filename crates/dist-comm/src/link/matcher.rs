@@ -76,7 +76,7 @@ struct Mailbox {
 pub(super) struct Matcher {
     boxes: IdMap<ContextId, Mailbox>,
     outcomes: IdMap<RequestId, Outcome>,
-    tickets: u64,
+    pub tickets: u64,
 }
 
 impl Envelope {

@@ -101,6 +101,12 @@ impl Links {
         channel.is_some_and(|channel| channel.courier.peer_has_closed)
     }
 
+    /// How many sends and receives have taken the slow path.
+    #[cfg(test)]
+    pub(crate) fn requests_made(&self) -> u64 {
+        self.shared.mail.tickets
+    }
+
     fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
         let Some(delivery) = delivery else { return };
         activity::mark_wakeup();

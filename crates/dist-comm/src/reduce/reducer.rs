@@ -56,7 +56,7 @@ impl Reducer<'_> {
     /// Reduces `count` elements of each operand by the pairwise tree.
     ///
     /// # Safety
-    /// As for [`Kernel::fold`]: every pointer is valid for `count` elements of its width, and a target
+    /// As for [`Kernel::reduce`]: every pointer is valid for `count` elements of its width, and a target
     /// overlaps an operand exactly or not at all.
     #[inline]
     pub(crate) unsafe fn reduce(
@@ -68,7 +68,7 @@ impl Reducer<'_> {
     ) {
         match self {
             // SAFETY: the caller's promise.
-            Self::BuiltIn(kernel, _) => unsafe { kernel.fold(count, operands, operand, target) },
+            Self::BuiltIn(kernel, _) => unsafe { kernel.reduce(count, operands, operand, target) },
             // SAFETY: the caller's promise, and `new` paired this function with this operator.
             Self::User(op) => unsafe {
                 (op.reduce)(

@@ -8,7 +8,7 @@ use crate::transport::rdma;
 use crate::types::{ErrorKind, Result};
 
 /// Whether something can be used, or why not.
-pub(crate) type Probe = fn() -> Result<(), String>;
+type Probe = fn() -> Result<(), String>;
 
 /// NCCL is in a layer above this one, so a build that has it passes its probe.
 pub(crate) fn check(backend: Backend, nccl: Option<Probe>) -> Result<()> {

@@ -23,7 +23,7 @@ pub(crate) struct ProcessState {
     pub progress: Arc<ProgressEngine>,
     pub protocol: Protocol,
     pub control: Arc<Control>,
-    pub(super) links: Arc<Mutex<Links>>,
+    pub links: Arc<Mutex<Links>>,
     /// New transports wait here for the links, whose lock the control thread must never wait for.
     pub(super) opened: Sender<Opened>,
     /// Why no communicator of this process works any more, present or future.
@@ -134,7 +134,7 @@ impl ProcessState {
         // The control thread ends the process once its neighbours have heard. This returns only if that
         // thread has ended already, or never began.
         self.control.join();
-        sys::exit_at_once(code)
+        sys::exit_immediately(code)
     }
 
     /// Waits for `is_over`, for at most the peer timeout. That is in real time, because the control

@@ -14,7 +14,7 @@ use dist_env::Backend;
 
 use super::{Connected, Connector, LinkError, LocalEnd, Transport};
 use crate::progress::{Doorbell, Interest};
-use crate::types::{Member, Options};
+use crate::types::{Member, Options, ProcessId};
 use crate::util::lock;
 
 /// The most bytes that one direction of a link holds.
@@ -32,6 +32,8 @@ pub(crate) struct Network {
 /// One direction of a link.
 #[derive(Default)]
 struct Pipe {
+    /// The world that used it last.
+    world: ProcessId,
     /// Each write that has not been read in full, with the time at which it arrives.
     writes: VecDeque<(Instant, VecDeque<u8>)>,
     delay: Duration,
@@ -110,6 +112,14 @@ impl Connector for MemoryConnector {
     fn open(&self, local: &Arc<LocalEnd>, Connected { peer, .. }: Connected) -> io::Result<()> {
         let network = Network::of(local).ok_or(io::ErrorKind::NotFound)?;
         let (own, theirs) = (local.me.world_rank, peer.world_rank);
+        // A test may run one world after another on a network. Its faults stay, but no stream's state.
+        for direction in [(own, theirs), (theirs, own)] {
+            network.with(direction, |pipe| {
+                if std::mem::replace(&mut pipe.world, peer.world) != peer.world {
+                    (pipe.writes, pipe.is_closed) = Default::default();
+                }
+            });
+        }
         let doorbell = Arc::clone(&local.doorbell);
         let end = Memory { network, outgoing: (own, theirs), incoming: (theirs, own), doorbell };
         local.owner.add_transport(peer, Box::new(end));

@@ -12,7 +12,7 @@ mod message;
 mod options;
 
 pub(crate) use call::{Call, ElementType, Fingerprint, Kind, Site};
-pub(crate) use cause::{CallDescription, CallReport, Cause};
+pub(crate) use cause::{CallReport, Cause};
 pub(crate) use error::zeroed_vec;
 pub use error::{Error, ErrorKind, Party, Peer, Result};
 pub(crate) use group::Group;
@@ -20,5 +20,6 @@ pub(crate) use id::{ContextId, Derived, ProcessId};
 pub(crate) use member::{Connectivity, ExitReason, LocalSocket, Member};
 pub(crate) use message::RecvSpec;
 pub use message::Status;
+#[cfg(feature = "nccl")]
 pub(crate) use options::LONGEST_TIMEOUT;
 pub use options::{Fault, Options};

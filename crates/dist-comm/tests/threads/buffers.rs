@@ -27,9 +27,35 @@ fn any_part_of_a_buffer_sums_in_the_tree_order() {
     });
 }
 
+/// The permissions and the resident kilobytes of this process's mapping that holds `address`.
+#[cfg(target_os = "linux")]
+fn mapping_at(address: usize) -> (String, usize) {
+    let holds = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
+        Some((start?..end?).contains(&address))
+    };
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut lines = maps.lines().skip_while(|line| holds(line) != Some(true));
+    let permissions = lines.next().unwrap().split(' ').nth(1).unwrap().to_owned();
+    let resident = lines.find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB")).unwrap();
+    (permissions, resident.trim().parse().unwrap())
+}
+
+/// Each rank has its own mapping of both ranks' buffers, one after the other. Pages of the peer's become
+/// resident in that mapping only if this rank reads them there.
 #[test]
-fn two_ranks_read_a_long_buffer_in_place() {
-    run(Layout::Shm, 2, |world| check_sum(&world, &mut world.allocate(1_100_001).unwrap()));
+#[cfg(target_os = "linux")]
+fn two_ranks_read_a_long_buffer_in_place_and_cannot_write_to_it() {
+    run(Layout::Shm, 2, |world| {
+        let mut buffer = world.allocate::<f32>(1_100_001).unwrap();
+        let (own, bytes) = (buffer.as_ptr().addr(), size_of_val(&*buffer));
+        let theirs = if world.rank() == 0 { own + bytes + bytes / 2 } else { own - bytes / 2 };
+        check_sum(&world, &mut buffer[..100_000]);
+        assert_eq!(mapping_at(theirs), ("r--s".to_owned(), 0), "a short sum is staged");
+        check_sum(&world, &mut buffer);
+        assert!(mapping_at(theirs).1 >= bytes >> 10, "{:?}", mapping_at(theirs));
+    });
 }
 
 #[test]

@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 #[cfg(feature = "nccl")]
-use dist_comm::device::{DeviceComm, DeviceOptions, Slot};
+use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
 use dist_comm::{Communicator, Result};
 use dist_env::{Backend, Settings};
 
@@ -16,7 +16,7 @@ pub(super) struct DeviceBinding {
     #[cfg(feature = "nccl")]
     options: DeviceOptions,
     #[cfg(feature = "nccl")]
-    cache: Slot,
+    cache: DeviceCommCache,
 }
 
 #[cfg(feature = "nccl")]
@@ -31,7 +31,7 @@ impl DeviceBinding {
         let timeout = settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT);
         let options = DeviceOptions::default().timeout(timeout);
         let options = device.into_iter().fold(options, DeviceOptions::device);
-        let cache = Slot::default();
+        let cache = DeviceCommCache::default();
         if settings.backend == Some(Backend::Nccl) {
             cache.get_or_form(world, options.clone().deadline(deadline))?;
         }
@@ -69,7 +69,7 @@ impl super::Member {
 
     /// The cache in which [`device_comm`](Self::device_comm) keeps the communicator.
     #[doc(hidden)]
-    pub fn device_comm_cache(&self) -> Slot {
+    pub fn device_comm_cache(&self) -> DeviceCommCache {
         self.device_binding.cache.clone()
     }
 

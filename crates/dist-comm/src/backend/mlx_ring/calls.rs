@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
-use super::layout::{Lane, Side};
+use super::layout::{Channel, Side};
 use super::sockets::{SocketError, Sockets, Streams};
-use super::transfer::{LaneTransfer, advance_stripes};
+use super::transfer::{ChannelTransfer, advance_stripes};
 use super::{CallId, Queued, Ring};
 use crate::backend::{Backend, Collective, OpError, OpResult};
 use crate::progress::{LONGEST_STEP, until};
@@ -27,23 +27,23 @@ pub(crate) fn unsupported(what: impl std::fmt::Display) -> ErrorKind {
 impl Backend for Arc<Ring> {
     async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
         let queued = Queued { ring: self, id: CallId::Collective(call.seq), streams: Streams::ALL };
-        let place = self.place;
+        let position = self.position;
         match work {
             Collective::Reduce { data, reducer, .. } => {
                 let (len, element) = (data.len(), reducer.raw_size());
-                let lanes = place.all_reduce(len / element, element);
-                if len >= place.size * element {
-                    return queued.run_lanes(group, lanes, Some(*reducer), data).await;
+                let channels = position.all_reduce(len / element, element);
+                if len >= position.size * element {
+                    return queued.run_channels(group, channels, Some(*reducer), data).await;
                 }
                 let mut padded = data.to_vec();
-                padded.resize(place.size * element, 0);
-                queued.run_lanes(group, lanes, Some(*reducer), &mut padded).await?;
+                padded.resize(position.size * element, 0);
+                queued.run_channels(group, channels, Some(*reducer), &mut padded).await?;
                 data.copy_from_slice(&padded[..len]);
                 Ok(())
             }
             Collective::AllGather { input, output, parts } => {
-                output[parts.of(place.rank)].copy_from_slice(input);
-                queued.run_lanes(group, place.all_gather(input.len()), None, output).await
+                output[parts.of(position.rank)].copy_from_slice(input);
+                queued.run_channels(group, position.all_gather(input.len()), None, output).await
             }
             // MLX's ranks do not meet in a barrier when they join, and `admit` refuses the user's.
             Collective::Barrier if call.fingerprint.is(Kind::Join) => Ok(()),
@@ -77,7 +77,7 @@ impl Ring {
         tag: u32,
     ) -> OpResult {
         let (side, bytes) = (self.side_of(Some(dest), Some(tag), Side::Right)?, bytes_of(data));
-        let mut stripes = self.place.stripes(bytes.len());
+        let mut stripes = self.position.stripes(bytes.len());
         let advance = |sockets: &mut Sockets| {
             advance_stripes(&mut stripes, |connection, stripe| {
                 if stripe.start == 0 {
@@ -97,7 +97,7 @@ impl Ring {
     ) -> OpResult<Status> {
         let (side, count) = (self.side_of(spec.source, spec.tag, Side::Left)?, buffer.len());
         let (mut stripes, mut buffer) =
-            (self.place.stripes(size_of_val(buffer)), Writable::new(buffer));
+            (self.position.stripes(size_of_val(buffer)), Writable::new(buffer));
         let advance = |sockets: &mut Sockets| {
             advance_stripes(&mut stripes, |connection, stripe| {
                 sockets.read(side, connection, &mut buffer.bytes()[stripe])
@@ -106,7 +106,7 @@ impl Ring {
         self.queue_message(Streams::one(side, PollFlags::IN))
             .run(group, Some(spec), advance)
             .await?;
-        Ok(Status { source: self.place.neighbour(side), tag: 0, count })
+        Ok(Status { source: self.position.neighbour(side), tag: 0, count })
     }
 
     /// The side that a message uses. In a ring of two the peer is on both, and `first` counts.
@@ -117,25 +117,27 @@ impl Ring {
             return Err(refuse(&format!("tag {tag}")));
         }
         let (own, peer) =
-            (self.place.rank, peer.ok_or_else(|| refuse("a receive from any source"))?);
-        self.place.side_of(peer, first).ok_or_else(|| {
+            (self.position.rank, peer.ok_or_else(|| refuse("a receive from any source"))?);
+        self.position.side_of(peer, first).ok_or_else(|| {
             refuse(&format!("a message between ranks that are no neighbours ({own} and {peer})"))
         })
     }
 }
 
 impl Queued<'_> {
-    async fn run_lanes(
+    async fn run_channels(
         self,
         group: &Group,
-        lanes: Vec<Lane>,
+        channels: Vec<Channel>,
         reducer: Option<Reducer<'_>>,
         data: &mut [u8],
     ) -> OpResult {
-        let mut lanes: Vec<_> =
-            lanes.into_iter().map(|it| LaneTransfer::new(it, reducer)).collect();
+        let mut channels: Vec<_> =
+            channels.into_iter().map(|it| ChannelTransfer::new(it, reducer)).collect();
         let advance = |sockets: &mut Sockets| {
-            lanes.iter_mut().try_fold(true, |all, lane| Ok(all & lane.advance(sockets, data)?))
+            channels
+                .iter_mut()
+                .try_fold(true, |all, channel| Ok(all & channel.advance(sockets, data)?))
         };
         self.run(group, None, advance).await
     }
@@ -148,8 +150,8 @@ impl Queued<'_> {
         mut receive: Option<RecvSpec<'_>>,
         mut advance: impl FnMut(&mut Sockets) -> Result<bool, SocketError>,
     ) -> OpResult {
-        let Ring { place, op_timeout, peer_timeout, .. } = *self.ring;
-        let neighbour = |side| group.peer(place.neighbour(side));
+        let Ring { position, op_timeout, peer_timeout, .. } = *self.ring;
+        let neighbour = |side| group.peer(position.neighbour(side));
         // How long the call has run, and how long since it last moved a byte.
         let (mut polled_at, mut total, mut silence) =
             (Instant::now(), Duration::ZERO, Duration::ZERO);

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use dist_env::Endpoint;
 use dist_rdzv::dial::{self, Backoff};
 
-use super::layout::{Place, Side};
+use super::layout::{RingPosition, Side};
 use super::sockets::{Sockets, is_store_client};
 use super::{Ring, State};
 use crate::types::{ErrorKind, Options, Peer};
@@ -30,11 +30,11 @@ impl Ring {
         deadline: Instant,
     ) -> Result<Self, ErrorKind> {
         check_hosts(hosts).map_err(ErrorKind::InvalidArgument)?;
-        let place = Place { rank, size: hosts.len(), connections: hosts[rank].len() };
+        let position = RingPosition { rank, size: hosts.len(), connections: hosts[rank].len() };
         let listeners = hosts[rank].iter().map(|own| listen(own, deadline));
         let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
         let mut left: Vec<Option<TcpStream>> = listeners.iter().map(|_| None).collect();
-        let (targets, mut right) = (&hosts[place.neighbour(Side::Right)], Vec::new());
+        let (targets, mut right) = (&hosts[position.neighbour(Side::Right)], Vec::new());
         let mut backoff = Backoff::new();
         loop {
             let refusal = targets[right.len()..].iter().find_map(|target| {
@@ -60,7 +60,7 @@ impl Ring {
                 (None, None) => break,
             };
             if !backoff.pause(deadline) {
-                let rank = place.neighbour(side);
+                let rank = position.neighbour(side);
                 let reason = format!(
                     "{lack} before DIST_INIT_TIMEOUT passed; every rank of this ring must be started, \
                      with the same host file, and run MLX or ask for the backend mlx-ring"
@@ -73,7 +73,7 @@ impl Ring {
             .map_err(|cause| ErrorKind::system("set up a connection", cause))?;
         let state = State { sockets: Some(sockets), ..State::default() };
         let Options { op_timeout, peer_timeout, .. } = *options;
-        Ok(Self { place, op_timeout, peer_timeout, state: Mutex::new(state) })
+        Ok(Self { position, op_timeout, peer_timeout, state: Mutex::new(state) })
     }
 }
 

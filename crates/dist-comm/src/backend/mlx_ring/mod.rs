@@ -17,7 +17,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 pub(super) use calls::unsupported;
-use layout::Place;
+use layout::RingPosition;
 pub(super) use operators::comparison;
 use sockets::{Sockets, Streams};
 
@@ -29,7 +29,7 @@ pub(super) const CAVEAT: &str = "mlx-ring has no heartbeat and sees only its two
 
 /// This process's part of a ring.
 pub(crate) struct Ring {
-    place: Place,
+    position: RingPosition,
     op_timeout: Option<Duration>,
     peer_timeout: Duration,
     state: Mutex<State>,

@@ -156,8 +156,8 @@ impl Sockets {
 /// Whether the first bytes are those of a rank with another backend, which takes rank 0's address
 /// for the job's store. They come in one piece, and must never be read as data.
 pub(super) fn is_store_client(stream: &TcpStream) -> io::Result<bool> {
-    let greeting = dist_rdzv::dial::greeting();
-    let mut first = vec![0; greeting.len()];
+    let request = dist_rdzv::dial::handshake_request();
+    let mut first = vec![0; request.len()];
     let len = stream.peek(&mut first)?;
-    Ok(first[..len] == greeting)
+    Ok(first[..len] == request)
 }

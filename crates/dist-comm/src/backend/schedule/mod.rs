@@ -1,13 +1,13 @@
 //! The backend for ranks that do not all share memory: collectives as schedules over the links.
 //!
 //! Algorithms are data. `choose` picks one of the `algorithms`, which is a pure function that writes
-//! this rank's steps: send, receive, copy, reduce. The `executor` runs the steps over a `port`, which
-//! is the real links, or a simulated network in tests.
+//! this rank's steps: send, receive, copy, reduce. The `executor` runs the steps over the real links
+//! (`link_io`), or over a simulated network in tests.
 
 mod algorithms;
 mod choose;
 mod executor;
-mod port;
+mod link_io;
 #[cfg(test)]
 mod simulator;
 mod step;
@@ -16,8 +16,8 @@ mod topology;
 use std::sync::{Arc, Mutex};
 
 use choose::{Chooser, Reduction};
-use executor::{Executor, Port, Workspace};
-use port::LinkPort;
+use executor::{Executor, PeerIo, Workspace};
+use link_io::LinkIo;
 use topology::Topology;
 
 use super::{Backend, Collective, OpResult};
@@ -44,16 +44,16 @@ impl ScheduleBackend {
 
 impl Backend for ScheduleBackend {
     async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
-        let port = LinkPort::new(&self.links, group, call.fingerprint);
+        let io = LinkIo::new(&self.links, group, call.fingerprint);
         let choose = Chooser::new(&self.topology);
-        execute(port, group.rank, &choose, &mut self.workspace, work).await?.guard.disarm();
+        execute(io, group.rank, &choose, &mut self.workspace, work).await?.guard.disarm();
         Ok(())
     }
 }
 
-/// Chooses the schedule for `work` and runs it. Gives the port back, with no transfer left on it.
-async fn execute<P: Port>(
-    port: P,
+/// Chooses the schedule for `work` and runs it. Gives `io` back, with no transfer left on it.
+async fn execute<P: PeerIo>(
+    io: P,
     rank: usize,
     choose: &Chooser<'_>,
     workspace: &mut Workspace,
@@ -63,7 +63,7 @@ async fn execute<P: Port>(
     let (schedule, input, output, reducer): (_, _, &mut [u8], _) = match work {
         Collective::Compound(_) => unreachable!("it runs as its parts"),
         Collective::Barrier | Collective::Allocate { .. } => {
-            (choose.agreement(), none, &mut [], None)
+            (choose.barrier(), none, &mut [], None)
         }
         Collective::Broadcast { data, root } => {
             (choose.broadcast(data.len(), *root), none, data, None)
@@ -85,11 +85,11 @@ async fn execute<P: Port>(
             (choose.exchange(sends, receives), *input, output, None)
         }
     };
-    let mut executor = Executor::new(port, rank, workspace, (input, output), reducer);
+    let mut executor = Executor::new(io, rank, workspace, (input, output), reducer);
     // A call must not return `Ok` before every rank is known to have made it.
-    if !schedule.hears_everyone {
-        executor.run(&choose.agreement()).await?;
+    if !schedule.is_synchronizing {
+        executor.run(&choose.barrier()).await?;
     }
     executor.run(&schedule).await?;
-    Ok(executor.port)
+    Ok(executor.io)
 }

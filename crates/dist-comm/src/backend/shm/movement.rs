@@ -6,7 +6,7 @@ use super::round::RoundView;
 use super::rounds;
 use crate::backend::collective::piece;
 use crate::backend::{OpResult, Parts};
-use crate::sys::{copy_past_cache, copy_shared};
+use crate::sys::{copy_non_temporal, copy_shared};
 
 /// An output this long cannot stay in the caches anyway, so it is written past them. That saves
 /// reading it from memory first.
@@ -18,7 +18,7 @@ fn deliver(output: &mut [u8], range: Range<usize>, bytes: &[u8]) {
     if output.len() < BEYOND_CACHE {
         copy_shared(&mut output[range], bytes);
     } else {
-        copy_past_cache(&mut output[range], bytes);
+        copy_non_temporal(&mut output[range], bytes);
     }
 }
 

@@ -118,7 +118,7 @@ impl Driver {
             self.overlay.flush();
         }
         if let Some(code) = self.exit_code {
-            sys::exit_at_once(code);
+            sys::exit_immediately(code);
         }
     }
 

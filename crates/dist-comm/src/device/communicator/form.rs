@@ -88,7 +88,7 @@ pub(super) fn form(
     call: Call,
 ) -> Result<Arc<SessionGuard>> {
     let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
-    let comm = host.state();
+    let comm = host.comm();
     let (info, resources) = match prepare(host, options) {
         Ok((info, resources)) => (Ok(info), Ok(resources)),
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
@@ -131,7 +131,7 @@ fn prepare(
     let info = RankInfo {
         version: library.version,
         scratch_bytes,
-        gpu_id: gpu_id(&host.state().group, &gpu)?,
+        gpu_id: gpu_id(&host.group(), &gpu)?,
         id: id.map(Vec::from).unwrap_or_default(),
     };
     Ok((info, (gpu, library, scratch)))
@@ -142,7 +142,7 @@ fn prepare(
 fn gpu_id(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
     let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
     let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
-    let gpu_id = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.process.me.host_name);
+    let gpu_id = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.members[group.rank].host_name);
     let may_share =
         may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
     Ok((!may_share).then(|| digest(gpu_id.as_bytes())))
@@ -171,13 +171,7 @@ fn validate(group: &Group, infos: Vec<Result<RankInfo, String>>) -> Result<Uniqu
         infos.into_iter().enumerate().map(|(rank, info)| info.map_err(|why| failed(rank, why)));
     let infos = infos.collect::<Result<Vec<_>, _>>()?;
     let agree = |describe: fn(&RankInfo) -> String| {
-        let side = |rank: usize| {
-            let (peer, action) = (group.peer(rank), describe(&infos[rank]));
-            Box::new(Party { peer, action, location: None })
-        };
-        let ours = side(group.rank);
-        let theirs = (0..infos.len()).map(side).find(|theirs| theirs.action != ours.action);
-        theirs.map_or(Ok(()), |theirs| Err(ErrorKind::Mismatch { theirs, ours }))
+        Party::agree(group.rank, infos.len(), |it| group.peer(it), |it| describe(&infos[it]))
     };
     agree(|info| format!("has NCCL {}", info.version))?;
     agree(|info| format!("asked for {} bytes of scratch", info.scratch_bytes))?;

@@ -17,7 +17,7 @@ pub(super) const ACK_TAG: u32 = 1;
 /// Sends `value` in the background. It is no error if `peer` has left: only a receive reports that.
 pub(super) fn send(host: &Communicator, peer: usize, tag: u32, value: &impl Serialize) {
     let call = Call::unnumbered(Kind::Send, Location::caller());
-    host.post(call, postcard::to_stdvec(value).unwrap_or_default(), peer, tag);
+    host.send_detached(call, postcard::to_stdvec(value).unwrap_or_default(), peer, tag);
 }
 
 /// Decodes the message of a finished receive from `peer`.
@@ -29,7 +29,7 @@ pub(super) fn read<T: DeserializeOwned>(
     // would wait for ever, though, so it becomes a cause of failure here. Any other error has
     // already failed the host communicator.
     let bytes = receive.wait().map_err(|error| match error.kind() {
-        ErrorKind::PeerLeft { .. } => Cause::Departed(peer, ExitReason::Left),
+        ErrorKind::PeerLeft { .. } => Cause::Exited(peer, ExitReason::Left),
         _ => Cause::Failed(peer, error.to_string()),
     })?;
     postcard::from_bytes(&bytes)

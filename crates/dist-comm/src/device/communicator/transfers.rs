@@ -100,7 +100,7 @@ impl<'a> Transfers<'a> {
         let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Location::caller()));
         let checked = self.refusal.clone().map_or_else(|| self.check_self_transfers(), Err);
         if let Err(why) = checked.and_then(|()| issuer.check(self.stream, &[])) {
-            return Err(session.host.state().error(ErrorKind::InvalidArgument(why), Some(call)));
+            return Err(session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call)));
         }
         let exchange = Operation::Exchange(self.ends.iter().map(|(end, _)| *end).collect());
         let infos = self.ends.into_iter().map(|(transfer, info)| (transfer.peer, info));

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::fabric::MAX_RAILS;
-use super::queue::{Address, Queue};
+use super::queue::{QpAddress, QueuePair};
 use super::rail::Rail;
 use super::stream::Rdma;
 use crate::transport::selection::uses_rdma;
@@ -58,12 +58,13 @@ fn set_up(local: &LocalEnd, Connected { peer, socket, .. }: Connected) {
 
 /// An error is a fault of this process's devices. If the connection fails, there are no rails.
 fn connect_rails(local: &LocalEnd, peer: &Member, socket: &TcpStream) -> Result<Vec<Rail>, String> {
-    let queues = local.fabric.ports_towards(peer.id).iter().map(Queue::new);
+    let queues = local.fabric.ports_towards(peer.id).iter().map(QueuePair::new);
     let queues = queues.collect::<Result<Vec<_>, _>>()?;
-    let ours: Vec<_> = queues.iter().map(Queue::address).collect();
+    let ours: Vec<_> = queues.iter().map(QueuePair::address).collect();
     let theirs = exchange_addresses(local, socket, &ours).unwrap_or_default();
-    let connect =
-        |(mut queue, address): (Queue, Address)| queue.connect(&address).map(|()| Rail::new(queue));
+    let connect = |(mut queue, address): (QueuePair, QpAddress)| {
+        queue.connect(&address).map(|()| Rail::new(queue))
+    };
     // The side with more ports leaves the rest unused.
     queues.into_iter().zip(theirs).map(connect).collect()
 }
@@ -72,8 +73,8 @@ fn connect_rails(local: &LocalEnd, peer: &Member, socket: &TcpStream) -> Result<
 fn exchange_addresses(
     local: &LocalEnd,
     mut socket: &TcpStream,
-    ours: &[Address],
-) -> Option<Vec<Address>> {
+    ours: &[QpAddress],
+) -> Option<Vec<QpAddress>> {
     let (mut record, clock) = ([0; RECORD], &local.progress.clock);
     postcard::to_slice(ours, &mut record).ok()?;
     socket.set_nonblocking(false).ok()?;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use dist_env::{Backend, RdmaPort};
 
 use super::port::{Devices, Port};
-use super::queue::Queue;
+use super::queue::QueuePair;
 use crate::types::{Connectivity, Options, ProcessId};
 use crate::util::IdMap;
 
@@ -62,7 +62,7 @@ impl Fabric {
         }
         // A trial, so that what is wrong here shows while all the ranks can still be told.
         let ports = fabric.cabled.values().flatten().chain(&fabric.switched);
-        ports.map(Queue::new).collect::<Result<Vec<_>, _>>()?;
+        ports.map(QueuePair::new).collect::<Result<Vec<_>, _>>()?;
         Ok(fabric)
     }
 

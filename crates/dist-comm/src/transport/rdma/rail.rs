@@ -78,7 +78,7 @@ impl Rail {
         }
         // Another thread may be asleep waiting for one of these completions. Now that they are
         // consumed, the completion channel will not wake it, so this thread must.
-        activity::news();
+        activity::mark_wakeup();
         self.record(polled.map(drop));
         for index in (known..self.arrived.len()).rev() {
             self.credits = self.credits.saturating_add(self.arrived[index].immediate as usize);

@@ -92,25 +92,25 @@ impl Rdma {
             let same = |oldest| unacked.filter(|(known, _)| *known == oldest);
             *unacked = rail.unacknowledged().map(|oldest| same(oldest).unwrap_or((oldest, now)));
             if unacked.is_some_and(|(_, since)| now - since > self.ack_timeout) {
-                rail.fault.get_or_insert(LinkError::Rdma("nothing is acknowledged"));
+                rail.error.get_or_insert(LinkError::Rdma("nothing is acknowledged"));
             }
         }
     }
 
     /// Why the next message will never come, given that it has not come yet.
     fn end_of_stream(&mut self) -> Option<LinkError> {
-        let fault = self.rails.iter().find_map(|rail| rail.fault);
-        if fault.is_some() {
+        let error = self.rails.iter().find_map(|rail| rail.error);
+        if error.is_some() {
             // Sends also fail when the peer has exited, and then its exit is the better explanation.
             self.read_socket();
         }
         let announced = self.from_socket.get(1..).and_then(|count| count.try_into().ok());
         let is_over = match (announced.map(u64::from_le_bytes), self.closed_at) {
             (Some(count), _) if self.read >= count => true,
-            (Some(_), Some(closed_at)) => fault.is_some() || closed_at.elapsed() > GRACE,
+            (Some(_), Some(closed_at)) => error.is_some() || closed_at.elapsed() > GRACE,
             (_, closed_at) => closed_at.is_some(),
         };
-        if is_over { Some(LinkError::Closed) } else { fault }
+        if is_over { Some(LinkError::Closed) } else { error }
     }
 }
 

@@ -161,7 +161,7 @@ pub fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, Socke
 }
 
 /// The first bytes that a rank sends to its job's store.
-pub fn greeting() -> Vec<u8> {
+pub fn handshake_request() -> Vec<u8> {
     let mut opening = Vec::new();
     Request::Validate(wire::MAGIC).encode(&mut opening);
     Request::Get(reserved::CHALLENGE.as_bytes()).encode(&mut opening);
@@ -191,7 +191,7 @@ pub(crate) fn handshake(
         return if read_array(stream)? == token { Ok(()) } else { Err(foreign(wire::garbled())) };
     };
 
-    stream.write_all(&greeting())?;
+    stream.write_all(&handshake_request())?;
     let challenge = read_string(stream, 256).map_err(foreign)?;
     let server_has_key = match Credentials::server_has_key(&challenge) {
         Some(has_key) => has_key,

@@ -81,7 +81,7 @@ impl Completion {
             if self.arriving.is_none() {
                 let Some(peer) = self.find_sender(host) else { return Ok(()) };
                 let call = Call::unnumbered(Kind::Recv, Location::caller());
-                self.arriving = Some((peer, host.start_listening(call, peer, ACK_TAG)));
+                self.arriving = Some((peer, host.start_recv(call, peer, ACK_TAG)));
             }
             let Some((peer, receive)) = self.arriving.take_if(|(_, request)| request.test()) else {
                 return Ok(());
@@ -97,6 +97,6 @@ impl Completion {
     fn find_sender(&self, host: &Communicator) -> Option<usize> {
         let mut unacked = self.collectives.unacked_peers().chain(self.transfers.unacked_peers());
         let arrived = host.try_probe(ANY_SOURCE, ACK_TAG).ok()?.map(|status| status.source);
-        arrived.or_else(|| unacked.find(|&peer| host.state().group.members[peer].has_exited()))
+        arrived.or_else(|| unacked.find(|&peer| host.group().members[peer].has_exited()))
     }
 }

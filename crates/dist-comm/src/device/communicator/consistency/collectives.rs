@@ -36,7 +36,7 @@ impl CollectiveCheck {
                 let mut calls = self.unchecked.iter().map(|(_, call)| call);
                 let Some(first) = calls.next() else { return };
                 let digests = calls.map(|call| digest(bytemuck::bytes_of(&call.fingerprint)));
-                self.round = Some(host.start_maximum(*first, encode(digests)));
+                self.round = Some(host.start_all_reduce_max(*first, encode(digests)));
             }
             // A round that fails has already failed the host communicator, so its error is dropped.
             let Some(Ok(greatest)) = self.round.take_if(|round| round.test()).map(Request::wait)

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{ANY_SOURCE, Communicator, Request};
 use crate::device::communicator::host_messages::{self, CHECK_TAG};
-use crate::types::{Call, CallDescription, Cause, ElementType, Kind};
+use crate::types::{Call, Cause, ElementType, Kind};
 
 /// How often to probe for descriptions of transfers that this rank has no call for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
@@ -58,16 +58,12 @@ impl TransferInfo {
             == (other.element, other.count, other.collectives_before)
     }
 
-    fn describe(&self, rank: usize, peer: usize) -> CallDescription {
+    fn describe(&self, rank: usize, peer: usize) -> (usize, String, Option<String>) {
         let data = ElementType::decode(self.element).describe(self.count);
         let (verb, way) = if self.is_send { ("send", "to") } else { ("recv", "from") };
         let before = self.collectives_before;
-        CallDescription {
-            rank,
-            action: format!("called {verb}({data}, {way} rank {peer}) after {before} collectives"),
-            location: Some(self.location.clone()),
-            call: None,
-        }
+        let action = format!("called {verb}({data}, {way} rank {peer}) after {before} collectives");
+        (rank, action, Some(self.location.clone()))
     }
 }
 
@@ -78,7 +74,7 @@ impl TransferCheck {
 
     pub(super) fn add(&mut self, id: u64, call: Call, infos: Vec<(usize, TransferInfo)>) {
         for (peer, mut info) in infos {
-            (info.collectives_before, info.location) = (self.collectives, call.place());
+            (info.collectives_before, info.location) = (self.collectives, call.location());
             let queues = self.peers.entry(peer).or_default();
             queues.unsent.push(info.clone());
             queues.ours[usize::from(info.is_send)].push_back((id, call, info));
@@ -92,7 +88,7 @@ impl TransferCheck {
     pub(super) fn advance(&mut self, host: &Communicator) {
         if let Some(peer) = self.probe(host) {
             let call = Call::unnumbered(Kind::Recv, Location::caller());
-            let start = || host.start_listening(call, peer, CHECK_TAG);
+            let start = || host.start_recv(call, peer, CHECK_TAG);
             self.peers.entry(peer).or_default().receive.get_or_insert_with(start);
         }
         for (&peer, queues) in &mut self.peers {
@@ -100,7 +96,7 @@ impl TransferCheck {
                 host_messages::send(host, peer, CHECK_TAG, &std::mem::take(&mut queues.unsent));
             }
             if let Err(cause) = queues.advance(host, peer, self.collectives) {
-                host.state().fail(cause);
+                host.comm().fail(cause);
             }
         }
         self.peers.retain(|_, queues| !queues.is_idle());
@@ -133,7 +129,7 @@ impl PeerQueues {
         loop {
             self.compare(host.rank(), peer, collectives)?;
             if let (None, Some((_, call))) = (&self.receive, self.oldest()) {
-                self.receive = Some(host.start_listening(call, peer, CHECK_TAG));
+                self.receive = Some(host.start_recv(call, peer, CHECK_TAG));
             }
             let Some(receive) = self.receive.take_if(|request| request.test()) else {
                 return Ok(());
@@ -146,9 +142,8 @@ impl PeerQueues {
 
     /// Removes the transfers that match, in order. `collectives` is how many this rank has called.
     fn compare(&mut self, rank: usize, peer: usize, collectives: u64) -> Result<(), Cause> {
-        let mismatch = |ours, theirs: &TransferInfo| {
-            Err(Cause::Mismatch(Box::new([ours, theirs.describe(peer, rank)])))
-        };
+        let mismatch =
+            |ours, theirs: &TransferInfo| Err(Cause::pairwise([ours, theirs.describe(peer, rank)]));
         for (ours, theirs) in self.ours.iter_mut().zip(&mut self.theirs) {
             while let Some(their) = theirs.front() {
                 match ours.front() {
@@ -156,8 +151,7 @@ impl PeerQueues {
                     Some((.., our)) => return mismatch(our.describe(rank, peer), their),
                     None if their.collectives_before < collectives => {
                         let action = "went on to the next collective without matching it".into();
-                        let our = CallDescription { rank, action, location: None, call: None };
-                        return mismatch(our, their);
+                        return mismatch((rank, action, None), their);
                     }
                     None => break,
                 };

@@ -79,7 +79,7 @@ impl Session {
         }
         self.check_failure()?;
         if self.is_closing.load(Ordering::Acquire) {
-            return Err(self.host.state().error(ErrorKind::Closed, None));
+            return Err(self.host.comm().error(ErrorKind::Closed, None));
         }
         Ok(Issuer { session: self, state })
     }
@@ -182,7 +182,7 @@ impl Issuer<'_> {
     pub(crate) fn refuse(&mut self, fingerprint: Fingerprint, site: Site, why: String) -> Error {
         let call = self.number(fingerprint.refused(), site);
         self.register_empty(call);
-        self.session.host.state().error(ErrorKind::InvalidArgument(why), Some(call))
+        self.session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call))
     }
 
     /// # Safety
@@ -235,7 +235,7 @@ impl Issuer<'_> {
             let side = self.state.side_stream.take().map_or_else(create, Ok)?;
             self.state.side_stream.insert(side).wait_for(stream)?;
         }
-        let limit = self.session.host.state().group.process.options.op_timeout;
+        let limit = self.session.host.comm().process.options.op_timeout;
         limit.map(|_| self.record_event(stream)).transpose()
     }
 

@@ -106,17 +106,17 @@ impl Session {
 
     pub(super) fn check_failure(&self) -> Result<()> {
         let Some(kind) = self.failure() else { return Ok(()) };
-        let call = lock(&self.monitor).call_at_fault(self.host.state());
+        let call = lock(&self.monitor).call_at_fault(self.host.comm());
         Err(self.report(kind.clone(), call))
     }
 
     fn report(&self, kind: ErrorKind, call: Option<Call>) -> Error {
         self.is_failure_reported.store(true, Ordering::Relaxed);
-        self.host.state().error(kind, call)
+        self.host.comm().error(kind, call)
     }
 
     fn failure(&self) -> Option<&ErrorKind> {
-        self.host.state().failure()
+        self.host.comm().failure()
     }
 
     fn has_retired(&self, id: u64) -> bool {
@@ -155,7 +155,7 @@ impl Session {
 
     /// How long to wait for NCCL or the GPU to stop before giving up on it.
     fn shutdown_timeout(&self) -> Duration {
-        self.host.state().group.process.options.peer_timeout.min(Duration::from_secs(10))
+        self.host.comm().process.options.peer_timeout.min(Duration::from_secs(10))
     }
 }
 

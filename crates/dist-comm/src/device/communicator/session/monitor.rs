@@ -95,7 +95,7 @@ impl Monitor {
     pub(super) fn call_at_fault(&mut self, comm: &CommState) -> Option<Call> {
         let calls = || self.pending.iter().map(|entry| entry.call);
         let numbered = |seq| calls().find(|call| call.seq > 0 && call.fingerprint.seq == seq);
-        self.mismatched = self.mismatched.or_else(|| comm.join_dispute(numbered));
+        self.mismatched = self.mismatched.or_else(|| comm.resolve_device_mismatch(numbered));
         let is_mismatch = matches!(comm.failure(), Some(ErrorKind::Mismatch { .. }));
         let is_suspect = |entry: &&PendingCall| {
             if is_mismatch { !self.check.has_passed(entry.id) } else { entry.id > self.ran }
@@ -111,8 +111,8 @@ impl Monitor {
     }
 
     pub(super) fn advance(&mut self, session: &Session) {
-        let comm = session.host.state();
-        let now = comm.group.process.clock.now();
+        let comm = session.host.comm();
+        let now = comm.process.progress.clock.now();
         while let Ok(update) = self.inbox.try_recv() {
             self.apply(update, now);
         }
@@ -196,9 +196,10 @@ impl Monitor {
     /// Applies the operation timeout to a call that all ranks have made. If some rank has not made
     /// it, the consistency check times out instead.
     fn find_overdue(&mut self, session: &Session, now: Duration) -> Result<Option<Cause>, Failure> {
-        let group = &session.host.state().group;
+        let group = &session.host.group();
         let oldest = self.pending.front_mut().filter(|entry| self.check.has_passed(entry.id));
-        let Some((entry, after)) = oldest.zip(group.process.options.op_timeout) else {
+        let Some((entry, after)) = oldest.zip(session.host.comm().process.options.op_timeout)
+        else {
             return Ok(None);
         };
         // The clock advances in ticks, so `due_since` may be up to one tick too early.
@@ -213,7 +214,7 @@ impl Monitor {
             );
             Some(Cause::Failed(group.rank, reason))
         } else {
-            (waited - after >= REMOTE_GRACE).then(|| Cause::Timeout { missing: Vec::new(), after })
+            (waited - after >= REMOTE_GRACE).then(|| Cause::Timeout(Vec::new(), after))
         })
     }
 }

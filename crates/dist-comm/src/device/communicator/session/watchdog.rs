@@ -48,7 +48,7 @@ impl SessionGuard {
         let thread =
             std::thread::Builder::new().name("dist-gpu".into()).spawn(move || watched.watch());
         let thread = thread.map_err(|cause| {
-            session.host.state().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
+            session.host.comm().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
         })?;
         session.watchdog.get_or_init(|| thread.thread().clone());
         let guard = Arc::new(Self { session, thread });
@@ -71,8 +71,8 @@ impl SessionGuard {
     }
 
     fn close(&self) {
-        let (session, comm) = (&*self.session, self.session.host.state());
-        let process = &comm.group.process;
+        let (session, comm) = (&*self.session, self.session.host.comm());
+        let process = &comm.process;
         // A forked child has our memory, but neither our threads nor our GPU.
         if process.me.pid != std::process::id() || session.is_closing.load(Ordering::Acquire) {
             return;

@@ -1,14 +1,14 @@
-//! The executor's port over the real links.
+//! Carries the executor's transfers over the real links.
 
 use std::sync::Mutex;
 
-use super::executor::{Port, Region, Transfer};
+use super::executor::{PeerIo, Region, Transfer};
 use crate::backend::OpError;
 use crate::link::{Links, PostedBuffersGuard, RecvBuf, Route, SendBuf};
 use crate::types::{Fingerprint, Group};
 use crate::util::lock;
 
-pub(super) struct LinkPort<'a> {
+pub(super) struct LinkIo<'a> {
     links: &'a Mutex<Links>,
     group: &'a Group,
     route: Route,
@@ -17,7 +17,7 @@ pub(super) struct LinkPort<'a> {
     pub guard: PostedBuffersGuard<'a>,
 }
 
-impl<'a> LinkPort<'a> {
+impl<'a> LinkIo<'a> {
     pub(super) fn new(links: &'a Mutex<Links>, group: &'a Group, call: Fingerprint) -> Self {
         let guard = PostedBuffersGuard(links, group.context);
         Self { links, group, route: Route::of(group), call, guard }
@@ -32,19 +32,19 @@ impl<'a> LinkPort<'a> {
             mismatch = mismatch
                 .take()
                 .or(state.mismatch.map(|theirs| OpError::Mismatch { rank: transfer.peer, theirs }));
-            transfer.mark > if transfer.is_receive { state.received } else { state.sent }
+            transfer.request > if transfer.is_receive { state.received } else { state.sent }
         });
         mismatch.map_or(Ok(transfers.len() < before), Err)
     }
 }
 
-impl Port for LinkPort<'_> {
+impl PeerIo for LinkIo<'_> {
     unsafe fn post(&mut self, peer: usize, is_receive: bool, Region { ptr, len }: Region) -> u64 {
         let (peer, route) = (&self.group.members[peer], self.route);
         let mut links = lock(self.links);
         if is_receive {
-            // SAFETY: the caller keeps the region until the transfer is over or the port is dropped,
-            // and dropping the port drops `guard`, which takes the region back.
+            // SAFETY: the caller keeps the region until the transfer is over or `self` is dropped,
+            // and dropping `self` drops `guard`, which takes the region back.
             links.stream_receive(peer, route, self.call, unsafe { RecvBuf::new(ptr, len) })
         } else {
             // SAFETY: as above.
