@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
-use crate::reduce::{Order, Plain, Writable, bytes_of};
+use crate::reduce::{Op, Order, Plain, Writable, bytes_of};
 use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
@@ -28,7 +28,7 @@ use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 /// assert_eq!(mean, [3.5; 100]);
 /// # Ok::<(), dist_comm::Error>(())
 /// ```
-pub struct ShardReducer<T, O = crate::Op> {
+pub struct ShardReducer<T, O = Op> {
     communicator: Communicator,
     shards: Shards,
     op: O,
@@ -154,7 +154,6 @@ impl<T, O> fmt::Debug for ShardReducer<T, O> {
 
 #[cfg(test)]
 mod tests {
-    use crate::Op;
     use crate::api::*;
 
     #[test]
