@@ -1,10 +1,14 @@
-//! Runs the fuzz targets in `fuzz/`. Needs a C++ compiler, and installs cargo-fuzz if it is absent.
+//! Runs the fuzz targets in `tests/fuzz/`.
+//!
+//! Needs a C++ compiler, and installs cargo-fuzz if it is absent.
 
 use std::fs;
 
 use anyhow::Result;
 
 use crate::command::{cargo, install_cargo_tool, output, root, run};
+
+const FOLDER: &str = "tests/fuzz";
 
 /// Fuzzes each parser and decoder.
 #[derive(clap::Args)]
@@ -19,18 +23,19 @@ pub struct Args {
 pub fn main(Args { seconds, mut targets }: Args) -> Result<()> {
     install_cargo_tool("fuzz")?;
     if targets.is_empty() {
-        targets = output(&mut cargo(&["fuzz", "list"]))?.lines().map(str::to_owned).collect();
+        let listed = output(&mut cargo(&["fuzz", "list", "--fuzz-dir", FOLDER]))?;
+        targets = listed.lines().map(str::to_owned).collect();
     }
     for target in &targets {
         // libFuzzer adds what it finds to the first folder, and only reads the second.
-        let corpus = root().join("fuzz/corpus").join(target);
+        let corpus = root().join(FOLDER).join("corpus").join(target);
         fs::create_dir_all(&corpus)?;
         let seeds = match target.as_str() {
             "contract" => root().join("crates/dist-env/tests/contracts/captures"),
-            _ => root().join("fuzz/seeds").join(target),
+            _ => root().join(FOLDER).join("seeds").join(target),
         };
         // Without a sanitizer this works on stable Rust; the targets check their own buffers.
-        let mut fuzz = cargo(&["fuzz", "run", "--sanitizer=none", target]);
+        let mut fuzz = cargo(&["fuzz", "run", "--fuzz-dir", FOLDER, "--sanitizer=none", target]);
         fuzz.arg(corpus).args(seeds.exists().then_some(seeds));
         let limits =
             ["--", "-timeout=20", "-rss_limit_mb=1024", "-verbosity=0", "-print_final_stats=1"];

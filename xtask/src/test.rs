@@ -19,7 +19,7 @@ pub struct MultiprocArgs {
 
 pub fn all() -> Result<()> {
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
-    run(&mut cargo(&["fmt", "--manifest-path=fuzz/Cargo.toml", "--check"]))?;
+    run(&mut cargo(&["fmt", "--manifest-path=tests/fuzz/Cargo.toml", "--check"]))?;
     // `--all-targets` leaves out the interoperation tests, which are off by default.
     for targets in ["--all-targets", "--test=*"] {
         run(
