@@ -12,6 +12,7 @@ pub fn list() -> Result<Vec<String>> {
     let mut lines = Vec::new();
     add(&["distworld"], &mut lines)?;
     ensure!(lines.iter().any(|line| line.starts_with("distworld run  -")), "clap's help changed");
+    lines.sort();
     Ok(lines)
 }
 

@@ -1,138 +1,144 @@
-//! The libraries' public items, read from the pages that `cargo doc` writes.
+//! One line for each public item of a library, as the `public-api` crate words it.
 //!
-//! Rustdoc's JSON needs a nightly compiler. The pages' form belongs to the pinned toolchain, so a
-//! new one may change the listing.
+//! That crate leaves out some things that programs rely on, and they are added here. It also lists
+//! some that no program can rely on, and they are dropped.
 
-use std::fs;
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{fs, iter};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+use public_api::PublicApi;
+use rustdoc_types::{
+    Crate, GenericParamDefKind, Generics, Id, Item, ItemEnum, StructKind, Term, Type,
+    WherePredicate,
+};
 
-use super::html::{between, text};
-use super::impls;
-use crate::command::{cargo, run, target};
+use super::paths;
 
-/// The pages of every library.
-pub struct Docs {
-    libraries: Vec<String>,
-    pages: Vec<Page>,
+/// Traits that the compiler implements, and that stable Rust cannot name.
+const UNSTABLE_TRAITS: [&str; 4] = ["Freeze", "StructuralPartialEq", "TrivialClone", "UnsafeUnpin"];
+
+/// The lines of each of the `libraries`, which may use each other's types.
+pub fn list(mut libraries: Vec<Crate>) -> Result<Vec<Vec<String>>> {
+    paths::make_public(&mut libraries);
+    libraries.into_iter().map(list_one).collect()
 }
 
-/// The page of one item or module.
-struct Page {
-    /// Such as `dist_comm::device::Gpu`.
-    path: String,
-    is_module: bool,
-    html: String,
+fn list_one(mut library: Crate) -> Result<Vec<String>> {
+    library.index.values_mut().filter_map(generics).for_each(show_defaults);
+    library.index.values_mut().for_each(hide_private_layout);
+    let api = render(&library)?;
+    let texts: HashMap<_, _> = api.items().map(|item| (item.id(), item.to_string())).collect();
+    let parents: HashMap<_, _> =
+        api.items().filter_map(|item| Some((item.id(), item.parent_id()?))).collect();
+    let exports = paths::exports(&library);
+
+    // Sorted by the type or trait that a line belongs to. The order of `public-api` depends on how
+    // methods are spread over `impl` blocks.
+    let mut lines = BTreeSet::new();
+    for listed in api.items() {
+        let item = &library.index[&listed.id()];
+        let parent = listed.parent_id().map(|id| &library.index[&id]);
+        if is_no_promise(item, parent) {
+            continue;
+        }
+        let mut line = format!("{listed}{}", details(&library, item, parent).unwrap_or_default());
+        // The bounds of an `impl` block decide who may call its methods.
+        if let Some(Item { id, inner: ItemEnum::Impl(block), .. }) = parent
+            && block.trait_.is_none()
+            && !block.generics.params.is_empty()
+        {
+            line = format!("{} {{ {line} }}", texts[id]);
+        }
+        let mut ancestors = iter::successors(Some(item.id), |id| parents.get(id).copied());
+        lines.insert((ancestors.find_map(|id| exports.get(&id)), line));
+    }
+    let mut seen = HashSet::new();
+    Ok(lines.into_iter().map(|(_, line)| line).filter(|line| seen.insert(line.clone())).collect())
 }
 
-impl Docs {
-    pub fn build(libraries: &[String]) -> Result<Self> {
-        let folder = target()?.join("doc");
-        // Rustdoc links to another crate's source only if that crate's folder is there, and cargo
-        // removes a folder as it starts to write it. So all are made first, and written in turn.
-        libraries.iter().try_for_each(|library| fs::create_dir_all(folder.join(library)))?;
-        let mut doc = cargo(&["doc", "--workspace", "--all-features", "--no-deps", "--lib"]);
-        run(doc.arg("--jobs=1").env("RUSTDOCFLAGS", "-Dwarnings"))?;
-        let mut pages = Vec::new();
-        for library in libraries {
-            read_module(library.clone(), &folder.join(library), &mut pages)?;
-        }
-        Ok(Self { libraries: libraries.to_vec(), pages })
-    }
+fn render(library: &Crate) -> Result<PublicApi> {
+    // `public-api` reads only from a file.
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, serde_json::to_vec(library)?)?;
+    Ok(public_api::Builder::from_rustdoc_json(file.path()).omit_blanket_impls(true).build()?)
+}
 
-    /// One line for each declaration of `library`.
-    pub fn list(&self, library: &str) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
-        for page in self.pages.iter().filter(|page| page.library() == library) {
-            let found = if page.is_module { page.module() } else { self.item(page)? };
-            lines.extend(found.iter().map(|line| format!("{}  {line}", page.path)));
-        }
-        ensure!(lines.len() > 1, "found no item of {library}");
-        Ok(lines)
+fn generics(item: &mut Item) -> Option<&mut Generics> {
+    match &mut item.inner {
+        ItemEnum::Enum(inner) => Some(&mut inner.generics),
+        ItemEnum::Struct(inner) => Some(&mut inner.generics),
+        ItemEnum::Trait(inner) => Some(&mut inner.generics),
+        ItemEnum::TypeAlias(inner) => Some(&mut inner.generics),
+        ItemEnum::Union(inner) => Some(&mut inner.generics),
+        _ => None,
     }
+}
 
-    fn item(&self, page: &Page) -> Result<Vec<String>> {
-        let source = page.source().with_context(|| {
-            format!("the page of {} has no link to its source; try `cargo clean --doc`", page.path)
-        })?;
-        let home = source.split('/').next().unwrap_or(source);
-        if !self.libraries.iter().any(|library| library == home) {
-            return Ok(vec![format!("re-export from {home}")]);
+/// Restates `<E = Error>` as `<E> where E = Error`, because `public-api` prints no defaults.
+///
+/// The default of a `Result` alias is the error type of every function that returns it.
+fn show_defaults(generics: &mut Generics) {
+    for parameter in &generics.params {
+        if let GenericParamDefKind::Type { default: Some(default), .. } = &parameter.kind {
+            generics.where_predicates.push(WherePredicate::EqPredicate {
+                lhs: Type::Generic(parameter.name.clone()),
+                rhs: Term::Type(default.clone()),
+            });
         }
-        // The items that one macro writes may share their source.
-        let original = (self.pages.iter())
-            .filter(|other| other.library() == home && other.source() == Some(source))
-            .min_by_key(|other| (other.path != page.path, other.name() != page.name()));
-        match original {
-            Some(other) if other.path != page.path => {
-                Ok(vec![format!("re-export of {}", other.path)])
+    }
+}
+
+/// Describes a tuple struct with no public field like any other such struct, as users see it.
+fn hide_private_layout(item: &mut Item) {
+    if let ItemEnum::Struct(inner) = &mut item.inner
+        && let StructKind::Tuple(fields) = &inner.kind
+        && !fields.is_empty()
+        && fields.iter().all(Option::is_none)
+    {
+        inner.kind = StructKind::Plain { fields: Vec::new(), has_stripped_fields: true };
+    }
+}
+
+/// Whether the line for `item` could come or go without any program noticing.
+fn is_no_promise(item: &Item, parent: Option<&Item>) -> bool {
+    match (&item.inner, parent.map(|parent| &parent.inner)) {
+        (ItemEnum::Impl(block), _) => block.trait_.as_ref().is_none_or(|implemented| {
+            implemented.path.rsplit("::").next().is_some_and(|name| UNSTABLE_TRAITS.contains(&name))
+        }),
+        // The trait fixes these signatures, whichever of its methods a type overrides.
+        (ItemEnum::Function(_), Some(ItemEnum::Impl(block))) => block.trait_.is_some(),
+        _ => false,
+    }
+}
+
+/// What programs rely on in `item` that `public-api` does not print, to go at the end of its line.
+fn details(library: &Crate, item: &Item, parent: Option<&Item>) -> Option<String> {
+    let is_in_trait = parent.is_some_and(|parent| matches!(parent.inner, ItemEnum::Trait(_)));
+    let name = |id: &Id| library.index.get(id)?.name.as_deref();
+    Some(match &item.inner {
+        ItemEnum::Use(export) => format!(" = {}", library.paths.get(&export.id?)?.path.join("::")),
+        ItemEnum::Function(method) if is_in_trait && method.has_body => {
+            " { /* provided */ }".into()
+        }
+        ItemEnum::Trait(inner) if inner.is_dyn_compatible => " /* dyn compatible */".into(),
+        ItemEnum::Struct(inner) => match inner.kind {
+            StructKind::Plain { has_stripped_fields: true, .. } => {
+                " { /* private fields */ }".into()
             }
-            _ => page.declarations(),
+            _ => return None,
+        },
+        // Casts and a derived `Ord` follow the order of the variants.
+        ItemEnum::Enum(inner) => {
+            let variants: Vec<_> = inner.variants.iter().filter_map(name).collect();
+            format!(" {{ {} }}", variants.join(", "))
         }
-    }
-}
-
-/// Adds the module in `folder`, and all that is in it.
-fn read_module(path: String, folder: &Path, pages: &mut Vec<Page>) -> Result<()> {
-    let read = |file: &str| {
-        let file = folder.join(file);
-        fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))
-    };
-    let html = read("index.html")?;
-    for entry in between(&html, "<dt", "</dt>").filter(|entry| !entry.contains("<code>pub ")) {
-        let entry = between(entry, "<a ", "</a>").next().context("rustdoc's index changed")?;
-        let file = between(entry, "href=\"", "\"").next().context("rustdoc's links changed")?;
-        let name = text(entry.split_once('>').context("rustdoc's links changed")?.1);
-        let path = format!("{path}::{name}");
-        if file.ends_with("/index.html") {
-            read_module(path, &folder.join(name), pages)?;
-        } else {
-            pages.push(Page { path, is_module: false, html: read(file)? });
+        // Only literals and computed values: other source text may name private modules.
+        ItemEnum::Constant { const_, .. } if const_.is_literal => format!(" = {}", const_.expr),
+        ItemEnum::Constant { const_, .. } => format!(" = {}", const_.value.as_ref()?),
+        ItemEnum::AssocConst { value: Some(value), .. } if value.starts_with(char::is_numeric) => {
+            format!(" = {value}")
         }
-    }
-    pages.push(Page { path, is_module: true, html });
-    Ok(())
-}
-
-impl Page {
-    fn library(&self) -> &str {
-        self.path.split("::").next().unwrap_or_default()
-    }
-
-    fn name(&self) -> &str {
-        self.path.rsplit("::").next().unwrap_or_default()
-    }
-
-    /// Where it is defined, such as `dist_spawn/error.rs.html#11`.
-    fn source(&self) -> Option<&str> {
-        let heading = between(&self.html, "<span class=\"sub-heading\">", "</span>").next()?;
-        let link = between(heading, "<a class=\"src\" href=\"", "\"").next()?;
-        // Only a crate's own pages give the last line too.
-        link.split_once("/src/")?.1.split('-').next()
-    }
-
-    /// The module, and those of its re-exports that have no page: crates, and what is not inlined.
-    fn module(&self) -> Vec<String> {
-        let tables = between(&self.html, "<dl class=\"item-table reexports\">", "</dl>");
-        let uses = tables.flat_map(|table| between(table, "<code>", "</code>")).map(text);
-        let kind = if self.path == self.library() { "crate" } else { "module" };
-        uses.chain([kind.to_owned()]).collect()
-    }
-
-    fn declarations(&self) -> Result<Vec<String>> {
-        let item = between(&self.html, "<pre class=\"rust item-decl\">", "</pre>").next();
-        let item = item.with_context(|| format!("found no declaration of {}", self.path))?;
-        // Variants are in the declaration. What every type gets, or gets from another that it
-        // dereferences to, is listed elsewhere.
-        let sections = self.html.split("<h2 id=\"").skip(1).filter(|section| {
-            let skipped = ["variants", "blanket-implementations", "deref-methods"];
-            !skipped.iter().any(|id| section.starts_with(id))
-        });
-        let members =
-            sections.flat_map(|section| between(section, " class=\"code-header\">", "</h"));
-        // A trait's methods are in its declaration too.
-        let members = members.map(text).filter(|member| !member.starts_with("fn "));
-        Ok([vec![text(item)], impls::shorten(self.name(), members.collect())].concat())
-    }
+        _ => return None,
+    })
 }

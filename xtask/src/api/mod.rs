@@ -1,19 +1,22 @@
 //! The listing of what each published crate promises, `crates/*/public-api.txt`.
 //!
-//! Each line stands alone and starts with what it describes, so that a change reads well as a diff.
+//! Each line stands alone and names every type in full, so that a change reads well as a diff.
+//! No line depends on a private module, so moving an item inside its crate changes nothing.
 
 mod flags;
-mod html;
-mod impls;
 mod items;
+mod paths;
+mod rustdoc;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::command::root;
+use crate::command::{cargo, root, run, target};
 use crate::published::{self, Package};
 
 const LIBRARIES: [&str; 5] = ["dist-env", "dist-rdzv", "dist-comm", "dist-spawn", "distworld"];
@@ -35,30 +38,40 @@ pub fn write() -> Result<()> {
 }
 
 pub fn check() -> Result<()> {
-    let mut changes = String::new();
+    let mut doc = cargo(&["doc", "--workspace", "--all-features", "--no-deps", "--lib"]);
+    run(doc.env("RUSTDOCFLAGS", "-Dwarnings"))?;
+
+    let mut found = String::new();
     for (path, listing) in listings()? {
-        let listed = fs::read_to_string(&path).unwrap_or_default();
-        let [old, new] = [&listed, &listing].map(|text| text.lines().collect::<BTreeSet<_>>());
-        changes.extend(old.difference(&new).map(|line| format!("- {line}\n")));
-        changes.extend(new.difference(&old).map(|line| format!("+ {line}\n")));
+        found += &changes(&fs::read_to_string(&path).unwrap_or_default(), &listing);
     }
     ensure!(
-        changes.is_empty(),
-        "the public API changed:\n{changes}If that is meant, run `cargo xtask api`."
+        found.is_empty(),
+        "the public API changed:\n{found}If that is meant, run `cargo xtask api`."
     );
     Ok(())
 }
 
+/// The lines that only one of two listings has, marked as in a diff.
+fn changes(old: &str, new: &str) -> String {
+    let [old, new] = [old, new].map(|text| text.lines().collect::<BTreeSet<_>>());
+    let removed = old.difference(&new).map(|line| format!("- {line}\n"));
+    removed.chain(new.difference(&old).map(|line| format!("+ {line}\n"))).collect()
+}
+
 fn listings() -> Result<Vec<(PathBuf, String)>> {
-    let docs = items::Docs::build(&LIBRARIES.map(|name| name.replace('-', "_")))?;
+    let libraries = rustdoc::describe(root(), &LIBRARIES, &target()?.join("api"))?;
+    let mut items: HashMap<_, _> = LIBRARIES.into_iter().zip(items::list(libraries)?).collect();
+    items.insert("dist-cli", flags::list()?);
+
     let mut listings = Vec::new();
     for package in published::packages()? {
+        let items = items.remove(package.name.as_str());
+        let items = items.with_context(|| format!("{} is not in LIBRARIES", package.name))?;
         let name = package.name.replace('-', "_");
-        let mut lines = if name == "dist_cli" { flags::list()? } else { docs.list(&name)? };
-        lines.extend(manifest(&package)?.iter().map(|line| format!("{name}  {line}")));
-        let lines: BTreeSet<_> = lines.into_iter().map(|line| line + "\n").collect();
+        let manifest = manifest(&package)?.into_iter().map(|line| format!("{name}  {line}"));
         let path = root().join("crates").join(&package.name).join("public-api.txt");
-        listings.push((path, lines.into_iter().collect()));
+        listings.push((path, manifest.chain(items).map(|line| line + "\n").collect()));
     }
     Ok(listings)
 }
