@@ -14,6 +14,7 @@ mod packaging;
 mod peers;
 mod ports;
 mod published;
+mod sanitize;
 mod soak;
 mod test;
 
@@ -27,6 +28,7 @@ enum Chore {
     Interop(interop::Args),
     SoftRoce(interop::soft_roce::Args),
     GpuTest(gpu::Args),
+    Sanitize(sanitize::Args),
     Fuzz(fuzz::Args),
     Soak(soak::Args),
     Bench(bench::Args),
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
         Chore::Interop(args) => interop::main(args),
         Chore::SoftRoce(args) => interop::soft_roce::main(args),
         Chore::GpuTest(args) => gpu::main(args),
+        Chore::Sanitize(args) => sanitize::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
