@@ -1,4 +1,4 @@
-//! Runs the fuzz targets in `tests/fuzz/`.
+//! Runs the fuzz targets in `tests/fuzz/` under AddressSanitizer.
 //!
 //! Needs a C++ compiler, and installs cargo-fuzz if it is absent.
 
@@ -34,8 +34,9 @@ pub fn main(Args { seconds, mut targets }: Args) -> Result<()> {
             "contract" => root().join("crates/dist-env/tests/contracts/captures"),
             _ => root().join(FOLDER).join("seeds").join(target),
         };
-        // Without a sanitizer this works on stable Rust; the targets check their own buffers.
-        let mut fuzz = cargo(&["fuzz", "run", "--fuzz-dir", FOLDER, "--sanitizer=none", target]);
+        let mut fuzz = cargo(&["fuzz", "run", "--fuzz-dir", FOLDER, "--sanitizer=address", target]);
+        // Sanitizers are unstable, and this variable lets the pinned stable compiler use them.
+        fuzz.env("RUSTC_BOOTSTRAP", "1");
         fuzz.arg(corpus).args(seeds.exists().then_some(seeds));
         let limits =
             ["--", "-timeout=20", "-rss_limit_mb=1024", "-verbosity=0", "-print_final_stats=1"];
