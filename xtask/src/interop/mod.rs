@@ -8,7 +8,10 @@ pub mod packages;
 mod slurm;
 pub mod soft_roce;
 
-use anyhow::{Result, ensure};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use self::slurm::Slurm;
 use self::soft_roce::Guest;
@@ -51,7 +54,7 @@ pub fn main(args: Args) -> Result<()> {
 
     let mut wanted = PACKAGES.to_vec();
     wanted.extend(FULL_PACKAGES.iter().filter(|_| args.full));
-    if output(std::process::Command::new("python3").args(["-c", "import ensurepip"])).is_err() {
+    if output(Command::new("python3").args(["-c", "import ensurepip"])).is_err() {
         wanted.push("python3-venv");
     }
     optional(packages::install(&wanted))?;
@@ -85,7 +88,23 @@ pub fn main(args: Args) -> Result<()> {
     let mut tests = cargo(&["test", "--workspace", "--test", "interop", "--config"]);
     tests.arg(guest.as_runner()?).args(["--", "--test-threads=1", "--exact"]).args(for_guest);
     tests.args(args.full.then_some("--include-ignored")).args(&args.runner);
-    on_host.and(run(tests.env("PEERS", &peers)))
+    let in_guest = run(tests.env("PEERS", &peers));
+    on_host.and(in_guest).and(check_rdma_transport(&guest))
+}
+
+/// Runs the transports' conformance suite on RDMA. The suite is one of dist-comm's unit tests, since
+/// the trait that it checks is private.
+fn check_rdma_transport(guest: &Guest) -> Result<()> {
+    let built =
+        output(&mut cargo(&["test", "--workspace", "--lib", "--no-run", "--message-format=json"]))?;
+    let messages = built.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut ours = messages.filter(|message| message["target"]["name"] == "dist_comm");
+    let program = ours.find_map(|message| message["executable"].as_str().map(str::to_owned));
+    let program = program.context("cargo built no unit tests of dist-comm")?;
+    let command = [&program, "--ignored", "--exact", "transport::conformance::rdma"];
+    let listed = output(Command::new(&program).args(&command[1..]).arg("--list"))?;
+    ensure!(listed.contains(": test"), "dist-comm has no test {}", command[3]);
+    guest.run(&command.map(Into::into))
 }
 
 /// Outside CI, goes on without something that could not be set up.

@@ -60,7 +60,7 @@ impl Guest {
         Ok(format!("target.'cfg(unix)'.runner = [{xtask:?}, 'soft-roce']"))
     }
 
-    fn run(&self, command: &[OsString]) -> Result<()> {
+    pub fn run(&self, command: &[OsString]) -> Result<()> {
         let job = tempfile::tempdir()?;
         fs::write(
             job.path().join("command"),
