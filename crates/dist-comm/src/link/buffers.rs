@@ -1,8 +1,9 @@
-//! Memory that an operation lends to the links, so that any thread can move bytes straight to or
-//! from the caller's buffer.
+//! Posted buffers: an operation's memory, which the links point to so that any thread can move
+//! bytes straight between it and a transport.
 //!
-//! A loan has no lifetime. Whoever makes one promises to keep the memory until the links report the
-//! transfer over, or until [`Links::close`](super::Links::close) has taken every loan back.
+//! A posted buffer has no lifetime, because the links outlive every borrow. Instead, whoever posts
+//! one must keep the memory valid until the links report that the transfer is complete, or until
+//! [`Links::close`](super::Links::close) has released all the buffers of its communicator.
 
 use std::slice;
 use std::sync::Mutex;
@@ -11,12 +12,12 @@ use super::{Closing, Links};
 use crate::types::ContextId;
 use crate::util::lock;
 
-/// Takes back every loan of a communicator when dropped, so an operation that is dropped halfway
-/// leaves no pointer behind. The communicator is of no use afterwards.
+/// Drop guard. If an operation is dropped halfway, this closes its communicator's channels, so that
+/// the links keep no pointer to its buffers. The communicator cannot be used afterwards.
 pub(crate) struct PostedBuffersGuard<'a>(pub &'a Mutex<Links>, pub ContextId);
 
 impl PostedBuffersGuard<'_> {
-    /// The links have reported this operation's transfers over.
+    /// To be called once the links have reported that all the operation's transfers are complete.
     pub(crate) fn disarm(self) {
         std::mem::forget(self);
     }
@@ -28,13 +29,13 @@ impl Drop for PostedBuffersGuard<'_> {
     }
 }
 
-/// Bytes lent for sending.
+/// The part of a posted send buffer that has yet to be sent.
 pub(crate) struct SendBuf {
     ptr: *const u8,
     len: usize,
 }
 
-/// Bytes lent for receiving into.
+/// The part of a posted receive buffer that has yet to be filled.
 pub(crate) struct RecvBuf {
     ptr: *mut u8,
     len: usize,
@@ -49,7 +50,7 @@ impl SendBuf {
     pub(super) const EMPTY: Self = Self { ptr: std::ptr::dangling(), len: 0 };
 
     /// # Safety
-    /// The bytes must stay valid, and unwritten, for as long as the module's header says.
+    /// The bytes must stay valid, and unwritten, while they are posted: see the module's header.
     pub(crate) unsafe fn new(ptr: *const u8, len: usize) -> Self {
         Self { ptr, len }
     }
@@ -59,7 +60,8 @@ impl SendBuf {
     }
 
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: the lender's promise.
+        // SAFETY: the range is part of the one given to `new`, whose caller keeps it valid and
+        // unwritten while it is posted.
         unsafe { slice::from_raw_parts(self.ptr, self.len) }
     }
 
@@ -73,7 +75,7 @@ impl SendBuf {
 
 impl RecvBuf {
     /// # Safety
-    /// The bytes must stay valid, and unused by anyone else, for as long as the module's header says.
+    /// The bytes must stay valid, and unused by anyone else, while they are posted.
     pub(crate) unsafe fn new(ptr: *mut u8, len: usize) -> Self {
         Self { ptr, len }
     }
@@ -82,14 +84,15 @@ impl RecvBuf {
         self.len
     }
 
-    /// Lets `read` fill up to `most` bytes at the front, and gives back those that it filled.
+    /// Lets `read` fill up to `most` bytes at the front, and advances past those that it filled.
     pub(super) fn fill<E>(
         &mut self,
         most: usize,
         read: impl FnOnce(&mut [u8]) -> Result<usize, E>,
     ) -> Result<usize, E> {
         let room = most.min(self.len);
-        // SAFETY: the lender's promise, and `&mut self` makes this the only view.
+        // SAFETY: the range is part of the one given to `new`, whose caller keeps it valid and
+        // unused while it is posted. `&mut self` makes this slice the only reference to it.
         let filled = read(unsafe { slice::from_raw_parts_mut(self.ptr, room) })?.min(room);
         *self = Self { ptr: self.ptr.wrapping_add(filled), len: self.len - filled };
         Ok(filled)

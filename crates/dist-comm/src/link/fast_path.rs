@@ -1,7 +1,9 @@
-//! A short cut for a blocking send or receive of one record on an idle pipe.
+//! The fast path of a blocking send or receive, for an eager message that fits one record of an
+//! idle transport. Only a transport that keeps records, such as shared memory, offers it.
 //!
-//! Such a message costs one trip of a cache line, and its ticket, queue and future would cost more
-//! than that. The frames are the usual ones, so either end may take the long way.
+//! Such a message costs one transfer of a cache line, and a request, its queues and its future
+//! would cost more than that. The frames are the usual ones, so either end may take the slow path
+//! whatever the other does.
 
 use std::task::Poll;
 
@@ -11,7 +13,7 @@ use super::{Envelope, Links, Route};
 use crate::types::{ContextId, ElementType, ProcessId};
 
 impl Links {
-    /// `None`, with nothing changed, if the message must take the long way.
+    /// `None`, with nothing changed, if the send must take the slow path.
     #[inline]
     pub(crate) fn try_send_fast(
         &mut self,
@@ -22,21 +24,22 @@ impl Links {
     ) -> Option<()> {
         let (link, len) = (self.links.get_mut(&peer)?, bytes.len());
         let State::Open(transport) = &mut link.state else { return None };
-        let courier = &mut link.channels.get_mut(&context)?.courier;
+        let messages = &mut link.channels.get_mut(&context)?.messages;
         if link.writer.is_blocked()
-            || !courier.is_idle()
+            || !messages.is_idle()
             || !transport.can_write_record(HEADER_LEN + len)
         {
             return None;
         }
-        let kind = courier.pay(tag, element, len, window)?;
-        transport
-            .write(&Frame { context, len, credit: courier.take_refund(), kind }.encode(), bytes);
+        let kind = messages.consume_credit(tag, element, len, window)?;
+        let frame = Frame { context, len, credit: messages.return_credit(), kind };
+        transport.write(&frame.encode(), bytes);
         Some(())
     }
 
-    /// Fills `buffer` if the next thing from `peer` is a message that fits it. `None`, with nothing
-    /// changed, if the receive must take the long way.
+    /// Fills `buffer` if the next frame from `peer` is an eager message that fits it, and is
+    /// pending if no frame has arrived. `None`, with nothing changed, if the receive must take the
+    /// slow path.
     #[inline]
     pub(crate) fn try_receive_fast(
         &mut self,
@@ -48,9 +51,9 @@ impl Links {
         let (link, len) = (self.links.get_mut(&peer)?, buffer.len());
         let State::Open(transport) = &mut link.state else { return None };
         let channel = link.channels.get_mut(&context)?;
-        // An earlier message, or an earlier receive, goes first.
-        let is_next = link.reader.is_between_frames() && self.shared.mail.is_empty(context);
-        if !(is_next && channel.courier.is_idle()) {
+        // Matching is in order, so this receive must not overtake a queued message or receive.
+        let is_next = link.reader.is_between_frames() && self.shared.matcher.is_empty(context);
+        if !(is_next && channel.messages.is_idle()) {
             return None;
         }
         let mut header = [0; HEADER_LEN];
@@ -60,17 +63,17 @@ impl Links {
             _ => {}
         }
         let frame = Frame::decode(&header).ok()?;
-        let FrameKind::Message { tag, element: theirs, window } = frame.kind else { return None };
+        let FrameKind::Eager { tag, element: theirs, window } = frame.kind else { return None };
         let fits = (frame.context, frame.len, theirs) == (context, len, element);
         if !fits || wanted_tag.is_some_and(|wanted| wanted != tag) {
             return None;
         }
-        // The long way finds the same breach of the protocol, and ends the link.
-        channel.courier.on_message(len, window).ok()?;
+        // If the peer has exceeded its credit, the slow path finds that too, and ends the link.
+        channel.messages.on_eager(len, window).ok()?;
         transport.take_record(HEADER_LEN, buffer);
-        channel.courier.on_refund(frame.credit);
-        channel.courier.on_consumed(len);
-        if channel.courier.is_refund_due() {
+        channel.messages.on_credit(frame.credit);
+        channel.messages.on_consumed(len);
+        if channel.messages.is_credit_due() {
             link.writer.mark_ready(context, channel);
             link.flush(&mut self.shared);
         }

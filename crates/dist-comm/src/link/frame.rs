@@ -1,12 +1,12 @@
-//! The header in front of everything that a data link carries.
+//! The format of the header that precedes every payload on a link.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::LinkError;
+use super::{LinkError, require};
 use crate::types::{ContextId, ElementType, Fingerprint};
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
-/// A longer transfer is cut up, so that it holds up other communicators only briefly.
+/// A longer transfer is split into frames, so that other communicators get their turn in between.
 pub(super) const MAX_PAYLOAD: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,46 +14,37 @@ pub(super) struct Frame {
     pub context: ContextId,
     /// The length of the payload that follows.
     pub len: usize,
-    /// For `Stream` and `Grant`, the stream position up to which the other side may send.
-    /// For the rest, message credit handed back.
+    /// In `Stream` and `WindowUpdate`, the stream position up to which this frame's receiver may
+    /// send. In the other kinds, how much credit for eager messages is returned to it.
     pub credit: u64,
     pub kind: FrameKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FrameKind {
-    /// Bytes of a collective.
+    /// Bytes of the collective that has this fingerprint.
     Stream(Fingerprint),
-    Grant,
-    /// A whole message, sent unasked. `window` is the credit that its sender started with.
-    Message {
-        tag: u32,
-        element: ElementType,
-        window: u32,
-    },
-    /// A message that waits at its sender.
-    Offer {
-        tag: u32,
-        element: ElementType,
-        bytes: u64,
-        id: u32,
-    },
-    /// Asks for an offered message.
-    Accept {
-        id: u32,
-    },
-    /// A piece of an accepted message.
-    Body {
-        id: u32,
-    },
-    Refund,
-    /// Asks for a `Farewell` when the communicator closes, or at once if it has.
-    Inquiry,
-    /// Its sender has closed the communicator in good order. Every message of its is ahead of this.
-    Farewell,
+    /// Only raises the stream's limit.
+    WindowUpdate,
+    /// A whole eager message. `window` is the credit that its sender started with.
+    Eager { tag: u32, element: ElementType, window: u32 },
+    /// Request to send: announces a message whose data stays with the sender for now.
+    Rts { tag: u32, element: ElementType, bytes: u64, id: u32 },
+    /// Clear to send: a receive has matched the RTS with this `id`.
+    Cts { id: u32 },
+    /// The next piece of the message whose CTS had this `id`.
+    Data { id: u32 },
+    /// Only returns credit for eager messages.
+    CreditReturn,
+    /// Asks for a `Close` when the receiver closes the communicator, or at once if it already has.
+    CloseQuery,
+    /// The sender has closed the communicator in good order. No message of its follows on this
+    /// channel.
+    Close,
 }
 
-/// In the byte order of the host: ranks that differ in it refuse each other when they join.
+/// The encoded form. It is in the host's byte order, since ranks whose byte orders differ refuse
+/// each other when they join.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Header {
@@ -68,26 +59,21 @@ impl Frame {
     pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
         let (kind, detail) = match self.kind {
             FrameKind::Stream(fingerprint) => (1, bytemuck::cast(fingerprint)),
-            FrameKind::Grant => (2, [0; 3]),
-            FrameKind::Message { tag, element, window } => {
+            FrameKind::WindowUpdate => (2, [0; 3]),
+            FrameKind::Eager { tag, element, window } => {
                 (3, [pair(tag, window), element.encode(), 0])
             }
-            FrameKind::Offer { tag, element, bytes, id } => {
+            FrameKind::Rts { tag, element, bytes, id } => {
                 (4, [pair(tag, id), element.encode(), bytes])
             }
-            FrameKind::Accept { id } => (5, [pair(0, id), 0, 0]),
-            FrameKind::Body { id } => (6, [pair(0, id), 0, 0]),
-            FrameKind::Refund => (7, [0; 3]),
-            FrameKind::Inquiry => (8, [0; 3]),
-            FrameKind::Farewell => (9, [0; 3]),
+            FrameKind::Cts { id } => (5, [pair(0, id), 0, 0]),
+            FrameKind::Data { id } => (6, [pair(0, id), 0, 0]),
+            FrameKind::CreditReturn => (7, [0; 3]),
+            FrameKind::CloseQuery => (8, [0; 3]),
+            FrameKind::Close => (9, [0; 3]),
         };
-        bytemuck::cast(Header {
-            kind,
-            len: self.len as u32,
-            context: self.context.0,
-            credit: self.credit,
-            detail,
-        })
+        let (len, context, credit) = (self.len as u32, self.context.0, self.credit);
+        bytemuck::cast(Header { kind, len, context, credit, detail })
     }
 
     pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, LinkError> {
@@ -96,19 +82,17 @@ impl Frame {
             (detail[0] as u32, (detail[0] >> 32) as u32, ElementType::decode(detail[1]));
         let (kind, lengths) = match kind {
             1 => (FrameKind::Stream(bytemuck::cast(detail)), 1..=MAX_PAYLOAD),
-            2 => (FrameKind::Grant, 0..=0),
-            3 => (FrameKind::Message { tag, element, window: id }, 0..=MAX_PAYLOAD),
-            4 => (FrameKind::Offer { tag, element, bytes: detail[2], id }, 0..=0),
-            5 => (FrameKind::Accept { id }, 0..=0),
-            6 => (FrameKind::Body { id }, 0..=MAX_PAYLOAD),
-            7 => (FrameKind::Refund, 0..=0),
-            8 => (FrameKind::Inquiry, 0..=0),
-            9 => (FrameKind::Farewell, 0..=0),
+            2 => (FrameKind::WindowUpdate, 0..=0),
+            3 => (FrameKind::Eager { tag, element, window: id }, 0..=MAX_PAYLOAD),
+            4 => (FrameKind::Rts { tag, element, bytes: detail[2], id }, 0..=0),
+            5 => (FrameKind::Cts { id }, 0..=0),
+            6 => (FrameKind::Data { id }, 0..=MAX_PAYLOAD),
+            7 => (FrameKind::CreditReturn, 0..=0),
+            8 => (FrameKind::CloseQuery, 0..=0),
+            9 => (FrameKind::Close, 0..=0),
             _ => return Err(LinkError::Protocol("a frame of unknown kind")),
         };
-        if !lengths.contains(&(len as usize)) {
-            return Err(LinkError::Protocol("a frame of impossible length"));
-        }
+        require(lengths.contains(&(len as usize)), "a frame of impossible length")?;
         Ok(Self { context: ContextId(context), len: len as usize, credit, kind })
     }
 }

@@ -26,7 +26,8 @@ pub fn link_frames(mut script: &[u8]) {
     let (opener, opened) = crossbeam_channel::unbounded();
     let _ = opener.send((Arc::clone(&peer), Box::new(Tcp::new(OwnedFd::from(ours).into())) as _));
 
-    // Each lent buffer has a byte beyond its loan, and its context until that is closed.
+    // For each buffer: its context until that is closed, how many of its bytes are posted, and the
+    // bytes, with one more as a canary.
     let mut buffers: Vec<(Option<ContextId>, usize, Vec<u8>)> = Vec::new();
     let (mut links, mut sends) =
         (Links::new(ProcessId(!peer.id.0), Box::new(drop), opened), Vec::new());
@@ -38,14 +39,15 @@ pub fn link_frames(mut script: &[u8]) {
             u32::from(b & 1),
         );
         let len = usize::from(a) << if b & 0x80 == 0 { 0 } else { 9 };
-        let mut lend = |len: usize| {
+        let mut allocate = |len: usize| {
             buffers.push((Some(route.context), len, vec![UNTOUCHED; len + 1]));
             buffers.last_mut().expect("just pushed").2.as_mut_ptr()
         };
-        // SAFETY: `buffers` outlives `links`, and a buffer is touched only after its context is closed.
-        let sink = |ptr, len| unsafe { RecvBuf::new(ptr, len) };
+        // SAFETY: `buffers` outlives `links`, and a buffer is touched only after its context is
+        // closed.
+        let recv_buf = |ptr, len| unsafe { RecvBuf::new(ptr, len) };
         // SAFETY: as above.
-        let source = |ptr: *mut u8, len| unsafe { SendBuf::new(ptr, len) };
+        let send_buf = |ptr: *mut u8, len| unsafe { SendBuf::new(ptr, len) };
         match step % 8 {
             0 | 1 => {
                 drop(theirs.write(script.split_off(..script.len().min(a.into())).unwrap_or(&[])))
@@ -63,20 +65,21 @@ pub fn link_frames(mut script: &[u8]) {
                 let _ = theirs.write(bytemuck::bytes_of(&header));
             }
             3 if tag == 0 => {
-                _ = links.stream_send(&peer, route, call, source(lend(len + 1), len + 1))
+                _ = links.stream_send(&peer, route, call, send_buf(allocate(len + 1), len + 1))
             }
-            3 => _ = links.stream_receive(&peer, route, call, sink(lend(len + 1), len + 1)),
+            3 => _ = links.stream_receive(&peer, route, call, recv_buf(allocate(len + 1), len + 1)),
             4 => {
-                let letter = SendDescriptor { tag, element, source: source(lend(len), len) };
-                let ticket = links.send(&peer, route, letter);
-                // One on a closed communicator is ended by its group.
+                let send = SendDescriptor { tag, element, source: send_buf(allocate(len), len) };
+                let request = links.send(&peer, route, send);
+                // A send on a closed communicator gets no outcome: the communicator's failure ends
+                // it.
                 if !links.shared.closed.contains(&route.context) {
-                    sends.push((route.context, ticket));
+                    sends.push((route.context, request));
                 }
             }
             5 => {
                 let filter = Filter { from: None, tag: (b & 2 == 0).then_some(tag) };
-                links.receive(route.context, filter, element, Some(sink(lend(len), len)));
+                links.receive(route.context, filter, element, Some(recv_buf(allocate(len), len)));
             }
             6 => drop(theirs.write(&vec![!UNTOUCHED; len])),
             _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),
@@ -87,9 +90,9 @@ pub fn link_frames(mut script: &[u8]) {
                     if tag == 0 { Closing::Orderly } else { Closing::AfterFailure },
                 );
                 sends.retain(|(context, _)| *context != route.context);
-                for (context, loan, bytes) in &mut buffers {
+                for (context, posted, bytes) in &mut buffers {
                     if context.take_if(|context| *context == route.context).is_some() {
-                        bytes[..std::mem::take(loan)].fill(UNTOUCHED);
+                        bytes[..std::mem::take(posted)].fill(UNTOUCHED);
                     }
                 }
             }
@@ -97,15 +100,18 @@ pub fn link_frames(mut script: &[u8]) {
         links.progress(&peer);
     }
     links.close_all();
-    for (_, ticket) in sends {
-        let outcome = links.take_outcome(ticket);
+    for (_, request) in sends {
+        let outcome = links.take_outcome(request);
         assert!(
             matches!(outcome, Some(Outcome::Sent | Outcome::Aborted(..))),
             "a send waits for ever"
         );
     }
     drop(links);
-    for (_, loan, bytes) in buffers {
-        assert!(bytes[loan..] == vec![UNTOUCHED; bytes.len() - loan], "a write outside a loan");
+    for (_, posted, bytes) in buffers {
+        assert!(
+            bytes[posted..] == vec![UNTOUCHED; bytes.len() - posted],
+            "a write outside a buffer"
+        );
     }
 }

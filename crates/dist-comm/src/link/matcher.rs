@@ -1,5 +1,9 @@
-//! Matches tagged messages with receives: the earliest message goes to the earliest receive that
-//! accepts it. Touches no wire.
+//! Matches tagged messages with receives, by MPI's rule: the earliest message goes to the earliest
+//! receive that accepts it. Touches no transport.
+//!
+//! Each communicator has a *posted queue* of receives that no message has matched yet, and an
+//! *unexpected queue* of messages that no receive has matched yet. A send or a receive is a
+//! *request*, whose [`Outcome`] is kept here until its caller takes it.
 
 use std::collections::VecDeque;
 
@@ -26,57 +30,63 @@ pub(crate) struct Filter {
     pub tag: Option<u32>,
 }
 
-/// A message that has reached this process, or whose sender has offered it.
+/// A message that has arrived, whole or as an RTS.
 pub(crate) struct Arrival {
     pub envelope: Envelope,
-    pub(super) body: Body,
+    pub(super) contents: Contents,
 }
 
-pub(super) enum Body {
-    Here(Vec<u8>),
-    AtSender { id: u32 },
+pub(super) enum Contents {
+    Eager(Vec<u8>),
+    /// The data is still with the sender, whose RTS had this `id`.
+    Rendezvous {
+        id: u32,
+    },
 }
 
 pub(crate) enum Outcome {
     Sent,
     Received(Envelope),
-    /// The message is the caller's now, to pass to `Links::receive_claimed` with a buffer.
+    /// A receive with no buffer has matched this message, as in MPI's matched probe. The caller
+    /// must pass it to `Links::receive_claimed` with a buffer.
     Claimed(Arrival),
-    /// The first matching message has another type or length.
+    /// The first matching message has another type or length. It stays available to other receives.
     Mismatch(Envelope),
-    /// The link to this peer ended first.
+    /// The link to this peer ended, or the peer closed the communicator, before the request
+    /// completed.
     Aborted(ProcessId, LinkError),
 }
 
-/// Whose link has ended, and why.
-pub(super) type Ending = (ProcessId, LinkError);
+/// The contents of an [`Outcome::Aborted`].
+pub(super) type AbortReason = (ProcessId, LinkError);
 
-pub(super) struct Receive {
-    pub ticket: RequestId,
+pub(super) struct PostedRecv {
+    pub request: RequestId,
     pub filter: Filter,
     pub element: ElementType,
     /// `None` claims the message, whatever its length.
-    pub sink: Option<RecvBuf>,
+    pub buffer: Option<RecvBuf>,
 }
 
-/// A match whose bytes are yet to be moved.
-pub(super) struct Delivery {
-    pub ticket: RequestId,
-    pub sink: RecvBuf,
+/// A receive and its message, whose data has yet to be moved.
+pub(super) struct Match {
+    pub request: RequestId,
+    pub buffer: RecvBuf,
     pub arrival: Arrival,
 }
 
 #[derive(Default)]
-struct Mailbox {
-    waiting: VecDeque<Receive>,
-    arrived: VecDeque<Arrival>,
+struct Queues {
+    posted: VecDeque<PostedRecv>,
+    unexpected: VecDeque<Arrival>,
 }
 
 #[derive(Default)]
 pub(super) struct Matcher {
-    boxes: IdMap<ContextId, Mailbox>,
+    queues: IdMap<ContextId, Queues>,
     outcomes: IdMap<RequestId, Outcome>,
-    pub tickets: u64,
+    /// How many requests have been made.
+    pub requests: u64,
 }
 
 impl Envelope {
@@ -92,118 +102,114 @@ impl Filter {
     }
 }
 
-impl Receive {
+impl PostedRecv {
     fn fits(&self, envelope: &Envelope) -> bool {
         self.element == envelope.element
-            && self.sink.as_ref().is_none_or(|sink| sink.len() == envelope.bytes)
+            && self.buffer.as_ref().is_none_or(|buffer| buffer.len() == envelope.bytes)
+    }
+}
+
+impl Queues {
+    fn find_posted(&self, envelope: &Envelope) -> Option<usize> {
+        self.posted.iter().position(|receive| receive.filter.accepts(envelope))
     }
 }
 
 impl Matcher {
-    /// Ends a transfer whose link has ended.
-    pub(super) fn sever(&mut self, ticket: RequestId, (peer, broken): Ending) {
-        self.finish(ticket, Outcome::Aborted(peer, broken));
+    pub(super) fn abort(&mut self, request: RequestId, (peer, error): AbortReason) {
+        self.complete(request, Outcome::Aborted(peer, error));
     }
 
-    pub(super) fn new_ticket(&mut self) -> RequestId {
-        self.tickets += 1;
-        RequestId(self.tickets)
+    pub(super) fn new_request(&mut self) -> RequestId {
+        self.requests += 1;
+        RequestId(self.requests)
     }
 
-    pub(super) fn finish(&mut self, ticket: RequestId, outcome: Outcome) {
-        self.outcomes.insert(ticket, outcome);
+    pub(super) fn complete(&mut self, request: RequestId, outcome: Outcome) {
+        self.outcomes.insert(request, outcome);
     }
 
     #[inline]
-    pub(super) fn take_outcome(&mut self, ticket: RequestId) -> Option<Outcome> {
-        if self.outcomes.is_empty() { None } else { self.outcomes.remove(&ticket) }
+    pub(super) fn take_outcome(&mut self, request: RequestId) -> Option<Outcome> {
+        if self.outcomes.is_empty() { None } else { self.outcomes.remove(&request) }
     }
 
-    /// Whether no message and no receive waits on this communicator.
+    /// Whether both queues of this communicator are empty.
     #[inline]
     pub(super) fn is_empty(&self, context: ContextId) -> bool {
-        self.boxes.get(&context).is_none_or(|it| it.waiting.is_empty() && it.arrived.is_empty())
+        self.queues.get(&context).is_none_or(|it| it.posted.is_empty() && it.unexpected.is_empty())
     }
 
     pub(super) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
-        self.boxes
-            .get(&context)?
-            .arrived
-            .iter()
-            .map(|arrival| arrival.envelope)
-            .find(|envelope| filter.accepts(envelope))
+        let unexpected = &self.queues.get(&context)?.unexpected;
+        unexpected.iter().map(|arrival| arrival.envelope).find(|envelope| filter.accepts(envelope))
     }
 
-    pub(super) fn post(&mut self, context: ContextId, receive: Receive) -> Option<Delivery> {
-        let mailbox = self.boxes.entry(context).or_default();
-        let Some(index) =
-            mailbox.arrived.iter().position(|arrival| receive.filter.accepts(&arrival.envelope))
-        else {
-            mailbox.waiting.push_back(receive);
+    /// Matches a new receive with an unexpected message, or else queues it.
+    pub(super) fn post(&mut self, context: ContextId, receive: PostedRecv) -> Option<Match> {
+        let queues = self.queues.entry(context).or_default();
+        let is_match = |arrival: &Arrival| receive.filter.accepts(&arrival.envelope);
+        let Some(index) = queues.unexpected.iter().position(is_match) else {
+            queues.posted.push_back(receive);
             return None;
         };
-        let envelope = mailbox.arrived[index].envelope;
+        let envelope = queues.unexpected[index].envelope;
         if !receive.fits(&envelope) {
-            self.finish(receive.ticket, Outcome::Mismatch(envelope));
+            self.complete(receive.request, Outcome::Mismatch(envelope));
             return None;
         }
-        let arrival = mailbox.arrived.remove(index)?;
-        self.pair(receive, arrival)
+        let arrival = queues.unexpected.remove(index)?;
+        self.on_match(receive, arrival)
     }
 
-    pub(super) fn arrive(&mut self, context: ContextId, arrival: Arrival) -> Option<Delivery> {
+    /// Matches a new message with a posted receive, or else queues it.
+    pub(super) fn arrive(&mut self, context: ContextId, arrival: Arrival) -> Option<Match> {
         loop {
-            let mailbox = self.boxes.entry(context).or_default();
-            let Some(index) = mailbox
-                .waiting
-                .iter()
-                .position(|receive| receive.filter.accepts(&arrival.envelope))
-            else {
-                mailbox.arrived.push_back(arrival);
+            let queues = self.queues.entry(context).or_default();
+            let Some(index) = queues.find_posted(&arrival.envelope) else {
+                queues.unexpected.push_back(arrival);
                 return None;
             };
-            let receive = mailbox.waiting.remove(index)?;
+            let receive = queues.posted.remove(index)?;
             if receive.fits(&arrival.envelope) {
-                return self.pair(receive, arrival);
+                return self.on_match(receive, arrival);
             }
-            self.finish(receive.ticket, Outcome::Mismatch(arrival.envelope));
+            self.complete(receive.request, Outcome::Mismatch(arrival.envelope));
         }
     }
 
-    /// The buffer that a message can be read straight into, if its receive waits with one.
-    pub(super) fn shortcut(
+    /// Takes the receive that matches `envelope`, if it has a buffer that fits, so that an eager
+    /// message can be read straight into that buffer.
+    pub(super) fn take_posted(
         &mut self,
         context: ContextId,
         envelope: &Envelope,
     ) -> Option<(RequestId, RecvBuf)> {
-        let waiting = &mut self.boxes.get_mut(&context)?.waiting;
-        let index = waiting.iter().position(|receive| receive.filter.accepts(envelope))?;
-        if waiting[index].sink.is_none() || !waiting[index].fits(envelope) {
+        let queues = self.queues.get_mut(&context)?;
+        let (index, posted) = (queues.find_posted(envelope)?, &mut queues.posted);
+        if posted[index].buffer.is_none() || !posted[index].fits(envelope) {
             return None;
         }
-        let receive = waiting.remove(index)?;
-        Some((receive.ticket, receive.sink?))
+        let receive = posted.remove(index)?;
+        Some((receive.request, receive.buffer?))
     }
 
-    /// Takes back a receive. Returns false if it has found its message.
-    pub(super) fn cancel(&mut self, context: ContextId, ticket: RequestId) -> bool {
-        let Some(Mailbox { waiting, .. }) = self.boxes.get_mut(&context) else { return false };
-        waiting
-            .iter()
-            .position(|receive| receive.ticket == ticket)
-            .and_then(|index| waiting.remove(index))
-            .is_some()
+    /// Removes a posted receive. Returns false if it has already matched a message.
+    pub(super) fn cancel(&mut self, context: ContextId, request: RequestId) -> bool {
+        let Some(Queues { posted, .. }) = self.queues.get_mut(&context) else { return false };
+        let index = posted.iter().position(|receive| receive.request == request);
+        index.and_then(|index| posted.remove(index)).is_some()
     }
 
     pub(super) fn close(&mut self, context: ContextId) {
-        self.boxes.remove(&context);
+        self.queues.remove(&context);
     }
 
-    fn pair(&mut self, receive: Receive, arrival: Arrival) -> Option<Delivery> {
-        let Some(sink) = receive.sink else {
-            self.finish(receive.ticket, Outcome::Claimed(arrival));
+    fn on_match(&mut self, receive: PostedRecv, arrival: Arrival) -> Option<Match> {
+        let Some(buffer) = receive.buffer else {
+            self.complete(receive.request, Outcome::Claimed(arrival));
             return None;
         };
-        Some(Delivery { ticket: receive.ticket, sink, arrival })
+        Some(Match { request: receive.request, buffer, arrival })
     }
 }

@@ -1,8 +1,9 @@
-//! The links' face for tagged messages.
+//! What sends and receives of tagged messages call. Each posts a request, whose outcome the caller
+//! then polls for with [`Links::take_outcome`].
 
 use std::sync::Arc;
 
-use super::matcher::{Body, Delivery, Receive};
+use super::matcher::{Contents, Match, PostedRecv};
 use super::message_channel::MessageChannel;
 use super::{
     Arrival, Envelope, Filter, LinkError, Links, Outcome, RecvBuf, RequestId, Route,
@@ -16,109 +17,112 @@ impl Links {
         &mut self,
         peer: &Arc<Member>,
         route: Route,
-        letter: SendDescriptor,
+        send: SendDescriptor,
     ) -> RequestId {
-        let ticket = self.shared.mail.new_ticket();
+        let request = self.shared.matcher.new_request();
         if peer.id == self.own {
-            let SendDescriptor { tag, element, source } = letter;
+            let SendDescriptor { tag, element, source } = send;
             let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
-            let arrival = Arrival { envelope, body: Body::Here(source.bytes().to_vec()) };
-            let delivery = self.shared.mail.arrive(route.context, arrival);
-            self.deliver(route.context, delivery);
-            self.shared.mail.finish(ticket, Outcome::Sent);
+            let arrival = Arrival { envelope, contents: Contents::Eager(source.bytes().to_vec()) };
+            let matched = self.shared.matcher.arrive(route.context, arrival);
+            self.deliver(route.context, matched);
+            self.shared.matcher.complete(request, Outcome::Sent);
         } else if peer.has_exited() {
-            self.shared.mail.sever(ticket, (peer.id, LinkError::Closed));
+            self.shared.matcher.abort(request, (peer.id, LinkError::Closed));
         } else if self.has_closed(peer, route.context) {
-            self.shared.mail.sever(ticket, (peer.id, LinkError::Left));
+            self.shared.matcher.abort(request, (peer.id, LinkError::Left));
         } else {
             let link = link_to(&mut self.links, peer);
             let channel = link.channels.get(&route.context);
-            if channel.is_some_and(|channel| channel.courier.lacks_credit(letter.source.len())) {
+            if channel.is_some_and(|channel| channel.messages.lacks_credit(send.source.len())) {
+                // Returned credit may be waiting to be read, and would save a rendezvous.
                 link.progress(&mut self.shared, false);
             }
             if let Some(channel) = link.channel(route.context, &self.shared) {
-                channel.courier.post(ticket, letter, route.window);
+                channel.messages.post(request, send, route.window);
             }
             link.flush(&mut self.shared);
         }
         activity::mark_wakeup();
-        ticket
+        request
     }
 
-    /// With no `sink`, the outcome is a claim on the message.
+    /// With no `buffer`, the outcome is a claim on the message.
     pub(crate) fn receive(
         &mut self,
         context: ContextId,
         filter: Filter,
         element: ElementType,
-        sink: Option<RecvBuf>,
+        buffer: Option<RecvBuf>,
     ) -> RequestId {
-        let ticket = self.shared.mail.new_ticket();
-        let delivery = self.shared.mail.post(context, Receive { ticket, filter, element, sink });
-        self.deliver(context, delivery);
-        ticket
+        let request = self.shared.matcher.new_request();
+        let matched =
+            self.shared.matcher.post(context, PostedRecv { request, filter, element, buffer });
+        self.deliver(context, matched);
+        request
     }
 
-    /// `sink` has the length of the claimed message.
+    /// `buffer` must have the length of the claimed message.
     pub(crate) fn receive_claimed(
         &mut self,
         context: ContextId,
         arrival: Arrival,
-        sink: RecvBuf,
+        buffer: RecvBuf,
     ) -> RequestId {
-        let ticket = self.shared.mail.new_ticket();
-        self.deliver(context, Some(Delivery { ticket, sink, arrival }));
-        ticket
+        let request = self.shared.matcher.new_request();
+        self.deliver(context, Some(Match { request, buffer, arrival }));
+        request
     }
 
-    /// Once this gives the outcome, the transfer holds no loan.
-    pub(crate) fn take_outcome(&mut self, ticket: RequestId) -> Option<Outcome> {
-        self.shared.mail.take_outcome(ticket)
+    /// Once this has returned the outcome, the links no longer hold the request's buffer.
+    pub(crate) fn take_outcome(&mut self, request: RequestId) -> Option<Outcome> {
+        self.shared.matcher.take_outcome(request)
     }
 
-    /// Takes back a receive and its loan. Returns false if it has found its message.
-    pub(crate) fn cancel(&mut self, context: ContextId, ticket: RequestId) -> bool {
-        self.shared.mail.cancel(context, ticket)
+    /// Removes a receive and releases its buffer. Returns false if it has already matched a
+    /// message.
+    pub(crate) fn cancel(&mut self, context: ContextId, request: RequestId) -> bool {
+        self.shared.matcher.cancel(context, request)
     }
 
     pub(crate) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
-        self.shared.mail.peek(context, filter)
+        self.shared.matcher.peek(context, filter)
     }
 
-    /// Has `peer` say when it closes the communicator. Only the first call does anything.
+    /// Asks `peer` to send a `Close` when it closes the communicator. Only the first call sends a
+    /// query.
     pub(crate) fn query_close(&mut self, peer: &Arc<Member>, context: ContextId) {
         let link = link_to(&mut self.links, peer);
         if let Some(channel) = link.channel(context, &self.shared) {
-            channel.courier.query_close();
+            channel.messages.query_close();
         }
         link.flush(&mut self.shared);
     }
 
-    /// Whether `peer` has answered an inquiry, so that all its messages have come.
+    /// Whether `peer` has sent a `Close`, which means that no more messages will come from it.
     #[inline]
     pub(crate) fn has_closed(&self, peer: &Member, context: ContextId) -> bool {
-        let channel = self.links.get(&peer.id).and_then(|link| link.channels.get(&context));
-        channel.is_some_and(|channel| channel.courier.peer_has_closed)
+        self.channel(peer.id, context).is_some_and(|channel| channel.messages.peer_has_closed)
     }
 
     /// How many sends and receives have taken the slow path.
     #[cfg(test)]
     pub(crate) fn requests_made(&self) -> u64 {
-        self.shared.mail.tickets
+        self.shared.matcher.requests
     }
 
-    fn deliver(&mut self, context: ContextId, delivery: Option<Delivery>) {
-        let Some(delivery) = delivery else { return };
+    fn deliver(&mut self, context: ContextId, matched: Option<Match>) {
+        let Some(matched) = matched else { return };
         activity::mark_wakeup();
-        match self.links.get_mut(&delivery.arrival.envelope.from) {
+        match self.links.get_mut(&matched.arrival.envelope.from) {
             Some(link) => {
                 if let Some(channel) = link.channel(context, &self.shared) {
-                    channel.courier.deliver(delivery, &mut self.shared.mail);
+                    channel.messages.deliver(matched, &mut self.shared.matcher);
                 }
                 link.flush(&mut self.shared);
             }
-            // From this process itself.
-            None => MessageChannel::default().deliver(delivery, &mut self.shared.mail),
+            // A message that this process sent to itself has no link, and needs no credit.
+            None => MessageChannel::default().deliver(matched, &mut self.shared.matcher),
         }
     }
 }

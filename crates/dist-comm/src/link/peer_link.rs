@@ -1,10 +1,10 @@
-//! Everything between this process and one peer: a wire, opened when first needed, and a channel on
-//! it for each communicator.
+//! One link: a transport to the peer, opened when there is first something to write, and a channel
+//! on it for each communicator.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::reader::{Reader, Surroundings};
+use super::reader::{ReadContext, Reader};
 use super::writer::Writer;
 use super::{Channel, Channels, LinkError, SharedLinkState};
 use crate::progress::activity;
@@ -23,7 +23,7 @@ pub(super) enum State {
     Unopened,
     Dialing,
     Open(Box<dyn Transport>),
-    /// Nothing more will be read or written, and no loan is held.
+    /// Nothing more will be read or written, and no posted buffer is held.
     Ended(LinkError),
 }
 
@@ -33,8 +33,9 @@ impl Link {
         Self { peer, state: State::Unopened, channels, writer, reader }
     }
 
-    /// The channel of `context`, which is about to be given something to write. `None` if another
-    /// thread has just closed the communicator; the caller then waits, and finds that it has failed.
+    /// The channel of `context`, marked as ready because the caller is about to post on it. `None`
+    /// if another thread has just closed the communicator. The caller then posts nothing, and its
+    /// wait ends when it sees that the communicator has failed.
     pub(super) fn channel(
         &mut self,
         context: ContextId,
@@ -48,48 +49,53 @@ impl Link {
         Some(channel)
     }
 
-    /// Writes what it can.
+    /// Writes what the transport will take. If there is no transport yet, asks for one.
     pub(super) fn flush(&mut self, shared: &mut SharedLinkState) {
         match &mut self.state {
             State::Open(_) if self.writer.is_idle() => {}
-            State::Open(wire) => {
-                self.writer.flush(&mut **wire, &mut self.channels, &mut shared.mail)
+            State::Open(transport) => {
+                self.writer.flush(&mut **transport, &mut self.channels, &mut shared.matcher)
             }
             State::Unopened if self.writer.has_output(&mut self.channels) => {
                 (shared.dial)(self.peer.id);
                 self.state = State::Dialing;
             }
             State::Unopened | State::Dialing => {}
-            &mut State::Ended(broken) => self.return_loans(broken, shared),
+            &mut State::Ended(error) => self.release_buffers(error, shared),
         }
     }
 
-    /// Writes and reads what it can. `has_exited` is what was known of the peer *before* wires
-    /// were last adopted, so that all that it ever sent is within reach now.
+    /// Writes and reads what it can.
+    ///
+    /// A peer may open a link, write, and exit. So the caller must read `has_exited` *before* it
+    /// installs newly opened transports: only then does an exited peer with no transport prove that
+    /// the peer sent nothing.
     pub(super) fn progress(&mut self, shared: &mut SharedLinkState, has_exited: bool) {
         self.flush(shared);
-        let ending = match &mut self.state {
-            State::Open(wire) => {
+        let error = match &mut self.state {
+            State::Open(transport) => {
                 if has_exited {
-                    wire.on_peer_exit();
+                    transport.on_peer_exit();
                 }
                 let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);
-                let wire = &mut **wire;
-                self.reader.read(&mut Surroundings { peer, wire, channels, writer, shared }).err()
+                let transport = &mut **transport;
+                let mut link = ReadContext { peer, transport, channels, writer, shared };
+                self.reader.read(&mut link).err()
             }
             State::Unopened | State::Dialing => has_exited.then_some(LinkError::Closed),
             State::Ended(_) => return,
         };
-        if let Some(broken) = ending {
-            self.end(broken, shared);
+        if let Some(error) = error {
+            self.end(error, shared);
         } else if !self.writer.is_blocked() {
             self.flush(shared);
         }
     }
 
-    /// Reads all that has come, rather than up to the first transfer that ends.
+    /// Reads all that has arrived, whereas `progress` stops at the first transfer that completes.
     pub(super) fn drain(&mut self, shared: &mut SharedLinkState) {
-        // A departed peer had no more than its credit under way, which is far fewer frames than this.
+        // An exited peer had only what its credit allowed in flight, which is far fewer frames than
+        // this bound.
         for _ in 0..1 << 16 {
             activity::take();
             self.progress(shared, false);
@@ -99,29 +105,30 @@ impl Link {
         }
     }
 
-    pub(super) fn end(&mut self, broken: LinkError, shared: &mut SharedLinkState) {
+    pub(super) fn end(&mut self, error: LinkError, shared: &mut SharedLinkState) {
         if let State::Open(transport) = &mut self.state {
             transport.close();
         }
-        self.state = State::Ended(broken);
-        self.return_loans(broken, shared);
+        self.state = State::Ended(error);
+        self.release_buffers(error, shared);
         activity::mark_wakeup();
     }
 
-    /// Returns whether the peer has asked to be told.
+    /// Drops the channel of `context`. Returns whether the peer had sent a `CloseQuery` on it.
     pub(super) fn close(&mut self, context: ContextId) -> bool {
         self.writer.close(context);
         self.reader.close(context);
-        self.channels.remove(&context).is_some_and(|channel| channel.courier.peer_has_inquired)
+        self.channels.remove(&context).is_some_and(|channel| channel.messages.peer_has_queried)
     }
 
-    fn return_loans(&mut self, broken: LinkError, shared: &mut SharedLinkState) {
-        let ending = (self.peer.id, broken);
-        self.writer.sever(ending, &mut shared.mail);
-        self.reader.sever(ending, shared);
+    /// Aborts every transfer on the link, so that it holds no posted buffer.
+    fn release_buffers(&mut self, error: LinkError, shared: &mut SharedLinkState) {
+        let reason = (self.peer.id, error);
+        self.writer.abort(reason, &mut shared.matcher);
+        self.reader.abort(reason, &mut shared.matcher);
         for channel in self.channels.values_mut() {
-            channel.stream.return_loans();
-            channel.courier.sever(ending, &mut shared.mail);
+            channel.stream.release_buffers();
+            channel.messages.abort(reason, &mut shared.matcher);
         }
     }
 }

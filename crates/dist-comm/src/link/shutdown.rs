@@ -1,29 +1,26 @@
-//! Ends the links of a process that leaves, without losing what it has sent.
+//! Graceful shutdown: ends the links of a process that leaves, without losing what it has sent.
 
 use super::peer_link::{Link, State};
 use super::{LinkError, Links};
 
 impl Links {
-    /// Reads what departed peers have sent, so that they need not wait for this process to compute.
-    /// Returns whether there was any such link.
+    /// Reads all that gracefully exiting peers have sent. Such a peer waits until its bytes are
+    /// acknowledged, and must not have to wait for this process's next call. Returns whether any
+    /// link was drained or newly opened.
     pub(crate) fn drain_exited(&mut self) -> bool {
         let is_leaving = |link: &&mut Link| {
             matches!(link.state, State::Open(_))
-                && link.peer.exit_reason.get().is_some_and(|how| !how.is_fatal())
+                && link.peer.exit_reason.get().is_some_and(|reason| !reason.is_fatal())
         };
-        let has_adopted = self.adopt();
-        let drained = self
-            .links
-            .values_mut()
-            .filter(is_leaving)
-            .map(|link| link.drain(&mut self.shared))
-            .count();
-        has_adopted || drained > 0
+        let any_opened = self.install_opened();
+        let leaving = self.links.values_mut().filter(is_leaving);
+        let drained = leaving.map(|link| link.drain(&mut self.shared)).count();
+        any_opened || drained > 0
     }
 
-    /// Tells each peer on a network that nothing more will come.
+    /// Tells every transport that this process writes no more.
     pub(crate) fn shutdown_write(&mut self) {
-        self.adopt();
+        self.install_opened();
         for link in self.links.values_mut() {
             if let State::Open(transport) = &mut link.state {
                 transport.shutdown_write();
@@ -40,7 +37,7 @@ impl Links {
     }
 
     pub(crate) fn close_all(&mut self) {
-        self.adopt();
+        self.install_opened();
         self.links.values_mut().for_each(|link| link.end(LinkError::Closed, &mut self.shared));
     }
 }

@@ -1,15 +1,16 @@
-//! Puts a link's frames on its wire, taking the communicators in turn.
+//! The sending direction of a link: writes frames to the transport, one from each ready channel in
+//! turn.
 
 use std::collections::VecDeque;
 
 use super::frame::{Frame, FrameKind, HEADER_LEN};
-use super::matcher::{Ending, Matcher, Outcome, RequestId};
+use super::matcher::{AbortReason, Matcher, Outcome, RequestId};
 use super::{Channel, Channels, SendBuf};
 use crate::progress::activity;
 use crate::transport::Transport;
 use crate::types::ContextId;
 
-/// A peer that reads as fast as we write must not keep the caller here.
+/// Bounds one call of `flush`, so that a long send to a fast reader cannot keep the caller in it.
 const MAX_FRAMES: usize = 64;
 
 #[derive(Default)]
@@ -17,14 +18,15 @@ pub(super) struct Writer {
     /// Channels that may have a frame to write.
     ready: VecDeque<ContextId>,
     current: Option<Outgoing>,
-    /// The rest of a frame whose communicator has closed. The peer still expects that many bytes.
-    remnant: Vec<u8>,
-    /// Closed communicators whose peer is yet to be told.
-    farewells: VecDeque<ContextId>,
+    /// A copy of the rest of a frame that was partly written when its communicator closed. The peer
+    /// still expects those bytes before the next header.
+    partial_frame: Vec<u8>,
+    /// Closed communicators for which a `Close` frame has yet to be written.
+    closes: VecDeque<ContextId>,
 }
 
 struct Outgoing {
-    /// The channel that it came from. A farewell has none, and so outlasts the closing.
+    /// The channel that the frame came from. A `Close` has none, so `Writer::close` never drops it.
     channel: Option<ContextId>,
     header: [u8; HEADER_LEN],
     header_written: usize,
@@ -32,6 +34,7 @@ struct Outgoing {
     completes: Completion,
 }
 
+/// What to record once a frame has been written whole.
 enum Completion {
     StreamBytes(usize),
     Send(Option<RequestId>),
@@ -44,26 +47,26 @@ impl Writer {
         }
     }
 
-    pub(super) fn bid_farewell(&mut self, context: ContextId) {
-        if !self.farewells.contains(&context) {
-            self.farewells.push_back(context);
+    pub(super) fn queue_close(&mut self, context: ContextId) {
+        if !self.closes.contains(&context) {
+            self.closes.push_back(context);
         }
     }
 
-    /// Whether a frame waits for room on the wire.
+    /// Whether a frame has been picked and is not yet written whole.
     pub(super) fn is_blocked(&self) -> bool {
-        self.current.is_some() || !self.remnant.is_empty()
+        self.current.is_some() || !self.partial_frame.is_empty()
     }
 
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.ready.is_empty() && self.farewells.is_empty() && !self.is_blocked()
+        self.ready.is_empty() && self.closes.is_empty() && !self.is_blocked()
     }
 
-    /// Picks the frame to write next, if there is any.
+    /// Picks the frame to write next, unless one is picked already. Returns whether there is one.
     pub(super) fn has_output(&mut self, channels: &mut Channels) -> bool {
         if self.current.is_none() {
-            self.current = self.farewells.pop_front().map(farewell);
+            self.current = self.closes.pop_front().map(close_frame);
         }
         while self.current.is_none()
             && let Some(context) = self.ready.pop_front()
@@ -78,26 +81,26 @@ impl Writer {
         self.is_blocked()
     }
 
-    /// Writes until the wire is full or nothing is left, or for [`MAX_FRAMES`].
+    /// Writes until the transport is full, nothing is left, or [`MAX_FRAMES`] have been written.
     pub(super) fn flush(
         &mut self,
-        wire: &mut dyn Transport,
+        transport: &mut dyn Transport,
         channels: &mut Channels,
-        mail: &mut Matcher,
+        matcher: &mut Matcher,
     ) {
-        if !self.remnant.is_empty() {
-            let written = wire.write(&[], &self.remnant);
-            self.remnant.drain(..written);
+        if !self.partial_frame.is_empty() {
+            let written = transport.write(&[], &self.partial_frame);
+            self.partial_frame.drain(..written);
         }
         let mut frames = 0;
-        while self.remnant.is_empty()
+        while self.partial_frame.is_empty()
             && self.has_output(channels)
             && frames < MAX_FRAMES
             && let Some(frame) = &mut self.current
         {
             frames += 1;
             let header = &frame.header[frame.header_written..];
-            let written = wire.write(header, frame.payload.bytes());
+            let written = transport.write(header, frame.payload.bytes());
             if written > 0 {
                 activity::mark_wakeup();
             }
@@ -109,56 +112,54 @@ impl Writer {
             match frame.completes {
                 Completion::StreamBytes(len) => {
                     if let Some(channel) = frame.channel.and_then(|id| channels.get_mut(&id)) {
-                        channel.stream.sent += len as u64;
+                        channel.stream.state.sent += len as u64;
                     }
                 }
-                Completion::Send(Some(ticket)) => mail.finish(ticket, Outcome::Sent),
+                Completion::Send(Some(request)) => matcher.complete(request, Outcome::Sent),
                 Completion::Send(None) => {}
             }
             self.current = None;
         }
     }
 
-    /// Returns the loan that the current frame holds, if it belongs to `context`.
+    /// Drops the current frame if it belongs to `context`, and so releases its buffer.
     pub(super) fn close(&mut self, context: ContextId) {
         if let Some(frame) = self.current.take_if(|frame| frame.channel == Some(context))
             && frame.header_written > 0
         {
-            self.remnant.extend_from_slice(&frame.header[frame.header_written..]);
-            self.remnant.extend_from_slice(frame.payload.bytes());
+            self.partial_frame.extend_from_slice(&frame.header[frame.header_written..]);
+            self.partial_frame.extend_from_slice(frame.payload.bytes());
         }
     }
 
-    pub(super) fn sever(&mut self, ending: Ending, mail: &mut Matcher) {
-        if let Some(Outgoing { completes: Completion::Send(Some(ticket)), .. }) =
-            std::mem::take(self).current
-        {
-            mail.sever(ticket, ending);
+    pub(super) fn abort(&mut self, reason: AbortReason, matcher: &mut Matcher) {
+        let completes = std::mem::take(self).current.map(|frame| frame.completes);
+        if let Some(Completion::Send(Some(request))) = completes {
+            matcher.abort(request, reason);
         }
     }
 }
 
-fn next_frame(
-    context: ContextId,
-    Channel { stream, courier, .. }: &mut Channel,
-) -> Option<Outgoing> {
-    let urgent = courier.next_urgent();
+/// A channel's short frames go first, then its collectives' bytes, then its rendezvous data.
+fn next_frame(context: ContextId, channel: &mut Channel) -> Option<Outgoing> {
+    let Channel { stream, messages, .. } = channel;
+    let urgent = messages.next_urgent();
     let collective = if urgent.is_none() { stream.next_frame() } else { None };
     let (kind, credit, completes, payload) = match collective {
         Some((kind, credit, payload)) => {
             (kind, credit, Completion::StreamBytes(payload.len()), payload)
         }
         None => {
-            let (kind, payload, ticket) = urgent.or_else(|| courier.next_bulk())?;
-            (kind, courier.take_refund(), Completion::Send(ticket), payload)
+            let (kind, payload, request) = urgent.or_else(|| messages.next_bulk())?;
+            (kind, messages.return_credit(), Completion::Send(request), payload)
         }
     };
     let header = Frame { context, len: payload.len(), credit, kind }.encode();
     Some(Outgoing { channel: Some(context), header, header_written: 0, payload, completes })
 }
 
-fn farewell(context: ContextId) -> Outgoing {
-    let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Farewell }.encode();
+fn close_frame(context: ContextId) -> Outgoing {
+    let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Close }.encode();
     let (payload, completes) = (SendBuf::EMPTY, Completion::Send(None));
     Outgoing { channel: None, header, header_written: 0, payload, completes }
 }
