@@ -1,8 +1,9 @@
 //! Length-prefixed messages on a nonblocking socket, TCP or local.
 //!
-//! It never reads past the message that it returns, so after a handshake the socket can be handed on.
+//! It never reads past the message that it returns, so after the handshake the socket can become a
+//! link's transport with no byte lost.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
@@ -18,7 +19,8 @@ use socket2::Socket;
 use crate::sys;
 
 const PREFIX: usize = size_of::<u32>();
-/// A peer this far behind has stopped reading. It gets no more, and will be found silent.
+/// A peer with this many bytes queued has stopped reading. Further messages to it are dropped,
+/// which bounds memory until it is declared silent.
 const MAX_BACKLOG: usize = 16 << 20;
 
 pub(super) struct Connection {
@@ -32,15 +34,12 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(socket: Socket, registry: &Registry, token: Token) -> io::Result<Self> {
-        registry.register(
-            &mut SourceFd(&socket.as_raw_fd()),
-            token,
-            Interest::READABLE | Interest::WRITABLE,
-        )?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
         Ok(Self { socket, token, attachment: None, incoming: Vec::new(), outgoing: Vec::new() })
     }
 
-    /// Takes the socket out of the control thread's sight.
+    /// Deregisters the socket, so that the control thread no longer polls it.
     pub(super) fn release(self, registry: &Registry) -> io::Result<Socket> {
         registry.deregister(&mut SourceFd(&self.socket.as_raw_fd()))?;
         Ok(self.socket)
@@ -60,7 +59,7 @@ impl Connection {
         while !self.outgoing.is_empty() {
             match self.socket.send_with_flags(&self.outgoing, sys::NO_SIGPIPE) {
                 Ok(written) => drop(self.outgoing.drain(..written)),
-                Err(error) => return ignore_waiting(error),
+                Err(error) => return ignore_would_block(error),
             }
         }
         Ok(())
@@ -89,14 +88,13 @@ impl Connection {
             let body =
                 self.incoming.first_chunk().map(|prefix| u32::from_le_bytes(*prefix) as usize);
             if body.is_some_and(|len| len > limit) {
-                return Err(io::Error::new(io::ErrorKind::InvalidData, "an oversized message"));
+                return Err(io::Error::new(ErrorKind::InvalidData, "an oversized message"));
             }
             let (have, want) = (self.incoming.len(), PREFIX + body.unwrap_or(0));
             if have == want {
                 let message = postcard::from_bytes(&std::mem::take(&mut self.incoming)[PREFIX..]);
-                return message
-                    .map(Some)
-                    .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "a garbled message"));
+                let garbled = |_| io::Error::new(ErrorKind::InvalidData, "a garbled message");
+                return message.map(Some).map_err(garbled);
             }
             self.incoming.resize(want, 0);
             let read = self.read_from(have);
@@ -104,12 +102,12 @@ impl Connection {
             match read {
                 Ok(0) => {
                     return Err(io::Error::new(
-                        io::ErrorKind::UnexpectedEof,
+                        ErrorKind::UnexpectedEof,
                         "the connection was closed",
                     ));
                 }
                 Ok(_) => {}
-                Err(error) => return ignore_waiting(error).map(|()| None),
+                Err(error) => return ignore_would_block(error).map(|()| None),
             }
         }
     }
@@ -118,16 +116,15 @@ impl Connection {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let mut room = [IoSliceMut::new(&mut self.incoming[start..])];
-        let read =
-            rustix::net::recvmsg(&self.socket, &mut room, &mut ancillary, sys::RECEIVE_FLAGS)?
-                .bytes;
+        let flags = sys::RECEIVE_FLAGS;
+        let read = rustix::net::recvmsg(&self.socket, &mut room, &mut ancillary, flags)?.bytes;
         for message in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
                 self.attachment = descriptors.last();
             }
         }
-        if let Some(attachment) = self.attachment.as_ref().filter(|_| sys::RECEIVE_FLAGS.is_empty())
-        {
+        // Where `recvmsg` has no flag to make descriptors close-on-exec, that is a second step.
+        if let Some(attachment) = self.attachment.as_ref().filter(|_| flags.is_empty()) {
             rustix::io::fcntl_setfd(attachment, rustix::io::FdFlags::CLOEXEC)?;
         }
         Ok(read)
@@ -142,10 +139,10 @@ pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// Some systems report a connection that is still being made as not connected.
-fn ignore_waiting(error: io::Error) -> io::Result<()> {
+/// While a connection is still being made, some systems report `NotConnected` for `WouldBlock`.
+fn ignore_would_block(error: io::Error) -> io::Result<()> {
     match error.kind() {
-        io::ErrorKind::WouldBlock | io::ErrorKind::NotConnected => Ok(()),
+        ErrorKind::WouldBlock | ErrorKind::NotConnected => Ok(()),
         _ => Err(error),
     }
 }

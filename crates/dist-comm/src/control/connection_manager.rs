@@ -1,7 +1,7 @@
-//! Makes and takes connections, and lets through only those that finish the handshake.
+//! Dials and accepts connections, and passes on to the driver only those that finish the handshake.
 //!
 //! Invariant: a pair of processes has at most one connection for each purpose. When both dial at
-//! once, the call of the lower id stays.
+//! once, the connection that the lower id dialled stays.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -18,18 +18,20 @@ use socket2::{SockAddr, Socket, Type};
 use super::connection::Connection;
 use super::dial::Dial;
 use super::handshake::{
-    Handshake, HandshakeMessage, Hello, MAX_GREETING, Purpose, Secret, Step, Verdict,
+    Admission, Handshake, HandshakeMessage, Hello, MAX_HANDSHAKE_MESSAGE, Purpose, Secret, Step,
 };
 use crate::sys;
 use crate::types::{ExitReason, LocalSocket, Member, ProcessId};
 use crate::util::IdMap;
 
 const LISTENERS: [Token; 2] = [Token(1), Token(2)];
-/// Callers that have yet to prove themselves. One more pushes out the oldest; a real peer redials.
-/// They also get no more than a quarter of the descriptors, which the program needs too.
-const MAX_STRANGERS: usize = 256;
+/// The most accepted connections that may be in their handshake. One more evicts the oldest, whose
+/// client dials again if it is a real peer. They are also limited to a quarter of the process's
+/// descriptors, which the program needs too.
+const MAX_UNAUTHENTICATED: usize = 256;
 
-type Line = (ProcessId, Purpose);
+/// The peer that a connection leads to, and what it is for.
+type ConnKey = (ProcessId, Purpose);
 
 pub(super) enum ConnectionEvent {
     Connected {
@@ -38,19 +40,23 @@ pub(super) enum ConnectionEvent {
         connection: Connection,
         memory: Option<Arc<OwnedFd>>,
     },
-    Inspect(Connection),
+    /// A tool of the same user asks for the job's status.
+    JobStatus(Connection),
+    /// Dialling this peer has failed for good.
     Lost(ProcessId, ExitReason),
+    /// A peer has refused a connection because this process has been declared lost.
     Fenced,
-    /// This process lacks something, such as descriptors.
+    /// This process could not do the named action, for lack of descriptors for instance.
     Failed(&'static str, io::Error),
 }
 
+/// A connection whose handshake is under way.
 struct Pending {
     connection: Connection,
     handshake: Handshake,
     since: Duration,
-    /// Set on our own calls.
-    line: Option<Line>,
+    /// Set if this process dialled. An accepted connection has none.
+    key: Option<ConnKey>,
 }
 
 pub(super) struct ConnectionManager {
@@ -62,12 +68,12 @@ pub(super) struct ConnectionManager {
     secret: Secret,
     timeout: Duration,
     listeners: Vec<Socket>,
-    max_strangers: usize,
+    max_unauthenticated: usize,
     /// Tokens only grow, so this is in order of age.
     pending: BTreeMap<Token, Pending>,
     last_token: Token,
-    dials: HashMap<Line, Dial>,
-    connected: HashSet<Line>,
+    dials: HashMap<ConnKey, Dial>,
+    connected: HashSet<ConnKey>,
 }
 
 impl ConnectionManager {
@@ -75,13 +81,10 @@ impl ConnectionManager {
         for (listener, token) in setup.listeners.iter().zip(LISTENERS) {
             registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
         }
+        let members = setup.members.iter().chain(&setup.parents);
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
         Ok(Self {
-            members: setup
-                .members
-                .iter()
-                .chain(&setup.parents)
-                .map(|it| (it.id, it.clone()))
-                .collect(),
+            members: members.map(|it| (it.id, it.clone())).collect(),
             registry,
             events: Vec::new(),
             now: Duration::ZERO,
@@ -89,9 +92,7 @@ impl ConnectionManager {
             secret: setup.parameters.secret.clone(),
             timeout: setup.local.options.peer_timeout,
             listeners: std::mem::take(&mut setup.listeners),
-            max_strangers: getrlimit(Resource::Nofile)
-                .current
-                .map_or(MAX_STRANGERS, |limit| MAX_STRANGERS.min(limit as usize / 4)),
+            max_unauthenticated: MAX_UNAUTHENTICATED.min(descriptors / 4),
             pending: BTreeMap::new(),
             last_token: LISTENERS[1],
             dials: HashMap::new(),
@@ -100,21 +101,19 @@ impl ConnectionManager {
     }
 
     /// Whether `dial` would do anything.
-    pub(super) fn lacks(&self, peer: &Member, purpose: Purpose) -> bool {
-        let line = (peer.id, purpose);
-        !(peer.has_exited() || self.connected.contains(&line) || self.dials.contains_key(&line))
+    pub(super) fn needs_dial(&self, peer: &Member, purpose: Purpose) -> bool {
+        let key = (peer.id, purpose);
+        !(peer.has_exited() || self.connected.contains(&key) || self.dials.contains_key(&key))
     }
 
-    /// A call that brings `memory` goes over the local socket.
+    /// With `memory` it dials the peer's local socket, since only that can carry a descriptor.
     pub(super) fn dial(&mut self, peer: &Member, purpose: Purpose, memory: Option<Arc<OwnedFd>>) {
-        if !self.lacks(peer, purpose) {
+        if !self.needs_dial(peer, purpose) {
             return;
         }
-        let addresses = match memory
-            .as_ref()
-            .map(|_| sys::local_address(&peer.socket_name(LocalSocket::Listener)))
-        {
-            Some(Ok(door)) => vec![door],
+        let local_address = || sys::local_address(&peer.socket_name(LocalSocket::Listener));
+        let addresses = match memory.is_some().then(local_address) {
+            Some(Ok(address)) => vec![address],
             Some(Err(error)) => {
                 return self.events.push(ConnectionEvent::Failed("name a local socket", error));
             }
@@ -124,96 +123,90 @@ impl ConnectionManager {
         self.attempt((peer.id, purpose));
     }
 
-    /// A connection that was let through has closed, so another may take its place.
-    pub(super) fn forget(&mut self, peer: ProcessId, purpose: Purpose) {
+    /// An established connection has closed, so another may take its place.
+    pub(super) fn on_closed(&mut self, peer: ProcessId, purpose: Purpose) {
         self.connected.remove(&(peer, purpose));
     }
 
-    /// Forgets a process that has ended.
+    /// Forgets a process that has exited.
     pub(super) fn remove(&mut self, peer: ProcessId) {
-        let lines: Vec<_> = self.dials.keys().copied().filter(|line| line.0 == peer).collect();
-        for line in lines {
-            self.cancel(line);
+        let keys: Vec<_> = self.dials.keys().copied().filter(|key| key.0 == peer).collect();
+        for key in keys {
+            self.cancel(key);
         }
-        self.connected.retain(|line| line.0 != peer);
+        self.connected.retain(|key| key.0 != peer);
         self.members.remove(&peer);
     }
 
-    /// Takes no more calls, and makes none.
+    /// Stops listening, and drops every dial and handshake that is under way.
     pub(super) fn close(&mut self) {
         self.listeners.clear();
         self.pending.clear();
         self.dials.clear();
     }
 
-    /// Whether `peer` may have accepted a call of ours, and written on it, without our knowing yet.
-    pub(super) fn awaits_verdict(&self, peer: ProcessId) -> bool {
-        let is_to_peer =
-            |pending: &&Pending| pending.line.is_some_and(|(callee, _)| callee == peer);
-        self.pending
-            .values()
-            .filter(is_to_peer)
-            .any(|pending| matches!(pending.handshake, Handshake::Verdict))
+    /// Whether a dial to `peer` lacks only its admission. The peer may then have accepted the
+    /// connection and written on it already.
+    pub(super) fn awaits_admission(&self, peer: ProcessId) -> bool {
+        self.pending.values().any(|Pending { key, handshake, .. }| {
+            key.is_some_and(|(to, _)| to == peer) && matches!(handshake, Handshake::Admission)
+        })
     }
 
     pub(super) fn on_ready(&mut self, token: Token) {
         match LISTENERS.iter().position(|listener| *listener == token) {
             Some(listener) => self.accept(listener),
-            None => self.converse(token),
+            None => self.drive_handshake(token),
         }
     }
 
     pub(super) fn on_tick(&mut self) {
         let (now, timeout) = (self.now, self.timeout);
-        self.pending.retain(|_, pending| pending.line.is_some() || now - pending.since < timeout);
+        self.pending.retain(|_, pending| pending.key.is_some() || now - pending.since < timeout);
         (0..self.listeners.len()).for_each(|listener| self.accept(listener));
-        for line in self.dials.keys().copied().collect::<Vec<_>>() {
-            let Some(dial) = self.dials.get(&line) else { continue };
+        for key in self.dials.keys().copied().collect::<Vec<_>>() {
+            let Some(dial) = self.dials.get(&key) else { continue };
             let attempt = dial.attempt.and_then(|(token, _)| self.pending.get(&token));
-            let verdict = dial.verdict(
-                now,
-                timeout,
-                attempt.is_some_and(|pending| pending.connection.is_flushed()),
-            );
-            if self.members[&line.0].has_exited() {
-                self.cancel(line);
-            } else if let Some(exit_reason) = verdict {
-                self.cancel(line);
-                self.events.push(ConnectionEvent::Lost(line.0, exit_reason));
+            let is_connected = attempt.is_some_and(|pending| pending.connection.is_flushed());
+            if self.members[&key.0].has_exited() {
+                self.cancel(key);
+            } else if let Some(reason) = dial.exit_reason(now, timeout, is_connected) {
+                self.cancel(key);
+                self.events.push(ConnectionEvent::Lost(key.0, reason));
             } else if dial.is_attempt_stale(now) {
-                self.retry(line, &io::ErrorKind::TimedOut.into());
+                self.retry(key, &io::ErrorKind::TimedOut.into());
             } else if dial.attempt.is_none() {
-                self.attempt(line);
+                self.attempt(key);
             }
         }
     }
 
     fn accept(&mut self, listener: usize) {
-        // The rest wait for the next tick, so that a stream of callers cannot hold up the heartbeats.
-        for _ in 0..4 * MAX_STRANGERS {
+        // The loop is bounded so that a flood of connections cannot delay the heartbeats. The next
+        // tick accepts the rest.
+        for _ in 0..4 * MAX_UNAUTHENTICATED {
             let Some(accepted) = self.listeners.get(listener).map(Socket::accept) else { return };
             match accepted {
                 Ok((socket, address)) => {
-                    if self.strangers().count() >= self.max_strangers {
-                        self.evict_stranger();
+                    if self.unauthenticated().count() >= self.max_unauthenticated {
+                        self.evict_oldest();
                     }
                     let handshake =
-                        sys::random_secret().map(|nonce| Handshake::answer(self.own, nonce));
+                        sys::random_secret().map(|nonce| Handshake::server(self.own, nonce));
                     let added = configure(&socket, &address)
                         .and_then(|()| self.add(socket, handshake?, None));
                     if let Ok(token) = added {
-                        self.converse(token);
+                        self.drive_handshake(token);
                     }
                 }
                 Err(error) if is_exhaustion(&error) => {
-                    // A full table of descriptors gives this error even when nobody calls.
-                    if !has_caller(&self.listeners[listener]) {
+                    // With no descriptor free, `accept` fails even if no connection is waiting.
+                    if !has_incoming(&self.listeners[listener]) {
                         return;
                     }
-                    if !self.evict_stranger() {
-                        return self
-                            .events
-                            .push(ConnectionEvent::Failed("accept a connection", error));
+                    if !self.evict_oldest() {
+                        self.events.push(ConnectionEvent::Failed("accept a connection", error));
+                        return;
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
@@ -222,14 +215,14 @@ impl ConnectionManager {
         }
     }
 
-    /// The oldest first.
-    fn strangers(&self) -> impl Iterator<Item = Token> {
-        self.pending.iter().filter(|(_, pending)| pending.line.is_none()).map(|(token, _)| *token)
+    /// The accepted connections that are still in their handshake, oldest first.
+    fn unauthenticated(&self) -> impl Iterator<Item = Token> {
+        self.pending.iter().filter(|(_, pending)| pending.key.is_none()).map(|(token, _)| *token)
     }
 
-    /// Returns whether there was one.
-    fn evict_stranger(&mut self) -> bool {
-        let oldest = self.strangers().next();
+    /// Closes the oldest unauthenticated connection. Returns whether there was one.
+    fn evict_oldest(&mut self) -> bool {
+        let oldest = self.unauthenticated().next();
         oldest.and_then(|token| self.pending.remove(&token)).is_some()
     }
 
@@ -237,109 +230,111 @@ impl ConnectionManager {
         &mut self,
         socket: Socket,
         handshake: Handshake,
-        line: Option<Line>,
+        key: Option<ConnKey>,
     ) -> io::Result<Token> {
         self.last_token.0 += 1;
         let connection = Connection::new(socket, &self.registry, self.last_token)?;
-        self.pending
-            .insert(self.last_token, Pending { connection, handshake, since: self.now, line });
+        let pending = Pending { connection, handshake, since: self.now, key };
+        self.pending.insert(self.last_token, pending);
         Ok(self.last_token)
     }
 
-    fn attempt(&mut self, line: Line) {
-        let Some(address) = self.dials.get(&line).map(|dial| dial.address().clone()) else {
+    /// Connects to the dial's current address, and begins the handshake.
+    fn attempt(&mut self, key: ConnKey) {
+        let Some(address) = self.dials.get(&key).map(|dial| dial.address().clone()) else {
             return;
         };
-        let mut call = || {
+        let mut try_connect = || {
             let socket = Socket::new(address.domain(), Type::STREAM, None)?;
             configure(&socket, &address)?;
             match socket.connect(&address) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
                 _ => {}
             }
-            let (handshake, hello) =
-                Handshake::call(self.own, line.0, line.1, sys::random_secret()?);
-            Ok((self.add(socket, handshake, Some(line))?, hello))
+            let nonce = sys::random_secret()?;
+            let (handshake, hello) = Handshake::client(self.own, key.0, key.1, nonce);
+            Ok((self.add(socket, handshake, Some(key))?, hello))
         };
-        match call() {
+        match try_connect() {
             Ok((token, hello)) => {
-                self.dials.entry(line).and_modify(|dial| dial.attempt = Some((token, self.now)));
+                self.dials.entry(key).and_modify(|dial| dial.attempt = Some((token, self.now)));
                 self.pending.entry(token).and_modify(|pending| pending.connection.queue(&hello));
-                self.converse(token);
+                self.drive_handshake(token);
             }
-            Err(error) if is_exhaustion(&error) && self.evict_stranger() => self.attempt(line),
+            Err(error) if is_exhaustion(&error) && self.evict_oldest() => self.attempt(key),
             Err(error) if is_exhaustion(&error) => {
-                self.cancel(line);
+                self.cancel(key);
                 self.events.push(ConnectionEvent::Failed("open a connection", error));
             }
-            Err(error) => self.retry(line, &error),
+            Err(error) => self.retry(key, &error),
         }
     }
 
-    fn retry(&mut self, line: Line, error: &io::Error) {
-        let Some(dial) = self.dials.get_mut(&line) else { return };
+    fn retry(&mut self, key: ConnKey, error: &io::Error) {
+        let Some(dial) = self.dials.get_mut(&key) else { return };
         if let Some((token, _)) = dial.attempt {
             self.pending.remove(&token);
         }
         if dial.fail(error) {
-            self.attempt(line);
+            self.attempt(key);
         }
     }
 
-    fn cancel(&mut self, line: Line) -> Option<Dial> {
-        let dial = self.dials.remove(&line)?;
+    fn cancel(&mut self, key: ConnKey) -> Option<Dial> {
+        let dial = self.dials.remove(&key)?;
         if let Some((token, _)) = dial.attempt {
             self.pending.remove(&token);
         }
         Some(dial)
     }
 
-    fn converse(&mut self, token: Token) {
+    /// Advances a pending connection's handshake, and acts on its result if it has ended.
+    fn drive_handshake(&mut self, token: Token) {
         let Some(mut pending) = self.pending.remove(&token) else { return };
-        let step = self.exchange_greetings(&mut pending);
-        match (step, pending.line) {
+        let step = self.exchange(&mut pending);
+        match (step, pending.key) {
             (Ok(None), _) => drop(self.pending.insert(token, pending)),
-            (Ok(Some(Step::Proven(hello))), None) => self.judge(hello, pending.connection),
-            (Ok(Some(Step::Inspect)), None)
+            (Ok(Some(Step::Authenticated(hello))), None) => self.admit(hello, pending.connection),
+            (Ok(Some(Step::JobStatus)), None)
                 if sys::is_same_user(pending.connection.socket.as_fd()) =>
             {
-                self.events.push(ConnectionEvent::Inspect(pending.connection));
+                self.events.push(ConnectionEvent::JobStatus(pending.connection));
             }
-            (Ok(Some(Step::Judged(Verdict::Accepted))), Some(line)) => {
-                let memory = self.cancel(line).and_then(|dial| dial.memory);
-                if !matches!(line.1, Purpose::Segment(_)) {
-                    self.connect(line, pending.connection, memory);
+            (Ok(Some(Step::Finished(Admission::Accepted))), Some(key)) => {
+                let memory = self.cancel(key).and_then(|dial| dial.memory);
+                if !matches!(key.1, Purpose::Segment(_)) {
+                    self.establish(key, pending.connection, memory);
                 }
             }
-            (Ok(Some(Step::Judged(Verdict::Fenced))), Some(_)) => {
+            (Ok(Some(Step::Finished(Admission::Fenced))), Some(_)) => {
                 self.events.push(ConnectionEvent::Fenced)
             }
-            (Ok(Some(Step::Judged(Verdict::Duplicate))), Some(line)) => {
-                self.retry(
-                    line,
-                    &io::Error::other("it is calling this rank, but does not get through"),
-                );
+            (Ok(Some(Step::Finished(Admission::Duplicate))), Some(key)) => {
+                let reason = "it is calling this rank, but does not get through";
+                self.retry(key, &io::Error::other(reason));
             }
-            (Ok(Some(_)), Some(line)) => {
-                self.retry(line, &io::Error::other("something else answered"))
+            (Ok(Some(_)), Some(key)) => {
+                self.retry(key, &io::Error::other("something else answered"))
             }
-            (Err(error), Some(line)) => self.retry(line, &error),
+            (Err(error), Some(key)) => self.retry(key, &error),
             (_, None) => tracing::debug!("dropped a connection that did not prove itself"),
         }
     }
 
-    /// Carries the handshake as far as it goes. Returns its last step, if it is over.
-    fn exchange_greetings(&mut self, pending: &mut Pending) -> io::Result<Option<Step>> {
+    /// Exchanges handshake messages until none is left to read. Returns the last step, if the
+    /// handshake has ended.
+    fn exchange(&mut self, pending: &mut Pending) -> io::Result<Option<Step>> {
         loop {
             pending.connection.flush()?;
-            let Some(greeting) = pending.connection.receive(MAX_GREETING)? else { return Ok(None) };
-            let reply = match pending.handshake.advance(greeting, &self.secret) {
+            let received = pending.connection.receive(MAX_HANDSHAKE_MESSAGE)?;
+            let Some(message) = received else { return Ok(None) };
+            let reply = match pending.handshake.advance(message, &self.secret) {
                 Step::Reply(reply) => reply,
                 last => return Ok(Some(last)),
             };
-            let mut dial = pending.line.and_then(|line| self.dials.get_mut(&line));
+            let mut dial = pending.key.and_then(|key| self.dials.get_mut(&key));
             if let Some(dial) = &mut dial {
-                dial.answered();
+                dial.on_challenge();
             }
             match dial.and_then(|dial| dial.memory.as_ref()) {
                 Some(memory) => pending.connection.send_with(&reply, memory.as_fd())?,
@@ -348,38 +343,31 @@ impl ConnectionManager {
         }
     }
 
-    fn judge(&mut self, hello: Hello, mut connection: Connection) {
-        let line = (hello.from, hello.purpose);
+    /// Decides whether to keep the connection of an authenticated client, and tells the client.
+    fn admit(&mut self, hello: Hello, mut connection: Connection) {
+        let key = (hello.from, hello.purpose);
         let Some(peer) = self.members.get(&hello.from) else { return };
-        let verdict = match peer.exit_reason.get() {
-            Some(_) => Verdict::Fenced,
-            None if self.connected.contains(&line) => Verdict::Duplicate,
-            None if self.dials.contains_key(&line) && self.own < peer.id => Verdict::Duplicate,
-            None => Verdict::Accepted,
+        let admission = match peer.exit_reason.get() {
+            Some(_) => Admission::Fenced,
+            None if self.connected.contains(&key) => Admission::Duplicate,
+            None if self.dials.contains_key(&key) && self.own < peer.id => Admission::Duplicate,
+            None => Admission::Accepted,
         };
-        connection.queue(&HandshakeMessage::Verdict(verdict));
-        if connection.flush().is_ok() && connection.is_flushed() && verdict == Verdict::Accepted {
-            self.cancel(line);
+        connection.queue(&HandshakeMessage::Admission(admission));
+        if connection.flush().is_ok() && connection.is_flushed() && admission == Admission::Accepted
+        {
+            self.cancel(key);
             let memory = connection.attachment.take().map(Arc::new);
-            self.connect(line, connection, memory);
+            self.establish(key, connection, memory);
         }
     }
 
-    fn connect(
-        &mut self,
-        (peer, purpose): Line,
-        connection: Connection,
-        memory: Option<Arc<OwnedFd>>,
-    ) {
+    fn establish(&mut self, key: ConnKey, connection: Connection, memory: Option<Arc<OwnedFd>>) {
+        let (peer, purpose) = (Arc::clone(&self.members[&key.0]), key.1);
         if !matches!(purpose, Purpose::Segment(_)) {
-            self.connected.insert((peer, purpose));
+            self.connected.insert(key);
         }
-        self.events.push(ConnectionEvent::Connected {
-            peer: Arc::clone(&self.members[&peer]),
-            purpose,
-            connection,
-            memory,
-        });
+        self.events.push(ConnectionEvent::Connected { peer, purpose, connection, memory });
     }
 }
 
@@ -388,7 +376,7 @@ fn configure(socket: &Socket, address: &SockAddr) -> io::Result<()> {
     if address.as_socket().is_some() { socket.set_tcp_nodelay(true) } else { Ok(()) }
 }
 
-fn has_caller(listener: &Socket) -> bool {
+fn has_incoming(listener: &Socket) -> bool {
     let mut listener = [PollFd::new(listener, PollFlags::IN)];
     rustix::event::poll(&mut listener, Some(&Timespec::default())) == Ok(1)
 }

@@ -1,4 +1,5 @@
-//! The attempts to reach one peer: which address next, when, and when to give up.
+//! A dial: the attempts to connect to one peer. Decides which address to try next, when, and when
+//! to give up.
 //!
 //! Opens no socket and reads no clock.
 
@@ -12,13 +13,16 @@ use socket2::SockAddr;
 
 use crate::types::ExitReason;
 
-/// An attempt that gets no answer makes way for the next address after this long, more on each lap.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// A peer that refuses has usually just left. This gives its goodbye, and the cause, time to arrive.
-const GRACE: Duration = Duration::from_millis(200);
+/// If the peer has several addresses, an unfinished attempt makes way for the next after this long.
+/// The time doubles with each round through the addresses.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(500);
+/// A peer that refuses connections has usually just exited. Waiting this long before reporting the
+/// refusal lets its own `Exited` event, which has the real reason, arrive first.
+const REFUSAL_GRACE: Duration = Duration::from_millis(200);
 
+#[derive(Default)]
 pub(super) struct Dial {
-    /// Sent along with the proof.
+    /// Shared memory whose descriptor is sent along with the client's proof.
     pub memory: Option<Arc<OwnedFd>>,
     /// The connection of the current attempt, and when that began.
     pub attempt: Option<(Token, Duration)>,
@@ -35,27 +39,18 @@ impl Dial {
         memory: Option<Arc<OwnedFd>>,
         now: Duration,
     ) -> Self {
-        Self {
-            memory,
-            attempt: None,
-            addresses,
-            since: now,
-            failures: 0,
-            refusal: None,
-            last_failure: None,
-        }
+        Self { memory, addresses, since: now, ..Self::default() }
     }
 
     pub(super) fn address(&self) -> &SockAddr {
         &self.addresses[self.failures % self.addresses.len()]
     }
 
-    /// Notes that the attempt failed. Returns whether to try again at once, rather than on the next tick.
+    /// Records that the attempt failed. Returns whether to try again at once, and not on the next
+    /// tick.
     pub(super) fn fail(&mut self, error: &io::Error) -> bool {
-        let address = self
-            .address()
-            .as_socket()
-            .map_or("its local socket".to_owned(), |address| address.to_string());
+        let address = self.address().as_socket();
+        let address = address.map_or("its local socket".to_owned(), |it| it.to_string());
         let failure = format!("{address}: {error}");
         if matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) {
             self.refusal.get_or_insert(failure.clone());
@@ -65,21 +60,22 @@ impl Dial {
         !self.failures.is_multiple_of(self.addresses.len())
     }
 
-    /// The right peer has answered, so earlier refusals came from other addresses than its own.
-    pub(super) fn answered(&mut self) {
+    /// The peer has proved itself at the current address. Its other addresses are dropped, and so
+    /// are earlier refusals, which may have come from another host that has one of those addresses.
+    pub(super) fn on_challenge(&mut self) {
         self.addresses = vec![self.address().clone()];
         self.refusal = None;
     }
 
     pub(super) fn is_attempt_stale(&self, now: Duration) -> bool {
-        let laps = (self.failures / self.addresses.len()).min(6) as u32;
+        let rounds = (self.failures / self.addresses.len()).min(6) as u32;
         self.addresses.len() > 1
-            && self.attempt.is_some_and(|(_, start)| now - start >= PATIENCE * (1 << laps))
+            && self.attempt.is_some_and(|(_, start)| now - start >= ATTEMPT_TIMEOUT * (1 << rounds))
     }
 
-    /// What has become of the peer, once that is clear. `is_connected` says that the current attempt
-    /// reached its kernel.
-    pub(super) fn verdict(
+    /// Why the peer counts as lost, once it is time to give up. `is_connected` says that the peer's
+    /// kernel has accepted the current attempt, so that it is the process which does not answer.
+    pub(super) fn exit_reason(
         &self,
         now: Duration,
         timeout: Duration,
@@ -88,7 +84,7 @@ impl Dial {
         let waited = now - self.since;
         if let Some(refusal) = &self.refusal
             && self.failures >= 2 * self.addresses.len()
-            && waited >= GRACE
+            && waited >= REFUSAL_GRACE
         {
             return Some(ExitReason::Refused(refusal.clone()));
         }

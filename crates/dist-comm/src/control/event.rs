@@ -1,4 +1,4 @@
-//! What the control plane spreads to every process.
+//! The events that gossip spreads to every process, and the keys by which duplicates are dropped.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,24 +9,25 @@ use crate::types::{CallReport, Cause, ContextId, ExitReason, Fingerprint, Proces
 pub(crate) enum Event {
     Exited(ProcessId, ExitReason),
     Failed(ContextId, Cause),
-    /// Ranks that disagree may exchange no data at all, so one that has waited says what it waits in.
+    /// A rank has stalled in this collective. Ranks that made different calls may exchange no data
+    /// at all, so this can be the only way for them to find the mismatch.
     Waiting(ContextId, CallReport),
     Paxos(InstanceId, PaxosMessage),
-    /// Who ends the job, with which exit status, and the worlds that it has communicators with.
+    /// A process aborts the job with this exit status. The processes of the listed worlds exit too.
     Aborted(ProcessId, i32, Vec<ProcessId>),
 }
 
-/// One shrink: of which communicator, and into which.
+/// Names one instance of consensus: the shrink of communicator `old` into `new`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct InstanceId {
     pub old: ContextId,
     pub new: ContextId,
 }
 
-/// Facts on one topic say the same, so only the first is passed on. However many ranks wait in a
-/// call, that is one flood.
+/// Events with equal keys are duplicates, and only the first is forwarded. So however many ranks
+/// stall in one call, each process forwards only one `Waiting` event.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Topic {
+pub(super) enum EventKey {
     Exited(ProcessId, std::mem::Discriminant<ExitReason>),
     Failed(ContextId),
     Waiting(ContextId, Fingerprint),
@@ -35,17 +36,17 @@ pub(super) enum Topic {
 }
 
 impl Event {
-    pub(super) fn topic(&self) -> Topic {
+    pub(super) fn key(&self) -> EventKey {
         match self {
-            Self::Exited(process, how) => Topic::Exited(*process, std::mem::discriminant(how)),
-            Self::Failed(context, _) => Topic::Failed(*context),
-            Self::Waiting(context, report) => Topic::Waiting(*context, report.fingerprint),
-            Self::Paxos(instance, note) => Topic::Paxos(*instance, note.subject()),
-            Self::Aborted(process, ..) => Topic::Aborted(*process),
+            Self::Exited(id, reason) => EventKey::Exited(*id, std::mem::discriminant(reason)),
+            Self::Failed(context, _) => EventKey::Failed(*context),
+            Self::Waiting(context, report) => EventKey::Waiting(*context, report.fingerprint),
+            Self::Paxos(instance, message) => EventKey::Paxos(*instance, message.key()),
+            Self::Aborted(process, ..) => EventKey::Aborted(*process),
         }
     }
 
     pub(super) fn is_about(&self, context: ContextId) -> bool {
-        matches!(self, Self::Failed(subject, _) | Self::Waiting(subject, _) | Self::Paxos(InstanceId { old: subject, .. }, _) if *subject == context)
+        matches!(self, Self::Failed(id, _) | Self::Waiting(id, _) | Self::Paxos(InstanceId { old: id, .. }, _) if *id == context)
     }
 }

@@ -1,73 +1,76 @@
-//! The facts that this process has learnt: which are old news, and which to tell a new neighbour.
+//! The events that this process has seen.
 //!
-//! Topics are remembered far longer than facts are kept. A fact that a neighbour still keeps is then
-//! never taken for news, which would send it, and all that it pushed out, round the job for ever.
+//! Recent events are kept to replay to new neighbours, and a much longer history of event keys to
+//! drop duplicates. If keys expired first, a replayed event would look new and be gossiped again,
+//! without end.
 
 use std::collections::VecDeque;
 
-use super::event::{Event, Topic};
+use super::event::{Event, EventKey};
 use crate::types::ProcessId;
 use crate::util::{BoundedMap, IdMap};
 
-/// How many more topics are remembered than facts are kept.
-const MEMORY: usize = 16;
+const KEYS_PER_EVENT: usize = 16;
 
 pub(super) struct EventLog {
-    topics: BoundedMap<Topic, ()>,
-    /// The latest facts, oldest first.
-    kept: VecDeque<Event>,
-    room: usize,
-    learnt: usize,
-    /// How many facts had been learnt when each guest came. Those are none of its business.
-    arrivals: IdMap<ProcessId, usize>,
+    keys: BoundedMap<EventKey, ()>,
+    /// Oldest first.
+    recent: VecDeque<Event>,
+    capacity: usize,
+    /// How many events have ever been recorded.
+    recorded: usize,
+    /// The value of `recorded` when each spawned peer was added. Earlier events do not concern that
+    /// peer, and are not replayed to it.
+    added_at: IdMap<ProcessId, usize>,
 }
 
 impl EventLog {
     pub(super) fn new(processes: usize) -> Self {
-        let (topics, kept, arrivals) = (BoundedMap::new(0), VecDeque::new(), IdMap::default());
-        let mut ledger = Self { topics, kept, room: 0, learnt: 0, arrivals };
-        ledger.make_room(processes);
-        ledger
+        let (keys, (recent, added_at)) = (BoundedMap::new(0), Default::default());
+        let mut log = Self { keys, recent, capacity: 0, recorded: 0, added_at };
+        log.reserve(processes);
+        log
     }
 
-    /// For a departure of each process, and the notes of a few elections.
-    pub(super) fn make_room(&mut self, processes: usize) {
-        self.room = self.room.max(8 * processes + 1024);
-        self.topics.grow_to(MEMORY * self.room);
+    /// Makes room for an exit of each process, and for the messages of a few shrinks.
+    pub(super) fn reserve(&mut self, processes: usize) {
+        self.capacity = self.capacity.max(8 * processes + 1024);
+        self.keys.grow_to(KEYS_PER_EVENT * self.capacity);
     }
 
-    pub(super) fn add_guest(&mut self, guest: ProcessId) {
-        self.arrivals.insert(guest, self.learnt);
+    pub(super) fn add_peer(&mut self, peer: ProcessId) {
+        self.added_at.insert(peer, self.recorded);
     }
 
-    pub(super) fn remove_guest(&mut self, guest: ProcessId) {
-        self.arrivals.remove(&guest);
+    pub(super) fn remove_peer(&mut self, peer: ProcessId) {
+        self.added_at.remove(&peer);
     }
 
-    /// Returns whether it is news.
-    pub(super) fn record(&mut self, fact: &Event) -> bool {
-        let is_news = self.topics.insert(fact.topic(), ());
-        if is_news {
-            self.kept.drain(..(self.kept.len() + 1).saturating_sub(self.room));
-            self.kept.push_back(fact.clone());
-            self.learnt += 1;
+    /// Returns whether the event is new. A duplicate is not recorded.
+    pub(super) fn record(&mut self, event: &Event) -> bool {
+        let is_new = self.keys.insert(event.key(), ());
+        if is_new {
+            self.recent.drain(..(self.recent.len() + 1).saturating_sub(self.capacity));
+            self.recent.push_back(event.clone());
+            self.recorded += 1;
         }
-        is_news
+        is_new
     }
 
-    /// Whether a fact on the same topic has been learnt.
-    pub(super) fn knows(&self, fact: &Event) -> bool {
-        self.topics.contains(&fact.topic())
+    /// Whether an event with the same key has been recorded.
+    pub(super) fn contains(&self, event: &Event) -> bool {
+        self.keys.contains(&event.key())
     }
 
     pub(super) fn select(&self, is_wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
-        self.kept.iter().filter(|fact| is_wanted(fact)).cloned().collect()
+        self.recent.iter().filter(|event| is_wanted(event)).cloned().collect()
     }
 
-    /// What a new neighbour may have missed while the ring was broken.
-    pub(super) fn news_for(&self, peer: ProcessId) -> impl Iterator<Item = &Event> {
-        let since = self.learnt - self.arrivals.get(&peer).unwrap_or(&0);
-        self.kept.iter().skip(self.kept.len().saturating_sub(since))
+    /// The events to send to a new neighbour, which may have missed them while the overlay had a
+    /// gap.
+    pub(super) fn replay_for(&self, peer: ProcessId) -> impl Iterator<Item = &Event> {
+        let since = self.recorded - self.added_at.get(&peer).unwrap_or(&0);
+        self.recent.iter().skip(self.recent.len().saturating_sub(since))
     }
 }
 
@@ -77,17 +80,17 @@ mod tests {
     use crate::types::ExitReason;
 
     #[test]
-    fn a_replay_is_no_news_and_a_guest_hears_nothing_older_than_itself() {
-        let fact = |number| Event::Exited(ProcessId(number), ExitReason::Left);
+    fn replayed_events_are_duplicates_and_a_spawned_peer_gets_none_from_before_it() {
+        let event = |number| Event::Exited(ProcessId(number), ExitReason::Left);
         let (mut small, mut large) = (EventLog::new(2), EventLog::new(200));
         for number in 0..5000 {
-            assert!(small.record(&fact(number)) && large.record(&fact(number)));
+            assert!(small.record(&event(number)) && large.record(&event(number)));
         }
-        assert_eq!(small.news_for(ProcessId(0)).count(), 1040);
-        assert!(large.news_for(ProcessId(0)).all(|old| !small.record(old)));
+        assert_eq!(small.replay_for(ProcessId(0)).count(), 1040);
+        assert!(large.replay_for(ProcessId(0)).all(|old| !small.record(old)));
 
-        small.add_guest(ProcessId(7));
-        small.record(&fact(5000));
-        assert!(small.news_for(ProcessId(7)).map(Event::topic).eq([fact(5000).topic()]));
+        small.add_peer(ProcessId(7));
+        small.record(&event(5000));
+        assert!(small.replay_for(ProcessId(7)).map(Event::key).eq([event(5000).key()]));
     }
 }

@@ -1,4 +1,5 @@
-//! Feeds arbitrary bytes to the control plane's decoders, for the fuzz targets. Not part of a normal build.
+//! Feeds arbitrary bytes to the control plane's decoders, for the fuzz targets. Not part of a
+//! normal build.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -6,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use super::connection::{Connection, encode};
-use super::consensus::{Elections, ShrinkRequest};
-use super::handshake::{Handshake, HandshakeMessage, MAX_GREETING, Purpose, Secret, Step};
-use super::overlay::{ControlMessage, MAX_SIGNAL};
+use super::consensus::{Instances, ShrinkRequest};
+use super::handshake::{Handshake, HandshakeMessage, MAX_HANDSHAKE_MESSAGE, Purpose, Secret, Step};
+use super::overlay::{ControlMessage, MAX_MESSAGE};
 use super::{Control, Event, Runtime, Statuses, job_status};
 use crate::progress::ProgressEngine;
 use crate::types::{Member, Peer, ProcessId};
@@ -26,20 +27,22 @@ fn deliver(bytes: &[u8], mut take: impl FnMut(&mut Connection) -> Option<()>) {
     });
 }
 
-/// What a stranger says, as caller and as callee.
+/// What an unauthenticated peer sends, to a client and to a server.
 pub fn handshake(bytes: &[u8]) {
     let (own, secret) = (ProcessId(1), Secret::derive(&[7; 32], None));
-    let (calling, _) = Handshake::call(own, ProcessId(2), Purpose::Control, [1; 32]);
-    let (_, hello) = Handshake::call(ProcessId(2), own, Purpose::Control, [2; 32]);
-    let answering = || Handshake::answer(own, [3; 32]);
+    let (client, _) = Handshake::client(own, ProcessId(2), Purpose::Control, [1; 32]);
+    let (_, hello) = Handshake::client(ProcessId(2), own, Purpose::Control, [2; 32]);
+    let server = || Handshake::server(own, [3; 32]);
     let after_hello = [&encode(&hello), bytes].concat();
-    for (mut side, bytes) in [(calling, bytes), (answering(), bytes), (answering(), &after_hello)] {
+    for (mut side, bytes) in [(client, bytes), (server(), bytes), (server(), &after_hello)] {
         deliver(bytes, |connection| {
-            while let Some(greeting) = connection.receive::<HandshakeMessage>(MAX_GREETING).ok()? {
-                match side.advance(greeting, &secret) {
+            while let Some(message) =
+                connection.receive::<HandshakeMessage>(MAX_HANDSHAKE_MESSAGE).ok()?
+            {
+                match side.advance(message, &secret) {
                     Step::Reply(HandshakeMessage::Challenge { .. }) => {}
-                    Step::HangUp | Step::Inspect => return None,
-                    step => panic!("a stranger got as far as {step:?}"),
+                    Step::Reject | Step::JobStatus => return None,
+                    step => panic!("an unauthenticated peer got as far as {step:?}"),
                 }
             }
             Some(())
@@ -47,14 +50,14 @@ pub fn handshake(bytes: &[u8]) {
     }
 }
 
-/// What a neighbour says, as far as consensus and reports take it. Events also go to `runtime`.
+/// What a neighbour sends, as far as consensus and the job's status. Events also go to `runtime`.
 pub(crate) fn control_messages(bytes: &[u8], runtime: &dyn Runtime, progress: &ProgressEngine) {
     let (me, control) = (Arc::new(Member::default()), Control::default());
     let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
     deliver(&framed, |connection| {
-        match connection.receive(MAX_SIGNAL).ok()? {
-            Some(ControlMessage::Event(Event::Exited(_, how))) => {
-                drop(how.blame(Peer::new(0, "a host")).to_string())
+        match connection.receive(MAX_MESSAGE).ok()? {
+            Some(ControlMessage::Event(Event::Exited(_, reason))) => {
+                drop(reason.blame(Peer::new(0, "a host")).to_string())
             }
             Some(ControlMessage::Event(Event::Failed(_, cause))) => {
                 runtime.on_event(&Event::Failed(me.id.world_context(), cause));
@@ -64,21 +67,17 @@ pub(crate) fn control_messages(bytes: &[u8], runtime: &dyn Runtime, progress: &P
                 let mismatch = runtime.on_event(&Event::Waiting(context, report));
                 mismatch.map(|cause| runtime.on_event(&Event::Failed(context, cause)));
             }
-            Some(ControlMessage::Event(Event::Paxos(instance, note))) => {
-                let (members, mut elections) = (vec![me.clone(); 3], Elections::default());
-                let (decision, _heard) = crossbeam_channel::bounded(1);
-                elections.enter(ShrinkRequest {
-                    instance,
-                    rank: 1,
-                    members,
-                    deadline: None,
-                    decision,
-                });
-                elections.hear(&control, instance, note);
-                elections.advance(&control, progress);
+            Some(ControlMessage::Event(Event::Paxos(instance, message))) => {
+                let (members, mut instances) = (vec![me.clone(); 3], Instances::default());
+                let (decision, _receiver) = crossbeam_channel::bounded(1);
+                let request =
+                    ShrinkRequest { instance, rank: 1, members, deadline: None, decision };
+                instances.start(request);
+                instances.on_message(&control, instance, message);
+                instances.advance(&control, progress);
             }
-            Some(ControlMessage::Answer { positions, .. }) => {
-                job_status::describe(&[&me], &Statuses::from([(me.id, positions)]), "");
+            Some(ControlMessage::StatusReply { statuses, .. }) => {
+                job_status::describe(&[&me], &Statuses::from([(me.id, statuses)]), "");
             }
             _ => {}
         }

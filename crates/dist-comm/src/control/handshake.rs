@@ -1,8 +1,10 @@
-//! How two processes prove to each other that they belong to the job. Opens no socket.
+//! The handshake by which two processes prove to each other that they know the job's secret. Opens
+//! no socket.
 //!
-//! The caller says hello, the callee answers with a challenge and its proof, the caller proves
-//! itself, and the callee gives its verdict. A proof is a keyed hash of the prover's role, both
-//! identities, both nonces, the purpose and the protocol version, so none can be replayed.
+//! The *client*, which dialled, sends a hello. The *server* replies with a challenge and its own
+//! proof, the client sends its proof, and the server says whether it admits the connection. A proof
+//! is a keyed hash of the prover's role, both identities, both nonces, the purpose and the protocol
+//! version, so it is of no use in another handshake or in the other direction.
 
 use dist_env::Key;
 use serde::{Deserialize, Serialize};
@@ -11,8 +13,12 @@ use super::PROTOCOL_VERSION;
 use crate::types::{ContextId, ProcessId};
 use crate::util::digest;
 
-/// No greeting is longer, so a stranger costs almost no memory.
-pub(super) const MAX_GREETING: usize = 256;
+/// No handshake message is longer, so an unauthenticated connection costs almost no memory.
+pub(super) const MAX_HANDSHAKE_MESSAGE: usize = 256;
+
+/// The roles, as they are hashed into proofs.
+const CLIENT_ROLE: &str = "caller";
+const SERVER_ROLE: &str = "callee";
 
 type Nonce = [u8; 32];
 
@@ -22,10 +28,11 @@ pub(crate) struct Secret([u8; 32]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Purpose {
+    /// The connection joins two neighbours of the overlay.
     Control,
     /// The connection becomes the transport of a link, or sets that up.
     Link,
-    /// It carries the memory of a communicator, and closes.
+    /// The connection passes the descriptor of a communicator's shared memory, and closes.
     Segment(ContextId),
 }
 
@@ -38,49 +45,53 @@ pub(super) struct Hello {
     nonce: Nonce,
 }
 
+/// The server's decision about an authenticated client's connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Verdict {
+pub(super) enum Admission {
     Accepted,
-    /// Both dialled at once, and the other connection stays.
+    /// The pair has another connection for this purpose, or is making one, and that one stays.
     Duplicate,
-    /// The caller has been declared lost.
+    /// The client has been declared lost.
     Fenced,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum HandshakeMessage {
-    /// From a tool rather than a rank: asks where everybody is.
-    Inspect,
+    /// Sent by a tool in place of a hello: asks for the job's status.
+    JobStatus,
     Hello(Hello),
     Challenge {
         nonce: Nonce,
         proof: [u8; 32],
     },
     Proof([u8; 32]),
-    Verdict(Verdict),
+    Admission(Admission),
 }
 
-/// What one side waits for.
+/// One side's state, named after the message that it waits for.
 pub(super) enum Handshake {
     Hello { own: ProcessId, nonce: Nonce },
     Challenge(Hello),
     Proof(Hello, Nonce),
-    Verdict,
+    Admission,
 }
 
-/// What to do about a greeting.
+/// What to do after a handshake message.
 #[derive(Debug)]
 pub(super) enum Step {
     Reply(HandshakeMessage),
-    /// The caller is who it says. It waits for a verdict.
-    Proven(Hello),
-    Judged(Verdict),
-    Inspect,
-    HangUp,
+    /// On the server: the client's proof is good, and it waits for its admission.
+    Authenticated(Hello),
+    /// On the client: the server has decided.
+    Finished(Admission),
+    JobStatus,
+    /// The message was out of turn or its proof was wrong, so the connection must be closed.
+    Reject,
 }
 
 impl Secret {
-    /// The nonce is public to whoever can read the store, so with a key it only salts.
+    /// Whoever can read the store knows the nonce. So with no `key` the secret is only as private
+    /// as the store, and with one the nonce is only a salt.
     pub(crate) fn derive(nonce: &Nonce, key: Option<&Key>) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("distworld job secret");
         Self(*hasher.update(nonce).update(key.map_or(&[], Key::as_bytes)).finalize().as_bytes())
@@ -91,14 +102,14 @@ impl Secret {
         digest(&blake3::derive_key("distworld key check", &self.0))
     }
 
-    /// The result compares in constant time.
+    /// Returns a `Hash` and not an array, because a `Hash` compares in constant time.
     fn prove(&self, role: &str, hello: &Hello, nonce: &Nonce) -> blake3::Hash {
         blake3::keyed_hash(&self.0, &super::connection::encode(&(role, hello, nonce)))
     }
 }
 
 impl Handshake {
-    pub(super) fn call(
+    pub(super) fn client(
         from: ProcessId,
         to: ProcessId,
         purpose: Purpose,
@@ -108,35 +119,34 @@ impl Handshake {
         (Self::Challenge(hello), HandshakeMessage::Hello(hello))
     }
 
-    pub(super) fn answer(own: ProcessId, nonce: Nonce) -> Self {
+    pub(super) fn server(own: ProcessId, nonce: Nonce) -> Self {
         Self::Hello { own, nonce }
     }
 
-    pub(super) fn advance(&mut self, greeting: HandshakeMessage, secret: &Secret) -> Step {
-        match (&*self, greeting) {
-            (Self::Hello { .. }, HandshakeMessage::Inspect) => Step::Inspect,
+    pub(super) fn advance(&mut self, message: HandshakeMessage, secret: &Secret) -> Step {
+        match (&*self, message) {
+            (Self::Hello { .. }, HandshakeMessage::JobStatus) => Step::JobStatus,
             (&Self::Hello { own, nonce }, HandshakeMessage::Hello(hello))
                 if hello.to == own && hello.from != own && hello.version == PROTOCOL_VERSION =>
             {
                 *self = Self::Proof(hello, nonce);
-                Step::Reply(HandshakeMessage::Challenge {
-                    nonce,
-                    proof: secret.prove("callee", &hello, &nonce).into(),
-                })
+                let proof = secret.prove(SERVER_ROLE, &hello, &nonce).into();
+                Step::Reply(HandshakeMessage::Challenge { nonce, proof })
             }
             (&Self::Challenge(hello), HandshakeMessage::Challenge { nonce, proof })
-                if secret.prove("callee", &hello, &nonce) == proof =>
+                if secret.prove(SERVER_ROLE, &hello, &nonce) == proof =>
             {
-                *self = Self::Verdict;
-                Step::Reply(HandshakeMessage::Proof(secret.prove("caller", &hello, &nonce).into()))
+                *self = Self::Admission;
+                let proof = secret.prove(CLIENT_ROLE, &hello, &nonce).into();
+                Step::Reply(HandshakeMessage::Proof(proof))
             }
             (Self::Proof(hello, nonce), HandshakeMessage::Proof(proof))
-                if secret.prove("caller", hello, nonce) == proof =>
+                if secret.prove(CLIENT_ROLE, hello, nonce) == proof =>
             {
-                Step::Proven(*hello)
+                Step::Authenticated(*hello)
             }
-            (Self::Verdict, HandshakeMessage::Verdict(verdict)) => Step::Judged(verdict),
-            _ => Step::HangUp,
+            (Self::Admission, HandshakeMessage::Admission(admission)) => Step::Finished(admission),
+            _ => Step::Reject,
         }
     }
 }
@@ -145,8 +155,8 @@ impl Handshake {
 mod tests {
     use super::*;
 
-    const CALLER: ProcessId = ProcessId(1);
-    const CALLEE: ProcessId = ProcessId(2);
+    const CLIENT: ProcessId = ProcessId(1);
+    const SERVER: ProcessId = ProcessId(2);
 
     fn secret(job: u8) -> Secret {
         Secret::derive(&[job; 32], None)
@@ -154,58 +164,58 @@ mod tests {
 
     fn reply(
         side: &mut Handshake,
-        greeting: &HandshakeMessage,
+        message: &HandshakeMessage,
         secret: &Secret,
     ) -> HandshakeMessage {
-        match side.advance(greeting.clone(), secret) {
-            Step::Reply(greeting) => greeting,
+        match side.advance(message.clone(), secret) {
+            Step::Reply(message) => message,
             step => panic!("expected a reply, got {step:?}"),
         }
     }
 
-    /// The hello, challenge and proof of a good handshake, and the callee that awaits that proof.
+    /// The hello, challenge and proof of a good handshake, and the server that awaits that proof.
     fn transcript() -> ([HandshakeMessage; 3], Handshake) {
-        let (mut caller, hello) = Handshake::call(CALLER, CALLEE, Purpose::Link, [1; 32]);
-        let mut callee = Handshake::answer(CALLEE, [2; 32]);
-        let challenge = reply(&mut callee, &hello, &secret(7));
-        let proof = reply(&mut caller, &challenge, &secret(7));
-        ([hello, challenge, proof], callee)
+        let (mut client, hello) = Handshake::client(CLIENT, SERVER, Purpose::Link, [1; 32]);
+        let mut server = Handshake::server(SERVER, [2; 32]);
+        let challenge = reply(&mut server, &hello, &secret(7));
+        let proof = reply(&mut client, &challenge, &secret(7));
+        ([hello, challenge, proof], server)
     }
 
     #[test]
     fn members_of_one_job_prove_themselves() {
-        let ([hello, challenge, proof], mut callee) = transcript();
-        for greeting in [&hello, &challenge, &proof] {
-            assert!(super::super::connection::encode(greeting).len() < MAX_GREETING);
+        let ([hello, challenge, proof], mut server) = transcript();
+        for message in [&hello, &challenge, &proof] {
+            assert!(super::super::connection::encode(message).len() < MAX_HANDSHAKE_MESSAGE);
         }
-        let step = callee.advance(proof, &secret(7));
+        let step = server.advance(proof, &secret(7));
         assert!(
-            matches!(step, Step::Proven(Hello { from: CALLER, purpose: Purpose::Link, .. })),
+            matches!(step, Step::Authenticated(Hello { from: CLIENT, purpose: Purpose::Link, .. })),
             "{step:?}"
         );
     }
 
     #[test]
     fn another_jobs_secret_fails_on_both_sides() {
-        let ([_, challenge, proof], mut callee) = transcript();
-        let (mut caller, _) = Handshake::call(CALLER, CALLEE, Purpose::Link, [1; 32]);
-        assert!(matches!(caller.advance(challenge, &secret(8)), Step::HangUp));
-        assert!(matches!(callee.advance(proof, &secret(8)), Step::HangUp));
+        let ([_, challenge, proof], mut server) = transcript();
+        let (mut client, _) = Handshake::client(CLIENT, SERVER, Purpose::Link, [1; 32]);
+        assert!(matches!(client.advance(challenge, &secret(8)), Step::Reject));
+        assert!(matches!(server.advance(proof, &secret(8)), Step::Reject));
     }
 
     #[test]
     fn a_replayed_or_reflected_proof_fails() {
-        let ([hello, challenge, proof], mut callee) = transcript();
-        let mut later = Handshake::answer(CALLEE, [3; 32]);
+        let ([hello, challenge, proof], mut server) = transcript();
+        let mut later = Handshake::server(SERVER, [3; 32]);
         reply(&mut later, &hello, &secret(7));
-        assert!(matches!(later.advance(proof, &secret(7)), Step::HangUp));
+        assert!(matches!(later.advance(proof, &secret(7)), Step::Reject));
 
         let HandshakeMessage::Challenge { proof: reflected, .. } = challenge else {
             panic!("not a challenge")
         };
         assert!(matches!(
-            callee.advance(HandshakeMessage::Proof(reflected), &secret(7)),
-            Step::HangUp
+            server.advance(HandshakeMessage::Proof(reflected), &secret(7)),
+            Step::Reject
         ));
     }
 
@@ -217,14 +227,14 @@ mod tests {
         for altered in
             [Hello { from: ProcessId(3), ..hello }, Hello { purpose: Purpose::Control, ..hello }]
         {
-            let mut callee = Handshake::answer(CALLEE, [2; 32]);
-            reply(&mut callee, &HandshakeMessage::Hello(altered), &secret(7));
-            assert!(matches!(callee.advance(proof.clone(), &secret(7)), Step::HangUp));
+            let mut server = Handshake::server(SERVER, [2; 32]);
+            reply(&mut server, &HandshakeMessage::Hello(altered), &secret(7));
+            assert!(matches!(server.advance(proof.clone(), &secret(7)), Step::Reject));
         }
         for altered in [Hello { to: ProcessId(3), ..hello }, Hello { version: 0, ..hello }] {
-            let step = Handshake::answer(CALLEE, [2; 32])
+            let step = Handshake::server(SERVER, [2; 32])
                 .advance(HandshakeMessage::Hello(altered), &secret(7));
-            assert!(matches!(step, Step::HangUp));
+            assert!(matches!(step, Step::Reject));
         }
     }
 }

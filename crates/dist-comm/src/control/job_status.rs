@@ -1,4 +1,6 @@
-//! Tells a person where every rank of a running job is.
+//! Tells a person where every rank of a running job is. A tool calls [`job_status`], which connects
+//! to one rank's local listener. That rank runs a status query, and replies with [`describe`]'s
+//! text.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -13,7 +15,7 @@ use super::handshake::HandshakeMessage;
 use crate::sys;
 use crate::types::{ErrorKind, ExitReason, LocalSocket, Member, Result};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The report must fit in a socket's buffer, since the control thread does not wait to send it.
 const MAX_REPORT: usize = 64 << 10;
 
@@ -28,45 +30,43 @@ const MAX_REPORT: usize = 64 << 10;
 #[doc(hidden)]
 pub fn job_status(pid: u32) -> Result<String> {
     let (prefix, suffix) = LocalSocket::Listener.affixes(pid);
-    let mut doors =
+    let mut listeners =
         sys::local_names().map_err(|cause| ErrorKind::system("list local sockets", cause))?;
-    doors.retain(|name| name.starts_with(&prefix) && name.ends_with(suffix));
-    doors.sort_unstable();
-    doors.dedup();
-    if doors.is_empty() {
-        return Err(ErrorKind::InvalidArgument(format!(
-            "process {pid} is not a rank of a world of two or more"
-        ))
-        .into());
+    listeners.retain(|name| name.starts_with(&prefix) && name.ends_with(suffix));
+    listeners.sort_unstable();
+    listeners.dedup();
+    if listeners.is_empty() {
+        let reason = format!("process {pid} is not a rank of a world of two or more");
+        return Err(ErrorKind::InvalidArgument(reason).into());
     }
-    let reports = doors.iter().map(|door| ask(door)).collect::<io::Result<Vec<_>>>();
-    Ok(reports
-        .map_err(|cause| ErrorKind::system("ask that rank, which may be stopped", cause))?
-        .join("\n"))
+    let reports = listeners.iter().map(|listener| ask(listener)).collect::<io::Result<Vec<_>>>();
+    let no_reply = |cause| ErrorKind::system("ask that rank, which may be stopped", cause);
+    Ok(reports.map_err(no_reply)?.join("\n"))
 }
 
-fn ask(door: &str) -> io::Result<String> {
+fn ask(listener: &str) -> io::Result<String> {
     let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    socket.set_write_timeout(Some(PATIENCE))?;
-    socket.connect(&sys::local_address(door)?)?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
+    socket.connect(&sys::local_address(listener)?)?;
     if !(sys::is_same_user(socket.as_fd()) || rustix::process::geteuid().is_root()) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    socket.write_all(&encode(&HandshakeMessage::Inspect))?;
+    socket.write_all(&encode(&HandshakeMessage::JobStatus))?;
     let mut reply = Vec::new();
     socket.take(2 * MAX_REPORT as u64).read_to_end(&mut reply)?;
     let report = reply.get(size_of::<u32>()..).and_then(|body| postcard::from_bytes(body).ok());
     report.ok_or_else(|| io::Error::other("it gave no report"))
 }
 
-/// Words the answers to a survey, in ranks of the joined world. `members` is in that order.
-pub(super) fn describe(members: &[&Member], answers: &Statuses, recent_calls: &str) -> String {
+/// Puts the replies to a status query into words. `members` are those of one world, in rank order,
+/// and the text names them by their ranks in that world.
+pub(super) fn describe(members: &[&Member], replies: &Statuses, recent_calls: &str) -> String {
     // By communicator, the largest first, and then by what the ranks do.
     let mut states = BTreeMap::<_, BTreeMap<State, Vec<usize>>>::new();
     let mut absent = BTreeMap::<State, Vec<usize>>::new();
     for member in members {
-        let Some(positions) = answers.get(&member.id) else {
+        let Some(statuses) = replies.get(&member.id) else {
             let state = match member.exit_reason.get() {
                 None => State::Past("did not answer".to_owned()),
                 Some(ExitReason::Left | ExitReason::Refused(_)) => State::Past("exited".to_owned()),
@@ -75,19 +75,15 @@ pub(super) fn describe(members: &[&Member], answers: &Statuses, recent_calls: &s
             absent.entry(state).or_default().push(member.world_rank);
             continue;
         };
-        for position in positions {
-            let state = match (&position.waiting[..], &position.last_finished) {
+        for status in statuses {
+            let state = match (&status.waiting[..], &status.last_finished) {
                 ([], Some(call)) => State::Past(format!("last finished {call}")),
                 ([], None) => State::Past("made no collective call".to_owned()),
                 (calls, _) => State::Waiting(calls.join(" and ")),
             };
-            let communicator = (std::cmp::Reverse(position.size), position.context.0);
-            states
-                .entry(communicator)
-                .or_default()
-                .entry(state)
-                .or_default()
-                .push(member.world_rank);
+            let communicator = (std::cmp::Reverse(status.size), status.context.0);
+            let by_state = states.entry(communicator).or_default();
+            by_state.entry(state).or_default().push(member.world_rank);
         }
     }
     let mut lines = Vec::new();

@@ -1,7 +1,28 @@
-//! The control plane: one thread that opens every connection, watches a few neighbours, and floods
-//! what all must know.
+//! The control plane: one thread per process that opens every connection, detects failed peers, and
+//! spreads what all processes must know.
 //!
-//! It carries no user data and never waits for a caller, so it keeps running while a rank computes.
+//! - A *neighbour* is a peer with which this process keeps a control connection. Each process has
+//!   only a few, and all those connections together form the *overlay*.
+//! - A *heartbeat* is a message that goes to every neighbour at a fixed interval. A neighbour that
+//!   sends nothing for the peer timeout is declared silent.
+//! - An *event* is something that all must know, such as an exit or a communicator's failure.
+//!   Events spread by *gossip*: a process forwards each new one to its neighbours.
+//! - *Consensus* is how the ranks that call `shrink` agree on who goes on. Its messages are events.
+//! - A process that the others have declared lost, but that still runs, is *fenced*: when it finds
+//!   out, all its communicators fail.
+//!
+//! The thread carries no user data and never waits for a caller, so it keeps running while
+//! the rank computes. Other threads send it a [`Command`], and it reaches them through [`Runtime`].
+//!
+//! | File | Job |
+//! |---|---|
+//! | `driver` | The thread's loop, which owns and connects the parts below |
+//! | `connection_manager`, `dial` | Accepting, dialling and retrying connections |
+//! | `connection`, `handshake` | Messages on a socket, and authentication |
+//! | `overlay` | Which peers are neighbours, and what is sent to them |
+//! | `event`, `event_log` | The events, and which of them are duplicates |
+//! | `consensus` | Paxos, for `shrink` |
+//! | `status_query`, `job_status` | Asking where every rank is, and wording the result |
 
 mod connection;
 mod connection_manager;
@@ -55,17 +76,18 @@ pub(crate) enum Command {
         with: Vec<ProcessId>,
     },
     /// Drop this sender once all neighbours are connected. From then on they would notice if this
-    /// process died, and it would hear of any failure.
+    /// process died, and gossip would reach it.
     NotifyWhenConnected(Sender<()>),
     Gossip(Event),
-    /// This communicator has just been formed or closed here, or has refused a call. Act again on the
-    /// events that are known about it, which may have come too early to mean anything.
+    /// This communicator has just been formed or closed here, or has refused a call. Apply the
+    /// logged events about it again, since they may have arrived too early to have any effect.
     Replay(ContextId),
-    /// Ask every process where it is.
+    /// Ask every process for the status of its communicators.
     QueryStatus(Sender<Statuses>),
     /// Take part in a shrink's consensus, until there is a decision.
     Shrink(ShrinkRequest),
-    /// After a spawn: also watch the ring of parents and children, in which this process has `own_index`.
+    /// After a spawn: add the ring of parents and children to the overlay. This process is at
+    /// `own_index` in it, and the other side is at `new`.
     AddPeers {
         ring: Vec<Arc<Member>>,
         own_index: usize,
@@ -121,8 +143,8 @@ pub(crate) struct Setup {
 pub(crate) struct Control {
     /// Shared memory that a communicator's rank 0 has sent, until this rank maps it.
     pub segments: Mutex<IdMap<ContextId, Arc<OwnedFd>>>,
-    /// For each communicator that this process has closed: its rank there, and how many collectives it
-    /// made. A peer that waits in a later collective can then be told that it waits in vain.
+    /// For each communicator that this process has closed: its rank there, and how many collectives
+    /// it made. A peer that waits in a later collective can then be told that it waits in vain.
     pub closed: Mutex<BoundedMap<ContextId, (usize, u64)>>,
     started: OnceLock<(Sender<Command>, mio::Waker, JoinParameters)>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -137,7 +159,7 @@ impl Control {
         let driver = driver::Driver::new(setup, Arc::clone(self), poll, commands)?;
         let thread =
             std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
-                // The clock stops with this thread, so no timeout would ever end a wait.
+                // Only this thread advances the clock, so without it no timeout would end a wait.
                 if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
                     let cause = io::Error::other("the control thread panicked");
                     runtime.fail_all(ErrorKind::system("watch the other ranks", cause));

@@ -1,4 +1,5 @@
-//! Asks every process where it is. The question floods out, and answers retrace its path.
+//! Status queries: one process asks all the others which calls they are in. The query is gossiped,
+//! each process remembers which neighbour it came from, and the replies follow those routes back.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -11,8 +12,8 @@ use super::connection::Connection;
 use crate::types::{ContextId, ProcessId};
 use crate::util::BoundedMap;
 
-/// A process that has not answered by now is stopped or cut off.
-const PATIENCE: Duration = Duration::from_millis(700);
+/// A process that has not replied after this long is taken to be stopped or cut off.
+const TIMEOUT: Duration = Duration::from_millis(700);
 
 /// Where a process is in one communicator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,55 +30,57 @@ pub(crate) struct CommStatus {
 
 pub(crate) type Statuses = HashMap<ProcessId, Vec<CommStatus>>;
 
-/// Who gets the result.
-pub(super) enum Asker {
+/// Who gets the result: a stalled call of this process, or a tool such as `distworld where`.
+pub(super) enum Requester {
     Call(Sender<Statuses>),
     Tool(Connection),
 }
 
-pub(super) struct Open {
-    pub asker: Asker,
-    pub answers: Statuses,
+/// A query that this process began.
+pub(super) struct Query {
+    pub requester: Requester,
+    pub statuses: Statuses,
     since: Duration,
 }
 
-pub(super) struct Surveys {
-    open: HashMap<u64, Open>,
-    /// The neighbour that each question came from; none for our own.
+pub(super) struct StatusQueries {
+    pending: HashMap<u64, Query>,
+    /// The neighbour that each query came from, or `None` if this process began it.
     routes: BoundedMap<u64, Option<Token>>,
     next_id: u64,
 }
 
-impl Surveys {
-    /// Ids count up from this process's random id, so those of two processes do not meet.
+impl StatusQueries {
+    /// Query ids count up from this process's random id, so those of two processes do not collide.
     pub(super) fn new(own: ProcessId) -> Self {
-        Self { open: HashMap::new(), routes: BoundedMap::new(1 << 14), next_id: own.0 }
+        Self { pending: HashMap::new(), routes: BoundedMap::new(1 << 14), next_id: own.0 }
     }
 
-    pub(super) fn begin(&mut self, asker: Asker, now: Duration) -> u64 {
+    pub(super) fn begin(&mut self, requester: Requester, now: Duration) -> u64 {
         self.next_id = self.next_id.wrapping_add(1);
-        self.open.insert(self.next_id, Open { asker, answers: Statuses::new(), since: now });
+        let query = Query { requester, statuses: Statuses::new(), since: now };
+        self.pending.insert(self.next_id, query);
         self.next_id
     }
 
-    /// Returns whether the question is new.
-    pub(super) fn on_question(&mut self, survey: u64, from: Option<Token>) -> bool {
-        self.routes.insert(survey, from)
+    /// Returns whether the query is new.
+    pub(super) fn on_query(&mut self, query: u64, from: Option<Token>) -> bool {
+        self.routes.insert(query, from)
     }
 
-    /// Where answers to another process's survey go.
-    pub(super) fn route(&self, survey: u64) -> Option<Token> {
-        *self.routes.get(&survey)?
+    /// The neighbour to which replies go, if another process began the query.
+    pub(super) fn route(&self, query: u64) -> Option<Token> {
+        *self.routes.get(&query)?
     }
 
-    pub(super) fn on_answer(&mut self, survey: u64, from: ProcessId, positions: Vec<CommStatus>) {
-        self.open.entry(survey).and_modify(|open| drop(open.answers.insert(from, positions)));
+    pub(super) fn on_reply(&mut self, query: u64, from: ProcessId, statuses: Vec<CommStatus>) {
+        self.pending.entry(query).and_modify(|it| drop(it.statuses.insert(from, statuses)));
     }
 
-    pub(super) fn take_finished(&mut self, now: Duration, live: impl Fn() -> usize) -> Vec<Open> {
-        let finished = self
-            .open
-            .extract_if(|_, open| open.answers.len() >= live() || now - open.since >= PATIENCE);
-        finished.map(|(_, open)| open).collect()
+    /// Removes the queries that have timed out, or have as many replies as there are `live`
+    /// processes.
+    pub(super) fn take_finished(&mut self, now: Duration, live: impl Fn() -> usize) -> Vec<Query> {
+        let is_finished = |it: &Query| it.statuses.len() >= live() || now - it.since >= TIMEOUT;
+        self.pending.extract_if(|_, query| is_finished(query)).map(|(_, query)| query).collect()
     }
 }

@@ -1,11 +1,13 @@
-//! The elections that this process takes part in, fed from what the control thread learns.
+//! The instances of consensus that this process takes part in, one for each call of `shrink`. Feeds
+//! each with the messages, exits and time that the control thread sees.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::{Decision, Election, PaxosMessage, PeerStatus};
+use super::PeerStatus::{Dead, Suspect};
+use super::{Decision, Paxos, PaxosMessage};
 use crate::control::{Control, Event, InstanceId};
 use crate::progress::ProgressEngine;
 use crate::types::{Cause, ExitReason, Member};
@@ -16,93 +18,92 @@ pub(crate) struct ShrinkRequest {
     pub instance: InstanceId,
     pub rank: usize,
     pub members: Vec<Arc<Member>>,
-    /// When ranks that have not called are left out.
+    /// When to give up on the ranks that have not called `shrink`, and leave them out.
     pub deadline: Option<Duration>,
     pub decision: Sender<Decision>,
 }
 
-struct Running {
-    call: ShrinkRequest,
-    election: Election,
-    /// The caller has its verdict. After an error the election is kept, in case the others count on
-    /// this rank even so.
+struct Instance {
+    request: ShrinkRequest,
+    paxos: Paxos,
+    /// Whether the caller has been sent its decision. If that was an error, the instance is kept
+    /// until a value is chosen, because that value may include this rank even so.
     has_answered: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Elections(Vec<Running>);
+pub(crate) struct Instances(Vec<Instance>);
 
-impl Elections {
-    pub(crate) fn enter(&mut self, call: ShrinkRequest) {
-        let election = Election::new(call.rank, call.members.len());
-        self.0.push(Running { call, election, has_answered: false });
+impl Instances {
+    pub(crate) fn start(&mut self, request: ShrinkRequest) {
+        let paxos = Paxos::new(request.rank, request.members.len());
+        self.0.push(Instance { request, paxos, has_answered: false });
     }
 
-    /// Returns what to answer for a communicator that this process has closed, and so never shrinks.
-    pub(crate) fn hear(
+    /// If this process has closed the communicator, it will never call `shrink` on it. Then returns
+    /// the event that tells the other ranks not to wait for it.
+    pub(crate) fn on_message(
         &mut self,
         control: &Control,
         instance: InstanceId,
-        note: PaxosMessage,
+        message: PaxosMessage,
     ) -> Option<Event> {
-        if let Some(running) = self.0.iter_mut().find(|running| running.call.instance == instance) {
-            running.election.hear(note);
+        if let Some(it) = self.0.iter_mut().find(|it| it.request.instance == instance) {
+            it.paxos.on_message(message);
             return None;
         }
         let &(rank, _) = lock(&control.closed).get(&instance.old)?;
-        Some(Event::Paxos(instance, PaxosMessage::Out { rank, standing: PeerStatus::Dead }))
+        Some(Event::Paxos(instance, PaxosMessage::Out { rank, standing: Dead }))
     }
 
-    /// Gives callers their verdicts. Returns the facts to spread.
+    /// Sends callers their decisions. Returns the events to gossip.
     pub(crate) fn advance(&mut self, control: &Control, progress: &ProgressEngine) -> Vec<Event> {
-        let mut facts = Vec::new();
-        self.0.retain_mut(|running| {
-            running.speak(progress.clock.now(), &mut facts);
-            running.conclude(control, progress, &mut facts)
+        let mut events = Vec::new();
+        self.0.retain_mut(|it| {
+            it.transmit(progress.clock.now(), &mut events);
+            it.deliver_decision(control, progress, &mut events)
         });
-        facts
+        events
     }
 }
 
-impl Running {
-    fn speak(&mut self, now: Duration, facts: &mut Vec<Event>) {
-        let Self { call, election, .. } = self;
-        for (rank, member) in call.members.iter().enumerate() {
-            if let Some(how) = member.exit_reason.get() {
-                election.lose(
-                    rank,
-                    if how.is_unconfirmed() { PeerStatus::Suspect } else { PeerStatus::Dead },
-                );
+impl Instance {
+    /// Tells Paxos of the members that have exited, and adds what it has to send to `events`.
+    fn transmit(&mut self, now: Duration, events: &mut Vec<Event>) {
+        let Self { request, paxos, .. } = self;
+        for (rank, member) in request.members.iter().enumerate() {
+            if let Some(reason) = member.exit_reason.get() {
+                let status = if reason.is_unconfirmed() { Suspect } else { Dead };
+                paxos.mark(rank, status);
             }
         }
-        let mut notes: Vec<_> = std::iter::from_fn(|| election.speak()).collect();
-        if call.deadline.take_if(|deadline| now >= *deadline).is_some() {
-            notes.extend(
-                election
-                    .latecomers()
-                    .map(|rank| PaxosMessage::Out { rank, standing: PeerStatus::Suspect }),
-            );
+        let mut messages: Vec<_> = std::iter::from_fn(|| paxos.poll_transmit()).collect();
+        if request.deadline.take_if(|deadline| now >= *deadline).is_some() {
+            let out = |rank| PaxosMessage::Out { rank, standing: Suspect };
+            messages.extend(paxos.stragglers().map(out));
         }
-        facts.extend(notes.into_iter().map(|note| Event::Paxos(call.instance, note)));
+        events.extend(messages.into_iter().map(|message| Event::Paxos(request.instance, message)));
     }
 
-    /// Returns whether the election is still open.
-    fn conclude(
+    /// Returns whether the instance must be kept.
+    fn deliver_decision(
         &mut self,
         control: &Control,
         progress: &ProgressEngine,
-        facts: &mut Vec<Event>,
+        events: &mut Vec<Event>,
     ) -> bool {
-        let Some(verdict) = self.election.verdict() else { return true };
+        let Some(decision) = self.paxos.decision() else { return true };
         if !std::mem::replace(&mut self.has_answered, true) {
-            let _ = self.call.decision.try_send(verdict);
+            let _ = self.request.decision.try_send(decision);
             progress.wake_all();
-        } else if let Decision::Continue { left_out } = verdict {
-            let rank = (0..self.call.rank).filter(|rank| !left_out.contains(rank)).count();
-            lock(&control.closed).insert(self.call.instance.new, (rank, 0));
-            facts
-                .push(Event::Failed(self.call.instance.new, Cause::Exited(rank, ExitReason::Left)));
+        } else if let Decision::Continue { left_out } = decision {
+            // The caller has had an error and will never form the new communicator, yet the others
+            // count it as a member. So to them, this rank closes that communicator at once.
+            let rank = (0..self.request.rank).filter(|rank| !left_out.contains(rank)).count();
+            let context = self.request.instance.new;
+            lock(&control.closed).insert(context, (rank, 0));
+            events.push(Event::Failed(context, Cause::Exited(rank, ExitReason::Left)));
         }
-        self.election.decision.is_none()
+        self.paxos.chosen.is_none()
     }
 }

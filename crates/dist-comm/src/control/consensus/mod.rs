@@ -1,25 +1,31 @@
-//! How the survivors of a failure agree on who they are. Opens no socket and reads no clock.
+//! Consensus: how the ranks that call `shrink` agree on which ranks to leave out. [`Paxos`] opens
+//! no socket and reads no clock.
 //!
-//! It is Paxos for one value, over notes that the control plane floods. The leader is the lowest rank
-//! still present, and its rank is the instance. It waits for every present rank rather than for just a
-//! majority, since a rank that has not called `shrink` yet may be perfectly well.
+//! It is single-decree Paxos, whose messages are gossiped to every rank. The *leader* is the lowest
+//! rank that is believed alive, and its rank serves as the ballot number. It waits for every such
+//! rank and not just for a majority, since a rank that has not called `shrink` yet may be perfectly
+//! well.
 //!
-//! A rank that is known to be gone leaves the electorate. A silent one stays in it, so of the two
-//! sides of a partition at most one has a quorum.
+//! The *electorate* is all ranks but those known to be dead. A *quorum* is a majority of it, or the
+//! half that has its lowest rank. A silent rank stays in the electorate, so at most one side of a
+//! partition has a quorum.
 
 mod instances;
 #[cfg(test)]
 mod simulator;
 
+use std::cmp::Reverse;
+
 use serde::{Deserialize, Serialize};
 
-pub(super) use instances::Elections;
+pub(super) use instances::Instances;
 pub(crate) use instances::ShrinkRequest;
 
 /// Ranks are those of the communicator that shrinks. A leader's proposal lists those left out.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum PaxosMessage {
-    /// `from` follows `leader` now, and no lower one again.
+    /// `from` will accept no proposal from a leader below `leader`. `accepted` is its latest so
+    /// far.
     Promise {
         from: usize,
         leader: usize,
@@ -33,7 +39,7 @@ pub(crate) enum PaxosMessage {
     Decide {
         left_out: Vec<usize>,
     },
-    /// `rank` takes no part, although its process has not been lost.
+    /// `rank` takes no part in this instance, although its process has not been declared lost.
     Out {
         rank: usize,
         standing: PeerStatus,
@@ -46,17 +52,19 @@ pub(crate) struct Proposal {
     left_out: Vec<usize>,
 }
 
+/// What one rank believes about another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum PeerStatus {
     Alive,
-    /// Not heard from, but maybe going on elsewhere.
+    /// It takes no part here, but may be running on the other side of a partition.
     Suspect,
     Dead,
 }
 
+/// How a shrink ends for one rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
-    /// The same on every rank that gets one. This rank is not among these.
+    /// This rank goes on. Every rank that does has the same `left_out`.
     Continue {
         left_out: Vec<usize>,
     },
@@ -66,25 +74,30 @@ pub(crate) enum Decision {
     },
 }
 
-/// One rank's part in one election.
-struct Election {
+/// One rank's state in one instance. Every rank is an acceptor and a learner, and the leader is
+/// also the proposer.
+struct Paxos {
     rank: usize,
-    /// The first word on a rank stands. A silent one that is later seen to exit may have gone on
-    /// with the other side in between.
-    standings: Vec<PeerStatus>,
-    /// The highest leader that each rank has promised to follow, and whose proposal it has accepted.
+    /// A rank's status changes only once. A suspect that is later seen to exit must stay in the
+    /// electorate, because it may have gone on with the other side of a partition in between.
+    statuses: Vec<PeerStatus>,
+    /// For each rank, the highest leader that it has made a promise to.
     promised: Vec<Option<usize>>,
+    /// For each rank, the highest leader whose proposal it has accepted.
     has_accepted: Vec<Option<usize>>,
-    /// The latest proposal that was heard of, that anybody has accepted, and that this rank has.
+    /// The proposal of the highest leader that has made one.
     proposed: Option<Proposal>,
-    inherited: Option<Proposal>,
+    /// The latest proposal that any promise reports as accepted.
+    prior: Option<Proposal>,
+    /// The latest proposal that this rank has accepted.
     accepted: Option<Proposal>,
-    decision: Option<Vec<usize>>,
+    /// The agreed value: the ranks that are left out.
+    chosen: Option<Vec<usize>>,
 }
 
 impl PaxosMessage {
-    /// Notes with equal subjects say the same, so only the first is passed on.
-    pub(super) fn subject(&self) -> (std::mem::Discriminant<Self>, usize, usize) {
+    /// Messages of one instance with equal keys are duplicates, and gossip forwards only the first.
+    pub(super) fn key(&self) -> (std::mem::Discriminant<Self>, usize, usize) {
         let (from, leader) = match *self {
             Self::Promise { from, leader, .. } | Self::Accept { from, leader } => (from, leader),
             Self::Propose(Proposal { leader, .. }) => (leader, leader),
@@ -95,63 +108,65 @@ impl PaxosMessage {
     }
 }
 
-impl Election {
+impl Paxos {
     fn new(rank: usize, size: usize) -> Self {
         Self {
             rank,
-            standings: vec![PeerStatus::Alive; size],
+            statuses: vec![PeerStatus::Alive; size],
             promised: vec![None; size],
             has_accepted: vec![None; size],
             proposed: None,
-            inherited: None,
+            prior: None,
             accepted: None,
-            decision: None,
+            chosen: None,
         }
     }
 
-    fn lose(&mut self, rank: usize, standing: PeerStatus) {
-        if let Some(known @ PeerStatus::Alive) = self.standings.get_mut(rank) {
-            *known = standing;
+    fn mark(&mut self, rank: usize, status: PeerStatus) {
+        if let Some(known @ PeerStatus::Alive) = self.statuses.get_mut(rank) {
+            *known = status;
         }
     }
 
-    /// Notes may come in any order, and more than once.
-    fn hear(&mut self, note: PaxosMessage) {
+    /// Messages may arrive in any order, and more than once.
+    fn on_message(&mut self, message: PaxosMessage) {
         let raise = |leaders: &mut [Option<usize>], from: usize, leader: usize| {
             if let Some(known) = leaders.get_mut(from) {
                 *known = (*known).max(Some(leader));
             }
         };
-        match note {
+        match message {
             PaxosMessage::Promise { from, leader, accepted } => {
                 raise(&mut self.promised, from, leader);
-                keep_later(&mut self.inherited, accepted);
+                keep_later(&mut self.prior, accepted);
             }
             PaxosMessage::Propose(proposal) => keep_later(&mut self.proposed, Some(proposal)),
             PaxosMessage::Accept { from, leader } => raise(&mut self.has_accepted, from, leader),
-            PaxosMessage::Decide { left_out } => drop(self.decision.get_or_insert(left_out)),
-            PaxosMessage::Out { rank, standing } => self.lose(rank, standing),
+            PaxosMessage::Decide { left_out } => drop(self.chosen.get_or_insert(left_out)),
+            PaxosMessage::Out { rank, standing } => self.mark(rank, standing),
         }
     }
 
-    /// The next note that this rank must publish, if any.
-    fn speak(&mut self) -> Option<PaxosMessage> {
-        let note = self.next_note()?;
-        self.hear(note.clone());
-        Some(note)
+    /// The next message that this rank must gossip, if any.
+    fn poll_transmit(&mut self) -> Option<PaxosMessage> {
+        let message = self.next_message()?;
+        self.on_message(message.clone());
+        Some(message)
     }
 
-    fn next_note(&mut self) -> Option<PaxosMessage> {
+    fn next_message(&mut self) -> Option<PaxosMessage> {
         let from = self.rank;
-        if self.decision.is_some() || self.standings[from] != PeerStatus::Alive {
+        if self.chosen.is_some() || self.statuses[from] != PeerStatus::Alive {
             return None;
         }
         if !self.has_quorum() {
-            // Or the others, who may know of more deaths and so have one, would wait for this rank.
+            // This rank withdraws. Others may know of more deaths and so have a quorum, and they
+            // would otherwise wait for this rank.
             return Some(PaxosMessage::Out { rank: from, standing: PeerStatus::Suspect });
         }
-        let leader = self.with(PeerStatus::Alive).next()?;
-        // A note in this rank's name may be ahead of it, and repeating a lower one would never end.
+        let leader = self.ranks(PeerStatus::Alive).next()?;
+        // A received message in this rank's name may name a higher leader. A promise to a lower one
+        // would then never be recorded, and would be sent again without end.
         if self.promised[from].max(self.has_accepted[from]) > Some(leader) {
             return None;
         }
@@ -159,15 +174,17 @@ impl Election {
             return Some(PaxosMessage::Promise { from, leader, accepted: self.accepted.clone() });
         }
         let all = |leaders: &[Option<usize>]| {
-            leader == from && self.with(PeerStatus::Alive).all(|rank| leaders[rank] == Some(leader))
+            leader == from
+                && self.ranks(PeerStatus::Alive).all(|rank| leaders[rank] == Some(leader))
         };
         match self.proposed.clone().filter(|proposal| proposal.leader >= leader) {
-            // Word of why there is a later leader is on its way.
+            // A higher leader has proposed, so gossip will soon say why the lower ones are out.
             Some(proposal) if proposal.leader > leader => None,
             None => all(&self.promised).then(|| {
-                // An earlier leader may have decided, so its proposal must stand.
-                let earlier = self.inherited.as_ref().map(|proposal| proposal.left_out.clone());
-                let left_out = earlier.unwrap_or_else(|| self.not_present().collect());
+                // A value that a rank has accepted may already be chosen, so the leader must
+                // propose the latest such value again.
+                let earlier = self.prior.as_ref().map(|proposal| proposal.left_out.clone());
+                let left_out = earlier.unwrap_or_else(|| self.not_alive().collect());
                 PaxosMessage::Propose(Proposal { leader, left_out })
             }),
             Some(proposal) if self.has_accepted[from] != Some(leader) => {
@@ -180,38 +197,38 @@ impl Election {
         }
     }
 
-    /// The first one counts. Ask once [`speak`](Self::speak) has nothing more.
-    fn verdict(&self) -> Option<Decision> {
-        match &self.decision {
+    /// To be called once [`poll_transmit`](Self::poll_transmit) returns `None`. The result may
+    /// change later, and only the first one goes to the caller of `shrink`.
+    fn decision(&self) -> Option<Decision> {
+        match &self.chosen {
             Some(left_out) if left_out.contains(&self.rank) => Some(Decision::LeftOut),
             Some(left_out) => Some(Decision::Continue { left_out: left_out.clone() }),
-            None if self.standings[self.rank] == PeerStatus::Alive => None,
+            None if self.statuses[self.rank] == PeerStatus::Alive => None,
             None if self.has_quorum() => Some(Decision::LeftOut),
             None => {
-                let others = self.with(PeerStatus::Suspect).filter(|&rank| rank != self.rank);
+                let others = self.ranks(PeerStatus::Suspect).filter(|&rank| rank != self.rank);
                 Some(Decision::NoQuorum { absent: others.collect() })
             }
         }
     }
 
-    /// Ranks that seem well, but have not called `shrink`.
-    fn latecomers(&self) -> impl Iterator<Item = usize> {
-        self.with(PeerStatus::Alive).filter(|&rank| self.promised[rank].is_none())
+    /// Ranks that are believed alive, but have not called `shrink`.
+    fn stragglers(&self) -> impl Iterator<Item = usize> {
+        self.ranks(PeerStatus::Alive).filter(|&rank| self.promised[rank].is_none())
     }
 
-    /// A majority of the electorate, or the half that has its lowest rank.
+    /// Whether the ranks that are believed alive are a quorum.
     fn has_quorum(&self) -> bool {
-        let weight =
-            |standing| (self.with(standing).count(), std::cmp::Reverse(self.with(standing).next()));
+        let weight = |status| (self.ranks(status).count(), Reverse(self.ranks(status).next()));
         weight(PeerStatus::Alive) > weight(PeerStatus::Suspect)
     }
 
-    fn with(&self, standing: PeerStatus) -> impl Iterator<Item = usize> {
-        (0..self.standings.len()).filter(move |&rank| self.standings[rank] == standing)
+    fn ranks(&self, status: PeerStatus) -> impl Iterator<Item = usize> {
+        (0..self.statuses.len()).filter(move |&rank| self.statuses[rank] == status)
     }
 
-    fn not_present(&self) -> impl Iterator<Item = usize> {
-        (0..self.standings.len()).filter(|&rank| self.standings[rank] != PeerStatus::Alive)
+    fn not_alive(&self) -> impl Iterator<Item = usize> {
+        (0..self.statuses.len()).filter(|&rank| self.statuses[rank] != PeerStatus::Alive)
     }
 }
 

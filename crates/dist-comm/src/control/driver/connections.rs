@@ -1,4 +1,5 @@
-//! Whom the control thread is connected to, and what becomes of each new connection.
+//! The driver's handling of connections: whom it dials, what becomes of each new connection, and
+//! how it reads from its neighbours.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,8 +12,8 @@ use crate::control::Event;
 use crate::control::connection::Connection;
 use crate::control::connection_manager::ConnectionEvent;
 use crate::control::handshake::Purpose;
-use crate::control::overlay::{ControlMessage, MAX_SIGNAL, Neighbour, Ring};
-use crate::control::status_query::Asker;
+use crate::control::overlay::{ControlMessage, MAX_MESSAGE, Neighbour, Ring};
+use crate::control::status_query::Requester;
 use crate::transport::Connected;
 use crate::types::{ExitReason, Member, ProcessId};
 use crate::util::lock;
@@ -20,7 +21,7 @@ use crate::util::lock;
 impl Driver {
     pub(super) fn open_link(&mut self, peer: ProcessId) {
         let Some(peer) = self.connections.members.get(&peer).cloned() else { return };
-        if self.connections.lacks(&peer, Purpose::Link) {
+        if self.connections.needs_dial(&peer, Purpose::Link) {
             let on_host =
                 self.connections.members.values().filter(|it| it.host == peer.host).count();
             match self.local.connector_for(&peer).allocate(on_host) {
@@ -30,124 +31,122 @@ impl Driver {
         }
     }
 
-    pub(super) fn settle_connections(&mut self) {
+    pub(super) fn handle_connection_events(&mut self) {
         for event in std::mem::take(&mut self.connections.events) {
             match event {
                 ConnectionEvent::Connected { peer, purpose, connection, memory } => {
-                    if let Err(error) = self.put_to_use(peer, purpose, connection, memory) {
+                    if let Err(error) = self.on_connected(peer, purpose, connection, memory) {
                         self.break_down("set up a link", error);
                     }
                     self.local.progress.wake_all();
                 }
-                ConnectionEvent::Inspect(connection) => self.begin_survey(Asker::Tool(connection)),
-                ConnectionEvent::Lost(peer, how) => self.learn(Event::Exited(peer, how), None),
+                ConnectionEvent::JobStatus(tool) => self.begin_query(Requester::Tool(tool)),
+                ConnectionEvent::Lost(id, reason) => self.gossip(Event::Exited(id, reason), None),
                 ConnectionEvent::Fenced => self.fence(),
                 ConnectionEvent::Failed(action, error) => self.break_down(action, error),
             }
         }
     }
 
-    fn put_to_use(
+    fn on_connected(
         &mut self,
         peer: Arc<Member>,
         purpose: Purpose,
         mut connection: Connection,
         memory: Option<Arc<OwnedFd>>,
     ) -> io::Result<()> {
-        // The kernel drops a descriptor in transit when its receiver has no room for another.
+        // If memory was expected and none came, this process had no descriptor free for it: the
+        // kernel then drops the descriptor in transit.
         let memory = memory.ok_or(io::Error::from_raw_os_error(libc::EMFILE));
         match purpose {
             Purpose::Control => {
-                self.facts
-                    .news_for(peer.id)
-                    .for_each(|fact| connection.queue(&ControlMessage::Event(fact.clone())));
-                connection.queue(&ControlMessage::Beat);
-                let token = connection.token;
-                let neighbour =
-                    Neighbour { peer, connection, last_heard: self.now(), has_spoken: false };
+                for event in self.log.replay_for(peer.id) {
+                    connection.queue(&ControlMessage::Event(event.clone()));
+                }
+                connection.queue(&ControlMessage::Heartbeat);
+                let (token, last_received) = (connection.token, self.now());
+                let neighbour = Neighbour { peer, connection, last_received, has_sent: false };
                 self.overlay.neighbours.insert(token, neighbour);
-                self.listen(token);
+                self.read_neighbour(token);
             }
             Purpose::Segment(context) if lock(&self.control.closed).contains(&context) => {}
             Purpose::Segment(context) => {
                 drop(lock(&self.control.segments).insert(context, memory?))
             }
             Purpose::Link => {
-                tracing::debug!(
-                    rank = self.local.me.world_rank,
-                    peer = peer.world_rank,
-                    "opened a link"
-                );
+                let rank = self.local.me.world_rank;
+                tracing::debug!(rank, peer = peer.world_rank, "opened a link");
                 let socket = connection.release(&self.connections.registry)?.into();
-                self.local
-                    .connector_for(&peer)
-                    .open(&self.local, Connected { peer, socket, memory })?;
+                let connector = self.local.connector_for(&peer);
+                connector.open(&self.local, Connected { peer, socket, memory })?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn listen(&mut self, token: Token) {
+    pub(super) fn read_neighbour(&mut self, token: Token) {
         let now = self.now();
         while let Some(neighbour) = self.overlay.neighbours.get_mut(&token) {
-            match neighbour.connection.receive(MAX_SIGNAL) {
+            match neighbour.connection.receive(MAX_MESSAGE) {
                 Ok(None) => return,
-                // One that was given up for lost has no say any more.
+                // A peer that has been declared lost is fenced, so its messages are ignored.
                 Ok(Some(_)) if neighbour.peer.has_exited() => {}
-                Ok(Some(signal)) => {
-                    (neighbour.last_heard, neighbour.has_spoken) = (now, true);
-                    self.hear(signal, token);
+                Ok(Some(message)) => {
+                    (neighbour.last_received, neighbour.has_sent) = (now, true);
+                    self.on_message(message, token);
                 }
                 Err(error) => {
-                    // Only the peer's own host can confirm its death.
-                    let how = match error.raw_os_error() {
+                    // A close or a reset comes from the peer's own host, and confirms its death. A
+                    // timeout or a routing error says nothing about the process.
+                    let reason = match error.raw_os_error() {
                         Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH) => {
                             ExitReason::Unreachable(error.to_string())
                         }
                         _ => ExitReason::Died,
                     };
-                    let (peer, has_spoken) = (neighbour.peer.id, neighbour.has_spoken);
+                    let (peer, has_sent) = (neighbour.peer.id, neighbour.has_sent);
                     self.overlay.neighbours.remove(&token);
-                    self.connections.forget(peer, Purpose::Control);
-                    if has_spoken {
-                        self.learn(Event::Exited(peer, how), None);
+                    self.connections.on_closed(peer, Purpose::Control);
+                    if has_sent {
+                        self.gossip(Event::Exited(peer, reason), None);
                     }
                 }
             }
         }
     }
 
-    /// Calls the neighbours that are missing.
+    /// Dials the neighbours that are missing.
     pub(super) fn repair_overlay(&mut self) {
         if self.linger_until.is_none() {
-            self.overlay
-                .wanted()
-                .for_each(|peer| self.connections.dial(peer, Purpose::Control, None));
-            self.settle_connections();
+            for peer in self.overlay.wanted() {
+                self.connections.dial(peer, Purpose::Control, None);
+            }
+            self.handle_connection_events();
         }
     }
 
-    pub(super) fn admit(&mut self, ring: Ring) {
-        let guests = &ring.members[ring.guests.clone()];
-        self.connections.members.extend(guests.iter().map(|guest| (guest.id, Arc::clone(guest))));
-        self.facts.make_room(self.connections.members.len());
-        guests.iter().for_each(|guest| self.facts.add_guest(guest.id));
-        // A quicker parent may have told of a guest's death already.
-        let is_guest = |process: &ProcessId| guests.iter().any(|guest| guest.id == *process);
-        let deaths = self
-            .facts
-            .select(|fact| matches!(fact, Event::Exited(process, _) if is_guest(process)));
-        deaths.into_iter().for_each(|fact| self.act_on(fact));
+    /// Adds the ring of a spawn to the overlay, and its spawned peers to the known members.
+    pub(super) fn add_ring(&mut self, ring: Ring) {
+        let new = &ring.members[ring.new.clone()];
+        self.connections.members.extend(new.iter().map(|peer| (peer.id, Arc::clone(peer))));
+        self.log.reserve(self.connections.members.len());
+        new.iter().for_each(|peer| self.log.add_peer(peer.id));
+        // Another process may have added these peers sooner, and gossiped the exit of one already.
+        // That event had no effect here, because the peer was unknown.
+        let is_new = |id: &ProcessId| new.iter().any(|peer| peer.id == *id);
+        let exits = self.log.select(|event| matches!(event, Event::Exited(id, _) if is_new(id)));
+        exits.into_iter().for_each(|event| self.apply(event));
         self.overlay.add(ring);
     }
 
-    /// Frees what spawned children, or parents, have left behind.
-    pub(super) fn retire_guests(&mut self) {
+    /// Frees all that is kept for the spawned peers that have exited and are in no open
+    /// communicator.
+    pub(super) fn retire_rings(&mut self) {
         let Ok(mut links) = self.links.try_lock() else { return };
-        for guest in self.overlay.retire(|guest| self.runtime.has_member(guest)) {
-            self.connections.remove(guest);
-            self.facts.remove_guest(guest);
-            links.remove(guest);
+        for peer in self.overlay.retire(|peer| self.runtime.has_member(peer)) {
+            self.connections.remove(peer);
+            self.log.remove_peer(peer);
+            links.remove(peer);
         }
     }
 }

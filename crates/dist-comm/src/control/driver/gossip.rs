@@ -1,4 +1,5 @@
-//! What the control thread does about the facts and the surveys that reach it.
+//! The driver's handling of what crosses the overlay: it forwards and applies events, and answers
+//! status queries.
 
 use std::io;
 
@@ -6,108 +7,114 @@ use mio::Token;
 
 use super::Driver;
 use crate::control::overlay::ControlMessage;
-use crate::control::status_query::Asker;
+use crate::control::status_query::Requester;
 use crate::control::{CommStatus, Event, PaxosMessage, job_status};
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, ProcessId};
 use crate::util::lock;
 
 impl Driver {
-    pub(super) fn hear(&mut self, signal: ControlMessage, from: Token) {
-        match signal {
-            ControlMessage::Beat => {}
-            ControlMessage::Event(fact) => self.learn(fact, Some(from)),
-            ControlMessage::Question { survey } => self.on_question(survey, Some(from)),
-            ControlMessage::Answer { survey, from, positions } => {
-                self.pass_answer(survey, from, positions)
+    pub(super) fn on_message(&mut self, message: ControlMessage, from: Token) {
+        match message {
+            ControlMessage::Heartbeat => {}
+            ControlMessage::Event(event) => self.gossip(event, Some(from)),
+            ControlMessage::StatusQuery { query } => self.on_query(query, Some(from)),
+            ControlMessage::StatusReply { query, from, statuses } => {
+                self.route_reply(query, from, statuses)
             }
         }
     }
 
-    pub(super) fn review(&mut self, context: ContextId) {
+    /// Carries out [`Command::Replay`](crate::control::Command::Replay).
+    pub(super) fn replay(&mut self, context: ContextId) {
         self.runtime.check_members(context);
-        let facts = self.facts.select(|fact| fact.is_about(context));
-        facts.into_iter().for_each(|fact| self.act_on(fact));
+        let events = self.log.select(|event| event.is_about(context));
+        events.into_iter().for_each(|event| self.apply(event));
     }
 
-    pub(super) fn advance_elections(&mut self) {
+    pub(super) fn advance_consensus(&mut self) {
         while self.linger_until.is_none() {
-            let facts = self.elections.advance(&self.control, &self.local.progress);
-            if facts.is_empty() {
+            let events = self.consensus.advance(&self.control, &self.local.progress);
+            if events.is_empty() {
                 return;
             }
-            facts.into_iter().for_each(|fact| self.learn(fact, None));
+            events.into_iter().for_each(|event| self.gossip(event, None));
         }
     }
 
-    /// Passes a new fact on before acting on it, so that it travels ahead of its consequences.
-    pub(super) fn learn(&mut self, fact: Event, from: Option<Token>) {
+    /// Unless `event` is a duplicate, forwards it to every neighbour but the one that it came
+    /// `from`, and applies it. It is forwarded first, so that it travels ahead of any event that it
+    /// causes.
+    pub(super) fn gossip(&mut self, event: Event, from: Option<Token>) {
         if self.linger_until.is_some() {
-            // Only one thing still matters: a neighbour that is leaving too waits for us to hang up.
-            if let Event::Exited(process, _) = fact {
+            // This process is leaving, and waits only for its neighbours to close their
+            // connections. A neighbour that is leaving too waits for the same, so this end closes.
+            if let Event::Exited(process, _) = event {
                 self.overlay.neighbours.retain(|_, neighbour| neighbour.peer.id != process);
             }
-        } else if self.facts.record(&fact) {
-            tracing::debug!(rank = self.local.me.world_rank, ?fact);
-            self.overlay.flood(&ControlMessage::Event(fact.clone()), from);
-            self.act_on(fact);
+        } else if self.log.record(&event) {
+            tracing::debug!(rank = self.local.me.world_rank, ?event);
+            self.overlay.broadcast(&ControlMessage::Event(event.clone()), from);
+            self.apply(event);
         }
     }
 
-    pub(super) fn act_on(&mut self, fact: Event) {
-        let mismatch = self.runtime.on_event(&fact);
-        match fact {
+    pub(super) fn apply(&mut self, event: Event) {
+        let mismatch = self.runtime.on_event(&event);
+        match event {
             Event::Exited(process, _) if process == self.local.me.id => self.fence(),
-            Event::Exited(process, how) => self.on_departure(process, &how),
+            Event::Exited(process, reason) => self.on_exit(process, &reason),
             Event::Failed(..) => {}
             Event::Waiting(context, report) => {
+                // If this process closed the communicator before that call, the rank waits in vain.
                 let closed = lock(&self.control.closed).get(&context).copied();
                 let left_early = closed.filter(|(_, made)| *made < report.seq);
                 let left_early = left_early.map(|(rank, _)| Cause::Exited(rank, ExitReason::Left));
                 if let Some(cause) = mismatch.or(left_early) {
-                    self.learn(Event::Failed(context, cause), None);
+                    self.gossip(Event::Failed(context, cause), None);
                 }
             }
-            Event::Paxos(instance, note) => {
+            Event::Paxos(instance, message) => {
                 let decision =
                     Event::Paxos(instance, PaxosMessage::Decide { left_out: Vec::new() });
-                let answer = self.elections.hear(&self.control, instance, note);
-                if let Some(answer) = answer.filter(|_| !self.facts.knows(&decision)) {
-                    self.learn(answer, None);
+                let reply = self.consensus.on_message(&self.control, instance, message);
+                if let Some(reply) = reply.filter(|_| !self.log.contains(&decision)) {
+                    self.gossip(reply, None);
                 }
             }
             Event::Aborted(.., worlds) if !worlds.contains(&self.local.me.world) => {}
             Event::Aborted(process, code, _) => {
-                // All ranks exit alike, so only this tells a supervisor which one was the cause.
+                // Every rank exits with the same status, so a supervisor must be told which one
+                // aborted.
                 if let Some(culprit) = self.connections.members.get(&process) {
                     self.runtime.blame(culprit);
                 }
                 self.exit_code = Some(code);
-                self.overlay.flood(
-                    &ControlMessage::Event(Event::Exited(self.local.me.id, ExitReason::Left)),
-                    None,
-                );
-                self.linger();
+                self.leave(ExitReason::Left);
             }
         }
     }
 
-    pub(super) fn on_departure(&mut self, process: ProcessId, how: &ExitReason) {
+    pub(super) fn on_exit(&mut self, process: ProcessId, reason: &ExitReason) {
         let Some(member) = self.connections.members.get(&process) else { return };
-        // One that may come back keeps its connection, on which it will read that it is out.
-        if !how.is_unconfirmed() {
+        // A peer whose exit is unconfirmed may still be running. Its connection stays open, so that
+        // it can read the event about itself and find that it is fenced.
+        if !reason.is_unconfirmed() {
             self.overlay.neighbours.retain(|_, neighbour| neighbour.peer.id != process);
         }
-        if !how.is_fatal() && self.connections.awaits_verdict(process) {
-            return self.overtaking.push((process, how.clone()));
+        // A peer may accept a link, write on it and leave gracefully, all before its admission is
+        // read here. Marking it as exited now would cancel the dial, and lose what it wrote.
+        if !reason.is_fatal() && self.connections.awaits_admission(process) {
+            return self.deferred_exits.push((process, reason.clone()));
         }
-        let _ = member.exit_reason.set(how.clone());
-        self.tend_links();
+        let _ = member.exit_reason.set(reason.clone());
+        self.progress_links();
         self.local.progress.wake_all();
     }
 
+    /// The other processes have declared this one lost, so it must take no further part in the job.
     pub(super) fn fence(&mut self) {
         self.runtime.fail_all(ErrorKind::Fenced);
-        self.stop_at_once();
+        self.stop_now();
     }
 
     /// This process cannot do its part, so none of its communicators can go on.
@@ -115,48 +122,50 @@ impl Driver {
         self.runtime.break_down(ErrorKind::system(action, error));
     }
 
-    pub(super) fn begin_survey(&mut self, asker: Asker) {
-        let survey = self.surveys.begin(asker, self.now());
-        self.on_question(survey, None);
+    pub(super) fn begin_query(&mut self, requester: Requester) {
+        let query = self.queries.begin(requester, self.now());
+        self.on_query(query, None);
     }
 
-    fn on_question(&mut self, survey: u64, from: Option<Token>) {
-        if self.surveys.on_question(survey, from) {
-            self.overlay.flood(&ControlMessage::Question { survey }, from);
-            let positions = self.runtime.statuses();
-            self.pass_answer(survey, self.local.me.id, positions);
+    fn on_query(&mut self, query: u64, from: Option<Token>) {
+        if self.queries.on_query(query, from) {
+            self.overlay.broadcast(&ControlMessage::StatusQuery { query }, from);
+            let statuses = self.runtime.statuses();
+            self.route_reply(query, self.local.me.id, statuses);
         }
     }
 
-    fn pass_answer(&mut self, survey: u64, from: ProcessId, positions: Vec<CommStatus>) {
-        match self.surveys.route(survey) {
-            Some(towards) => {
-                self.overlay.send(towards, &ControlMessage::Answer { survey, from, positions })
+    /// Sends a reply one hop towards the process that asked, or records it if that is this process.
+    fn route_reply(&mut self, query: u64, from: ProcessId, statuses: Vec<CommStatus>) {
+        match self.queries.route(query) {
+            Some(next) => {
+                self.overlay.send(next, &ControlMessage::StatusReply { query, from, statuses })
             }
             None if self.connections.members.contains_key(&from) => {
-                self.surveys.on_answer(survey, from, positions)
+                self.queries.on_reply(query, from, statuses)
             }
             None => {}
         }
     }
 
-    /// Gives the results that callers wait for.
-    pub(super) fn report(&mut self) {
-        if !self.when_watched.is_empty() && self.overlay.is_complete() {
-            self.when_watched.clear();
+    /// Answers those who wait for the overlay to be connected, or for a status query that has
+    /// finished.
+    pub(super) fn answer_waiters(&mut self) {
+        if !self.when_connected.is_empty() && self.overlay.is_complete() {
+            self.when_connected.clear();
             self.local.progress.wake_all();
         }
         let members = &self.connections.members;
         let live = || members.values().filter(|member| !member.has_exited()).count();
-        for survey in self.surveys.take_finished(self.local.progress.clock.now(), live) {
-            match survey.asker {
-                Asker::Call(result) => drop(result.send(survey.answers)),
-                Asker::Tool(mut connection) => {
+        for query in self.queries.take_finished(self.local.progress.clock.now(), live) {
+            match query.requester {
+                Requester::Call(result) => drop(result.send(query.statuses)),
+                Requester::Tool(mut connection) => {
                     let mut members: Vec<_> = members.values().map(|member| &**member).collect();
                     members.retain(|member| member.world == self.local.me.world);
                     members.sort_unstable_by_key(|member| member.world_rank);
                     let recent = self.runtime.recent_calls();
-                    connection.queue(&job_status::describe(&members, &survey.answers, &recent));
+                    connection.queue(&job_status::describe(&members, &query.statuses, &recent));
                     let _ = connection.flush();
                 }
             }

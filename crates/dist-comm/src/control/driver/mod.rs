@@ -1,4 +1,5 @@
-//! The control thread's loop: it turns commands, socket events and time into facts, and acts on them.
+//! The control thread's loop: it turns commands, socket readiness and the passing of time into
+//! events, and applies them.
 
 mod connections;
 mod gossip;
@@ -10,11 +11,11 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::connection_manager::ConnectionManager;
-use super::consensus::Elections;
+use super::consensus::Instances;
 use super::event_log::EventLog;
 use super::handshake::Purpose;
 use super::overlay::{ControlMessage, Overlay, Ring};
-use super::status_query::{Asker, Surveys};
+use super::status_query::{Requester, StatusQueries};
 use super::{Command, Control, Event, Runtime, Setup};
 use crate::link::Links;
 use crate::progress::{TICK, activity};
@@ -22,7 +23,8 @@ use crate::sys;
 use crate::transport::LocalEnd;
 use crate::types::{ErrorKind, ExitReason, ProcessId};
 
-/// How long a process that leaves waits for its neighbours to show that they have heard.
+/// The longest that a leaving process waits for its neighbours to close their connections, which
+/// shows that they have read its `Exited` event.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver {
@@ -34,16 +36,20 @@ pub(super) struct Driver {
     commands: Receiver<Command>,
     connections: ConnectionManager,
     overlay: Overlay,
-    facts: EventLog,
-    surveys: Surveys,
-    elections: Elections,
-    beat: Duration,
-    last_beat: Duration,
-    /// Goodbyes that came before the link that carries their sender's last words. They wait for it.
-    overtaking: Vec<(ProcessId, ExitReason)>,
-    when_watched: Vec<Sender<()>>,
-    /// Set once this process is on its way out: when to stop waiting for the neighbours.
+    log: EventLog,
+    queries: StatusQueries,
+    consensus: Instances,
+    /// The time between heartbeats.
+    heartbeat: Duration,
+    last_heartbeat: Duration,
+    /// Graceful exits that take effect only once a dial to the exited peer has ended: see
+    /// `on_exit`.
+    deferred_exits: Vec<(ProcessId, ExitReason)>,
+    /// The senders of [`Command::NotifyWhenConnected`].
+    when_connected: Vec<Sender<()>>,
+    /// Set once this process is leaving: when to stop waiting for the neighbours.
     linger_until: Option<Duration>,
+    /// Set if the job was aborted: the process exits with this status when the loop ends.
     exit_code: Option<i32>,
 }
 
@@ -56,20 +62,20 @@ impl Driver {
     ) -> io::Result<Self> {
         Ok(Self {
             connections: ConnectionManager::new(&mut setup, poll.registry().try_clone()?)?,
-            facts: EventLog::new(setup.members.len() + setup.parents.len()),
+            log: EventLog::new(setup.members.len() + setup.parents.len()),
             overlay: Overlay::new(setup.members, setup.local.me.world_rank),
-            surveys: Surveys::new(setup.local.me.id),
-            elections: Elections::default(),
-            beat: setup.parameters.heartbeat,
+            queries: StatusQueries::new(setup.local.me.id),
+            consensus: Instances::default(),
+            heartbeat: setup.parameters.heartbeat,
             local: setup.local,
             links: setup.links,
             runtime: setup.runtime,
             control,
             poll,
             commands,
-            last_beat: Duration::ZERO,
-            overtaking: Vec::new(),
-            when_watched: Vec::new(),
+            last_heartbeat: Duration::ZERO,
+            deferred_exits: Vec::new(),
+            when_connected: Vec::new(),
             linger_until: None,
             exit_code: None,
         })
@@ -78,15 +84,11 @@ impl Driver {
     pub(super) fn run(mut self) {
         let mut events = mio::Events::with_capacity(256);
         let (mut last_run, mut next_tick) = (Instant::now(), Duration::ZERO);
-        while self
-            .linger_until
-            .is_none_or(|end| self.now() < end && self.overlay.live().next().is_some())
-        {
+        while !self.is_finished() {
             match self.poll.poll(&mut events, Some(next_tick.saturating_sub(self.now()))) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                    return self
-                        .runtime
-                        .fail_all(ErrorKind::system("wait for the control connections", error));
+                    let cause = ErrorKind::system("wait for the control connections", error);
+                    return self.runtime.fail_all(cause);
                 }
                 _ => {}
             }
@@ -95,26 +97,28 @@ impl Driver {
             self.connections.now = self.now();
 
             while let Ok(command) = self.commands.try_recv() {
-                self.obey(command);
+                self.on_command(command);
             }
             for event in &events {
                 match event.token() {
-                    token if self.overlay.neighbours.contains_key(&token) => self.listen(token),
+                    token if self.overlay.neighbours.contains_key(&token) => {
+                        self.read_neighbour(token)
+                    }
                     token => self.connections.on_ready(token),
                 }
-                self.settle_connections();
+                self.handle_connection_events();
             }
             if self.now() >= next_tick {
                 next_tick = self.now() + TICK;
                 self.tick();
             }
-            self.settle_connections();
-            for (process, how) in std::mem::take(&mut self.overtaking) {
-                self.on_departure(process, &how);
+            self.handle_connection_events();
+            for (process, reason) in std::mem::take(&mut self.deferred_exits) {
+                self.on_exit(process, &reason);
             }
-            self.advance_elections();
+            self.advance_consensus();
             self.repair_overlay();
-            self.report();
+            self.answer_waiters();
             self.overlay.flush();
         }
         if let Some(code) = self.exit_code {
@@ -126,44 +130,45 @@ impl Driver {
         self.local.progress.clock.now()
     }
 
-    fn obey(&mut self, command: Command) {
+    fn is_finished(&self) -> bool {
+        let has_no_neighbour = || self.overlay.live().next().is_none();
+        self.linger_until.is_some_and(|end| self.now() >= end || has_no_neighbour())
+    }
+
+    fn on_command(&mut self, command: Command) {
         match command {
-            Command::Kill => self.stop_at_once(),
+            Command::Kill => self.stop_now(),
             _ if self.linger_until.is_some() => {}
             Command::OpenLink(peer) => self.open_link(peer),
             Command::ShareSegment { context, memory, with } => {
                 let memory = Arc::new(memory);
-                for peer in with
-                    .iter()
-                    .filter_map(|id| self.connections.members.get(id).cloned())
-                    .collect::<Vec<_>>()
-                {
-                    self.connections.dial(
-                        &peer,
-                        Purpose::Segment(context),
-                        Some(Arc::clone(&memory)),
-                    );
+                for id in with {
+                    let Some(peer) = self.connections.members.get(&id).cloned() else { continue };
+                    self.connections.dial(&peer, Purpose::Segment(context), Some(memory.clone()));
                 }
             }
-            Command::NotifyWhenConnected(signal) => self.when_watched.push(signal),
-            Command::Gossip(fact) => self.learn(fact, None),
-            Command::Replay(context) => self.review(context),
-            Command::Shrink(candidacy) => {
-                let context = candidacy.instance.old;
-                self.elections.enter(candidacy);
-                self.review(context);
+            Command::NotifyWhenConnected(sender) => self.when_connected.push(sender),
+            Command::Gossip(event) => self.gossip(event, None),
+            Command::Replay(context) => self.replay(context),
+            Command::Shrink(request) => {
+                let context = request.instance.old;
+                self.consensus.start(request);
+                self.replay(context);
             }
             Command::AddPeers { ring, own_index, new, heartbeat } => {
-                self.beat = self.beat.min(heartbeat);
-                self.admit(Ring { members: ring, own_place: own_index, guests: new });
+                self.heartbeat = self.heartbeat.min(heartbeat);
+                self.add_ring(Ring { members: ring, own_index, new });
             }
-            Command::QueryStatus(result) => self.begin_survey(Asker::Call(result)),
-            Command::Leave(how) => {
-                self.overlay
-                    .flood(&ControlMessage::Event(Event::Exited(self.local.me.id, how)), None);
-                self.linger();
-            }
+            Command::QueryStatus(result) => self.begin_query(Requester::Call(result)),
+            Command::Leave(reason) => self.leave(reason),
         }
+    }
+
+    /// Gossips this process's exit, and lingers so that the neighbours can read it.
+    fn leave(&mut self, reason: ExitReason) {
+        let exit = Event::Exited(self.local.me.id, reason);
+        self.overlay.broadcast(&ControlMessage::Event(exit), None);
+        self.linger();
     }
 
     fn linger(&mut self) {
@@ -171,7 +176,7 @@ impl Driver {
         self.linger_until.get_or_insert(self.now() + LINGER);
     }
 
-    fn stop_at_once(&mut self) {
+    fn stop_now(&mut self) {
         self.linger();
         self.overlay.neighbours.clear();
     }
@@ -181,22 +186,23 @@ impl Driver {
             return;
         }
         let (now, timeout) = (self.now(), self.local.options.peer_timeout);
-        let silent = self.overlay.live().filter(|neighbour| now - neighbour.last_heard > timeout);
+        let silent =
+            self.overlay.live().filter(|neighbour| now - neighbour.last_received > timeout);
         for peer in silent.map(|neighbour| neighbour.peer.id).collect::<Vec<_>>() {
-            self.learn(Event::Exited(peer, ExitReason::Silent(timeout)), None);
+            self.gossip(Event::Exited(peer, ExitReason::Silent(timeout)), None);
         }
-        if now - self.last_beat + TICK > self.beat {
-            self.last_beat = now;
-            self.overlay.flood(&ControlMessage::Beat, None);
+        if now - self.last_heartbeat + TICK > self.heartbeat {
+            self.last_heartbeat = now;
+            self.overlay.broadcast(&ControlMessage::Heartbeat, None);
         }
         self.connections.on_tick();
-        self.tend_links();
-        self.retire_guests();
+        self.progress_links();
+        self.retire_rings();
     }
 
-    /// Serves the peers that would otherwise wait for this process's next call: those that are
-    /// leaving, and those that inquire after a communicator which it has closed.
-    fn tend_links(&self) {
+    /// Makes progress on the links, for the peers that would otherwise wait for this process's next
+    /// call: those that are shutting down gracefully, and those that have sent a `CloseQuery`.
+    fn progress_links(&self) {
         let Ok(mut links) = self.links.try_lock() else { return };
         let has_drained = links.drain_exited();
         links.progress_all(false);
