@@ -59,8 +59,8 @@ impl<'a> Messages<'a> {
         let (Self { links, group }, bytes, guard) = (self, bytes_of(data), self.guard());
         // SAFETY: `data` stays borrowed while this future lives. The future either takes the request's
         // outcome or drops `guard`, and after either the links hold no pointer to the data.
-        let source = unsafe { SendBuf::new(bytes.as_ptr(), bytes.len()) };
-        let send = SendDescriptor { tag, element: ElementType::of::<T>(), source };
+        let buffer = unsafe { SendBuf::new(bytes.as_ptr(), bytes.len()) };
+        let send = SendDescriptor { tag, element: ElementType::of::<T>(), buffer };
         let request = lock(links).send(&group.members[dest], Route::of(group), send);
         let outcome = self.outcome(request, Some(dest), |_, _| None).await;
         guard.disarm();
@@ -77,8 +77,8 @@ impl<'a> Messages<'a> {
             (ElementType::of::<T>(), buffer.len(), Writable::new(buffer));
         let (bytes, guard) = (buffer.bytes(), self.guard());
         // SAFETY: as in `send`; `guard` drops before `buffer` does.
-        let sink = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
-        let outcome = self.post_recv(spec, element, Some(sink)).await;
+        let posted = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
+        let outcome = self.post_recv(spec, element, Some(posted)).await;
         guard.disarm();
         match outcome? {
             Outcome::Received(envelope) => Ok(self.status(envelope)),
@@ -102,8 +102,8 @@ impl<'a> Messages<'a> {
         let mut writable = Writable::new(&mut buffer);
         let (bytes, guard) = (writable.bytes(), self.guard());
         // SAFETY: as in `recv`.
-        let sink = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
-        let request = lock(self.links).receive_claimed(self.group.context, arrival, sink);
+        let posted = unsafe { RecvBuf::new(bytes.as_mut_ptr(), bytes.len()) };
+        let request = lock(self.links).receive_claimed(self.group.context, arrival, posted);
         let outcome = self.outcome(request, Some(status.source), |_, _| None).await;
         guard.disarm();
         drop(writable);
@@ -130,15 +130,15 @@ impl<'a> Messages<'a> {
         }
     }
 
-    /// With no `sink`, the outcome is a claim on the message.
+    /// With no `posted` buffer, the outcome is a claim on the message.
     async fn post_recv(
         self,
         spec: RecvSpec<'_>,
         element: ElementType,
-        sink: Option<RecvBuf>,
+        posted: Option<RecvBuf>,
     ) -> OpResult<Outcome> {
         let context = self.group.context;
-        let request = lock(self.links).receive(context, self.filter(spec), element, sink);
+        let request = lock(self.links).receive(context, self.filter(spec), element, posted);
         let give_up = |links: &mut Links, gone: Option<OpError>| {
             let cancelled =
                 spec.is_cancelled().then(|| OpError::Local(ErrorKind::Cancelled.into()));

@@ -69,7 +69,7 @@ pub fn link_frames(mut script: &[u8]) {
             }
             3 => _ = links.stream_receive(&peer, route, call, recv_buf(allocate(len + 1), len + 1)),
             4 => {
-                let send = SendDescriptor { tag, element, source: send_buf(allocate(len), len) };
+                let send = SendDescriptor { tag, element, buffer: send_buf(allocate(len), len) };
                 let request = links.send(&peer, route, send);
                 // A send on a closed communicator gets no outcome: the communicator's failure ends
                 // it.

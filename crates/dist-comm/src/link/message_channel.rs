@@ -27,7 +27,7 @@ const ENVELOPE_COST: usize = 64;
 pub(crate) struct SendDescriptor {
     pub tag: u32,
     pub element: ElementType,
-    pub source: SendBuf,
+    pub buffer: SendBuf,
 }
 
 /// A receive that has matched a message, and waits for its data.
@@ -132,32 +132,32 @@ impl MessageChannel {
             return Some(without_payload(FrameKind::CloseQuery));
         }
         let credit_return = self.is_credit_due().then(|| without_payload(FrameKind::CreditReturn));
-        let Some(&(_, SendDescriptor { tag, element, ref source })) = self.queued.front() else {
+        let Some(&(_, SendDescriptor { tag, element, ref buffer })) = self.queued.front() else {
             return credit_return;
         };
-        let len = source.len();
+        let len = buffer.len();
         if let Some(kind) = self.consume_credit(tag, element, len, self.window) {
             let (request, send) = self.queued.pop_front()?;
-            return Some((kind, send.source, Some(request)));
+            return Some((kind, send.buffer, Some(request)));
         }
         if self.awaiting_cts.len() == MAX_RTS {
             return credit_return;
         }
-        let (request, SendDescriptor { source, .. }) = self.queued.pop_front()?;
+        let (request, SendDescriptor { buffer, .. }) = self.queued.pop_front()?;
         while self.awaiting_cts.contains_key(&self.next_id) {
             self.next_id = self.next_id.wrapping_add(1);
         }
         let id = self.next_id;
         self.next_id = id.wrapping_add(1);
-        self.awaiting_cts.insert(id, (request, source));
+        self.awaiting_cts.insert(id, (request, buffer));
         Some(without_payload(FrameKind::Rts { tag, element, bytes: len as u64, id }))
     }
 
     /// The next `Data` frame.
     pub(super) fn next_bulk(&mut self) -> Option<NextFrame> {
-        let (id, request, source) = self.cleared.front_mut()?;
-        let (kind, piece) = (FrameKind::Data { id: *id }, source.take(MAX_PAYLOAD));
-        let completes = (source.len() == 0).then_some(*request);
+        let (id, request, buffer) = self.cleared.front_mut()?;
+        let (kind, piece) = (FrameKind::Data { id: *id }, buffer.take(MAX_PAYLOAD));
+        let completes = (buffer.len() == 0).then_some(*request);
         if completes.is_some() {
             self.cleared.pop_front();
         }
@@ -197,8 +197,8 @@ impl MessageChannel {
 
     pub(super) fn on_cts(&mut self, id: u32) -> Result<(), LinkError> {
         let unknown = LinkError::Protocol("a request for no known message");
-        let (request, source) = self.awaiting_cts.remove(&id).ok_or(unknown)?;
-        self.cleared.push_back((id, request, source));
+        let (request, buffer) = self.awaiting_cts.remove(&id).ok_or(unknown)?;
+        self.cleared.push_back((id, request, buffer));
         Ok(())
     }
 
@@ -227,7 +227,7 @@ impl MessageChannel {
         // The writer may still point into the buffer of a cleared send, so that send cannot be
         // aborted here. It completes with an empty `Data` frame, which follows the writer's current
         // one.
-        self.cleared.iter_mut().for_each(|(_, _, source)| *source = SendBuf::EMPTY);
+        self.cleared.iter_mut().for_each(|(_, _, buffer)| *buffer = SendBuf::EMPTY);
         self.abort_waiting((peer, LinkError::Left), matcher);
     }
 

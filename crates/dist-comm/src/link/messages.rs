@@ -21,9 +21,9 @@ impl Links {
     ) -> RequestId {
         let request = self.shared.matcher.new_request();
         if peer.id == self.own {
-            let SendDescriptor { tag, element, source } = send;
-            let envelope = Envelope { from: self.own, tag, element, bytes: source.len() };
-            let arrival = Arrival { envelope, contents: Contents::Eager(source.bytes().to_vec()) };
+            let SendDescriptor { tag, element, buffer } = send;
+            let envelope = Envelope { from: self.own, tag, element, bytes: buffer.len() };
+            let arrival = Arrival { envelope, contents: Contents::Eager(buffer.bytes().to_vec()) };
             let matched = self.shared.matcher.arrive(route.context, arrival);
             self.deliver(route.context, matched);
             self.shared.matcher.complete(request, Outcome::Sent);
@@ -34,7 +34,7 @@ impl Links {
         } else {
             let link = link_to(&mut self.links, peer);
             let channel = link.channels.get(&route.context);
-            if channel.is_some_and(|channel| channel.messages.lacks_credit(send.source.len())) {
+            if channel.is_some_and(|channel| channel.messages.lacks_credit(send.buffer.len())) {
                 // Returned credit may be waiting to be read, and would save a rendezvous.
                 link.progress(&mut self.shared, false);
             }

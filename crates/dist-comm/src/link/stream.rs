@@ -9,8 +9,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
-
 use super::frame::{FrameKind, MAX_PAYLOAD};
 use super::{LinkError, Links, MAX_WINDOW, RecvBuf, Route, SendBuf, link_to, require};
 use crate::transport::Transport;
@@ -28,6 +26,7 @@ pub(crate) struct StreamState {
     pub mismatch: Option<Fingerprint>,
 }
 
+#[derive(Default)]
 pub(super) struct Stream {
     pub state: StreamState,
     /// The call that the posted transfers belong to.
@@ -56,25 +55,6 @@ struct Unexpected {
     call: Fingerprint,
     bytes: Vec<u8>,
     taken: usize,
-}
-
-impl Default for Stream {
-    fn default() -> Self {
-        Self {
-            call: Fingerprint::zeroed(),
-            window: 0,
-            state: StreamState::default(),
-            sends: VecDeque::new(),
-            send_posted: 0,
-            framed: 0,
-            limit: 0,
-            receives: VecDeque::new(),
-            unexpected: VecDeque::new(),
-            receive_posted: 0,
-            arrived: 0,
-            granted: 0,
-        }
-    }
 }
 
 impl Links {

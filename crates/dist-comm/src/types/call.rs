@@ -104,7 +104,9 @@ impl From<Dtype> for ElementType {
 
 /// Everything about a collective that its ranks must agree on. It travels with the call's data.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable, Serialize, Deserialize,
+)]
 pub(crate) struct Fingerprint {
     /// A number of elements, or a digest of per-rank counts.
     count: u64,

@@ -53,7 +53,7 @@ impl Instances {
             return None;
         }
         let &(rank, _) = lock(&control.closed).get(&instance.old)?;
-        Some(Event::Paxos(instance, PaxosMessage::Out { rank, standing: Dead }))
+        Some(Event::Paxos(instance, PaxosMessage::Out { rank, status: Dead }))
     }
 
     /// Sends callers their decisions. Returns the events to gossip.
@@ -79,7 +79,7 @@ impl Instance {
         }
         let mut messages: Vec<_> = std::iter::from_fn(|| paxos.poll_transmit()).collect();
         if request.deadline.take_if(|deadline| now >= *deadline).is_some() {
-            let out = |rank| PaxosMessage::Out { rank, standing: Suspect };
+            let out = |rank| PaxosMessage::Out { rank, status: Suspect };
             messages.extend(paxos.stragglers().map(out));
         }
         events.extend(messages.into_iter().map(|message| Event::Paxos(request.instance, message)));

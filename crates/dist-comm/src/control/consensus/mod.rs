@@ -42,7 +42,7 @@ pub(crate) enum PaxosMessage {
     /// `rank` takes no part in this instance, although its process has not been declared lost.
     Out {
         rank: usize,
-        standing: PeerStatus,
+        status: PeerStatus,
     },
 }
 
@@ -143,7 +143,7 @@ impl Paxos {
             PaxosMessage::Propose(proposal) => keep_later(&mut self.proposed, Some(proposal)),
             PaxosMessage::Accept { from, leader } => raise(&mut self.has_accepted, from, leader),
             PaxosMessage::Decide { left_out } => drop(self.chosen.get_or_insert(left_out)),
-            PaxosMessage::Out { rank, standing } => self.mark(rank, standing),
+            PaxosMessage::Out { rank, status } => self.mark(rank, status),
         }
     }
 
@@ -162,7 +162,7 @@ impl Paxos {
         if !self.has_quorum() {
             // This rank withdraws. Others may know of more deaths and so have a quorum, and they
             // would otherwise wait for this rank.
-            return Some(PaxosMessage::Out { rank: from, standing: PeerStatus::Suspect });
+            return Some(PaxosMessage::Out { rank: from, status: PeerStatus::Suspect });
         }
         let leader = self.ranks(PeerStatus::Alive).next()?;
         // A received message in this rank's name may name a higher leader. A promise to a lower one

@@ -67,7 +67,7 @@ impl CommState {
         if let Some(ErrorKind::PeerUnreachable { peer, .. }) = self.failure()
             && group.members.get(peer.rank).is_some_and(|member| !member.has_exited())
         {
-            let vote = PaxosMessage::Out { rank: peer.rank, standing: PeerStatus::Suspect };
+            let vote = PaxosMessage::Out { rank: peer.rank, status: PeerStatus::Suspect };
             process.control.send(Command::Gossip(Event::Paxos(instance, vote)));
         }
         let (start, (decision, decided)) = (clock.now(), crossbeam_channel::bounded(1));
