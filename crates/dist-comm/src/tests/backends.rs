@@ -189,7 +189,8 @@ fn a_call_that_is_given_up_leaves_its_buffer_alone(subject: Subject) {
         if world.rank() == 1 {
             step.wait();
             assert!(world.all_reduce(&mut data, Op::Sum).is_err());
-            return drop(step.wait());
+            step.wait();
+            return;
         }
         let error = world.all_reduce(&mut data, Op::Sum).unwrap_err();
         assert!(matches!(error.kind(), ErrorKind::Timeout { .. }), "{error}");

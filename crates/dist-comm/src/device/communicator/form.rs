@@ -131,7 +131,7 @@ fn prepare(
     let info = RankInfo {
         version: library.version,
         scratch_bytes,
-        gpu_id: gpu_id(&host.group(), &gpu)?,
+        gpu_id: gpu_id(host.group(), &gpu)?,
         id: id.map(Vec::from).unwrap_or_default(),
     };
     Ok((info, (gpu, library, scratch)))
