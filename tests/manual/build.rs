@@ -1,4 +1,5 @@
-//! Writes a module for each page of the manual, so that a new page cannot be forgotten.
+//! Writes a module for each page of the manual, so that a new page cannot be forgotten, and copies
+//! out the tutorial's finished program.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -15,5 +16,14 @@ fn main() -> io::Result<()> {
         Some(format!("#[doc = include_str!({page:?})] mod {}_md {{}}\n", name.to_lowercase()))
     };
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
-    fs::write(out.join("pages.rs"), pages.iter().filter_map(module).collect::<String>())
+    fs::write(out.join("pages.rs"), pages.iter().filter_map(module).collect::<String>())?;
+
+    let tutorial = fs::read_to_string(root.join("docs/tutorial.md"))?;
+    let program = last_rust_block(&tutorial).expect("docs/tutorial.md has a block of Rust");
+    fs::write(out.join("tutorial.rs"), program)
+}
+
+fn last_rust_block(page: &str) -> Option<&str> {
+    let (_, rest) = page.rsplit_once("```rust")?;
+    Some(rest.split_once('\n')?.1.split_once("```")?.0)
 }
