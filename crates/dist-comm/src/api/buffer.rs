@@ -26,8 +26,9 @@ impl Communicator {
     /// Gives each rank `len` zeroed elements, in memory that the others can read if all share a host.
     /// Collective. The memory is freed when every rank has dropped its buffer.
     ///
-    /// An [`all_reduce`](Self::all_reduce) on this communicator copies less when every rank passes a
-    /// part of its buffer from one call. The result is the same either way. The peers map it read-only.
+    /// An [`all_reduce`](Self::all_reduce) with an [`Op`](crate::Op) on this communicator copies less when
+    /// every rank passes a part of its buffer from one call. The result is the same either way. The
+    /// peers map it read-only.
     ///
     /// ```
     /// # let world = dist_comm::Communicator::alone();
@@ -80,7 +81,8 @@ impl<T> Deref for SharedBuffer<T> {
 
 impl<T> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`. Peers read it only during a call to which it is lent.
+        // SAFETY: as in `deref`. Peers read it only for a call to which it was lent; if that call
+        // failed they may still be reading, which `backend::shm::buffers` explains.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
     }
 }

@@ -7,7 +7,8 @@
 //! | `mlx_ring` | A process in a ring of MLX's, which has no links. |
 //!
 //! [`Protocol`] chooses among them, from facts that all ranks share, and also routes messages. The
-//! layers above use only it and [`Backend`]. `tests/backends.rs` checks each against the trait's rules.
+//! layers above use only it and [`Backend`]. `crate::tests::backends` checks each against the
+//! trait's rules.
 
 mod collective;
 mod count_check;
@@ -36,8 +37,9 @@ pub(crate) trait Backend {
         false
     }
 
-    /// Returns `Ok` only after every rank has entered the call. The future may be dropped at any poll,
-    /// and must then leave no pointer to the call's buffers. After that or an error, no call follows.
+    /// Returns `Ok` only after every rank has entered the call (on MLX's ring, only if the call moves
+    /// data). The future may be dropped at any poll, and must then leave no pointer to the call's
+    /// buffers. After that or an error, no call follows.
     async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult;
 }
 

@@ -25,7 +25,7 @@ pub(crate) enum Protocol {
 pub(crate) struct Native {
     pub links: Arc<Mutex<Links>>,
     pub control: Arc<Control>,
-    /// A world of one has none.
+    /// A process that can have no peers has none.
     pub doorbell: Option<Arc<Doorbell>>,
 }
 

@@ -185,7 +185,9 @@ impl Control {
 
     /// Waits for the thread to end, after a command that ends it.
     pub(crate) fn join(&self) {
-        let thread = lock(&self.thread).take();
-        thread.map(JoinHandle::join);
+        // The lock is held throughout, so that a second caller waits too. Otherwise it could exit the
+        // process before the thread has told the peers why.
+        let mut thread = lock(&self.thread);
+        thread.take().map(JoinHandle::join);
     }
 }

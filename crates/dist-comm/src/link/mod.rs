@@ -79,8 +79,12 @@ impl Route {
     /// this process buffer.
     #[inline]
     pub(crate) fn of(group: &Group) -> Self {
-        let window = (8 << 20) / group.size() as u32;
-        Self { context: group.context, window: (window as usize).clamp(16 << 10, MAX_WINDOW) }
+        let window = match group.size() {
+            // The same result, without a division on every send.
+            ..=32 => MAX_WINDOW,
+            size => ((8 << 20) / size).max(16 << 10),
+        };
+        Self { context: group.context, window }
     }
 }
 

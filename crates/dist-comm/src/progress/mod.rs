@@ -51,7 +51,7 @@ pub(crate) struct ProgressEngine {
 }
 
 impl ProgressEngine {
-    /// A world of one has no `doorbell`, since no peer could ring it.
+    /// A process that can have no peers has no `doorbell`.
     pub(crate) fn new(
         me: &Member,
         doorbell: Option<Arc<Doorbell>>,

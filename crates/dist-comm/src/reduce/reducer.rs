@@ -138,15 +138,23 @@ unsafe fn reduce_user<T: Pod, F: Fn(T, T) -> T>(
 ) {
     // SAFETY: the caller's promise.
     let operator = unsafe { &*operator.cast::<F>() };
-    // Two operands are by far the usual case, and this way their loop can be vectorized.
-    let pair = (operands == 2).then(|| [operand(0), operand(1)]);
+    let pair = (operands == 2 && target.copy.is_null()).then(|| [operand(0).ptr, operand(1).ptr]);
+    if let Some([_, right]) = pair.filter(|[left, _]| *left == target.ptr) {
+        // The usual case over links. One pointer for the left operand and the target lets the compiler
+        // vectorize the loop, which it would not do if they only might overlap.
+        let (left, right) = (target.ptr.cast::<T>(), right.cast::<T>());
+        for (left, right) in (0..count).map(|it| (left.wrapping_add(it), right.wrapping_add(it))) {
+            // SAFETY: both elements are in range, and any bytes are a valid `T`.
+            unsafe {
+                left.write_unaligned(operator(left.read_unaligned(), right.read_unaligned()))
+            };
+        }
+        return;
+    }
     for index in 0..count {
         // SAFETY: `index` is in range, and any bytes are a valid `T`.
-        let read = |from: Operand| unsafe { from.ptr.cast::<T>().add(index).read_unaligned() };
-        let value = match pair {
-            Some([left, right]) => operator(read(left), read(right)),
-            None => tree(0, operands, &|which| read(operand(which)), operator),
-        };
+        let leaf = |which| unsafe { operand(which).ptr.cast::<T>().add(index).read_unaligned() };
+        let value = tree(0, operands, &leaf, operator);
         for place in [target.ptr, target.copy].into_iter().filter(|place| !place.is_null()) {
             // SAFETY: `index` is in range, and this element of every operand has been read.
             unsafe { place.cast::<T>().add(index).write_unaligned(value) };

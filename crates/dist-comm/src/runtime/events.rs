@@ -13,7 +13,9 @@ impl Runtime for ProcessState {
             Event::Exited(process, reason) if reason.is_fatal() && *process != self.me.id => {
                 self.comms().iter().for_each(|comm| comm.on_fatal_exit(*process, reason));
             }
-            Event::Failed(context, cause) => drop(self.comm(*context)?.on_failure(cause)),
+            Event::Failed(context, cause) if !self.has_stopped() => {
+                self.comm(*context)?.on_failure(cause);
+            }
             Event::Waiting(context, report) => return self.comm(*context)?.find_mismatch(report),
             Event::Paxos(instance, PaxosMessage::Decide { left_out }) => {
                 self.comm(instance.old)?.on_decision(left_out);
@@ -63,7 +65,9 @@ impl Owner for ProcessState {
     }
 
     fn break_down(&self, cause: ErrorKind) {
-        // All are announced before any fails here, since the program may exit at its first error.
+        // All are announced before any fails here, since the program may exit at its first error. The
+        // control thread also applies those announcements here, unless the fatal error is set by then.
+        self.fatal_error.get_or_init(|| cause.clone());
         for comm in self.comms() {
             comm.announce(&Cause::Failed(comm.group.rank, cause.to_string()));
         }

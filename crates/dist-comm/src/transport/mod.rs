@@ -72,8 +72,8 @@ pub(crate) trait Transport: Send {
     /// Whether closing now could lose written bytes.
     fn has_unacked(&self) -> bool;
 
-    /// Ends the stream, just before it is dropped. A parked thread may keep a descriptor from
-    /// `arm_wakeup` open a little longer, and the peer must not have to wait for that.
+    /// Ends the stream now. Dropping it is not enough for a peer that waits, since a parked thread may
+    /// keep a descriptor from `arm_wakeup` open a little longer.
     fn close(&mut self);
 
     /// For the message fast path, which a transport may do without: whether a write of `len` bytes

@@ -183,6 +183,9 @@ impl Queued<'_> {
                 }
                 (Err(SocketError::OtherBackend), _) => super::connect::other_backend(),
             };
+            // Closed before this call leaves the queue. The next call could otherwise use the streams,
+            // which are now out of step, and its bytes would be taken for this one's.
+            self.ring.close();
             Some(Err(cause.into()))
         })
         .await

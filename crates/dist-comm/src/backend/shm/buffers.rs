@@ -12,8 +12,9 @@
 //!
 //! - The compiler cannot see the writes, which go through another mapping, so a racing read just gives
 //!   some mix of old and new bytes.
-//! - Those bytes are only copied or reduced into the reader's output. They never become an address or a
-//!   length, and the kernels and users' operators (on `Pod` types) accept any bytes.
+//! - Those bytes are only copied, or reduced by a built-in kernel, into the reader's output. A kernel accepts
+//!   any bytes and makes no address or length of them, and `Writable` clears an invalid `bool` before the
+//!   user sees it. A user's operator could do anything with them, so it never takes this path.
 //! - The writer sets the `abandoned` flag before it returns, and the reader checks it after its last read,
 //!   with a full fence on both sides. So a result that a race may have touched is never returned as `Ok`.
 

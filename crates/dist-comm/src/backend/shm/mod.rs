@@ -131,6 +131,7 @@ impl Backend for ShmBackend {
                 if reductions::is_small(view, data.len(), is_oversubscribed) {
                     reductions::reduce_whole(view, data, reducer, *root).await
                 } else if root.is_none()
+                    && matches!(reducer, Reducer::BuiltIn(..))
                     && allocations.may_help(view, data.len())
                     && allocations.try_all_reduce(view, data, reducer).await?
                 {

@@ -41,8 +41,8 @@ pub(crate) struct CommState {
 
 impl CommState {
     /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
-    /// group comes from. Collective. If it succeeds, every member has formed the communicator too. If
-    /// not, the communicator has failed.
+    /// group comes from. Collective. It ends with the backend's barrier, so if it succeeds the other members
+    /// have formed the communicator too. If not, the communicator has failed.
     pub(crate) fn form(
         process: &Arc<ProcessState>,
         group: Group,
