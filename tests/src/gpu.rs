@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
+use crate::errors::Expected;
 use crate::joining::rank_vars;
 use crate::{Finished, Process, command, finish_all};
 
@@ -96,18 +97,14 @@ impl Outcome {
         self
     }
 
-    /// Panics unless each of `witnesses` ended with an error that blames `culprit` and has `text`.
+    /// Panics unless each of `witnesses` ended with the expected error.
     #[track_caller]
-    pub fn assert_blame(&self, witnesses: &[usize], culprit: usize, text: &str) -> &Self {
-        let start = format!("error, culprit Some({culprit}): ");
+    pub fn assert_error(&self, witnesses: &[usize], expected: &Expected) -> &Self {
         for &witness in witnesses {
             let rank = &self.0[witness];
-            let error = rank.stdout.lines().find_map(|line| line.strip_prefix(&start));
-            let is_named = |error: &str| error.contains(&format!("rank {culprit} on "));
             assert!(
-                rank.status.code() == Some(1)
-                    && error.is_some_and(|e| is_named(e) && e.contains(text)),
-                "rank {witness} should blame rank {culprit} with {text:?}: {self}"
+                rank.status.code() == Some(1) && rank.count_errors(expected) > 0,
+                "rank {witness} should get {expected:?}: {self}"
             );
         }
         self

@@ -14,6 +14,7 @@
 //!
 //! Everything here panics on failure. What waits for a process shows its output so far.
 
+pub mod errors;
 pub mod gpu;
 pub mod hosts;
 pub mod joining;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 
+use crate::errors::{Expected, Failure};
 use crate::process_table;
 
 /// Far above what any test needs, even on a loaded machine: it only catches hangs.
@@ -271,6 +272,23 @@ impl Finished {
     #[track_caller]
     pub fn assert_stderr(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "expected {text:?} on stderr: {self}");
+        self
+    }
+
+    /// The errors that it, or the ranks under it, gave to [`report`](crate::errors::report).
+    pub fn errors(&self) -> Vec<Failure> {
+        self.stderr.lines().filter_map(Failure::parse).collect()
+    }
+
+    /// How many of its [`errors`](Self::errors) are as expected.
+    pub fn count_errors(&self, expected: &Expected) -> usize {
+        self.errors().iter().filter(|error| error.is(expected)).count()
+    }
+
+    /// Panics unless one of its [`errors`](Self::errors) is as expected.
+    #[track_caller]
+    pub fn assert_error(&self, expected: &Expected) -> &Self {
+        assert!(self.count_errors(expected) > 0, "expected an error with {expected:?}: {self}");
         self
     }
 

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::process::{ChildStdin, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
+use crate::errors::{Expected, Failure, SEPARATOR};
 use crate::joining::{free_port, rank_vars};
 use crate::layout::Layout;
 use crate::{Finished, Process, finish_all, rank, wait_all};
@@ -64,34 +65,26 @@ impl ScriptedJob {
     /// Waits for a rank's first error.
     #[track_caller]
     pub fn failure(&self, rank: usize) -> Failure {
-        let line = self.ranks[rank].wait_for_line("failed|");
-        let [_, micros, culprit, text] = line.splitn(4, '|').collect::<Vec<_>>()[..] else {
-            panic!("a garbled line: {line}")
-        };
-        let at = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().expect("a time"));
-        Failure { at, culprit: culprit.parse().ok(), text: text.to_owned() }
+        let line = self.ranks[rank].wait_for_line(SEPARATOR);
+        Failure::parse(&line).unwrap_or_else(|| panic!("a garbled line: {line}"))
     }
 
-    /// Panics unless each of `witnesses` gets an error that blames `culprit` by field and by name,
-    /// says `what`, and comes again at its next call. Returns how long after `since` the last got it.
+    /// Panics unless each of `witnesses` gets the expected error, and its next call blames the same
+    /// rank. Returns how long after `since` the last got it.
     #[track_caller]
     pub fn assert_blamed(
         &self,
         witnesses: impl IntoIterator<Item = usize>,
-        (culprit, what): (usize, &str),
+        expected: &Expected,
         since: SystemTime,
     ) -> Duration {
         let mut slowest = Duration::ZERO;
         for rank in witnesses {
             let (failure, process) = (self.failure(rank), &self.ranks[rank]);
-            let is_named = failure.text.contains(&format!("rank {culprit} on "));
-            assert!(
-                failure.culprit == Some(culprit) && is_named && failure.text.contains(what),
-                "rank {rank} should blame rank {culprit} with {what:?}: {process}"
-            );
-            let again = process.wait_for_line("afterwards");
-            assert_eq!(again, format!("afterwards {:?}", Err::<(), _>(Some(culprit))), "{process}");
-            slowest = slowest.max(failure.at.duration_since(since).unwrap_or_default());
+            assert!(failure.is(expected), "rank {rank} should get {expected:?}: {process}");
+            let again = format!("afterwards {:?}", Err::<(), _>(failure.culprit()));
+            assert_eq!(process.wait_for_line("afterwards"), again, "{process}");
+            slowest = slowest.max(failure.at().duration_since(since).unwrap_or_default());
         }
         slowest
     }
@@ -102,15 +95,4 @@ impl ScriptedJob {
         drop(self.cues);
         finish_all(self.ranks)
     }
-}
-
-/// The error that a rank got.
-#[derive(Debug)]
-pub struct Failure {
-    /// When its call returned.
-    pub at: SystemTime,
-    /// The rank that its fields blame.
-    pub culprit: Option<usize>,
-    /// Its text.
-    pub text: String,
 }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use dist_tests::errors::{Failure, blame, kind};
 use dist_tests::joining::{HostFile, assert_sums, free_port};
 use dist_tests::{Finished, Process, distworld, distworld_run, finish_all, rank, run};
-use distworld::{Backend, Config, Key, init_with};
+use distworld::{Backend, Config, ErrorKind, Key, init_with};
 
 /// Starts one rank by hand for each of `backends`, under a host file.
 fn under_host_file(backends: &[&str], init_timeout: &str) -> Vec<Finished> {
@@ -23,21 +24,24 @@ fn with_no_launcher_strict_says_what_each_backend_needs() {
     for backend in Backend::ALL.iter().map(|backend| backend.name()) {
         let strict = run(rank("backend-init").args(["true", backend]));
         for need in [backend, "MLX_HOSTFILE", "WORLD_SIZE", "MLX_IBV_DEVICES", "NCCL_PORT"] {
-            strict.assert_code(1).assert_stderr(need);
+            strict.assert_code(1).assert_error(&kind("Launch").mentioning(need));
         }
         let lenient = run(rank("backend-init").args(["false", backend]));
         lenient.assert_success().assert_stdout("0/1 over none: sum 1");
     }
     // The world of one that is already there is no launcher's.
     let both = run(rank("backend-init").args(["false", "any", "true", "any"]));
-    both.assert_code(1).assert_stdout("0/1").assert_stderr("no launcher");
+    both.assert_code(1)
+        .assert_stdout("0/1")
+        .assert_error(&kind("Launch").mentioning("no launcher"));
 }
 
 #[test]
 fn a_half_set_environment_is_an_error_even_when_not_strict() {
     for strict in ["true", "false"] {
         let job = run(rank("backend-init").args([strict, "ring"]).env("MLX_RANK", "0"));
-        job.assert_code(1).assert_stderr("MLX_HOSTFILE is not set");
+        job.assert_code(1)
+            .assert_error(&kind("Environment::Missing").with("variable", "MLX_HOSTFILE"));
     }
 }
 
@@ -61,7 +65,7 @@ fn groups_are_cached_by_backend_until_they_fail_or_close() {
 #[test]
 fn a_world_that_lost_a_rank_forms_again_once_it_is_back_or_names_it() {
     let supervised = run(distworld_run(3).args(["backend-rejoin", "2"]));
-    supervised.assert_code(1).assert_stderr("rank 2 exited before joining");
+    supervised.assert_code(1).assert_error(&blame("Rendezvous::Exited", 2));
 
     for backend in ["tcp", "mlx-ring"] {
         let hosts = HostFile::new(3, 1);
@@ -91,7 +95,9 @@ fn threads_that_init_at_once_share_one_deadline() {
     let mut command = rank("backend-threads");
     let job = Process::spawn(command.envs(hosts.vars(0)).env("DIST_INIT_TIMEOUT", "3"));
     let job = job.deadline(Duration::from_secs(22)).finish();
-    assert_eq!(job.assert_code(1).stdout.matches("rank 1 of 2 never joined").count(), 8, "{job}");
+    let missing = blame("Rendezvous::Missing", 1).with("size", 2);
+    // Each of the eight threads reports its error, and then the process does.
+    assert_eq!(job.assert_code(1).count_errors(&missing), 8 + 1, "{job}");
 }
 
 #[test]
@@ -106,9 +112,12 @@ fn under_a_host_file_only_mlx_ring_speaks_mlxs_wire() {
 #[test]
 fn ranks_that_ask_for_different_backends_all_say_so() {
     for other in ["shm", "rdma", "nccl"] {
-        for job in under_host_file(&["tcp", other], "45") {
-            job.assert_code(1).assert_stderr("asked for backend tcp");
-            job.assert_stderr(&format!("asked for backend {other}"));
+        let backends = ["tcp", other];
+        for (rank, job) in under_host_file(&backends, "45").iter().enumerate() {
+            let mismatch = blame("Mismatch", 1 - rank)
+                .with_part("our_action", format!("backend {}", backends[rank]))
+                .with_part("their_action", format!("backend {}", backends[1 - rank]));
+            job.assert_code(1).assert_error(&mismatch);
         }
     }
 }
@@ -131,7 +140,7 @@ fn a_ring_that_mixes_the_two_wires_never_gives_a_sum() {
 #[test]
 fn mlx_ring_under_another_launcher_asks_for_a_host_file() {
     let job = run(distworld_run(2).arg("join-sum").env("DIST_BACKEND", "mlx-ring"));
-    job.assert_code(1).assert_stderr("set MLX_RANK and MLX_HOSTFILE");
+    job.assert_code(1).assert_error(&kind("Unsupported").mentioning("MLX_RANK and MLX_HOSTFILE"));
 }
 
 #[test]
@@ -140,9 +149,10 @@ fn doctor_agrees_with_is_available() {
         let report = run(distworld().arg("doctor").env("DIST_BACKEND", backend.name()));
         match distworld::check_backend(backend) {
             Ok(()) => report.assert_success(),
-            Err(why) => report
-                .assert_code(1)
-                .assert_stdout(why.to_string().rsplit("backend: ").next().unwrap()),
+            Err(error) => {
+                let ErrorKind::Unsupported(why) = error.kind() else { panic!("{error}") };
+                report.assert_code(1).assert_stdout(why.rsplit("backend: ").next().unwrap())
+            }
         };
     }
     assert!(
@@ -187,20 +197,22 @@ fn a_list_of_hosts_takes_a_timeout_and_a_key() {
     std::thread::scope(|scope| {
         let stranger = scope.spawn(|| join(1, "wrong"));
         assert_eq!(join(0, "right").culprit(), Some(1));
-        let refusal = stranger.join().unwrap().to_string();
-        assert!(refusal.contains("different keys"), "{refusal}");
+        Failure::of(&stranger.join().unwrap()).assert(&kind("Rendezvous::KeyMismatch"));
     });
 }
 
 #[test]
 fn a_faulty_list_of_hosts_is_explained() {
-    for (hosts, rank, why) in [
-        (&[][..], 0, "no rank 0 among 0"),
-        (&["127.0.0.1:1"], 1, "no rank 1 among 1"),
-        (&["127.0.0.1:1", "127.0.0.1"], 0, r#"rank 1, "127.0.0.1": expected HOST:PORT"#),
+    for (hosts, rank, expected) in [
+        (&[][..], 0, kind("InvalidArgument").mentioning("rank 0 among 0")),
+        (&["127.0.0.1:1"], 1, kind("InvalidArgument").mentioning("rank 1 among 1")),
+        (
+            &["127.0.0.1:1", "127.0.0.1"],
+            0,
+            kind("InvalidArgument").mentioning(r#"rank 1, "127.0.0.1""#).mentioning("HOST:PORT"),
+        ),
     ] {
-        let error = init_with(hosts, rank, Config::new()).unwrap_err().to_string();
-        assert!(error.contains(why), "{error}");
+        Failure::of(&init_with(hosts, rank, Config::new()).unwrap_err()).assert(&expected);
     }
     assert_eq!(init_with([" localhost:1 "], 0, Config::new()).unwrap().size(), 1);
 }
@@ -222,8 +234,7 @@ fn cabled_to_nothing(backend: &str) -> Vec<Finished> {
 fn asking_for_absent_rdma_by_name_is_an_error_with_the_reason() {
     for rank in cabled_to_nothing("jaccl") {
         rank.assert_code(1)
-            .assert_stderr("rank 0 on ")
-            .assert_stderr("cannot use the rdma backend");
+            .assert_error(&kind("Unsupported").mentioning("rank 0 on ").mentioning("rdma backend"));
         let reasons = ["this host has no RDMA device", "install rdma-core"];
         assert!(reasons.iter().any(|reason| rank.stderr.contains(reason)), "{rank}");
     }

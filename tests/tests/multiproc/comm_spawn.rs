@@ -1,5 +1,6 @@
 //! A running world spawns another.
 
+use dist_tests::errors::{blame, kind};
 use dist_tests::{
     Finished, Process, Signal, distworld_run, eventually, is_alive, rank, rank_path, run,
     send_signal,
@@ -54,14 +55,15 @@ fn a_failed_spawn_gives_every_parent_one_error_and_leaves_them_usable() {
         (&["0", &rank], "a count of at least 1"),
         (&["1", &rank, "exit", "7"], "exited with code 7 before it had joined"),
         (&["3", "sh", "-c", &exits, &rank], "child 1 (pid"),
-        (&["3", "sh", "-c", &stalls, &rank], "spawn failed: child 1 (pid"),
+        (&["3", "sh", "-c", &stalls, &rank], "child 1 (pid"),
     ] {
         let mut job = distworld_run(3);
         if args.contains(&&*stalls) {
             job.env("DIST_INIT_TIMEOUT", "6").env("DIST_OP_TIMEOUT", "4");
         }
         let job = run(job.arg("spawn-bad").args(args));
-        assert_lines(&job, job.assert_stdout(text).sorted_lines()[0], 3);
+        assert_eq!(job.count_errors(&kind("Spawn").mentioning(text)), 3, "{job}");
+        assert_lines(&job, job.sorted_lines()[0], 3);
     }
 }
 
@@ -71,15 +73,14 @@ fn a_lost_child_is_named_and_spares_the_parents() {
         let job =
             |how| run(distworld_run(2).args(["spawn-loss", how]).env("DIST_BACKEND", backend));
         let crashed = job("crash");
-        let lines = crashed.assert_success().sorted_lines();
-        assert!(
-            lines.len() == 2
-                && lines
-                    .iter()
-                    .all(|line| line.starts_with("remote rank 1 on") && line.contains("died")),
+        // The children may report errors too, but only the parents receive.
+        let died = blame("PeerDied", 1).with("operation", "recv").with("is_remote", true);
+        assert_eq!(
+            crashed.assert_success().count_errors(&died.mentioning("remote rank 1")),
+            2,
             "{crashed}"
         );
-        job("exit").assert_success().assert_stdout("has exited");
+        job("exit").assert_success().assert_error(&kind("PeerLeft").with("operation", "recv"));
         assert_lines(&job("abort"), "Some(9)", 1);
     }
 }

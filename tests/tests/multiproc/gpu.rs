@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use dist_tests::errors::{Expected, blame, kind};
 use dist_tests::gpu::{DRIVER, Job, Outcome, stand_in, stand_in_as};
 use dist_tests::{Process, command, distworld, run};
 
@@ -21,6 +22,16 @@ fn job(size: usize, scenario: &[&str]) -> Job {
 /// Three ranks make a call of each kind, and rank 1 follows `script`.
 fn spoil(script: &str) -> Job {
     job(3, &["steps"]).var_of(1, SCRIPT, script)
+}
+
+/// Rank 1 could not go on, and its reason mentions `text`.
+fn failed(text: &str) -> Expected {
+    blame("PeerFailed", 1).mentioning(text)
+}
+
+/// A mismatch in which `culprit` did `action`.
+fn differs(culprit: usize, action: &str) -> Expected {
+    blame("Mismatch", culprit).with_part("their_action", action)
 }
 
 /// Panics unless each rank ended its one communicator by `call`, and then freed its scratch.
@@ -145,14 +156,18 @@ fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
     ];
     each(&cases, |(script, text)| {
         let outcome = spoil(script).run();
-        assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, text), &[0, 1, 2], "ncclCommAbort");
+        assert_ended_by(
+            outcome.assert_error(&[0, 1, 2], &failed(text)),
+            &[0, 1, 2],
+            "ncclCommAbort",
+        );
     });
 }
 
 #[test]
 fn a_rank_whose_nccl_only_misses_a_peer_does_not_take_the_blame() {
     let job = spoil("ncclAllGather=late:1").var_of(0, SCRIPT, "ncclAllGather=late:6");
-    job.run().assert_blame(&[0, 1, 2], 1, "error 1");
+    job.run().assert_error(&[0, 1, 2], &failed("error 1"));
 }
 
 /// Error 6 may be a peer's fault, so rank 1 keeps it to itself for 2 s: the news comes after the bytes.
@@ -160,7 +175,7 @@ fn a_rank_whose_nccl_only_misses_a_peer_does_not_take_the_blame() {
 fn no_wait_accepts_what_a_peers_abort_left() {
     each(&[("collective", "ncclAllReduce"), ("chain", "ncclSend")], |(what, call)| {
         let outcome = job(3, &["stale", what]).var_of(1, SCRIPT, format!("{call}=abandon:6")).run();
-        outcome.assert_blame(&[0, 1, 2], 1, "error 6");
+        outcome.assert_error(&[0, 1, 2], &failed("error 6"));
         for witness in [0, 2] {
             outcome.0[witness].assert_stdout("holds [dddddddd]");
         }
@@ -171,9 +186,8 @@ fn no_wait_accepts_what_a_peers_abort_left() {
 fn the_deadline_ends_a_call_that_never_does() {
     each(&["ncclBroadcast=pending", "ncclBroadcast=stall"], |script| {
         let outcome = spoil(script).var("DIST_OP_TIMEOUT", "3").run();
-        for rank in &outcome.0 {
-            rank.assert_code(1).assert_stdout("timed out after 3.0s").assert_stdout("broadcast #3");
-        }
+        let timeout = kind("Timeout").with("after_ms", 3000).with("operation", "broadcast");
+        outcome.assert_error(&[0, 1, 2], &timeout.mentioning("broadcast #3"));
         assert_ended_by(&outcome, &[0, 1, 2], "ncclCommAbort");
     });
 }
@@ -182,7 +196,11 @@ fn the_deadline_ends_a_call_that_never_does() {
 fn no_abort_comes_while_another_thread_is_inside_nccl() {
     let job = spoil("ncclAllReduce=return:3").var_of(0, SCRIPT, "ncclAllReduce=block:2000");
     let outcome = job.run();
-    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 3"), &[0, 1, 2], "ncclCommAbort");
+    assert_ended_by(
+        outcome.assert_error(&[0, 1, 2], &failed("error 3")),
+        &[0, 1, 2],
+        "ncclCommAbort",
+    );
 }
 
 #[test]
@@ -200,7 +218,7 @@ fn drop_outlasts_no_ending_that_hangs() {
     });
     let job =
         spoil("ncclAllGather=late:1 ncclCommAbort=block:600000").var("DIST_PEER_TIMEOUT", "5");
-    job.run().assert_blame(&[0, 1, 2], 1, "error 1");
+    job.run().assert_error(&[0, 1, 2], &failed("error 1"));
 }
 
 #[test]
@@ -210,94 +228,106 @@ fn a_failed_communicator_frees_its_scratch_while_it_is_kept() {
 
 #[test]
 fn a_lost_rank_is_named() {
-    let cases = [("panic", "panicked"), ("stop", "was silent"), ("leave-unsent", "has exited")];
-    each(&cases, |(how, text)| {
+    let cases = [("panic", "PeerPanicked"), ("stop", "PeerSilent"), ("leave-unsent", "PeerLeft")];
+    each(&cases, |(how, name)| {
         let outcome = job(3, &["lose", how]).var("DIST_PEER_TIMEOUT", "5").run_without(1);
-        assert_ended_by(outcome.assert_blame(&[0, 2], 1, text), &[0, 2], "ncclCommAbort");
+        assert_ended_by(outcome.assert_error(&[0, 2], &blame(name, 1)), &[0, 2], "ncclCommAbort");
     });
 }
 
 #[test]
 fn mismatched_calls_are_reported_with_both_lines() {
     let cases = [
-        ("type", "all_reduce(1000 x i32, sum)"),
-        ("op", "all_reduce(1000 x f32, max)"),
-        ("order", "any order"),
-        ("call", "broadcast(1000 x f32, root 0)"),
-        ("split", "called split()"),
-        ("refused", "refused for its arguments"),
-        ("deep", "[all_reduce #101 at "),
+        ("type", differs(1, "all_reduce(1000 x i32, sum)")),
+        ("op", differs(1, "all_reduce(1000 x f32, max)")),
+        ("order", differs(1, "any order")),
+        ("call", differs(1, "broadcast(1000 x f32, root 0)")),
+        ("split", differs(1, "split()")),
+        ("refused", differs(1, "refused for its arguments")),
+        ("deep", differs(1, "998 x f32").mentioning("all_reduce #101 ")),
     ];
-    each(&cases, |(what, text)| {
+    each(&cases, |(what, expected)| {
         let outcome = job(3, &["mismatch", what]).run();
-        outcome.assert_blame(&[0, 2], 1, text).0[1].assert_stdout("ranks disagree");
-        assert_eq!(outcome.0[0].stdout.matches("faults.rs:").count(), 3, "{outcome}");
+        outcome.assert_error(&[0, 2], expected).assert_error(&[1], &kind("Mismatch"));
+        assert_eq!(outcome.0[0].errors()[0].text.matches("faults.rs:").count(), 3, "{outcome}");
     });
 }
 
 #[test]
 fn mismatched_messages_are_reported_at_both_ends() {
     let outcome = job(2, &["mismatch", "message-type"]).run();
-    outcome.assert_blame(&[0], 1, "recv(1000 x i32, from rank 0)");
-    outcome.assert_blame(&[1], 0, "send(1000 x f32, to rank 1)");
+    outcome.assert_error(&[0], &differs(1, "recv(1000 x i32, from rank 0)"));
+    outcome.assert_error(&[1], &differs(0, "send(1000 x f32, to rank 1)"));
     let outcome = job(2, &["mismatch", "stray"]).run();
-    outcome.assert_blame(&[0], 1, "went on to the next collective");
+    outcome.assert_error(&[0], &differs(1, "send(").with_part("our_action", "next collective"));
 }
 
 #[test]
 fn a_failure_that_nobody_waited_for_is_printed() {
     for rank in job(2, &["mismatch", "unwaited"]).run().0 {
-        rank.assert_stderr("nobody waited for failed: ranks disagree");
+        // The library prints this itself, so there are no fields. Only a mismatch names both calls.
+        rank.assert_stderr("nobody waited for")
+            .assert_stderr("(998 x f32")
+            .assert_stderr("(1000 x f32");
     }
 }
 
 #[test]
 fn a_rank_that_is_not_ready_is_named_and_the_host_still_works() {
-    let cases = [
+    let unsupported = [
         (SCRIPT, "cuDriverGetVersion=answer:11080", "CUDA 11.8, and 12.0 is the oldest"),
         (SCRIPT, "cuInit=return:100", "sees no GPU"),
         (SCRIPT, "cuInit=return:803", "CUDA error 803; try nvidia-smi"),
-        (SCRIPT, "cuModuleLoadData=return:222", "cannot load the fold kernels"),
-        (SCRIPT, "cuMemAlloc_v2=return:2", "cannot allocate the scratch memory"),
         (SCRIPT, "ncclGetVersion=answer:22105", "NCCL 2.21.5 is too old; install"),
         ("DIST_NCCL_LIB", "/no/such/libnccl.so.2", "pip install nvidia-nccl"),
         ("DIST_NCCL_LIB", "libm.so.6", "this is no NCCL"),
         ("DIST_DEVICE", "5", "there is no GPU 5"),
         ("NCCL_COMM_BLOCKING", "1", "unset it"),
     ];
-    each(&cases, |(name, value, text)| {
+    let refused = [
+        (SCRIPT, "cuModuleLoadData=return:222", "load the fold kernels"),
+        (SCRIPT, "cuMemAlloc_v2=return:2", "allocate the scratch memory"),
+    ];
+    let check = |own_kind, &(name, value, text): &(&str, &str, &str)| {
         let job = job(2, &["fall-back"]).var("DIST_BACKEND", "any").var_of(1, name, value);
         let outcome = job.run();
-        outcome.assert_blame(&[0], 1, text).0[1].assert_code(1).assert_stdout(text);
+        outcome.assert_error(&[0], &failed(text));
+        outcome.assert_error(&[1], &kind(own_kind).mentioning(text));
         assert!(!outcome.to_string().contains("ncclCommInitRankConfig"), "{outcome}");
-    });
+    };
+    each(&unsupported, |case| check("Unsupported", case));
+    each(&refused, |case| check("System", case));
 }
 
 #[test]
 fn init_fails_on_every_rank_if_nccl_cannot_start() {
-    spoil("ncclGetVersion=answer:23007").run().assert_blame(&[0, 2], 1, "has NCCL 2.30.7");
+    spoil("ncclGetVersion=answer:23007").run().assert_error(&[0, 2], &differs(1, "NCCL 2.30.7"));
     let sharing = || job(3, &["steps"]).var_of(1, "NCCL_HOSTID", "rank-0");
     for job in [sharing(), sharing().var("NCCL_MULTI_RANK_GPU_ENABLE", "0")] {
-        job.run().assert_blame(&[0, 1, 2], 1, "the GPU that rank 0 has");
+        job.run().assert_error(&[0, 1, 2], &failed("the GPU that rank 0 has"));
     }
     let no_id = job(2, &["steps"]).var(SCRIPT, "ncclGetUniqueId=return:2");
-    no_id.run().assert_blame(&[1], 0, "cannot make an id");
+    no_id.run().assert_error(&[1], &blame("PeerFailed", 0).mentioning("make an id"));
 
     let outcome = spoil("ncclCommInitRankConfig=return:1").run();
-    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 1"), &[0, 2], "ncclCommAbort");
+    assert_ended_by(outcome.assert_error(&[0, 1, 2], &failed("error 1")), &[0, 2], "ncclCommAbort");
     let outcome = spoil("ncclCommInitRankConfig=async:3").run();
-    assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, "error 3"), &[0, 1, 2], "ncclCommAbort");
+    assert_ended_by(
+        outcome.assert_error(&[0, 1, 2], &failed("error 3")),
+        &[0, 1, 2],
+        "ncclCommAbort",
+    );
 }
 
 #[test]
 fn forming_keeps_the_joins_deadline() {
     let stuck = || spoil("ncclCommInitRankConfig=pending");
-    each(&[(1, "had not connected"), (0, "timed out")], |&(hasty, text)| {
-        let outcome = stuck().var_of(hasty, "DIST_INIT_TIMEOUT", "6").run();
-        assert_ended_by(outcome.assert_blame(&[0, 1, 2], 1, text), &[0, 1, 2], "ncclCommAbort");
+    each(&[(1, failed("had not connected")), (0, blame("Timeout", 1))], |(hasty, expected)| {
+        let outcome = stuck().var_of(*hasty, "DIST_INIT_TIMEOUT", "6").run();
+        assert_ended_by(outcome.assert_error(&[0, 1, 2], expected), &[0, 1, 2], "ncclCommAbort");
     });
     let absent = job(2, &["absent"]).var("DIST_BACKEND", "any");
-    absent.run().assert_blame(&[0, 1], 1, "did not make the matching call");
+    absent.run().assert_error(&[0, 1], &blame("Timeout", 1));
 }
 
 #[test]
@@ -317,10 +347,8 @@ fn with_no_driver_init_says_what_to_install() {
     std::fs::File::create(folder.path().join("libcuda.so.1")).unwrap();
     let mut alone = command(PROGRAM);
     alone.args(["rank", "steps"]).env("DIST_BACKEND", "nccl").env("LD_LIBRARY_PATH", folder.path());
-    run(&mut alone)
-        .assert_code(1)
-        .assert_stdout("driver could not be loaded")
-        .assert_stdout("install it");
+    let expected = kind("Unsupported").mentioning("driver could not be loaded");
+    run(&mut alone).assert_code(1).assert_error(&expected.mentioning("install it"));
 }
 
 #[test]

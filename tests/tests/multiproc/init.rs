@@ -3,6 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 
+use dist_tests::errors::kind;
 use dist_tests::{Process, Signal, distworld_run, rank, run};
 
 #[test]
@@ -76,16 +77,14 @@ fn a_world_of_one_keeps_the_operation_timeout() {
     for launcher in [&[][..], &[("RANK", "0"), ("WORLD_SIZE", "1")]] {
         let mut alone = rank("become-unanswered");
         alone.envs(launcher.iter().copied()).env("DIST_OP_TIMEOUT", "0.3");
-        run(&mut alone).assert_code(1).assert_stderr("timed out after 300");
+        run(&mut alone).assert_code(1).assert_error(&kind("Timeout").with("after_ms", 300));
     }
 }
 
 #[test]
 fn without_a_launcher_init_is_alone_and_attach_fails() {
     run(&mut rank("become-init")).assert_success().assert_stdout("0/1 sum 1");
-    run(&mut rank("become-attach"))
-        .assert_code(1)
-        .assert_stderr("no launcher started this process");
+    run(&mut rank("become-attach")).assert_code(1).assert_error(&kind("Launch::NoLauncher"));
 }
 
 #[test]
@@ -103,11 +102,12 @@ fn a_size_that_disagrees_with_the_launchers_is_an_error() {
     for (started, setting, configured) in
         [(2, "ranks=3", 3), (2, "ranks=1", 1), (1, "ranks=2", 2), (2, "devices=cuda:0", 1)]
     {
-        let why = format!("configured for {configured} rank(s), but distworld started {started}");
+        let why = kind("Launch::WrongSize")
+            .with("configured", configured)
+            .with("started", started)
+            .with("launcher", "distworld");
         for scenario in ["become-attach", "become-bootstrap"] {
-            run(distworld_run(started).args([scenario, setting]))
-                .assert_code(1)
-                .assert_stderr(&why);
+            run(distworld_run(started).args([scenario, setting])).assert_code(1).assert_error(&why);
         }
     }
 }

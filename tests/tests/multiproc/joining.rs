@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::process::Stdio;
 
+use dist_tests::errors::{blame, kind};
 use dist_tests::joining::{assert_sums, bare, free_port, rank_vars};
 use dist_tests::{Process, distworld, rank, run, wait_all};
 
@@ -46,7 +47,8 @@ fn a_job_id_that_could_name_another_folder_is_refused() {
     for id in [".", "..", "", "a/b", "../store"] {
         let mut rank = rank("join-sum");
         rank.envs(rank_vars(0, 2, store.display()));
-        run(rank.env("DIST_JOB_ID", id)).assert_failure().assert_stderr("DIST_JOB_ID");
+        let invalid = kind("Environment::Invalid").with("variable", "DIST_JOB_ID");
+        run(rank.env("DIST_JOB_ID", id)).assert_failure().assert_error(&invalid);
         assert_eq!(store.read_dir().unwrap().count(), 0);
     }
 }
@@ -84,8 +86,9 @@ fn a_rank_that_never_starts_is_named() {
     let start = |index| {
         Process::spawn(bare(rank("join-sum"), index, 3, port).env("DIST_INIT_TIMEOUT", "3"))
     };
+    let missing = blame("Rendezvous::Missing", 1).with("missing", [1]).with("size", 3);
     for rank in [2, 0].map(start) {
-        rank.finish().assert_failure().assert_stderr("rank 1 of 3 never joined");
+        rank.finish().assert_failure().assert_error(&missing);
     }
 }
 
@@ -93,11 +96,10 @@ fn a_rank_that_never_starts_is_named() {
 fn a_busy_port_is_named_and_nobody_hangs() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = holder.local_addr().unwrap().port();
-    for (index, message) in
-        [(0, format!(":{port} is in use")), (1, "no store of this job answered".into())]
-    {
+    let busy = kind("Rendezvous::PortBusy").mentioning(format!(":{port}"));
+    for (index, expected) in [(0, busy), (1, blame("Rendezvous::NoStore", 0))] {
         let job = run(bare(rank("join-sum"), index, 2, port).env("DIST_INIT_TIMEOUT", "1"));
-        job.assert_failure().assert_stderr(&message);
+        job.assert_failure().assert_error(&expected);
     }
 }
 
@@ -120,13 +122,12 @@ fn a_job_that_meets_on_loopback_listens_only_there() {
 
 #[test]
 fn half_a_contract_is_never_a_world_of_one() {
-    let mut env = distworld();
-    env.args(["env", "--json"]);
-    for mut command in [rank("join-sum"), env] {
-        for index in ["0", "1"] {
-            let job = run(command.env("RANK", index));
-            assert_eq!(job.assert_code(1).assert_stderr("WORLD_SIZE is not set").stdout, "");
-        }
+    let missing = kind("Environment::Missing").with("variable", "WORLD_SIZE");
+    for index in ["0", "1"] {
+        let job = run(rank("join-sum").env("RANK", index));
+        assert_eq!(job.assert_code(1).assert_error(&missing).stdout, "");
+        let report = run(distworld().args(["env", "--json"]).env("RANK", index));
+        assert_eq!(report.assert_code(1).assert_stderr(&job.errors()[0].text).stdout, "");
     }
 }
 
@@ -141,7 +142,9 @@ fn a_pmi_descriptor_that_is_no_socket_is_not_written_to() {
     for fd in ["1", "987"] {
         let job =
             run(rank("join-sum").envs([("PMI_RANK", "0"), ("PMI_SIZE", "2"), ("PMI_FD", fd)]));
-        assert_eq!(job.assert_failure().assert_stderr("is no open socket").stdout, "");
+        let refusal =
+            kind("Rendezvous::Protocol").mentioning(format!("PMI_FD={fd} is no open socket"));
+        assert_eq!(job.assert_failure().assert_error(&refusal).stdout, "");
     }
 }
 

@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Barrier;
 use std::time::Duration;
 
+use dist_tests::errors::{Failure, blame, kind};
 use dist_tests::joining::HostFile;
 use dist_tests::{Process, Signal, eventually, rank, wait_all};
 use distworld::{ANY_SOURCE, Backend, Comm, Complex, Config, ErrorKind, Key, Op, init_with};
@@ -195,27 +196,20 @@ fn both_timeouts_name_the_silent_neighbour() {
     let second = Duration::from_secs(1);
     let (world, _dialled, _accepted) = with_plain_peer(config().op_timeout(second));
     let error = world.any(true).unwrap_err();
-    assert!(
-        matches!(error.kind(), ErrorKind::Timeout { .. }) && error.culprit() == Some(1),
-        "{error}"
-    );
+    Failure::of(&error).assert(&blame("Timeout", 1));
 
     let (world, _dialled, _accepted) = with_plain_peer(config().peer_timeout(second));
     let error = world.send(&vec![0u8; 64 << 20], 1, 0).unwrap_err();
-    assert!(
-        matches!(error.kind(), ErrorKind::PeerSilent { .. }) && error.culprit() == Some(1),
-        "{error}"
-    );
-    assert!(error.to_string().contains("no heartbeat"), "{error}");
+    Failure::of(&error).assert(&blame("PeerSilent", 1).mentioning("no heartbeat"));
 }
 
 #[test]
 fn a_rank_of_another_backend_is_never_read_as_data() {
     // It greets only after the ring has formed.
     let (world, mut dialled, _accepted) = with_plain_peer(config());
-    dialled.write_all(&dist_rdzv::dial::greeting()).unwrap();
-    let error = world.recv(&mut [0u8], 1, 0).unwrap_err().to_string();
-    assert!(error.contains("different backends"), "{error}");
+    dialled.write_all(&dist_rdzv::dial::handshake_request()).unwrap();
+    let error = world.recv(&mut [0u8], 1, 0).unwrap_err();
+    Failure::of(&error).assert(&kind("Rendezvous::Protocol").mentioning("different backends"));
 }
 
 #[test]
@@ -225,20 +219,17 @@ fn a_ring_that_cannot_form_says_why() {
     let (two, brief) =
         (format!("{second},{third}"), config().init_timeout(Duration::from_millis(300)));
     let _busy = TcpListener::bind(third).unwrap();
-    for (hosts, config, why) in [
-        ([first, second], config().key(Key::new("secret")), "unset DIST_KEY".to_owned()),
-        ([first, &two], config(), "rank 1 has 2 address(es), but rank 0 has 1".to_owned()),
-        ([first, first], config(), format!("{first} is listed for rank 1")),
-        ([third, first], config(), format!("listen on this rank's address: {third}")),
-        (
-            [first, second],
-            brief.clone(),
-            format!("rank 1 on 127.0.0.1 cannot be reached: nothing took a connection at {second}"),
-        ),
-        ([first, third], brief, format!("did not connect to {first}")),
+    let (invalid, unreachable) =
+        (|| kind("InvalidArgument"), || blame("PeerUnreachable", 1).with("host", "127.0.0.1"));
+    for (hosts, config, expected, why) in [
+        ([first, second], config().key(Key::new("secret")), kind("Unsupported"), "DIST_KEY".into()),
+        ([first, &two], config(), invalid(), "rank 1 has 2 address(es), but rank 0 has 1".into()),
+        ([first, first], config(), invalid(), format!("{first} is listed for rank 1")),
+        ([third, first], config(), kind("System"), third.into()),
+        ([first, second], brief.clone(), unreachable(), second.into()),
+        ([first, third], brief, unreachable(), first.into()),
     ] {
-        let error = init_with(hosts, 0, config).unwrap_err().to_string();
-        assert!(error.contains(&why), "{error}");
+        Failure::of(&init_with(hosts, 0, config).unwrap_err()).assert(&expected.mentioning(why));
     }
 }
 
@@ -252,12 +243,16 @@ fn start_summing(peer_timeout: &str) -> [Process; 4] {
     ranks
 }
 
+fn errors_of(ranks: [Process; 3]) -> Vec<Failure> {
+    ranks.into_iter().flat_map(|rank| rank.finish().assert_code(1).errors()).collect()
+}
+
 #[test]
 fn a_killed_process_ends_the_ring() {
     let [victim, others @ ..] = start_summing("300");
     victim.signal(Signal::KILL);
-    let errors = others.map(|process| process.finish().assert_code(1).stderr.clone());
-    assert!(errors.iter().any(|error| error.starts_with("error: rank 0 on")), "{errors:?}");
+    let errors = errors_of(others);
+    assert!(errors.iter().any(|error| error.is(&blame("PeerLeft", 0))), "{errors:?}");
 }
 
 #[test]
@@ -274,6 +269,7 @@ fn suspending_the_whole_ring_is_harmless_and_stopping_one_rank_is_not() {
 
     let [stopped, others @ ..] = ranks;
     stopped.signal(Signal::STOP);
-    let errors = others.map(|process| process.finish().assert_code(1).stderr.clone());
-    assert!(errors.iter().any(|error| error.contains("was silent for 3.0s")), "{errors:?}");
+    let errors = errors_of(others);
+    let silent = kind("PeerSilent").with("silence_ms", 3000);
+    assert!(errors.iter().any(|error| error.is(&silent)), "{errors:?}");
 }

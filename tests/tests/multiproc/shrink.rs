@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use dist_tests::errors::kind;
 use dist_tests::joining::free_port;
 use dist_tests::layout::Layout;
 use dist_tests::shrink::{assert_survived, ready_pid};
@@ -65,7 +66,7 @@ fn a_stopped_rank_that_comes_back_gets_an_error() {
     for ranks in worlds {
         let stopped = assert_only(ranks, &[1, 2]).remove(0);
         stopped.signal(Signal::CONT);
-        stopped.finish().assert_code(1).assert_stderr("gave this one up");
+        stopped.finish().assert_code(1).assert_error(&kind("Fenced"));
     }
 }
 
@@ -73,7 +74,7 @@ fn a_stopped_rank_that_comes_back_gets_an_error() {
 fn a_minority_does_not_go_on() {
     let mut ranks = by_hand(3, Layout::Tcp, &["1"]);
     ranks[..2].iter().for_each(|rank| rank.signal(Signal::STOP));
-    ranks.remove(2).finish().assert_code(1).assert_stderr("no majority").assert_stderr("rank 1 on");
+    ranks.remove(2).finish().assert_code(1).assert_error(&kind("NoQuorum").with("absent", [0, 1]));
 }
 
 fn surviving(flags: &str, left: &str) -> Command {
@@ -109,7 +110,7 @@ fn a_stopped_rank_is_not_waited_for_once_the_rest_have_failed() {
     let job = Process::spawn(&mut surviving("-n 2 --min-ranks 1", "1"));
     strike(&job, 2, &[0], Signal::STOP);
     job.wait_for_no_survivors();
-    job.finish().assert_failure().assert_stderr("no majority");
+    job.finish().assert_failure().assert_error(&kind("NoQuorum"));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use dist_tests::errors::{Failure, kind};
 use distworld::testing::{self, World};
 use distworld::{Backend, Comm, Op};
 
@@ -84,8 +85,11 @@ fn a_process_that_exits_fails_the_test() {
 #[test]
 fn a_deadlock_fails_the_test() {
     let plan = World::new(2).timeout(Duration::from_millis(300));
-    let body = |world: Comm| _ = world.recv(&mut [0u8], 1 - world.rank(), 0).unwrap();
-    assert!(failure_of(|| plan.threads(body)).contains("timed out"));
+    let body = |world: Comm| {
+        let error = world.recv(&mut [0u8], 1 - world.rank(), 0).unwrap_err();
+        panic!("is a timeout: {}", Failure::of(&error).is(&kind("Timeout")));
+    };
+    assert!(failure_of(|| plan.threads(body)).contains("is a timeout: true"));
 }
 
 #[test]

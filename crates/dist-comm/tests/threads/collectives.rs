@@ -2,6 +2,7 @@
 
 use dist_comm::{Complex, Dtype, ErrorKind, Op, Order, Transport, bf16, f16};
 
+use crate::errors::{assert_invalid, assert_mismatch};
 use crate::model::tree;
 use crate::world::{Layout, everywhere, run};
 
@@ -254,11 +255,7 @@ fn bad_arguments_are_refused_and_change_nothing() {
             (world.mesh(&[("data", 3)]).map(drop), "one cell for each"),
         ];
         for (result, text) in refusals {
-            let error = result.unwrap_err();
-            assert!(
-                matches!(error.kind(), ErrorKind::InvalidArgument(reason) if reason.contains(text)),
-                "{error}"
-            );
+            assert_invalid(result, text);
         }
         let mut one = [1];
         world.all_reduce(&mut one, Op::Sum).unwrap();
@@ -293,7 +290,7 @@ fn a_vec_takes_the_length_of_the_roots() {
             0 => world.broadcast_vec(&mut vec![1u32], 0).unwrap_err(),
             _ => world.broadcast_vec(&mut vec![1f32], 0).unwrap_err(),
         };
-        assert!(error.to_string().contains("broadcast_vec(n x f32, root 0)"), "{error}");
+        assert_mismatch(&error, ["n x u32", "broadcast_vec(n x f32, root 0)"]);
     });
 }
 

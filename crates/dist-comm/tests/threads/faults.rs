@@ -3,9 +3,10 @@
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
-use dist_comm::{Communicator, ErrorKind, Fault, Op, Options, Order, Result, bf16};
+use dist_comm::{Communicator, ErrorKind, Fault, Op, Options, Order, Party, Result, bf16};
 use dist_env::Backend;
 
+use crate::errors::{assert_mismatch, parties};
 use crate::world::{LAYOUTS, everywhere, join};
 
 type Call = fn(&Communicator) -> Result<()>;
@@ -82,13 +83,9 @@ fn collectives_and_roots_must_agree() {
 fn varying_counts_must_agree() {
     everywhere(&[3], |world| {
         let input = vec![0u16; if world.rank() == 2 { 5 } else { 1 }];
-        let error = world.gather_v(&input, &mut [0; 3], &[1, 1, 1], 0).unwrap_err().to_string();
-        assert!(
-            error.contains("to receive 1 x u16 from rank 2")
-                && error.contains("to send 5 x u16 to rank 0"),
-            "{error}"
-        );
-        assert_eq!(error.matches("faults.rs:").count(), 3, "{error}");
+        let error = world.gather_v(&input, &mut [0; 3], &[1, 1, 1], 0).unwrap_err();
+        assert_mismatch(&error, ["receive 1 x u16 from rank 2", "send 5 x u16 to rank 0"]);
+        assert_eq!(error.to_string().matches("faults.rs:").count(), 3, "{error}");
     });
 }
 
@@ -99,7 +96,7 @@ fn a_call_refused_on_one_rank_pairs_up_with_nothing() {
             world.all_gather(&[0u8], &mut [0; 3]).unwrap_err();
         }
         let error = world.all_gather(&[0u8], &mut [0; 2]).unwrap_err();
-        assert!(error.to_string().contains("refused for its arguments"), "{error}");
+        assert_mismatch(&error, ["all_gather(", "refused for its arguments"]);
     });
 }
 
@@ -156,7 +153,10 @@ fn ranks_that_are_set_up_differently_say_so() {
         let options =
             |rank| if rank == 1 { change(Options::default()) } else { Options::default() };
         let errors = join(3, options, Result::unwrap_err);
-        assert!(errors.iter().all(|error| error.to_string().contains(text)), "{errors:?}");
+        for error in &errors {
+            let is_odd = |party: &&Party| party.peer.rank == 1 && party.action.contains(text);
+            assert!(parties(error).iter().any(is_odd), "{error}");
+        }
         assert_eq!((errors[0].culprit(), errors[2].culprit()), (Some(1), Some(1)));
     }
 }

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod collectives;
+mod errors;
 mod faults;
 mod groups;
 mod messages;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use dist_comm::{ANY_SOURCE, ANY_TAG, Communicator, Error, ErrorKind, Request};
 
+use crate::errors::assert_mismatch;
 use crate::world::{Layout, everywhere, run};
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
@@ -223,12 +224,7 @@ fn a_message_of_another_length_or_type_is_a_mismatch() {
                 (_, "3 x u32") => world.recv(&mut [0u32; 3], 0, 9).unwrap_err(),
                 _ => world.recv(&mut [0f32; 3], 0, 9).unwrap_err(),
             };
-            let text = error.to_string();
-            assert!(
-                text.contains(&format!("sent {len} x u32 with tag 9"))
-                    && text.contains(&format!("expected {expected}")),
-                "{text}"
-            );
+            assert_mismatch(&error, [&format!("{len} x u32 with tag 9"), expected]);
             assert_eq!(error.culprit(), Some(1 - world.rank()));
         });
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use dist_comm::{ANY_SOURCE, ErrorKind, Op, Request};
 
+use crate::errors::assert_invalid;
 use crate::world::{LAYOUTS, everywhere, run};
 
 #[test]
@@ -123,14 +124,12 @@ fn a_dropped_send_is_delivered_and_a_dropped_receive_takes_nothing() {
 #[test]
 fn the_error_of_a_dropped_request_is_not_lost() {
     let world = dist_comm::Communicator::alone();
-    let error = world
-        .scope(|scope| {
-            scope.send([0u8], 5, 0);
-            Ok(())
-        })
-        .unwrap_err();
-    assert!(error.to_string().contains("no rank 5"), "{error}");
-    assert!(world.health().unwrap_err().to_string().contains("no rank 5"));
+    let result = world.scope(|scope| {
+        scope.send([0u8], 5, 0);
+        Ok(())
+    });
+    assert_invalid(result, "rank 5");
+    assert_invalid(world.health(), "rank 5");
 }
 
 #[test]
@@ -173,11 +172,11 @@ fn an_operators_panic_reaches_its_waiter_and_fails_the_rest() {
 fn an_error_in_a_scope_cancels_the_receives_that_it_left_waiting() {
     everywhere(&[2], |world| {
         let mut never = [0u8];
-        let error = world.scope(|scope| {
+        let result = world.scope(|scope| {
             scope.recv(&mut never, 1 - world.rank(), 0);
             world.send(&[0u8], 5, 0)
         });
-        assert!(error.unwrap_err().to_string().contains("no rank 5"));
+        assert_invalid(result, "rank 5");
         world.barrier().unwrap();
     });
 }

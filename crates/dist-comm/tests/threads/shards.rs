@@ -1,7 +1,8 @@
 //! Reductions over logical shards, against a fold in one thread.
 
-use dist_comm::{Communicator, ErrorKind, Op, Operator, Plain, Shards, bf16};
+use dist_comm::{Communicator, Op, Operator, Plain, Shards, bf16};
 
+use crate::errors::{assert_invalid, assert_mismatch};
 use crate::model::{tree, value};
 use crate::world::{Layout, everywhere, run};
 
@@ -62,16 +63,13 @@ fn a_long_buffer_goes_in_chunks() {
 
 #[test]
 fn misuse_is_refused_by_name() {
-    assert!(Shards::new(0).unwrap_err().to_string().contains("not 0"));
+    assert_invalid(Shards::new(0), "not 0");
     let mut reducer = Communicator::alone().shard_reducer(Shards::new(2).unwrap(), Op::Sum);
-    let refusal = |result: dist_comm::Result<()>, text| {
-        assert!(result.unwrap_err().to_string().contains(text))
-    };
     reducer.add(&[1u8, 2]).unwrap();
-    refusal(reducer.add(&[1]), "has 1 elements, but the first shard's value had 2");
-    refusal(reducer.all_reduce(&mut [0, 0]), "shard 1 has not been added");
+    assert_invalid(reducer.add(&[1]), "has 1 elements, but the first shard's value had 2");
+    assert_invalid(reducer.all_reduce(&mut [0, 0]), "shard 1 has not been added");
     (0..2).for_each(|_| reducer.add(&[3]).unwrap());
-    refusal(reducer.add(&[3]), "have all been added");
+    assert_invalid(reducer.add(&[3]), "have all been added");
     let mut sum = [0];
     reducer.all_reduce(&mut sum).unwrap();
     assert_eq!(sum, [6]);
@@ -83,10 +81,6 @@ fn ranks_must_agree_on_the_number_of_shards() {
         let mut reducer = world.shard_reducer(Shards::new(4 + world.rank()).unwrap(), Op::Sum);
         reducer.shards().for_each(|_| reducer.add(&[1f32]).unwrap());
         let error = reducer.all_reduce(&mut [0.0]).unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::Mismatch { .. }), "{error}");
-        assert!(
-            ["4 shards", "5 shards"].iter().all(|text| error.to_string().contains(text)),
-            "{error}"
-        );
+        assert_mismatch(&error, ["4 shards", "5 shards"]);
     });
 }

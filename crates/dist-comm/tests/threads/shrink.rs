@@ -80,7 +80,8 @@ fn a_shrink_interrupts_ranks_that_know_of_no_failure() {
     everywhere(&[3], |world| {
         if world.rank() > 0 {
             let error = world.recv(&mut [0u8], 0, 0).unwrap_err();
-            assert!(error.to_string().contains("called shrink"), "{error}");
+            let ErrorKind::PeerFailed { reason, .. } = error.kind() else { panic!("{error}") };
+            assert!(reason.contains("shrink"), "{error}");
         }
         // The old communicator may be shrunk again, but is of no other use.
         for _ in 0..2 {

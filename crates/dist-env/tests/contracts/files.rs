@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use crate::captures;
+use crate::{assert_invalid, captures};
 
 fn with_file(variable: &str, text: impl AsRef<[u8]>, rank: usize) -> dist_env::Result<Contract> {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -58,11 +58,10 @@ fn a_faulty_host_file_is_explained() {
         ("[[\"a:1\"],\n[\"b:2\"],]", "not JSON: trailing comma at line 2"),
     ];
     for (text, message) in cases {
-        let error = with_file("MLX_HOSTFILE", text, 1).unwrap_err().to_string();
-        assert!(error.contains(message), "{text}: {error}");
+        assert_invalid(&with_file("MLX_HOSTFILE", text, 1).unwrap_err(), message);
     }
-    let latin = with_file("MLX_HOSTFILE", b"[\n[\"h\xf4te:1\"]]", 0).unwrap_err().to_string();
-    assert!(latin.contains("line 2 is not UTF-8"), "{latin}");
+    let latin = with_file("MLX_HOSTFILE", b"[\n[\"h\xf4te:1\"]]", 0).unwrap_err();
+    assert_invalid(&latin, "line 2 is not UTF-8");
 }
 
 proptest! {

@@ -2,6 +2,8 @@
 
 use dist_env::{Contract, RdmaPort, Settings, Vars};
 
+use crate::assert_invalid;
+
 const RING: &str = r#"[
     [null, ["a0", "a1"], null, "b:2"],
     [["c0", "c1"], null, "d", []],
@@ -87,8 +89,7 @@ fn a_faulty_matrix_is_explained() {
         (r#"[[null, "a"], ["b", "c"]]"#, "rank 1 for itself must be null"),
         (r#"[[null, "a"], [null, null]]"#, "rank 1 has none for rank 0"),
     ] {
-        let error = detect(matrix, &MLX).unwrap_err().to_string();
-        assert!(error.contains(message), "{matrix}: {error}");
+        assert_invalid(&detect(matrix, &MLX).unwrap_err(), message);
     }
 }
 

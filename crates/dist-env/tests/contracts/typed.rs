@@ -5,8 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use dist_env::{
-    Backend, Contract, Key, Launcher, LogLevel, Rendezvous, Settings, Vars, device_for, var,
+    Backend, Contract, Error, Key, Launcher, LogLevel, Rendezvous, Settings, Vars, device_for, var,
 };
+
+use crate::assert_invalid;
 
 const MASTER: &str = "MASTER_ADDR=host MASTER_PORT=29500";
 const STEP: &str = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=1 \
@@ -19,14 +21,41 @@ fn vars(words: &str) -> Vars {
 }
 
 #[test]
+fn an_incomplete_contract_is_an_error_that_names_the_missing_variable() {
+    let cases = [
+        ("RANK=1", "WORLD_SIZE", Some(("RANK", "1"))),
+        ("RANK=0 WORLD_SIZE=", "WORLD_SIZE", None),
+        ("WORLD_SIZE=4 @master", "RANK", Some(("WORLD_SIZE", "4"))),
+        ("LOCAL_RANK=2", "RANK", Some(("LOCAL_RANK", "2"))),
+        ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR", None),
+        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=host", "MASTER_PORT", None),
+        ("DIST_WORLD=2", "DIST_RANK", None),
+        ("DIST_RANK=0 @step", "DIST_WORLD", None),
+        ("DIST_RANK=0 DIST_WORLD=2", "DIST_RENDEZVOUS", None),
+        ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE", None),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE", None),
+        ("PMI_RANK=0 PMI_SIZE=2", "PMI_FD", None),
+        ("PMI_PORT=host:1", "PMI_ID", None),
+        ("MLX_RANK=0", "MLX_HOSTFILE", None),
+        ("SLURM_PROCID=2 SLURM_NTASKS=4", "SLURM_STEP_ID", None),
+        ("@step WORLD_SIZE=8", "RANK", Some(("WORLD_SIZE", "8"))),
+        ("@step DIST_LAUNCHER=hydra", "PMI_RANK", Some(("DIST_LAUNCHER", "hydra"))),
+    ];
+    for (words, missing, cause) in cases {
+        let error = Contract::detect(&vars(words)).expect_err(words);
+        let Error::Missing { name, because, value, .. } = &error else {
+            panic!("{words}: {error}")
+        };
+        assert_eq!(*name, missing, "{words}");
+        assert!(cause.is_none_or(|cause| cause == (because, value)), "{words}: {error}");
+        let text = error.to_string();
+        assert!([*name, because, value].iter().all(|part| text.contains(part)), "{words}: {text}");
+    }
+}
+
+#[test]
 fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
     let cases = [
-        ("RANK=1", r#"WORLD_SIZE is not set, but RANK="1""#),
-        ("RANK=0 WORLD_SIZE=", "WORLD_SIZE is not set"),
-        ("WORLD_SIZE=4 @master", r#"RANK is not set, but WORLD_SIZE="4""#),
-        ("LOCAL_RANK=2", r#"RANK is not set, but LOCAL_RANK="2""#),
-        ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR is not set"),
-        ("RANK=1 WORLD_SIZE=2 MASTER_ADDR=host", "MASTER_PORT is not set"),
         ("RANK=2 WORLD_SIZE=2 @master", r#"RANK="2": a rank must be below WORLD_SIZE=2"#),
         ("RANK=-1 WORLD_SIZE=2 @master", r#"RANK="-1": expected a whole number"#),
         ("RANK=0 WORLD_SIZE=0 @master", r#"WORLD_SIZE="0""#),
@@ -38,23 +67,12 @@ fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
         ("RANK=0 WORLD_SIZE=2 @master LOCAL_RANK=2", r#"LOCAL_RANK="2": a local rank must be"#),
         ("PMI_PORT=host:1 PMI_ID=0 MPI_LOCALRANKID=1048576", r#"MPI_LOCALRANKID="1048576""#),
         ("@step SLURM_GTIDS= SLURM_STEP_TASKS_PER_NODE= SLURM_LOCALID=4", r#"SLURM_LOCALID="4""#),
-        ("DIST_WORLD=2", "DIST_RANK is not set"),
-        ("DIST_RANK=0 @step", "DIST_WORLD is not set"),
-        ("DIST_RANK=0 DIST_WORLD=2", "DIST_RENDEZVOUS is not set"),
-        ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not set"),
-        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE is not set"),
-        ("PMI_RANK=0 PMI_SIZE=2", "PMI_FD is not set"),
-        ("PMI_PORT=host:1", "PMI_ID is not set"),
         ("PMI_PORT=host:1 PMI_ID=0 DIST_PMI=off", "without it"),
-        ("MLX_RANK=0", "MLX_HOSTFILE is not set"),
         ("MLX_RANK=0 MLX_HOSTFILE=/no/such/file", r#"MLX_HOSTFILE="/no/such/file": cannot read"#),
         ("MLX_RANK=0 MLX_HOSTFILE=/dev/zero", "over 16 MiB"),
-        ("SLURM_PROCID=2 SLURM_NTASKS=4", "SLURM_STEP_ID is not set"),
-        ("@step WORLD_SIZE=8", r#"RANK is not set, but WORLD_SIZE="8""#),
         ("@step SLURM_GTIDS=0,1", r#"SLURM_GTIDS="0,1""#),
         ("@step SLURM_NODEID=1", r#"SLURM_NODEID="1""#),
         ("@step SLURM_STEP_NODELIST=n[0-999999999]", "expands to more than"),
-        ("@step DIST_LAUNCHER=hydra", r#"PMI_RANK is not set, but DIST_LAUNCHER="hydra""#),
         ("DIST_LAUNCHER=pbs", r#"DIST_LAUNCHER="pbs": expected one of distworld, torchrun"#),
         ("DIST_BACKEND=gloo", r#"DIST_BACKEND="gloo": expected any, shm"#),
         ("DIST_INIT_TIMEOUT=0", "above zero"),
@@ -78,11 +96,10 @@ fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
         ("DIST_RENDEZVOUS=etcd://host:1", "expected tcp://"),
     ];
     for (words, message) in cases {
-        let error = Contract::detect(&vars(words)).expect_err(words).to_string();
-        assert!(error.contains(message), "{words}: {error}");
+        assert_invalid(&Contract::detect(&vars(words)).expect_err(words), message);
     }
     let binary = Vars::from_iter([("RANK", OsStr::from_bytes(b"\xff"))]);
-    assert!(Contract::detect(&binary).unwrap_err().to_string().contains("UTF-8"));
+    assert_invalid(&Contract::detect(&binary).unwrap_err(), "UTF-8");
 }
 
 #[test]

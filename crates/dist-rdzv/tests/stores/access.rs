@@ -10,8 +10,8 @@ use dist_rdzv::{Access, Error, Store, TcpServer, TcpStore};
 
 use crate::server::{VALIDATE, raw_client, read_until_closed, string};
 use crate::{
-    assert_one_world, free_address, join_error, join_with, later, loopback_server, on_ranks,
-    rank_vars, shortly,
+    assert_blames, assert_no_store, assert_one_world, free_address, join_error, join_with, later,
+    loopback_server, on_ranks, rank_vars, shortly,
 };
 
 const SECRET: &str = "correct horse battery staple";
@@ -75,7 +75,7 @@ fn the_key_never_travels_and_a_recording_is_worthless() {
         stream.write_all(&from_server).map(|()| (stream, impostor)).unwrap()
     });
     let error = TcpStore::connect(&endpoint, &keyed(), shortly()).unwrap_err();
-    assert!(error.to_string().contains("cannot prove that it has the key"), "{error}");
+    assert_no_store(error, "cannot prove that it has the key");
     replay.join().unwrap();
 }
 
@@ -105,13 +105,13 @@ fn a_key_mismatch_is_reported_at_once_with_the_side_that_lacks_one() {
         (None, key("two"), "the store has none"),
         (key(""), key("two"), "the store has none"),
     ];
-    for (servers, clients, detail) in cases {
+    for (servers, clients, expected) in cases {
         let server = loopback_server(Access::job("job", servers));
         let endpoint = server.local_addr().into();
         let error =
             TcpStore::connect(&endpoint, &Access::job("job", clients), later()).unwrap_err();
         assert!(
-            matches!(error, Error::KeyMismatch { .. }) && error.to_string().contains(detail),
+            matches!(error, Error::KeyMismatch { detail, .. } if detail == expected),
             "{error}"
         );
     }
@@ -122,7 +122,7 @@ fn a_client_with_a_key_does_not_settle_for_a_store_without() {
     let server = loopback_server(Access::open());
     let at = format!("store://{}", server.local_addr());
     let error = join_error(rank_vars(0, 2, &at).set("DIST_KEY", SECRET), shortly());
-    assert!(error.to_string().contains("checks neither job nor key"), "{error}");
+    assert_no_store(error, "checks neither job nor key");
 }
 
 #[test]
@@ -135,7 +135,9 @@ fn ranks_with_different_keys_all_say_so() {
         )
     });
     for error in &errors[..2] {
-        assert!(error.to_string().contains("rank 2 came with a different key"), "{error}");
+        assert!(matches!(error, Error::Missing { refused, .. } if refused == &[2]), "{error}");
+        assert_blames(error, 2);
+        assert!(error.to_string().contains("DIST_KEY"), "{error}");
     }
     assert!(matches!(errors[2], Error::KeyMismatch { .. }), "{}", errors[2]);
 }

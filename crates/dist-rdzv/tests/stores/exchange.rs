@@ -4,15 +4,14 @@ use std::time::Instant;
 
 use dist_rdzv::{Error, Exchange, MemoryStore, StoreExchange};
 
-use crate::{assert_one_world, later, on_ranks};
+use crate::{assert_invalid, assert_missing, assert_one_world, later, on_ranks};
 
 #[test]
 fn a_used_store_is_an_error_rather_than_an_earlier_runs_values() {
     let store = MemoryStore::new();
     let exchange = |rank| StoreExchange::new(store.clone(), rank, 2);
     on_ranks(0..2, |rank| assert_one_world(&mut exchange(rank), "old"));
-    let error = exchange(1).all_gather(b"new", later()).unwrap_err();
-    assert!(error.to_string().contains("already has a value of rank 1"), "{error}");
+    assert_invalid(exchange(1).all_gather(b"new", later()).unwrap_err(), "rank 1");
 }
 
 #[test]
@@ -26,7 +25,5 @@ fn a_late_rank_fails_the_round_that_rank_0_gave_up_on() {
 
 #[test]
 fn a_users_own_exchange_can_name_the_absent() {
-    let error = Error::missing(vec![3, 1], 4);
-    assert_eq!(error.culprit(), Some(1));
-    assert!(error.to_string().starts_with("rank 1, rank 3 of 4 never joined"), "{error}");
+    assert_missing(&Error::missing(vec![3, 1], 4), &[1, 3], 4);
 }

@@ -6,7 +6,10 @@ use std::path::Path;
 
 use dist_rdzv::{Error, FileStore, Store};
 
-use crate::{assert_one_world, join_error, join_with, later, on_ranks, rank_vars, shortly};
+use crate::{
+    assert_invalid, assert_missing, assert_one_world, join_error, join_with, later, on_ranks,
+    rank_vars, shortly,
+};
 
 fn entries(folder: &Path) -> Vec<String> {
     let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
@@ -48,8 +51,7 @@ fn an_interrupted_removal_is_finished_by_the_same_job_only() {
 fn a_name_that_is_no_job_id_is_refused() {
     let parent = tempfile::tempdir().unwrap();
     for job in ["", "..", "a/b"] {
-        let error = FileStore::open(&parent, job).unwrap_err();
-        assert!(error.to_string().starts_with(&format!("{job:?}: a job id cannot")), "{error}");
+        assert_invalid(FileStore::open(&parent, job).unwrap_err(), &format!("{job:?}"));
     }
     assert_eq!(entries(parent.path()), [""; 0]);
 }
@@ -59,7 +61,7 @@ fn a_folder_that_others_can_write_is_refused() {
     let parent = tempfile::tempdir().unwrap();
     let path = open(parent.path()).unwrap().path().to_owned();
     fs::set_permissions(&path, Permissions::from_mode(0o777)).unwrap();
-    assert!(open(parent.path()).unwrap_err().to_string().contains("not private"));
+    assert_invalid(open(parent.path()).unwrap_err(), "mode 777");
 }
 
 #[test]
@@ -113,7 +115,7 @@ fn a_failed_join_names_the_absent_and_clears_up() {
     for error in
         on_ranks([0, 2], |rank| join_error(&rank_vars(rank, 3, &url(parent.path())), deadline))
     {
-        assert!(error.to_string().starts_with("rank 1 of 3 never joined"), "{error}");
+        assert_missing(&error, &[1], 3);
     }
     assert_eq!(entries(parent.path()), [""; 0]);
 }

@@ -10,8 +10,8 @@ use dist_rdzv::conformance::check_exchange;
 use dist_rdzv::{Access, Error, Store, TcpServer, declare_exited};
 
 use crate::{
-    assert_one_world, free_address, join_error, join_with, later, loopback_server, on_ranks,
-    rank_vars, shortly,
+    assert_blames, assert_missing, assert_no_store, assert_one_world, free_address, join_error,
+    join_with, later, loopback_server, on_ranks, rank_vars, shortly,
 };
 
 fn served_by_rank_0() -> String {
@@ -65,8 +65,7 @@ fn every_rank_names_those_that_never_came() {
         join_error(&rank_vars(rank, 5, &at), if rank == 4 { later() } else { deadline })
     });
     for error in errors {
-        assert!(error.to_string().starts_with("rank 1, rank 3 of 5 never joined"), "{error}");
-        assert_eq!(error.culprit(), Some(1));
+        assert_missing(&error, &[1, 3], 5);
     }
 }
 
@@ -76,9 +75,9 @@ fn an_absent_rank_0_is_named() {
     let places = [served_by_rank_0(), format!("store://{}", supervisor.local_addr())];
     let deadline = shortly();
     let errors = on_ranks(0..4, |i| join_error(&rank_vars(1 + i % 2, 3, &places[i / 2]), deadline));
-    assert!(errors.iter().all(|error| error.culprit() == Some(0)), "{errors:?}");
-    assert!(errors[0].to_string().contains("rank 0 serves it"), "{}", errors[0]);
-    assert!(errors[3].to_string().starts_with("rank 0 of 3 never joined"), "{}", errors[3]);
+    errors.iter().for_each(|error| assert_blames(error, 0));
+    assert!(matches!(errors[0], Error::NoStore { .. }), "{}", errors[0]);
+    assert_missing(&errors[3], &[0], 3);
 }
 
 #[test]
@@ -86,10 +85,8 @@ fn ranks_that_disagree_on_the_size_all_say_so() {
     let at = served_by_rank_0();
     for error in on_ranks(0..3, |rank| join_error(&rank_vars(rank, [3, 3, 4][rank], &at), later()))
     {
-        assert_eq!(
-            error.to_string(),
-            "rank 2 was started in a world of 4, but rank 0 in a world of 3"
-        );
+        assert!(matches!(error, Error::SizeMismatch { theirs: 4, size: 3, .. }), "{error}");
+        assert_blames(&error, 2);
     }
 }
 
@@ -115,13 +112,10 @@ fn another_program_holds_the_port() {
     on_ranks(0..cases.len(), |case| {
         let (address, found) = cases[case];
         let at = format!("tcp://{address}");
-        let busy = join_error(&rank_vars(0, 2, &at), later()).to_string();
-        assert!(busy.contains(&format!("{address} is in use")), "{busy}");
-        let absent = join_error(&rank_vars(1, 2, &at), deadline).to_string();
-        assert!(
-            absent.starts_with("no store of this job answered") && absent.contains(found),
-            "{absent}"
-        );
+        let busy = join_error(&rank_vars(0, 2, &at), later());
+        assert!(matches!(busy, Error::PortBusy { .. }), "{busy}");
+        assert!(busy.to_string().contains(&address.to_string()), "{busy}");
+        assert_no_store(join_error(&rank_vars(1, 2, &at), deadline), found);
     });
     greeter.join().unwrap();
 }
@@ -218,7 +212,8 @@ fn a_declared_exit_fails_pending_and_later_joins_at_once() {
     });
     errors.push(join(3));
     for error in errors {
-        assert_eq!(error.to_string(), "rank 2 exited before joining (exit code 3)");
+        assert!(matches!(&error, Error::Exited { how, .. } if how == "exit code 3"), "{error}");
+        assert_blames(&error, 2);
     }
     let own_wait = supervisor.wait(&["supervisor's own".into()], Instant::now());
     assert!(matches!(own_wait, Err(Error::Timeout(_))), "{own_wait:?}");
@@ -233,7 +228,7 @@ fn a_rank_that_dies_between_rounds_is_named_at_once() {
         if rank != 2 {
             let error = exchange.barrier(later()).unwrap_err();
             // Rank 0 takes the store with it, perhaps before a slow rank has asked.
-            let named = error.to_string().starts_with("rank 2 exited before joining");
+            let named = matches!(error, Error::Exited { rank: 2, .. });
             assert!(named || (rank != 0 && matches!(error, Error::Closed(_))), "{error}");
         }
     });

@@ -14,7 +14,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use dist_env::{Contract, Settings, Vars};
-use dist_rdzv::{Access, Exchange, TcpServer};
+use dist_rdzv::{Access, Error, Exchange, TcpServer};
 
 /// A deadline that a passing test never reaches.
 fn later() -> Instant {
@@ -68,8 +68,39 @@ fn rank_vars(rank: usize, size: usize, rendezvous: &str) -> Vars {
     ])
 }
 
-fn join_error(vars: &Vars, deadline: Instant) -> dist_rdzv::Error {
+fn join_error(vars: &Vars, deadline: Instant) -> Error {
     join_with(vars, deadline).err().expect("this join should fail")
+}
+
+/// Panics unless the error says that just `absent` of `world` ranks never came, and names each.
+#[track_caller]
+fn assert_missing(error: &Error, absent: &[usize], world: usize) {
+    let Error::Missing { ranks, size, .. } = error else { panic!("{error}") };
+    assert_eq!((&ranks[..], *size), (absent, world), "{error}");
+    assert_blames(error, absent[0]);
+    assert!(
+        absent.iter().all(|rank| error.to_string().contains(&format!("rank {rank}"))),
+        "{error}"
+    );
+}
+
+/// Panics unless both the error's fields and its text name `culprit`.
+#[track_caller]
+fn assert_blames(error: &Error, culprit: usize) {
+    assert_eq!(error.culprit(), Some(culprit), "{error}");
+    assert!(error.to_string().contains(&format!("rank {culprit}")), "{error}");
+}
+
+/// Panics unless the error is [`Error::Invalid`], for a reason that mentions `part`.
+#[track_caller]
+fn assert_invalid(error: Error, part: &str) {
+    assert!(matches!(&error, Error::Invalid(reason) if reason.contains(part)), "{error}");
+}
+
+/// Panics unless no store of the job answered, and what was there instead mentions `found`.
+#[track_caller]
+fn assert_no_store(error: Error, found: &str) {
+    assert!(matches!(&error, Error::NoStore { cause, .. } if cause.contains(found)), "{error}");
 }
 
 /// Checks that all ranks are in one world, and that all of them pass `tag`.

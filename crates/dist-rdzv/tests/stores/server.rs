@@ -144,5 +144,6 @@ fn a_refused_request_is_not_only_blamed_on_the_servers_end() {
     let mut store = server.connect(later()).unwrap();
     store.set("key", b"text", later()).unwrap();
     let error = store.add("key", 1, later()).unwrap_err();
+    assert!(matches!(error, Error::Closed(_)), "{error}");
     assert!(error.to_string().contains("a key that holds no number"), "{error}");
 }

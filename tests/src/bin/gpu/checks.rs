@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use dist_tests::errors::blame;
 use dist_tests::gpu::Job;
 use distworld::{Backend, check_backend, device};
 
@@ -38,26 +39,25 @@ const CHECKS: &[(&str, Check)] = &[
     ("fault: a rank is killed, of 3", |m| m.kills(3)),
     ("fault: a rank is killed, of 4", |m| m.kills(4)),
     ("fault: a rank leaves early", |m| {
-        m.job(3, &["lose", "leave"]).run().assert_blame(&[0, 2], 1, "has exited or closed");
+        m.job(3, &["lose", "leave"]).run().assert_error(&[0, 2], &blame("PeerLeft", 1));
     }),
     ("fault: a rank skips a call", |m| {
         let job = m.job(3, &["lose", "skip"]).var("DIST_OP_TIMEOUT", m.deadline());
-        job.run().assert_blame(&[0, 1, 2], 1, "did not make the matching call");
+        job.run().assert_error(&[0, 1, 2], &blame("Timeout", 1));
     }),
     ("fault: a rank's stream hangs", |m| {
         let job = m.job(3, &["lose", "stream"]).var("DIST_OP_TIMEOUT", m.deadline());
-        job.run().assert_blame(&[0, 1, 2], 1, "its stream had not reached all_reduce");
+        let expected = blame("PeerFailed", 1).mentioning("stream had not reached all_reduce");
+        job.run().assert_error(&[0, 1, 2], &expected);
     }),
     ("fault: lengths differ", |m| {
-        let outcome = m.job(3, &["mismatch", "count"]).run();
-        outcome.assert_blame(&[0, 2], 1, "called all_reduce(998 x f32, sum)");
+        let expected = blame("Mismatch", 1).with_part("their_action", "all_reduce(998 x f32, sum)");
+        m.job(3, &["mismatch", "count"]).run().assert_error(&[0, 2], &expected);
     }),
     ("fault: a message's ends differ", |m| {
-        m.job(2, &["mismatch", "message"]).run().assert_blame(
-            &[0],
-            1,
-            "recv(998 x f32, from rank 0)",
-        );
+        let expected =
+            blame("Mismatch", 1).with_part("their_action", "recv(998 x f32, from rank 0)");
+        m.job(2, &["mismatch", "message"]).run().assert_error(&[0], &expected);
     }),
     ("speed of the fold", |m| m.reports(1, "time-fold")),
     ("speed of all_reduce", |m| {
@@ -91,7 +91,7 @@ impl Machine {
 
     fn kills(&self, size: usize) {
         let survivors: Vec<_> = (0..size).filter(|&rank| rank != 1).collect();
-        self.job(size, &["lose", "kill"]).run().assert_blame(&survivors, 1, "died");
+        self.job(size, &["lose", "kill"]).run().assert_error(&survivors, &blame("PeerDied", 1));
     }
 
     fn reports(&self, size: usize, scenario: &str) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Barrier;
 
+use dist_tests::errors;
 use distworld::{Backend, Comm, Config, Dtype, Op, Transport, default_group, init, init_backend};
 
 use crate::data::tile;
@@ -77,12 +78,12 @@ fn rejoin(args: &[String]) -> Outcome {
     report(&init()?)
 }
 
-/// Prints one line for each thread that fails.
+/// Reports the error of each thread that fails, and then ends with the first of them.
 fn threads(_: &[String]) -> Outcome {
     const THREADS: usize = 8;
     let start = Barrier::new(THREADS);
     let groups: Vec<_> = std::thread::scope(|scope| {
-        let join = || (start.wait(), init().inspect_err(|error| println!("thread: {error}"))).1;
+        let join = || (start.wait(), init().inspect_err(|error| errors::report(error))).1;
         let threads: Vec<_> = (0..THREADS).map(|_| scope.spawn(join)).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });

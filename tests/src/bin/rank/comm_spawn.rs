@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use dist_tests::errors::{self, Failure, kind};
 use distworld::{ANY_SOURCE, ANY_TAG, InterComm, Op, Root, Transport, bf16};
 
 use crate::{Outcome, Scenario};
@@ -83,8 +84,8 @@ fn exercise(other: &InterComm, is_parent: bool) -> Outcome {
             (vec![theirs + source, rank], source, source as u32)
         );
     }
-    let refusal = other.send(&[0u8], remote, 0).unwrap_err().to_string();
-    assert!(refusal.contains(&format!("no remote rank {remote}")), "{refusal}");
+    Failure::of(&other.send(&[0u8], remote, 0).unwrap_err())
+        .assert(&kind("InvalidArgument").mentioning(format!("remote rank {remote}")));
 
     for (do_parents_send, len) in [(true, 3), (false, 600_000), (true, 0)] {
         let sent: Vec<u64> = (0..len).collect();
@@ -126,6 +127,7 @@ fn bad_children(args: &[String]) -> Outcome {
     let mut command = Command::new(&args[1]);
     command.args(&args[2..]);
     let error = world.spawn(0, command, args[0].parse()?).unwrap_err();
+    errors::report(&error);
     println!("refused: {}", error.kind());
     #[cfg(target_os = "linux")]
     assert_eq!(usage().children, 0);
@@ -248,7 +250,7 @@ fn loss(args: &[String]) -> Outcome {
         children.disconnect()?;
         children.children().iter().for_each(|children| println!("{:?}", children.wait()[0].code()));
     } else {
-        println!("{}", children.recv(&mut [0u8], ANY_SOURCE, 0).unwrap_err());
+        errors::report(&children.recv(&mut [0u8], ANY_SOURCE, 0).unwrap_err());
     }
     Ok(world.barrier()?)
 }

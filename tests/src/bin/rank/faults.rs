@@ -1,10 +1,11 @@
 //! A rank that follows a script, so that a table of scripts describes a job and its fault.
 
 use std::fs::File;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use dist_comm::Options;
 use dist_env::{Contract, Settings, Vars};
+use dist_tests::errors;
 use distworld::{Communicator, Config, Op, Order, Result, bf16};
 
 use crate::data::tile;
@@ -35,8 +36,7 @@ fn follow(steps: &[String]) -> Outcome {
         println!("done");
         return Ok(());
     };
-    let culprit = error.culprit().map_or("nobody".to_owned(), |rank| rank.to_string());
-    println!("failed|{}|{culprit}|{error}", SystemTime::UNIX_EPOCH.elapsed()?.as_micros());
+    errors::report(&error);
     println!("afterwards {:?}", world.barrier().map_err(|error| error.culprit()));
     std::io::stdin().lines().count();
     Err(error.into())

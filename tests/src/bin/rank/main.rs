@@ -19,7 +19,7 @@ mod soak;
 mod supervised;
 mod world;
 
-/// What a scenario returns. An error is printed as `error: TEXT`, and the exit code is 1.
+/// What a scenario returns. An error is reported with its fields, and the exit code is 1.
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 /// A scenario's name, and its code, which gets the arguments after the name.
@@ -51,8 +51,6 @@ fn main() -> ExitCode {
         (None, _) => Err(format!("no scenario is named {name:?}").into()),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // One write, so that the lines of several ranks do not mix.
-    let line = format!("error: {error}\n");
-    eprint!("{line}");
+    dist_tests::errors::report(&*error);
     ExitCode::FAILURE
 }

@@ -3,6 +3,7 @@
 use std::ops::Add;
 use std::time::Duration;
 
+use dist_tests::errors;
 use distworld::{Comm, Op, Order, bf16};
 
 use crate::data::{assert_bits, pattern, tile, tree};
@@ -158,7 +159,7 @@ fn last_words(_: &[String]) -> Outcome {
         assert_eq!(world.recv_vec::<u32>(0, 0)?.0, [number]);
     }
     if world.rank() == 1 {
-        println!("then: {}", world.recv(&mut [0u32], 0, 0).expect_err("nothing more was sent"));
+        errors::report(&world.recv(&mut [0u32], 0, 0).expect_err("nothing more was sent"));
     }
     report(&world)
 }

@@ -6,6 +6,7 @@ mod kernel;
 
 use std::path::{Path, PathBuf};
 
+use dist_tests::errors::Expected;
 use dist_tests::gpu::{DRIVER, Job, stand_in_as};
 
 use crate::peers::{need, peer_path};
@@ -30,8 +31,9 @@ fn the_wheels_nccl_loads_makes_an_id_and_fails_cleanly() {
     for [search_path, named] in [by_variable, by_search] {
         let job = Job::new(program, 1, 2, &["fall-back"]).var("DIST_BACKEND", "any");
         for rank in job.var("LD_LIBRARY_PATH", search_path).var("DIST_NCCL_LIB", named).run().0 {
-            rank.assert_code(1).assert_stdout("error, culprit Some(");
-            rank.assert_stdout("NCCL 2.28.9 gave error 1, unhandled cuda error");
+            let reason = "NCCL 2.28.9 gave error 1, unhandled cuda error";
+            rank.assert_code(1).assert_error(&Expected::default().mentioning(reason));
+            assert!(rank.errors()[0].culprit().is_some(), "{rank}");
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What containers do to shared memory and to names.
 
+use dist_tests::errors::kind;
 use dist_tests::hosts::Network;
 use dist_tests::{Process, rank_path};
 
@@ -23,7 +24,9 @@ fn containers_with_one_name_and_no_shared_memory_use_tcp() {
     check(network.ranks(&[0, 1]), &["calls-buckets"], "tcp");
 
     for rank in network.start(&[0, 1], |rank| _ = rank.arg("join-sum").env("DIST_BACKEND", "shm")) {
-        Process::finish(rank).assert_failure().assert_stderr("unsupported: rank 1 on twin");
+        Process::finish(rank)
+            .assert_failure()
+            .assert_error(&kind("Unsupported").mentioning("rank 1 on twin"));
     }
 }
 

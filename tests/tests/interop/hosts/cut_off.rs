@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use dist_tests::errors::Expected;
 use dist_tests::hosts::Network;
 use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::wait_all;
@@ -22,11 +23,12 @@ fn a_host_that_is_cut_off_is_named_after_the_peer_timeout() {
     wait_all(&job.ranks, "joined over shm+tcp");
     network.host(1).cut_off();
     job.cue(0..5);
-    let delay = job.assert_blamed([0, 1, 3, 4], (2, "rank 2 on host1 "), cut);
+    let expected = Expected::default().with("culprit", 2).with("host", "host1");
+    let delay = job.assert_blamed([0, 1, 3, 4], &expected, cut);
     println!("a cut-off host was noticed in {delay:.1?}");
     assert!(delay > Duration::from_secs(1), "it was given up after only {delay:?}");
     // From its side, it is the others that are gone.
-    assert!(job.failure(2).culprit.is_some_and(|rank| rank != 2));
+    assert!(job.failure(2).culprit().is_some_and(|rank| rank != 2));
     job.finish().iter().for_each(|rank| _ = rank.assert_code(1));
 }
 

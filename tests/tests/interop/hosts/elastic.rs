@@ -1,5 +1,6 @@
 //! Spawning from several hosts, and shrinking across a partition.
 
+use dist_tests::errors::kind;
 use dist_tests::hosts::Network;
 use dist_tests::shrink::assert_survived;
 use dist_tests::wait_all;
@@ -25,7 +26,7 @@ fn check_partition(layout: &[usize], survivors: &[usize]) {
     for (rank, process) in ranks.into_iter().enumerate() {
         match process.finish() {
             finished if survivors.contains(&rank) => assert_survived(&finished, rank, survivors),
-            finished => drop(finished.assert_code(1).assert_stderr("no majority")),
+            finished => drop(finished.assert_code(1).assert_error(&kind("NoQuorum"))),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use dist_tests::errors::blame;
 use dist_tests::joining::{HostFile, free_ports};
 use dist_tests::{Process, rank, rank_path, run};
 
@@ -131,5 +132,5 @@ fn an_mlx_rank_that_dies_is_named() {
     let hosts = HostFile::new(2, 1);
     let _mlx = Process::spawn(need!(peer("mlx", "python")).args(["-c", DIE]).envs(hosts.vars(1)));
     let ours = run(rank("join-sum").envs(hosts.vars(0)).env("DIST_BACKEND", "mlx-ring"));
-    ours.assert_code(1).assert_stderr("rank 1 on 127.0.0.1 has exited");
+    ours.assert_code(1).assert_error(&blame("PeerLeft", 1).with("host", "127.0.0.1"));
 }

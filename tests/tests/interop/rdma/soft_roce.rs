@@ -9,6 +9,7 @@ use std::time::Duration;
 use dist_comm::{Communicator, Op, Options, Transport};
 use dist_env::Backend;
 use dist_rdzv::{MemoryStore, StoreExchange};
+use dist_tests::errors::{Expected, blame, kind};
 use dist_tests::joining::{free_port, rank_vars};
 use dist_tests::{
     Finished, Process, Signal, command, eventually, finish_all, rank, rank_path, run, skip,
@@ -121,9 +122,9 @@ fn assert_right(mut ranks: Vec<Command>) -> Vec<Finished> {
     finished
 }
 
-fn assert_all_fail(ranks: Vec<Process>, messages: &[&str]) {
+fn assert_all_fail(ranks: Vec<Process>, expected: &Expected) {
     for rank in finish_all(ranks) {
-        messages.iter().for_each(|message| _ = rank.assert_code(1).assert_stderr(message));
+        rank.assert_code(1).assert_error(expected);
     }
 }
 
@@ -189,7 +190,7 @@ fn a_slow_reader_gets_all_that_was_sent_before_an_exit() {
     need!(guest());
     let ranks = switched(2, "rdma-last-words", &[]);
     Traffic::during(|| {
-        assert_right(ranks)[1].assert_stdout("then: rank 0 on ").assert_stdout("has exited");
+        assert_right(ranks)[1].assert_error(&blame("PeerLeft", 0));
     });
 }
 
@@ -198,7 +199,7 @@ fn a_killed_rank_is_named_by_all() {
     need!(guest());
     let mut ranks = start_reducing(&mut switched(4, "backend-loop", &[LOOP_LENGTH]));
     ranks.remove(2).signal(Signal::KILL);
-    assert_all_fail(ranks, &["error: rank 2 on ", " died"]);
+    assert_all_fail(ranks, &blame("PeerDied", 2));
 }
 
 #[test]
@@ -221,7 +222,7 @@ fn a_matrix_that_does_not_match_the_cables_is_an_error() {
     let matrix = serde_json::json!([[null, "rxe0"], ["rxe1", null]]);
     let (mut ranks, _file) = cabled(matrix, "rdma-everything", &[]);
     ranks.iter_mut().for_each(|rank| _ = rank.env("DIST_PEER_TIMEOUT", "5"));
-    assert_all_fail(start(&mut ranks), &["cannot be reached: RDMA to it failed"]);
+    assert_all_fail(start(&mut ranks), &kind("PeerUnreachable").mentioning("RDMA to it failed"));
 }
 
 #[test]
@@ -233,7 +234,8 @@ fn all_ranks_hear_what_one_of_them_lacks() {
     ] {
         let mut ranks = switched(2, "rdma-everything", &[]);
         ranks[1].env("DIST_RDMA_DEVICES", device);
-        assert_all_fail(start(&mut ranks), &["rank 1 on ", message]);
+        let expected = kind("Unsupported").mentioning("rank 1 on ").mentioning(message);
+        assert_all_fail(start(&mut ranks), &expected);
     }
 }
 
@@ -250,7 +252,8 @@ fn too_little_lockable_memory_is_explained() {
         limited.envs(ranks[1].get_envs().filter_map(|(name, value)| Some((name, value?))));
         ranks[1] = limited;
         let advice = format!("the limit is {} KiB; raise `ulimit -l`", limit >> 10);
-        assert_all_fail(start(&mut ranks), &["too little lockable memory", &advice]);
+        let expected = Expected::default().mentioning("too little lockable memory");
+        assert_all_fail(start(&mut ranks), &expected.mentioning(advice));
     }
 }
 
@@ -263,7 +266,7 @@ fn a_stopped_rank_is_named_by_all() {
     let mut ranks = start_reducing(&mut ranks);
     let stopped = ranks.remove(1);
     stopped.signal(Signal::STOP);
-    assert_all_fail(ranks, &["error: rank 1 on ", "was silent"]);
+    assert_all_fail(ranks, &blame("PeerSilent", 1));
 }
 
 #[test]

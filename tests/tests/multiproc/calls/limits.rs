@@ -1,5 +1,6 @@
 //! Bounded memory, and containers that forbid a system call.
 
+use dist_tests::errors::kind;
 use dist_tests::layout::{Layout, assert_checked};
 use dist_tests::{command, distworld_path, distworld_run, rank_path, run};
 
@@ -30,7 +31,7 @@ fn without_memfd_all_ranks_fall_back_together_with_one_notice() {
 fn a_demand_for_shared_memory_that_cannot_be_met_is_unsupported() {
     let mut job = distworld_run(2);
     let job = run(job.args(["calls-forbidden", "memfd_create", "1"]).env("DIST_BACKEND", "shm"));
-    job.assert_failure().assert_stderr("unsupported: rank 1 on ");
+    job.assert_failure().assert_error(&kind("Unsupported").mentioning("rank 1 on "));
 }
 
 #[test]
@@ -39,7 +40,7 @@ fn a_limit_on_the_size_of_files_is_an_error_and_no_sigxfsz() {
     let line = r#"ulimit -f 1024; exec "$0" run -n 4 "$1" join-sum"#;
     let mut shell = command("sh");
     shell.args(["-c", line]).arg(distworld_path()).arg(rank_path());
-    run(shell.env("DIST_BACKEND", "shm")).assert_code(1).assert_stderr("raise `ulimit -f`");
+    run(shell.env("DIST_BACKEND", "shm")).assert_code(1).assert_stderr("`ulimit -f`");
 }
 
 /// Nothing makes this call. It is the usual shortcut for large messages, and containers forbid it.

@@ -1,5 +1,6 @@
 //! What every use of the `distworld` program has: help, completions and logs.
 
+use dist_tests::errors::kind;
 use dist_tests::{command, distworld, distworld_path, distworld_run, rank, run};
 
 #[test]
@@ -28,7 +29,8 @@ fn one_variable_turns_logs_on() {
     info.assert_success().assert_stderr("joined rank=1 size=2");
     assert!(!info.stderr.contains("DEBUG"), "{info}");
     logs("debug").assert_success().assert_stderr("DEBUG dist_rdzv");
-    run(rank("join-sum").env("DIST_LOG", "loud")).assert_failure().assert_stderr("DIST_LOG");
+    let invalid = kind("Environment::Invalid").with("variable", "DIST_LOG");
+    run(rank("join-sum").env("DIST_LOG", "loud")).assert_failure().assert_error(&invalid);
 }
 
 #[test]

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use dist_tests::errors::blame;
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, distworld_run, run};
 
 /// Rank 4 ends by `how`, while the others wait in every kind of call, or compute.
-fn check(how: &str, what: &str) {
+fn check(how: &str, kind: &str) {
     Layout::each(|layout| {
         let victim = format!("sum cue {how}");
         let scripts = [
@@ -21,9 +22,9 @@ fn check(how: &str, what: &str) {
         let job = ScriptedJob::start(layout, &[], &scripts);
         // Long enough for the waiters to fall asleep.
         std::thread::sleep(Duration::from_millis(300));
-        let delay = job.assert_blamed([0, 2, 3, 5], (4, what), job.cue([4]));
+        let delay = job.assert_blamed([0, 2, 3, 5], &blame(kind, 4), job.cue([4]));
         println!("{layout:?}: {how:?} was noticed in {delay:.1?}");
-        job.assert_blamed([1], (4, what), job.cue([1]));
+        job.assert_blamed([1], &blame(kind, 4), job.cue([1]));
         for (rank, finished) in job.finish().iter().enumerate() {
             assert!(rank == 4 || finished.status.code() == Some(1), "{finished}");
         }
@@ -32,24 +33,24 @@ fn check(how: &str, what: &str) {
 
 #[test]
 fn a_killed_rank_is_named() {
-    check("kill", "died");
+    check("kill", "PeerDied");
 }
 
 #[test]
 fn a_crashed_rank_is_named() {
-    check("crash", "died");
+    check("crash", "PeerDied");
 }
 
 #[test]
 fn a_rank_that_panics_is_named() {
-    check("panic", "panicked");
-    check("exit-on-panic panic", "panicked");
+    check("panic", "PeerPanicked");
+    check("exit-on-panic panic", "PeerPanicked");
 }
 
 #[test]
 fn a_rank_that_exits_with_0_too_early_is_named() {
-    check("exit", "has exited");
-    check("", "has exited");
+    check("exit", "PeerLeft");
+    check("", "PeerLeft");
 }
 
 #[test]
@@ -60,7 +61,7 @@ fn a_death_in_mid_transfer_reaches_every_rank_of_a_ring() {
         let killed = SystemTime::now();
         job.ranks[5].signal(Signal::KILL);
         let survivors = [0, 1, 2, 3, 4, 6, 7];
-        let delay = job.assert_blamed(survivors, (5, "died"), killed);
+        let delay = job.assert_blamed(survivors, &blame("PeerDied", 5), killed);
         println!("{layout:?}: a death in mid-transfer was noticed in {delay:.1?}");
 
         #[cfg(target_os = "linux")]
@@ -92,8 +93,8 @@ fn health_shows_a_death_to_a_rank_that_makes_no_call() {
         let job = ScriptedJob::start(layout, &[], &["sum say watch-health", "sum cue kill"]);
         job.ranks[0].wait_for_line("reached");
         std::thread::sleep(Duration::from_millis(100));
-        assert!(!job.ranks[0].stdout().contains("failed"), "{}", job.ranks[0]);
-        job.assert_blamed([0], (1, "died"), job.cue([1]));
+        assert!(!job.ranks[0].stderr().contains("error: "), "{}", job.ranks[0]);
+        job.assert_blamed([0], &blame("PeerDied", 1), job.cue([1]));
     });
 }
 

@@ -1,11 +1,19 @@
 //! Ranks make different calls.
 
+use dist_tests::errors::{Expected, Failure, blame, kind};
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::ScriptedJob;
 use distworld::testing::World;
-use distworld::{Backend, ErrorKind, Op};
+use distworld::{Backend, Op};
 
 const SUM: (&str, &str) = ("sum", "all_reduce(1000 x f32, sum)");
+
+/// A mismatch between the other side's call and that of the rank that reports it.
+fn mismatch(theirs: &str, ours: &str) -> Expected {
+    const FILE: &str = "tests/src/bin/rank/faults.rs:";
+    let calls = kind("Mismatch").with_part("their_action", theirs).with_part("our_action", ours);
+    calls.with_part("their_location", FILE).with_part("our_location", FILE)
+}
 
 /// Rank 2 takes the `odd` step, and the rest the `usual` one. Each comes with its call's text.
 fn check(usual: (&str, &str), odd: (&str, &str)) {
@@ -17,19 +25,11 @@ fn check(usual: (&str, &str), odd: (&str, &str)) {
             &[],
             &[&usual_script, &usual_script, &odd_script, &usual_script],
         );
-        let delay = job.assert_blamed([0, 1], (2, "ranks disagree"), job.cue(0..3));
+        let expected = mismatch(odd.1, usual.1).with("culprit", 2);
+        let delay = job.assert_blamed([0, 1], &expected, job.cue(0..3));
         println!("{layout:?}: {:?} against {:?} was noticed in {delay:.1?}", odd.0, usual.0);
-        job.assert_blamed([3], (2, "ranks disagree"), job.cue([3]));
-        for rank in 0..4 {
-            let text = job.failure(rank).text;
-            assert!(text.contains("rank 2 on "), "{text}");
-            for (_, call) in [usual, odd] {
-                assert!(
-                    text.contains(&format!("called {call} at tests/src/bin/rank/faults.rs:")),
-                    "{text}"
-                );
-            }
-        }
+        job.assert_blamed([3], &expected, job.cue([3]));
+        job.failure(2).assert(&mismatch(usual.1, odd.1).with("our_rank", 2));
     });
 }
 
@@ -85,9 +85,8 @@ fn no_rank_returns_from_a_call_that_another_contradicts() {
         Layout::each(|layout| {
             let [usual, odd] = [usual, odd].map(|step| format!("cue {step} say"));
             let job = ScriptedJob::start(layout, &[], &[&usual, &usual, &odd, &usual, &usual]);
-            job.assert_blamed([0, 1, 3, 4], (2, "ranks disagree"), job.cue(0..5));
-            let text = job.failure(2).text;
-            assert!(text.contains("ranks disagree") && text.contains("rank 2 on "), "{text}");
+            job.assert_blamed([0, 1, 3, 4], &blame("Mismatch", 2), job.cue(0..5));
+            job.failure(2).assert(&kind("Mismatch").with("our_rank", 2));
             for rank in job.finish() {
                 assert!(!rank.assert_code(1).stdout.contains("reached"), "{rank}");
             }
@@ -98,18 +97,16 @@ fn no_rank_returns_from_a_call_that_another_contradicts() {
 #[test]
 fn a_failure_in_the_background_reaches_the_next_call() {
     for backend in [Backend::Shm, Backend::Tcp] {
-        let errors = World::new(3).backend(backend).processes(|world| {
-            let len = if world.rank() == 1 { 5 } else { 6 };
+        let ranks = World::new(3).backend(backend).processes(|world| {
+            let (len, field, theirs) =
+                if world.rank() == 1 { (5, "our_rank", 6) } else { (6, "culprit", 5) };
             drop(world.nonblocking().all_reduce(vec![1u8; len], Op::Sum));
-            let error = world.barrier().unwrap_err();
-            assert!(matches!(error.kind(), ErrorKind::Mismatch { .. }), "{error}");
-            error.to_string()
+            let expected = kind("Mismatch")
+                .with(field, 1)
+                .with_part("their_action", format!("{theirs} x u8"))
+                .with_part("our_action", format!("{len} x u8"));
+            Failure::of(&world.barrier().unwrap_err()).assert(&expected);
         });
-        for error in errors.into_iter().map(Option::unwrap) {
-            assert!(
-                ["rank 1 on", "5 x u8", "6 x u8"].iter().all(|text| error.contains(text)),
-                "{error}"
-            );
-        }
+        assert_eq!(ranks, [Some(()); 3]);
     }
 }

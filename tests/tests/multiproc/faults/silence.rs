@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use dist_tests::errors::{blame, kind};
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, eventually, is_stopped};
@@ -18,15 +19,15 @@ fn a_stopped_rank_is_named_and_is_out_when_it_resumes() {
     Layout::each(|layout| {
         let scripts = ["barrier", "recv:2", "cue barrier", "request", "watch-health", "barrier"];
         let job = ScriptedJob::start(layout, &[("DIST_PEER_TIMEOUT", "3")], &scripts);
-        let delay = job.assert_blamed([0, 1, 3, 4, 5], (2, "was silent for 3.0s"), stop(&job, 2));
+        let silent = blame("PeerSilent", 2).with("silence_ms", 3000);
+        let delay = job.assert_blamed([0, 1, 3, 4, 5], &silent, stop(&job, 2));
         println!("{layout:?}: a stopped rank was noticed in {delay:.1?}");
         // Its last heartbeat may have come a while before it stopped.
         assert!(delay > Duration::from_secs(1), "it was given up after only {delay:?}");
 
         job.ranks[2].signal(Signal::CONT);
         job.cue([2]);
-        let text = job.failure(2).text;
-        assert!(text.contains("gave this one up"), "{text}");
+        job.failure(2).assert(&kind("Fenced"));
     });
 }
 

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use dist_tests::errors::{Expected, kind};
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::commands;
 use dist_tests::{
@@ -131,14 +132,14 @@ impl Round {
         }
         let failed = || survivors.iter().filter(|rank| !rank.status.success());
         for rank in failed() {
-            let mut named = first_named(rank.assert_code(1));
+            let mut named = blamed(rank.assert_code(1));
             // One that loses the store has no connection yet on which to say so. It is simply gone.
             if let Some(other) = named.filter(|&other| other != self.victim)
                 && let other = &survivors[other - usize::from(other > self.victim)]
-                && rank.stderr.contains("cannot be reached")
-                && other.stderr.contains("(served by rank 0) is gone")
+                && rank.count_errors(&kind("PeerUnreachable")) > 0
+                && other.count_errors(&kind("Rendezvous::Closed").mentioning("rank 0")) > 0
             {
-                named = first_named(other);
+                named = blamed(other);
             }
             assert_eq!(named, Some(self.victim), "{rank}\nthe victim: {victim}");
         }
@@ -213,8 +214,14 @@ impl Round {
     }
 }
 
-fn first_named(rank: &Finished) -> Option<usize> {
-    let (_, rest) = rank.stderr.split_once("rank ")?;
+/// The rank that its error blames. The error of a closed store has no culprit, so there it is the
+/// store's server, which only the text names.
+fn blamed(rank: &Finished) -> Option<usize> {
+    let error = rank.assert_error(&Expected::default()).errors().pop()?;
+    if error.culprit().is_some() {
+        return error.culprit();
+    }
+    let (_, rest) = error.text.split_once("rank ")?;
     rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dist_tests::errors::blame;
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::ScriptedJob;
 use dist_tests::{Signal, distworld, eventually, run};
@@ -11,11 +12,10 @@ fn an_operation_timeout_lists_who_is_missing() {
     Layout::each(|layout| {
         let scripts = ["cue sum", "cue cue", "cue sum", "cue sum", "cue cue"];
         let job = ScriptedJob::start(layout, &[("DIST_OP_TIMEOUT", "3")], &scripts);
-        let delay = job.assert_blamed([0, 2, 3], (1, "timed out after 3.0s"), job.cue(0..5));
+        let timeout = blame("Timeout", 1).with("after_ms", 3000);
+        let delay = job.assert_blamed([0, 2, 3], &timeout, job.cue(0..5));
         assert!(delay >= Duration::from_secs(3), "it timed out after only {delay:?}");
-        let text = job.failure(0).text;
-        let (list, _) = text.split_once(" did not make").expect("a list of ranks");
-        assert!(list.contains("rank 4 on ") && list.matches("rank ").count() == 2, "{text}");
+        job.failure(0).assert(&timeout.with("missing", [1, 4]));
     });
 }
 
@@ -27,7 +27,7 @@ fn an_operation_timeout_names_the_sender_that_a_receive_waits_for() {
             &[("DIST_OP_TIMEOUT", "0.5")],
             &["cue recv:2", "cue", "cue"],
         );
-        job.assert_blamed([0], (2, "timed out"), job.cue([0]));
+        job.assert_blamed([0], &blame("Timeout", 2), job.cue([0]));
     });
 }
 

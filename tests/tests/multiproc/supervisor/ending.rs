@@ -131,7 +131,9 @@ fn a_failed_spawn_leaves_no_earlier_rank() {
         command.arg("100").stdout(writer.try_clone().unwrap());
         command
     });
-    assert!(error.unwrap_err().to_string().contains("as rank 2"));
+    let error = error.unwrap_err();
+    assert!(matches!(error, dist_spawn::Error::Spawn { rank: 2, .. }), "{error}");
+    assert!(error.to_string().contains("rank 2"), "{error}");
     // The pipe ends only when no rank holds it.
     let reader = std::thread::spawn(move || output.read(&mut [0]).unwrap());
     eventually("the first two ranks end", || reader.is_finished());

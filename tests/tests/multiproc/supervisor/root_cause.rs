@@ -1,5 +1,6 @@
 //! The report and the exit code follow the rank at fault, not those that it brought down.
 
+use dist_tests::errors::blame;
 use dist_tests::{Finished, Process, Signal, run, send_signal};
 
 use super::{ready, report, scenario, script};
@@ -46,7 +47,7 @@ fn a_stopped_rank_is_the_cause() {
 
 #[test]
 fn a_rank_that_exits_before_joining_fails_the_join_at_once() {
-    check("absent", 1, "exited with code 0").assert_stderr("rank 2 exited before joining");
+    check("absent", 1, "exited with code 0").assert_error(&blame("Rendezvous::Exited", 2));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What the ranks do. A rank's last line is `finished`, or its error and whom that blames.
+//! What the ranks do. A rank ends by printing `finished`, or by reporting its error.
 
 mod bare;
 mod bits;
@@ -55,8 +55,7 @@ pub fn main(scenario: &[&str]) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let culprit = error.downcast_ref().and_then(distworld::Error::culprit);
-            println!("error, culprit {culprit:?}: {error}");
+            dist_tests::errors::report(&*error);
             ExitCode::FAILURE
         }
     }
