@@ -134,7 +134,10 @@ fn the_error_of_a_dropped_request_is_not_lost() {
 
 #[test]
 fn a_panic_in_a_scope_waits_for_nobody_and_names_its_rank() {
-    everywhere(&[2], |world| {
+    let joined = Arc::new(Barrier::new(2));
+    everywhere(&[2], move |world| {
+        // A panic that came while rank 0 was still joining would fail the join instead.
+        joined.wait();
         if world.rank() == 0 {
             let error = world.barrier().unwrap_err();
             return assert!(
