@@ -1,5 +1,6 @@
 //! The secrecy of a job's key.
 
+use dist_tests::errors::Expected;
 use dist_tests::layout::Layout;
 use dist_tests::unsupervised::commands;
 use dist_tests::{Process, distworld_path, finish_all, rank_path, run, spawn_all, supervised};
@@ -19,7 +20,7 @@ fn ranks_with_different_keys_say_so_and_show_neither() {
             command.envs(is_in_folder.then_some(("DIST_RENDEZVOUS", folder.path())));
         }
         for rank in finish_all(spawn_all(&mut commands)) {
-            rank.assert_code(1).assert_stderr("DIST_KEY");
+            rank.assert_code(1).assert_error(&Expected::default().mentioning("DIST_KEY"));
             assert!(!rank.stderr.contains("staple"), "{rank}");
         }
     }
