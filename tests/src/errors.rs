@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 
 /// Stands between an error's text and its fields, which are in JSON.
 pub(crate) const SEPARATOR: &str = " <> ";
+/// Of a longer list of ranks, an error's text names so many and counts the rest.
+const NAMED: usize = 8;
 
 /// Prints `error: TEXT <> FIELDS` on standard error.
 pub fn report(error: &(dyn Error + 'static)) {
@@ -137,11 +139,11 @@ fn describe(error: &distworld::Error) -> (Value, Vec<String>) {
     let mut fields = match error.kind() {
         ErrorKind::PeerSilent { silence, .. } => json!({ "silence_ms": silence.as_millis() }),
         ErrorKind::Timeout { missing, after, .. } => {
-            names.extend(missing.iter().flat_map(peer_names));
+            names.extend(missing.iter().take(NAMED).flat_map(peer_names));
             json!({ "missing": ranks(missing), "after_ms": after.as_millis() })
         }
         ErrorKind::NoQuorum { absent, .. } => {
-            names.extend(absent.iter().flat_map(peer_names));
+            names.extend(absent.iter().take(NAMED).flat_map(peer_names));
             json!({ "absent": ranks(absent) })
         }
         ErrorKind::Mismatch { theirs, ours, .. } => {

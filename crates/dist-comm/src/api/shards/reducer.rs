@@ -154,7 +154,7 @@ impl<T, O> fmt::Debug for ShardReducer<T, O> {
 
 #[cfg(test)]
 mod tests {
-    use crate::api::*;
+    use super::*;
 
     #[test]
     fn memory_grows_with_the_logarithm_of_the_shards() {
