@@ -41,7 +41,7 @@ pub(super) mod sealed {
 }
 
 impl Caller<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn built_in(self, dtype: Dtype, op: Op, ranks: usize) -> Resolved<'static> {
         let reducer = self.comm.process.protocol.reducer(dtype, op, self.order, ranks);
         Resolved {
@@ -52,7 +52,7 @@ impl Caller<'_> {
 }
 
 impl<T: Element> Resolve<T> for Op {
-    #[inline]
+    #[inline(always)]
     fn resolve(&self, caller: Caller<'_>, ranks: usize) -> Resolved<'_> {
         caller.built_in(T::DTYPE, *self, ranks)
     }

@@ -59,7 +59,7 @@ impl Protocol {
     }
 
     /// What a built-in operator does to `dtype`, if it is defined. `ranks` is what a mean divides by.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reducer(
         &self,
         dtype: Dtype,

@@ -10,6 +10,9 @@ use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
 /// The largest element of a user's operator. Every backend can stage at least one of these.
 pub(crate) const MAX_USER_ELEMENT: usize = 2048;
 
+// With a one-byte tag the compiler moves this in unaligned pieces, and each of those loads stalls on the
+// stores before it, which shows in the time of a short all-reduce.
+#[repr(usize)]
 #[derive(Clone, Copy)]
 pub(crate) enum Reducer<'a> {
     BuiltIn(Kernel, Order),

@@ -3,6 +3,7 @@
 //! The call queue works as a ticket lock does. The call whose ticket is being served takes the backend
 //! out of the queue, so that it runs with no lock held, and puts it back when it is over.
 
+use std::mem::take;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -51,12 +52,14 @@ impl CommState {
         &self,
         fingerprint: Fingerprint,
         site: Site,
-        work: Result<Collective<'_>, String>,
+        mut work: Result<Collective<'_>, String>,
     ) -> Result<()> {
         self.process.inject_fault();
-        let mut work = work.map_err(|reason| self.refuse(fingerprint, site, reason))?;
-        let guard = self.enqueue(fingerprint, site, Some(&mut work))?;
-        guard.map_or(Ok(()), |guard| guard.block_on(&mut work))
+        let work = work.as_mut().map_err(|why| self.refuse(fingerprint, site, take(why)))?;
+        match self.enqueue(fingerprint, site, Some(work))? {
+            Some(guard) => guard.block_on(work),
+            None => Ok(()),
+        }
     }
 
     /// Runs a collective, for at most `limit`. The first poll takes its place in the queue. For one that
@@ -71,8 +74,7 @@ impl CommState {
         is_background: bool,
     ) -> Result<()> {
         self.process.inject_fault();
-        let work =
-            work.as_mut().map_err(|why| self.refuse(fingerprint, site, std::mem::take(why)))?;
+        let work = work.as_mut().map_err(|why| self.refuse(fingerprint, site, take(why)))?;
         let Some(guard) = self.enqueue(fingerprint, site, (!is_background).then_some(work))? else {
             return Ok(());
         };
