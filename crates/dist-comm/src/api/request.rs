@@ -21,12 +21,12 @@ use crate::util::lock;
 /// dropped request fails its communicator, so that it is not lost.
 pub struct Request<T> {
     task: Arc<Task>,
-    completion: Arc<Completion<T>>,
+    cell: Arc<ResultCell<T>>,
     communicator: Communicator,
 }
 
 /// Where a task leaves its result, or the panic of the user's operator.
-struct Completion<T> {
+struct ResultCell<T> {
     outcome: Mutex<Option<std::thread::Result<Result<T>>>>,
     cancel: Arc<AtomicBool>,
     comm: Arc<CommState>,
@@ -47,8 +47,8 @@ impl<T: Send> Request<T> {
     ) -> Self {
         let comm = communicator.comm();
         let outcome = Mutex::new(None);
-        let completion = Arc::new(Completion { outcome, cancel, comm: Arc::clone(comm), scope });
-        let destination = Arc::clone(&completion);
+        let cell = Arc::new(ResultCell { outcome, cancel, comm: Arc::clone(comm), scope });
+        let destination = Arc::clone(&cell);
         let operation: Pin<Box<dyn Future<Output = ()> + Send + '_>> = Box::pin(async move {
             let mut operation = pin!(operation);
             let outcome = until(|| {
@@ -66,20 +66,20 @@ impl<T: Send> Request<T> {
         let operation: Pin<Box<dyn Future<Output = ()> + Send>> =
             unsafe { std::mem::transmute(operation) };
         let task = Task::new(comm.group.context, must_complete, operation);
-        if let Some(scope) = &completion.scope {
-            scope.add(&task, &completion.cancel);
+        if let Some(scope) = &cell.scope {
+            scope.add(&task, &cell.cancel);
         }
         if let Err(cause) = comm.process.progress.spawn(&task) {
             comm.fail_with(ErrorKind::system("start the progress thread", cause));
         }
-        Self { task, completion, communicator: communicator.clone() }
+        Self { task, cell, communicator: communicator.clone() }
     }
 }
 
 impl<T> Request<T> {
     /// Whether the call is over, so that [`wait`](Self::wait) would return at once.
     pub fn test(&self) -> bool {
-        self.completion.comm.process.progress.poll_task(&self.task, false)
+        self.cell.comm.process.progress.poll_task(&self.task, false)
     }
 
     /// Waits until the call is over. If its operator panicked, the panic goes on from here.
@@ -114,7 +114,7 @@ impl<T> Request<T> {
     /// # Errors
     /// Those of the blocking call.
     pub fn cancel(self) -> Result<Option<T>> {
-        self.completion.cancel.store(true, Ordering::Relaxed);
+        self.cell.cancel.store(true, Ordering::Relaxed);
         let is_receive = !self.task.must_complete;
         match self.wait() {
             Err(error) if is_receive && found_no_message(&error) => Ok(None),
@@ -123,7 +123,7 @@ impl<T> Request<T> {
     }
 
     fn take(&self) -> Result<T> {
-        let outcome = lock(&self.completion.outcome).take();
+        let outcome = lock(&self.cell.outcome).take();
         outcome.map_or_else(
             || Err(ErrorKind::Cancelled.into()),
             |outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
@@ -145,14 +145,14 @@ impl<T> Future for Request<T> {
 
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
-        if self.completion.scope.is_some() || self.task.must_complete {
+        if self.cell.scope.is_some() || self.task.must_complete {
             return;
         }
-        self.completion.cancel.store(true, Ordering::Relaxed);
+        self.cell.cancel.store(true, Ordering::Relaxed);
         if !self.task.is_done() {
             // The task is polled here so that the receive is withdrawn at once. If that were left to the
             // background thread, it could still take a message that is meant for the next receive.
-            self.completion.comm.process.progress.poll_task(&self.task, true);
+            self.cell.comm.process.progress.poll_task(&self.task, true);
         }
     }
 }
@@ -162,7 +162,7 @@ fn found_no_message(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLeft { .. })
 }
 
-impl<T> Drop for Completion<T> {
+impl<T> Drop for ResultCell<T> {
     fn drop(&mut self) {
         if let Some(Ok(Err(error))) = lock(&self.outcome).take()
             && !(self.cancel.load(Ordering::Relaxed) && found_no_message(&error))

@@ -21,7 +21,7 @@ mod subtrees;
 
 pub(crate) use collective::{Collective, Compound, Parts};
 pub(crate) use messages::Messages;
-pub(crate) use mlx_ring::Ring;
+pub(crate) use mlx_ring::MlxRing;
 pub(crate) use protocol::{Native, Protocol};
 pub(crate) use shm::SegmentSlice;
 pub(crate) use subtrees::{Forest, Values, subtrees};
@@ -47,7 +47,7 @@ pub(crate) trait Backend {
 pub(crate) enum AnyBackend {
     Shm(shm::ShmBackend),
     Schedule(schedule::ScheduleBackend),
-    MlxRing(std::sync::Arc<Ring>),
+    MlxRing(std::sync::Arc<MlxRing>),
 }
 
 impl Backend for AnyBackend {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::messages::Messages;
 use super::schedule::ScheduleBackend;
 use super::shm::ShmBackend;
-use super::{AnyBackend, OpResult, Ring, mlx_ring};
+use super::{AnyBackend, MlxRing, OpResult, mlx_ring};
 use crate::control::Control;
 use crate::link::Links;
 use crate::progress::{Doorbell, Reactor};
@@ -18,7 +18,7 @@ use crate::types::{Call, ErrorKind, Group, RecvSpec, Status};
 
 pub(crate) enum Protocol {
     Native(Native),
-    MlxRing(Arc<Ring>),
+    MlxRing(Arc<MlxRing>),
 }
 
 /// What distworld's own protocol runs on.

@@ -18,7 +18,7 @@ use socket2::{SockAddr, Socket, Type};
 use super::connection::Connection;
 use super::dial::Dial;
 use super::handshake::{
-    Admission, Handshake, HandshakeMessage, Hello, MAX_HANDSHAKE_MESSAGE, Purpose, Secret, Step,
+    Action, Admission, Handshake, HandshakeMessage, Hello, MAX_HANDSHAKE_MESSAGE, Purpose, Secret,
 };
 use crate::sys;
 use crate::types::{ExitReason, LocalSocket, Member, ProcessId};
@@ -294,22 +294,22 @@ impl ConnectionManager {
         let step = self.exchange(&mut pending);
         match (step, pending.key) {
             (Ok(None), _) => drop(self.pending.insert(token, pending)),
-            (Ok(Some(Step::Authenticated(hello))), None) => self.admit(hello, pending.connection),
-            (Ok(Some(Step::JobStatus)), None)
+            (Ok(Some(Action::Authenticated(hello))), None) => self.admit(hello, pending.connection),
+            (Ok(Some(Action::JobStatus)), None)
                 if sys::is_same_user(pending.connection.socket.as_fd()) =>
             {
                 self.events.push(ConnectionEvent::JobStatus(pending.connection));
             }
-            (Ok(Some(Step::Finished(Admission::Accepted))), Some(key)) => {
+            (Ok(Some(Action::Finished(Admission::Accepted))), Some(key)) => {
                 let memory = self.cancel(key).and_then(|dial| dial.memory);
                 if !matches!(key.1, Purpose::Segment(_)) {
                     self.establish(key, pending.connection, memory);
                 }
             }
-            (Ok(Some(Step::Finished(Admission::Fenced))), Some(_)) => {
+            (Ok(Some(Action::Finished(Admission::Fenced))), Some(_)) => {
                 self.events.push(ConnectionEvent::Fenced)
             }
-            (Ok(Some(Step::Finished(Admission::Duplicate))), Some(key)) => {
+            (Ok(Some(Action::Finished(Admission::Duplicate))), Some(key)) => {
                 let reason = "it is calling this rank, but does not get through";
                 self.retry(key, &io::Error::other(reason));
             }
@@ -323,13 +323,13 @@ impl ConnectionManager {
 
     /// Exchanges handshake messages until none is left to read. Returns the last step, if the
     /// handshake has ended.
-    fn exchange(&mut self, pending: &mut Pending) -> io::Result<Option<Step>> {
+    fn exchange(&mut self, pending: &mut Pending) -> io::Result<Option<Action>> {
         loop {
             pending.connection.flush()?;
             let received = pending.connection.receive(MAX_HANDSHAKE_MESSAGE)?;
             let Some(message) = received else { return Ok(None) };
             let reply = match pending.handshake.advance(message, &self.secret) {
-                Step::Reply(reply) => reply,
+                Action::Reply(reply) => reply,
                 last => return Ok(Some(last)),
             };
             let mut dial = pending.key.and_then(|key| self.dials.get_mut(&key));

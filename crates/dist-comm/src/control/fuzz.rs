@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use super::connection::{Connection, encode};
 use super::consensus::{Instances, ShrinkRequest};
-use super::handshake::{Handshake, HandshakeMessage, MAX_HANDSHAKE_MESSAGE, Purpose, Secret, Step};
+use super::handshake::{
+    Action, Handshake, HandshakeMessage, MAX_HANDSHAKE_MESSAGE, Purpose, Secret,
+};
 use super::overlay::{ControlMessage, MAX_MESSAGE};
 use super::{Control, Event, Runtime, Statuses, job_status};
 use crate::progress::ProgressEngine;
@@ -40,8 +42,8 @@ pub fn handshake(bytes: &[u8]) {
                 connection.receive::<HandshakeMessage>(MAX_HANDSHAKE_MESSAGE).ok()?
             {
                 match side.advance(message, &secret) {
-                    Step::Reply(HandshakeMessage::Challenge { .. }) => {}
-                    Step::Reject | Step::JobStatus => return None,
+                    Action::Reply(HandshakeMessage::Challenge { .. }) => {}
+                    Action::Reject | Action::JobStatus => return None,
                     step => panic!("an unauthenticated peer got as far as {step:?}"),
                 }
             }

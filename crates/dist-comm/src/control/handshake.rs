@@ -78,7 +78,7 @@ pub(super) enum Handshake {
 
 /// What to do after a handshake message.
 #[derive(Debug)]
-pub(super) enum Step {
+pub(super) enum Action {
     Reply(HandshakeMessage),
     /// On the server: the client's proof is good, and it waits for its admission.
     Authenticated(Hello),
@@ -123,30 +123,32 @@ impl Handshake {
         Self::Hello { own, nonce }
     }
 
-    pub(super) fn advance(&mut self, message: HandshakeMessage, secret: &Secret) -> Step {
+    pub(super) fn advance(&mut self, message: HandshakeMessage, secret: &Secret) -> Action {
         match (&*self, message) {
-            (Self::Hello { .. }, HandshakeMessage::JobStatus) => Step::JobStatus,
+            (Self::Hello { .. }, HandshakeMessage::JobStatus) => Action::JobStatus,
             (&Self::Hello { own, nonce }, HandshakeMessage::Hello(hello))
                 if hello.to == own && hello.from != own && hello.version == PROTOCOL_VERSION =>
             {
                 *self = Self::Proof(hello, nonce);
                 let proof = secret.prove(SERVER_ROLE, &hello, &nonce).into();
-                Step::Reply(HandshakeMessage::Challenge { nonce, proof })
+                Action::Reply(HandshakeMessage::Challenge { nonce, proof })
             }
             (&Self::Challenge(hello), HandshakeMessage::Challenge { nonce, proof })
                 if secret.prove(SERVER_ROLE, &hello, &nonce) == proof =>
             {
                 *self = Self::Admission;
                 let proof = secret.prove(CLIENT_ROLE, &hello, &nonce).into();
-                Step::Reply(HandshakeMessage::Proof(proof))
+                Action::Reply(HandshakeMessage::Proof(proof))
             }
             (Self::Proof(hello, nonce), HandshakeMessage::Proof(proof))
                 if secret.prove(CLIENT_ROLE, hello, nonce) == proof =>
             {
-                Step::Authenticated(*hello)
+                Action::Authenticated(*hello)
             }
-            (Self::Admission, HandshakeMessage::Admission(admission)) => Step::Finished(admission),
-            _ => Step::Reject,
+            (Self::Admission, HandshakeMessage::Admission(admission)) => {
+                Action::Finished(admission)
+            }
+            _ => Action::Reject,
         }
     }
 }
@@ -168,7 +170,7 @@ mod tests {
         secret: &Secret,
     ) -> HandshakeMessage {
         match side.advance(message.clone(), secret) {
-            Step::Reply(message) => message,
+            Action::Reply(message) => message,
             step => panic!("expected a reply, got {step:?}"),
         }
     }
@@ -190,7 +192,10 @@ mod tests {
         }
         let step = server.advance(proof, &secret(7));
         assert!(
-            matches!(step, Step::Authenticated(Hello { from: CLIENT, purpose: Purpose::Link, .. })),
+            matches!(
+                step,
+                Action::Authenticated(Hello { from: CLIENT, purpose: Purpose::Link, .. })
+            ),
             "{step:?}"
         );
     }
@@ -199,8 +204,8 @@ mod tests {
     fn another_jobs_secret_fails_on_both_sides() {
         let ([_, challenge, proof], mut server) = transcript();
         let (mut client, _) = Handshake::client(CLIENT, SERVER, Purpose::Link, [1; 32]);
-        assert!(matches!(client.advance(challenge, &secret(8)), Step::Reject));
-        assert!(matches!(server.advance(proof, &secret(8)), Step::Reject));
+        assert!(matches!(client.advance(challenge, &secret(8)), Action::Reject));
+        assert!(matches!(server.advance(proof, &secret(8)), Action::Reject));
     }
 
     #[test]
@@ -208,14 +213,14 @@ mod tests {
         let ([hello, challenge, proof], mut server) = transcript();
         let mut later = Handshake::server(SERVER, [3; 32]);
         reply(&mut later, &hello, &secret(7));
-        assert!(matches!(later.advance(proof, &secret(7)), Step::Reject));
+        assert!(matches!(later.advance(proof, &secret(7)), Action::Reject));
 
         let HandshakeMessage::Challenge { proof: reflected, .. } = challenge else {
             panic!("not a challenge")
         };
         assert!(matches!(
             server.advance(HandshakeMessage::Proof(reflected), &secret(7)),
-            Step::Reject
+            Action::Reject
         ));
     }
 
@@ -229,12 +234,12 @@ mod tests {
         {
             let mut server = Handshake::server(SERVER, [2; 32]);
             reply(&mut server, &HandshakeMessage::Hello(altered), &secret(7));
-            assert!(matches!(server.advance(proof.clone(), &secret(7)), Step::Reject));
+            assert!(matches!(server.advance(proof.clone(), &secret(7)), Action::Reject));
         }
         for altered in [Hello { to: ProcessId(3), ..hello }, Hello { version: 0, ..hello }] {
             let step = Handshake::server(SERVER, [2; 32])
                 .advance(HandshakeMessage::Hello(altered), &secret(7));
-            assert!(matches!(step, Step::Reject));
+            assert!(matches!(step, Action::Reject));
         }
     }
 }

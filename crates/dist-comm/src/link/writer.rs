@@ -31,11 +31,11 @@ struct Outgoing {
     header: [u8; HEADER_LEN],
     header_written: usize,
     payload: SendBuf,
-    completes: Completion,
+    completes: OnWritten,
 }
 
 /// What to record once a frame has been written whole.
-enum Completion {
+enum OnWritten {
     StreamBytes(usize),
     Send(Option<RequestId>),
 }
@@ -110,13 +110,13 @@ impl Writer {
                 return;
             }
             match frame.completes {
-                Completion::StreamBytes(len) => {
+                OnWritten::StreamBytes(len) => {
                     if let Some(channel) = frame.channel.and_then(|id| channels.get_mut(&id)) {
                         channel.stream.state.sent += len as u64;
                     }
                 }
-                Completion::Send(Some(request)) => matcher.complete(request, Outcome::Sent),
-                Completion::Send(None) => {}
+                OnWritten::Send(Some(request)) => matcher.complete(request, Outcome::Sent),
+                OnWritten::Send(None) => {}
             }
             self.current = None;
         }
@@ -134,7 +134,7 @@ impl Writer {
 
     pub(super) fn abort(&mut self, reason: AbortReason, matcher: &mut Matcher) {
         let completes = std::mem::take(self).current.map(|frame| frame.completes);
-        if let Some(Completion::Send(Some(request))) = completes {
+        if let Some(OnWritten::Send(Some(request))) = completes {
             matcher.abort(request, reason);
         }
     }
@@ -147,11 +147,11 @@ fn next_frame(context: ContextId, channel: &mut Channel) -> Option<Outgoing> {
     let collective = if urgent.is_none() { stream.next_frame() } else { None };
     let (kind, credit, completes, payload) = match collective {
         Some((kind, credit, payload)) => {
-            (kind, credit, Completion::StreamBytes(payload.len()), payload)
+            (kind, credit, OnWritten::StreamBytes(payload.len()), payload)
         }
         None => {
             let (kind, payload, request) = urgent.or_else(|| messages.next_bulk())?;
-            (kind, messages.return_credit(), Completion::Send(request), payload)
+            (kind, messages.return_credit(), OnWritten::Send(request), payload)
         }
     };
     let header = Frame { context, len: payload.len(), credit, kind }.encode();
@@ -160,6 +160,6 @@ fn next_frame(context: ContextId, channel: &mut Channel) -> Option<Outgoing> {
 
 fn close_frame(context: ContextId) -> Outgoing {
     let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Close }.encode();
-    let (payload, completes) = (SendBuf::EMPTY, Completion::Send(None));
+    let (payload, completes) = (SendBuf::EMPTY, OnWritten::Send(None));
     Outgoing { channel: None, header, header_written: 0, payload, completes }
 }

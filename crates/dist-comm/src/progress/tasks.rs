@@ -21,7 +21,7 @@ use crate::util::lock;
 /// The background thread takes its time from the user's computation, so it parks sooner than a caller.
 const BACKGROUND_YIELD_FOR: Duration = Duration::from_micros(50);
 
-type Operation = Pin<Box<dyn Future<Output = ()> + Send>>;
+type TaskFuture = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 thread_local! {
     static IS_IN_TASK: Cell<bool> = const { Cell::new(false) };
@@ -31,13 +31,13 @@ pub(crate) struct Task {
     pub context: ContextId,
     /// Whether peers wait for it, as they do for a send or a collective but not for a receive.
     pub must_complete: bool,
-    operation: Mutex<Option<Operation>>,
+    operation: Mutex<Option<TaskFuture>>,
     is_done: AtomicBool,
     waker: Mutex<Option<Waker>>,
 }
 
 impl Task {
-    pub(crate) fn new(context: ContextId, must_complete: bool, operation: Operation) -> Arc<Self> {
+    pub(crate) fn new(context: ContextId, must_complete: bool, operation: TaskFuture) -> Arc<Self> {
         let (operation, waker) = (Mutex::new(Some(operation)), Mutex::new(None));
         Arc::new(Self { context, must_complete, operation, is_done: false.into(), waker })
     }

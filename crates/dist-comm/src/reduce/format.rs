@@ -39,9 +39,9 @@ macro_rules! map {
 }
 
 /// Values that are combined in the type that they are stored in.
-pub(super) struct Native<T>(PhantomData<T>);
+pub(super) struct Unwidened<T>(PhantomData<T>);
 
-impl<T: bytemuck::Pod> Format for Native<T> {
+impl<T: bytemuck::Pod> Format for Unwidened<T> {
     type Stored = T;
     type Value = T;
 

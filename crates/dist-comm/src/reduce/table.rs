@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::combine::{Add, And, LogicalAnd, LogicalOr, LogicalXor, Max, Min, Mul, Or, Xor};
-use super::format::{Bf16, Bf16Pair, Bool, F16, Format, Native, Scaled};
+use super::format::{Bf16, Bf16Pair, Bool, F16, Format, Scaled, Unwidened};
 use super::level::Level;
 use super::pass::{Paired, Tree};
 use super::{Dtype, Op};
@@ -46,7 +46,7 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
     }
     macro_rules! copy {
         () => {
-            pass!(1, Native<u8>, Or, Native<u8>)
+            pass!(1, Unwidened<u8>, Or, Unwidened<u8>)
         };
     }
     /// A reduction whose partial results need no scaling or rounding to become final.
@@ -60,7 +60,7 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
                     widens: false,
                     order_free: $order_free,
                     one: [[$one; 2]; 2],
-                    two: [[pass!(2, Native<$ty>, $op, Native<$ty>); 2]; 2],
+                    two: [[pass!(2, Unwidened<$ty>, $op, Unwidened<$ty>); 2]; 2],
                     more: None,
                 }
             }
@@ -80,14 +80,14 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
                 Table {
                     widens: false,
                     order_free: false,
-                    one: [[pass!(1, Native<$ty>, Add, $final), copy!()]; 2],
+                    one: [[pass!(1, Unwidened<$ty>, Add, $final), copy!()]; 2],
                     two: [sum!(2, $ty, $final); 2],
                     more: Some([sum!(3, $ty, $final), sum!(4, $ty, $final)]),
                 }
             }
         };
         ($k:literal, $ty:ty, $final:ty) => {
-            [pass!($k, Native<$ty>, Add, $final), pass!($k, Native<$ty>, Add, Native<$ty>)]
+            [pass!($k, Unwidened<$ty>, Add, $final), pass!($k, Unwidened<$ty>, Add, Unwidened<$ty>)]
         };
     }
     /// A sum, mean or product of a half type. Only the most common pass, from two raw inputs to a
@@ -100,14 +100,14 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
                     widens: true,
                     order_free: false,
                     one: [
-                        [pass!(1, $raw, Add, Scaled<$raw>), pass!(1, $raw, Add, Native<f32>)],
-                        [pass!(1, Native<f32>, Add, Scaled<$raw>), copy!()],
+                        [pass!(1, $raw, Add, Scaled<$raw>), pass!(1, $raw, Add, Unwidened<f32>)],
+                        [pass!(1, Unwidened<f32>, Add, Scaled<$raw>), copy!()],
                     ],
                     two: [
-                        [$two, pass!(2, $raw, $op, Native<f32>)],
+                        [$two, pass!(2, $raw, $op, Unwidened<f32>)],
                         [
-                            pass!(2, Native<f32>, $op, Scaled<$raw>),
-                            pass!(2, Native<f32>, $op, Native<f32>),
+                            pass!(2, Unwidened<f32>, $op, Scaled<$raw>),
+                            pass!(2, Unwidened<f32>, $op, Unwidened<f32>),
                         ],
                     ],
                     more: $more,
@@ -118,16 +118,16 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
     macro_rules! f16_sum {
         ($final:ty) => {
             half!(F16, Add, two: pass!(2, F16, Add, $final), more: Some([
-                [pass!(3, F16, Add, Scaled<F16>), pass!(3, F16, Add, Native<f32>)],
-                [pass!(4, F16, Add, Scaled<F16>), pass!(4, F16, Add, Native<f32>)],
+                [pass!(3, F16, Add, Scaled<F16>), pass!(3, F16, Add, Unwidened<f32>)],
+                [pass!(4, F16, Add, Scaled<F16>), pass!(4, F16, Add, Unwidened<f32>)],
             ]))
         };
     }
     macro_rules! bf16_sum {
         ($final:ty) => {
             half!(Bf16, Add, two: bf16_sum!(2, $final), more: Some([
-                [bf16_sum!(3, Scaled<Bf16Pair>), pass!(3, Bf16, Add, Native<f32>)],
-                [bf16_sum!(4, Scaled<Bf16Pair>), pass!(4, Bf16, Add, Native<f32>)],
+                [bf16_sum!(3, Scaled<Bf16Pair>), pass!(3, Bf16, Add, Unwidened<f32>)],
+                [bf16_sum!(4, Scaled<Bf16Pair>), pass!(4, Bf16, Add, Unwidened<f32>)],
             ]))
         };
         ($k:literal, $final:ty) => {
@@ -144,10 +144,10 @@ pub(super) fn find<L: Level>(dtype: Dtype, op: Op) -> Option<&'static Table> {
 
     use Dtype as D;
     Some(match (dtype, op) {
-        (D::F32 | D::ComplexF32, Op::Sum) => sum!(f32 => Native<f32>),
-        (D::F64 | D::ComplexF64, Op::Sum) => sum!(f64 => Native<f64>),
-        (D::F32 | D::ComplexF32, Op::Mean) => sum!(f32 => Scaled<Native<f32>>),
-        (D::F64 | D::ComplexF64, Op::Mean) => sum!(f64 => Scaled<Native<f64>>),
+        (D::F32 | D::ComplexF32, Op::Sum) => sum!(f32 => Unwidened<f32>),
+        (D::F64 | D::ComplexF64, Op::Sum) => sum!(f64 => Unwidened<f64>),
+        (D::F32 | D::ComplexF32, Op::Mean) => sum!(f32 => Scaled<Unwidened<f32>>),
+        (D::F64 | D::ComplexF64, Op::Mean) => sum!(f64 => Scaled<Unwidened<f64>>),
         (D::F16, Op::Sum) => f16_sum!(F16),
         (D::F16, Op::Mean) => f16_sum!(Scaled<F16>),
         (D::Bf16, Op::Sum) => bf16_sum!(Bf16Pair),

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
-use super::layout::{Channel, Side};
+use super::layout::{Side, Subring};
 use super::sockets::{SocketError, Sockets, Streams};
-use super::transfer::{ChannelTransfer, advance_stripes};
-use super::{CallId, Queued, Ring};
+use super::transfer::{SubringTransfer, advance_stripes};
+use super::{CallId, MlxRing, Queued};
 use crate::backend::{Backend, Collective, OpError, OpResult};
 use crate::progress::{LONGEST_STEP, until};
 use crate::reduce::{Dtype, Op, Plain, Reducer, Writable, bytes_of};
@@ -24,26 +24,26 @@ pub(crate) fn unsupported(what: impl std::fmt::Display) -> ErrorKind {
     ))
 }
 
-impl Backend for Arc<Ring> {
+impl Backend for Arc<MlxRing> {
     async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
         let queued = Queued { ring: self, id: CallId::Collective(call.seq), streams: Streams::ALL };
         let position = self.position;
         match work {
             Collective::Reduce { data, reducer, .. } => {
                 let (len, element) = (data.len(), reducer.raw_size());
-                let channels = position.all_reduce(len / element, element);
+                let subrings = position.all_reduce(len / element, element);
                 if len >= position.size * element {
-                    return queued.run_channels(group, channels, Some(*reducer), data).await;
+                    return queued.run_subrings(group, subrings, Some(*reducer), data).await;
                 }
                 let mut padded = data.to_vec();
                 padded.resize(position.size * element, 0);
-                queued.run_channels(group, channels, Some(*reducer), &mut padded).await?;
+                queued.run_subrings(group, subrings, Some(*reducer), &mut padded).await?;
                 data.copy_from_slice(&padded[..len]);
                 Ok(())
             }
             Collective::AllGather { input, output, parts } => {
                 output[parts.of(position.rank)].copy_from_slice(input);
-                queued.run_channels(group, position.all_gather(input.len()), None, output).await
+                queued.run_subrings(group, position.all_gather(input.len()), None, output).await
             }
             // MLX's ranks do not meet in a barrier when they join, and `admit` refuses the user's.
             Collective::Barrier if call.fingerprint.is(Kind::Join) => Ok(()),
@@ -52,7 +52,7 @@ impl Backend for Arc<Ring> {
     }
 }
 
-impl Ring {
+impl MlxRing {
     /// Queues a collective as it is called, and not only when it runs, because a message that is sent
     /// after it must not get ahead of it on the wire.
     pub(crate) fn admit(&self, call: &Call) -> Result<(), ErrorKind> {
@@ -125,19 +125,19 @@ impl Ring {
 }
 
 impl Queued<'_> {
-    async fn run_channels(
+    async fn run_subrings(
         self,
         group: &Group,
-        channels: Vec<Channel>,
+        subrings: Vec<Subring>,
         reducer: Option<Reducer<'_>>,
         data: &mut [u8],
     ) -> OpResult {
-        let mut channels: Vec<_> =
-            channels.into_iter().map(|it| ChannelTransfer::new(it, reducer)).collect();
+        let mut subrings: Vec<_> =
+            subrings.into_iter().map(|it| SubringTransfer::new(it, reducer)).collect();
         let advance = |sockets: &mut Sockets| {
-            channels
+            subrings
                 .iter_mut()
-                .try_fold(true, |all, channel| Ok(all & channel.advance(sockets, data)?))
+                .try_fold(true, |all, subring| Ok(all & subring.advance(sockets, data)?))
         };
         self.run(group, None, advance).await
     }
@@ -150,7 +150,7 @@ impl Queued<'_> {
         mut receive: Option<RecvSpec<'_>>,
         mut advance: impl FnMut(&mut Sockets) -> Result<bool, SocketError>,
     ) -> OpResult {
-        let Ring { position, op_timeout, peer_timeout, .. } = *self.ring;
+        let MlxRing { position, op_timeout, peer_timeout, .. } = *self.ring;
         let neighbour = |side| group.peer(position.neighbour(side));
         // How long the call has run, and how long since it last moved a byte.
         let (mut polled_at, mut total, mut silence) =

@@ -14,14 +14,14 @@ use dist_rdzv::dial::{self, Backoff};
 
 use super::layout::{RingPosition, Side};
 use super::sockets::{Sockets, is_store_client};
-use super::{Ring, State};
+use super::{MlxRing, State};
 use crate::types::{ErrorKind, Options, Peer};
 use crate::util::is_transient;
 
 /// How long one attempt to connect gets before the listeners are looked at again.
 const ATTEMPT: Duration = Duration::from_secs(3);
 
-impl Ring {
+impl MlxRing {
     /// `hosts` has each rank's addresses, for two or more ranks that include `rank`.
     pub(crate) fn connect(
         hosts: &[Vec<Endpoint>],

@@ -28,7 +28,7 @@ pub(super) const CAVEAT: &str = "mlx-ring has no heartbeat and sees only its two
                                  rank may just be busy, or may itself be held up by another";
 
 /// This process's part of a ring.
-pub(crate) struct Ring {
+pub(crate) struct MlxRing {
     position: RingPosition,
     op_timeout: Option<Duration>,
     peer_timeout: Duration,
@@ -53,12 +53,12 @@ enum CallId {
 
 /// A call that is in the ring's queue. Dropping it lets the next go ahead.
 struct Queued<'a> {
-    ring: &'a Ring,
+    ring: &'a MlxRing,
     id: CallId,
     streams: Streams,
 }
 
-impl Ring {
+impl MlxRing {
     pub(super) fn close(&self) {
         lock(&self.state).sockets = None;
     }
@@ -72,7 +72,7 @@ impl Ring {
     }
 }
 
-impl Reactor for Ring {
+impl Reactor for MlxRing {
     /// Nothing can move but in a call, so this only says what the calls of all threads wait for.
     fn progress_all(&self, _: bool) -> Vec<Interest> {
         lock(&self.state).sockets.iter().flat_map(Sockets::interests).collect()

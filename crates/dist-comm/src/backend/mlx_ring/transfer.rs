@@ -1,19 +1,19 @@
 //! Moves a call's bytes as far as the sockets allow, and remembers where it got to.
 //!
-//! A channel passes on each byte as soon as it has it, so all its steps round the ring overlap.
+//! A subring passes on each byte as soon as it has it, so all its steps round the ring overlap.
 
 use std::ops::Range;
 
-use super::layout::Channel;
+use super::layout::Subring;
 use super::sockets::{SocketError, Sockets};
 use crate::reduce::Reducer;
 
 /// What is reduced at a time, while it is still in cache. A multiple of every element's size.
 const CHUNK: usize = 64 << 10;
 
-/// A channel under way.
-pub(super) struct ChannelTransfer<'a> {
-    channel: Channel,
+/// A subring under way.
+pub(super) struct SubringTransfer<'a> {
+    subring: Subring,
     reducer: Option<Reducer<'a>>,
     written: Cursor,
     /// Counts only bytes that have reached the buffer.
@@ -39,13 +39,13 @@ impl Cursor {
     }
 }
 
-impl<'a> ChannelTransfer<'a> {
-    pub(super) fn new(channel: Channel, reducer: Option<Reducer<'a>>) -> Self {
+impl<'a> SubringTransfer<'a> {
+    pub(super) fn new(subring: Subring, reducer: Option<Reducer<'a>>) -> Self {
         let longest =
-            channel.path[1..=channel.reduce_steps].iter().map(Range::len).max().unwrap_or(0);
+            subring.path[1..=subring.reduce_steps].iter().map(Range::len).max().unwrap_or(0);
         let incoming = vec![0; longest.min(CHUNK)];
         Self {
-            channel,
+            subring,
             reducer,
             written: Cursor::default(),
             read: Cursor::default(),
@@ -54,7 +54,7 @@ impl<'a> ChannelTransfer<'a> {
         }
     }
 
-    /// Writes and reads once each. Returns whether the channel is done.
+    /// Writes and reads once each. Returns whether the subring is done.
     pub(super) fn advance(
         &mut self,
         sockets: &mut Sockets,
@@ -64,7 +64,7 @@ impl<'a> ChannelTransfer<'a> {
     }
 
     fn write(&mut self, sockets: &mut Sockets, data: &[u8]) -> Result<bool, SocketError> {
-        let Channel { connection, towards, path, .. } = &self.channel;
+        let Subring { connection, towards, path, .. } = &self.subring;
         let steps = &path[..path.len() - 1];
         let Some(mut ready) = self.written.rest(steps) else { return Ok(true) };
         // Each step but the first writes what the one before it reads.
@@ -80,7 +80,7 @@ impl<'a> ChannelTransfer<'a> {
     }
 
     fn read(&mut self, sockets: &mut Sockets, data: &mut [u8]) -> Result<bool, SocketError> {
-        let Channel { connection, towards, path, reduce_steps } = &self.channel;
+        let Subring { connection, towards, path, reduce_steps } = &self.subring;
         let Some(rest) = self.read.rest(&path[1..]) else { return Ok(true) };
         let (from, rest) = (towards.opposite(), &mut data[rest]);
         self.read.offset += match self.reducer.filter(|_| self.read.step < *reduce_steps) {

@@ -8,11 +8,9 @@
 use std::cmp::Reverse;
 
 use super::step::{Area, Block, Schedule, Span, Step};
-use crate::backend::OpError;
+use crate::backend::OpResult;
 use crate::progress::{activity, until};
 use crate::reduce::{Operand, Reducer, Target};
-
-type Result<T = ()> = std::result::Result<T, OpError>;
 
 /// A range of bytes in memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +44,7 @@ pub(super) trait PeerIo {
     unsafe fn post(&mut self, peer: usize, is_receive: bool, region: Region) -> u64;
 
     /// Moves data, and removes the transfers that have completed.
-    fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result;
+    fn advance(&mut self, transfers: &mut Vec<Transfer>) -> OpResult;
 }
 
 /// The steps and the scratch of one block that is in progress.
@@ -98,7 +96,7 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
     /// Runs `schedule` to its end. Blocks are staggered evenly, so that one block's data travels
     /// while another's is reduced: stage `s` of block `b` is due at time `b * stages + s * depth`.
     /// That depends on nothing local, so all ranks issue their stages in the same order.
-    pub(super) async fn run(&mut self, schedule: &Schedule<'_>) -> Result {
+    pub(super) async fn run(&mut self, schedule: &Schedule<'_>) -> OpResult {
         let depth = schedule.depth.min(schedule.blocks);
         if self.workspace.slots.len() < depth {
             self.workspace.slots.resize_with(depth, PipelineSlot::default);
@@ -129,7 +127,7 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
         schedule: &Schedule<'_>,
         index: usize,
         number: usize,
-    ) -> Result<usize> {
+    ) -> OpResult<usize> {
         // The slot's scratch is about to be reused or freed, so its last block must be done.
         self.wait_for(|transfer| transfer.slot == number).await?;
         let (raw_size, partial_size) =
@@ -149,7 +147,7 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
         Ok(slot.block.stage + 1)
     }
 
-    async fn issue(&mut self, slot: usize) -> Result {
+    async fn issue(&mut self, slot: usize) -> OpResult {
         let PipelineSlot { block, next, .. } = &mut self.workspace.slots[slot];
         let (_, step) = block.steps[*next];
         *next += 1;
@@ -186,7 +184,7 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
         right: Option<Span>,
         into: Span,
         is_final: bool,
-    ) -> Result {
+    ) -> OpResult {
         let reducer = self.reducer.expect("only a reduction has reduce steps");
         let spans = [left, right.unwrap_or(left)];
         let (regions, target) =
@@ -214,7 +212,10 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
     }
 
     /// Waits until no transfer for which `is_awaited` holds is left.
-    fn wait_for(&mut self, is_awaited: impl Fn(&Transfer) -> bool) -> impl Future<Output = Result> {
+    fn wait_for(
+        &mut self,
+        is_awaited: impl Fn(&Transfer) -> bool,
+    ) -> impl Future<Output = OpResult> {
         let (io, transfers) = (&mut self.io, &mut self.workspace.transfers);
         until(move || {
             while transfers.iter().any(&is_awaited) {

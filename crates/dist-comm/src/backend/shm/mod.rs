@@ -20,7 +20,7 @@ use std::sync::Arc;
 use buffers::Allocations;
 pub(crate) use buffers::SegmentSlice;
 use lockstep::Lockstep;
-use round::{Operands, Own, RoundView};
+use round::{OperandsIn, Own, RoundView};
 use segment::{Layout, Segment};
 
 use super::{Backend, Collective, OpError, OpResult};
@@ -84,14 +84,16 @@ impl Backend for ShmBackend {
             {
                 view.write_slot(data);
                 let own = Own::Replace(data);
-                view.try_next_round(|view| view.reduce(reducer, size, Operands::Slots, own, false))
+                view.try_next_round(|view| {
+                    view.reduce(reducer, size, OperandsIn::Slots, own, false)
+                })
             }
             Collective::ReduceScatter { input, output, parts, reducer }
                 if matches!(reducer, Reducer::BuiltIn(..)) && parts.longest() <= SHORT =>
             {
                 view.scatter(input, |peer| parts.of(peer));
                 let (own, theirs) =
-                    (Own::Into(&input[parts.of(rank)], output), Operands::Staged(0));
+                    (Own::Into(&input[parts.of(rank)], output), OperandsIn::Staging(0));
                 view.try_next_round(|view| view.reduce(reducer, size, theirs, own, false))
             }
             Collective::Broadcast { data, root } if data.len() <= SHORT && *root == rank => {

@@ -1,7 +1,7 @@
 //! Reductions in shared memory. A rank that reduces an element reads every rank's raw operand for it,
 //! so the order is always the pairwise tree's.
 
-use super::round::{Operands, Own, RoundView};
+use super::round::{OperandsIn, Own, RoundView};
 use super::rounds;
 use crate::backend::collective::{piece, share};
 use crate::backend::{OpResult, Parts};
@@ -29,7 +29,7 @@ pub(super) async fn reduce_whole(
     view.write_slot(data);
     view.next_round().await?;
     if root.is_none_or(|root| root == view.group.rank) {
-        view.reduce(reducer, view.group.size(), Operands::Slots, Own::Replace(data), false);
+        view.reduce(reducer, view.group.size(), OperandsIn::Slots, Own::Replace(data), false);
     }
     Ok(())
 }
@@ -59,7 +59,7 @@ pub(super) async fn reduce_striped(
         if let Some(chunk) = round.checked_sub(1).filter(|&chunk| chunk < chunks) {
             let own = &mut data[stripe(chunk, rank)];
             let own = if wants_result { Own::Replace(own) } else { Own::Keep(own) };
-            view.reduce(reducer, size, Operands::Staged(offset(chunk)), own, root != Some(rank));
+            view.reduce(reducer, size, OperandsIn::Staging(offset(chunk)), own, root != Some(rank));
         }
         for peer in view.peers() {
             // With two ranks the next operand goes exactly where the last result lies, so one pass swaps
@@ -101,7 +101,7 @@ pub(super) async fn reduce_scatter(
         let result = piece(0..output.len(), round, per_round);
         let own =
             Own::Into(&input[parts.piece(view.group.rank, round, per_round)], &mut output[result]);
-        view.reduce(reducer, view.group.size(), Operands::Staged(0), own, false);
+        view.reduce(reducer, view.group.size(), OperandsIn::Staging(0), own, false);
     }
     Ok(())
 }
@@ -121,7 +121,7 @@ pub(super) async fn scan(
         }
         view.next_round().await?;
         if prefix > 0 {
-            view.reduce(reducer, prefix, Operands::Slots, Own::Replace(&mut data[range]), false);
+            view.reduce(reducer, prefix, OperandsIn::Slots, Own::Replace(&mut data[range]), false);
         }
     }
     Ok(())

@@ -45,10 +45,10 @@ pub(super) struct RoundView<'a> {
 
 /// Where the peers' operands of a reduction lie.
 #[derive(Clone, Copy)]
-pub(super) enum Operands {
+pub(super) enum OperandsIn {
     Slots,
     /// In the staging buffers, at this offset.
-    Staged(usize),
+    Staging(usize),
 }
 
 /// This rank's own operand of a reduction, and where the result goes.
@@ -183,7 +183,7 @@ impl<'a> RoundView<'a> {
         &mut self,
         reducer: &Reducer<'_>,
         ranks: usize,
-        operands: Operands,
+        operands: OperandsIn,
         own: Own<'_>,
         should_share: bool,
     ) {
@@ -201,7 +201,7 @@ impl<'a> RoundView<'a> {
         };
         let shared = match (operands, self.only_peer()) {
             _ if !should_share => none,
-            (Operands::Staged(offset), Some(peer)) => self.staging_ptr(peer, offset, len),
+            (OperandsIn::Staging(offset), Some(peer)) => self.staging_ptr(peer, offset, len),
             _ => self.segment.slot(self.lockstep.own_slot(), len),
         };
         let (ptr, copy) = if output.is_null() { (shared, none) } else { (output, shared) };
@@ -209,8 +209,8 @@ impl<'a> RoundView<'a> {
         let operand = |rank: usize| {
             let ptr = match operands {
                 _ if rank == self.lockstep.rank => own,
-                Operands::Slots => self.payload(self.lockstep.slot_of(rank), len),
-                Operands::Staged(offset) => self.staging_ptr(rank, offset, len),
+                OperandsIn::Slots => self.payload(self.lockstep.slot_of(rank), len),
+                OperandsIn::Staging(offset) => self.staging_ptr(rank, offset, len),
             };
             Operand { ptr, partial: false }
         };

@@ -6,7 +6,7 @@ use std::time::Instant;
 use dist_env::{Backend, Endpoint};
 
 use super::{Joined, bind_doorbell, system};
-use crate::backend::{Protocol, Ring};
+use crate::backend::{MlxRing, Protocol};
 use crate::runtime::{Membership, ProcessState, availability};
 use crate::sys;
 use crate::types::{ErrorKind, Group, LocalSocket, Member, Options, ProcessId, Result};
@@ -32,7 +32,7 @@ pub(crate) fn join_mlx_ring(
                       anybody; unset DIST_KEY, or choose the backend `any` if no rank runs MLX";
         return Err(ErrorKind::Unsupported(reason.to_owned()).into());
     }
-    let ring = Arc::new(Ring::connect(hosts, rank, &options, deadline)?);
+    let ring = Arc::new(MlxRing::connect(hosts, rank, &options, deadline)?);
     // The ring enforces the timeout itself. The runtime would need a control thread to find whom to blame.
     options.op_timeout = None;
 
