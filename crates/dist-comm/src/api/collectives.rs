@@ -16,7 +16,7 @@ impl Communicator {
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
         let Resolved { op, reducer } = op.resolve(self.caller(), self.size());
         let fingerprint =
-            Fingerprint::of::<T>(Kind::AllReduce).count(data.len()).op(op, self.order);
+            Fingerprint::of::<T>(Kind::AllReduce).count(data.len()).op(op, self.settings.order);
         let mut data = Writable::new(data);
         let work =
             reducer.map(|reducer| Collective::Reduce { data: data.bytes(), reducer, root: None });
@@ -29,7 +29,7 @@ impl Communicator {
     pub fn all_reduce_bytes(&self, bytes: &mut [u8], dtype: Dtype, op: Op) -> Result<()> {
         let Resolved { op, mut reducer } = self.caller().built_in(dtype, op, self.size());
         let fingerprint = Fingerprint::new(Kind::AllReduce).element(dtype.into());
-        let fingerprint = fingerprint.count(bytes.len() / dtype.size()).op(op, self.order);
+        let fingerprint = fingerprint.count(bytes.len() / dtype.size()).op(op, self.settings.order);
         if !bytes.len().is_multiple_of(dtype.size()) {
             reducer = Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
         }

@@ -9,8 +9,8 @@ use dist_env::Endpoint;
 use dist_rdzv::Exchange;
 
 use super::caller::Caller;
+use super::settings::Settings;
 use crate::progress::Task;
-use crate::reduce::Order;
 use crate::runtime::join::{self, Joined};
 use crate::runtime::{CommState, Membership};
 use crate::transport::TransportKind as Transport;
@@ -29,7 +29,7 @@ use crate::util::lock;
 #[derive(Clone)]
 pub struct Communicator {
     handle: Arc<Handle>,
-    pub(crate) order: Order,
+    pub(crate) settings: Settings,
 }
 
 struct Handle {
@@ -94,7 +94,7 @@ impl Communicator {
 
     pub(super) fn new(comm: Arc<CommState>, membership: Arc<Membership>) -> Self {
         let handle = Handle { comm, membership: Mutex::new(Some(membership)) };
-        Self { handle: Arc::new(handle), order: Order::Tree }
+        Self { handle: Arc::new(handle), settings: Settings::default() }
     }
 
     /// This process's number, from 0 to `size() - 1`.
@@ -152,10 +152,8 @@ impl Communicator {
         self.comm().process.protocol.transport(self.group())
     }
 
-    /// The same communicator, with reductions that combine in `order`. All ranks must use the same.
-    #[must_use]
-    pub fn with_order(&self, order: Order) -> Self {
-        Self { order, ..self.clone() }
+    pub(super) fn with(&self, settings: Settings) -> Self {
+        Self { handle: Arc::clone(&self.handle), settings }
     }
 
     /// Whether the communicator still works, as far as this rank knows. It never blocks.
@@ -202,7 +200,12 @@ impl Communicator {
     #[inline]
     #[track_caller]
     pub(super) fn caller(&self) -> Caller<'_> {
-        Caller { comm: self.comm(), order: self.order, site: Location::caller(), cancel: None }
+        Caller {
+            comm: self.comm(),
+            settings: &self.settings,
+            site: Location::caller(),
+            cancel: None,
+        }
     }
 
     #[inline]
@@ -241,7 +244,7 @@ impl fmt::Debug for Communicator {
             .field("rank", &self.rank())
             .field("size", &self.size())
             .field("transport", &self.transport())
-            .field("order", &self.order)
+            .field("order", &self.settings.order)
             .finish()
     }
 }

@@ -1,6 +1,6 @@
 //! What users call. It checks arguments, describes a call in bytes, and hands it to the runtime.
 //!
-//! Each collective is described once, as a future in `caller`. A blocking call polls that future on
+//! Each collective is described once, as a future in `describe`. A blocking call polls that future on
 //! its own thread, and a nonblocking one makes a task of it.
 
 mod arguments;
@@ -8,6 +8,7 @@ mod buffer;
 mod caller;
 mod collectives;
 mod communicator;
+mod describe;
 #[cfg(feature = "nccl")]
 mod device;
 mod groups;
@@ -17,6 +18,7 @@ mod nonblocking;
 mod operator;
 mod request;
 mod scope;
+mod settings;
 mod shards;
 mod shrink;
 pub mod spawning;

@@ -43,7 +43,7 @@ pub(super) mod sealed {
 impl Caller<'_> {
     #[inline(always)]
     pub(super) fn built_in(self, dtype: Dtype, op: Op, ranks: usize) -> Resolved<'static> {
-        let reducer = self.comm.process.protocol.reducer(dtype, op, self.order, ranks);
+        let reducer = self.comm.process.protocol.reducer(dtype, op, self.settings.order, ranks);
         Resolved {
             op: Some(op),
             reducer: reducer.ok_or_else(|| format!("{op} is not defined for {dtype}")),

@@ -52,7 +52,7 @@ impl Communicator {
         // failed. They can then all shrink it in turn.
         let survivors =
             CommState::form(&comm.process, group, call, comm.process.options.op_timeout).0;
-        Ok(Self::new(survivors, membership).with_order(self.order))
+        Ok(Self::new(survivors, membership).with_order(self.settings.order))
     }
 
     /// Compares the last step that each rank has completed.

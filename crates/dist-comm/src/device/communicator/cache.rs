@@ -24,6 +24,6 @@ impl DeviceCommCache {
             Some(formed) => formed,
             empty => empty.insert(DeviceComm::new(host, options)?),
         };
-        Ok(formed.with_order(host.order))
+        Ok(formed.with_order(host.settings.order))
     }
 }

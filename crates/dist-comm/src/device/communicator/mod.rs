@@ -88,7 +88,7 @@ impl DeviceComm {
     pub fn new(host: &Communicator, mut options: DeviceOptions) -> Result<Self> {
         let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Location::caller()))?;
         options.deadline = None;
-        Ok(Self { session, order: host.order, options })
+        Ok(Self { session, order: host.settings.order, options })
     }
 
     /// This process's number, from 0 to `size() - 1`.
