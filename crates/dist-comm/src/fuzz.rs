@@ -5,7 +5,7 @@ use std::panic::Location;
 pub use crate::control::fuzz::handshake;
 pub use crate::link::fuzz::link_frames;
 pub use crate::runtime::join::fuzz::join_records;
-use crate::runtime::{CommState, join};
+use crate::runtime::{CommState, Terms, join};
 pub use crate::transport::fuzz::shm_ring_records;
 use crate::types::{Call, Fingerprint, Kind, Options};
 
@@ -14,7 +14,8 @@ pub fn control_messages(bytes: &[u8]) {
     let ((group, membership), site) = (join::alone(Options::default()), Location::caller());
     let process = &membership.0;
     let comm = CommState::form(process, group, Call::unnumbered(Kind::Join, site), None).0;
-    let call = || comm.refuse(Fingerprint::new(Kind::Barrier), site, String::new()).to_string();
+    let terms = Terms { site, timeout: None, turn: None };
+    let call = || comm.refuse(Fingerprint::new(Kind::Barrier), terms, String::new()).to_string();
     call();
     crate::control::fuzz::control_messages(bytes, &**process, &process.progress);
     call();

@@ -46,9 +46,9 @@ mod util;
 #[doc(hidden)]
 pub use api::spawning;
 pub use api::{
-    ANY_SOURCE, ANY_TAG, Communicator, InterCommunicator, Mesh, Nonblocking, Operator,
-    OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter,
-    StepAgreement, TagFilter,
+    ANY_SOURCE, ANY_TAG, AnyRequest, Communicator, InterCommunicator, Mesh, Message, Nonblocking,
+    Operator, OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer,
+    SourceFilter, StepAgreement, TagFilter, wait_some,
 };
 pub use availability::{check_backend, is_available};
 pub use control::job_status;
@@ -60,4 +60,4 @@ pub use reduce::{Dtype, Element, Op, Order, Plain, vector_level};
 pub use transport::TransportKind as Transport;
 #[doc(hidden)]
 pub use transport::rdma::probe as probe_rdma;
-pub use types::{Error, ErrorKind, Fault, Options, Party, Peer, Result, Status};
+pub use types::{Error, ErrorKind, Fault, NULL_PEER, Options, Party, Peer, Result, Status};

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 #[cfg(feature = "nccl")]
 use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
@@ -138,7 +139,30 @@ impl Comm {
     /// See [`Communicator::with_order`].
     #[must_use]
     pub fn with_order(&self, order: Order) -> Self {
-        Self { derived: Some((**self).with_order(order)), ..self.clone() }
+        self.view((**self).with_order(order))
+    }
+
+    /// See [`Communicator::with_timeout`].
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        self.view((**self).with_timeout(timeout))
+    }
+
+    /// See [`Communicator::with_synchronous_sends`].
+    #[must_use]
+    pub fn with_synchronous_sends(&self) -> Self {
+        self.view((**self).with_synchronous_sends())
+    }
+
+    /// See [`Communicator::with_partial_receives`].
+    #[must_use]
+    pub fn with_partial_receives(&self) -> Self {
+        self.view((**self).with_partial_receives())
+    }
+
+    /// The same group, through another handle to its communicator.
+    fn view(&self, handle: Communicator) -> Self {
+        Self { derived: Some(handle), ..self.clone() }
     }
 
     /// The survivors of a failure, in their old order. See [`Communicator::shrink`].

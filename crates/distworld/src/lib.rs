@@ -43,10 +43,10 @@ pub use comm::{Comm, Mesh};
 #[doc(no_inline)]
 pub use dist_comm::device;
 pub use dist_comm::{
-    ANY_SOURCE, ANY_TAG, Communicator, Complex, Dtype, Element, Error, ErrorKind,
-    InterCommunicator, Nonblocking, Op, Operator, Order, OutputBuffer, Party, Peer, Plain, Request,
-    Result, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter, Status, StepAgreement,
-    TagFilter, Transport, bf16, check_backend, f16, is_available,
+    ANY_SOURCE, ANY_TAG, AnyRequest, Communicator, Complex, Dtype, Element, Error, ErrorKind,
+    InterCommunicator, Message, NULL_PEER, Nonblocking, Op, Operator, Order, OutputBuffer, Party,
+    Peer, Plain, Request, Result, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter,
+    Status, StepAgreement, TagFilter, Transport, bf16, check_backend, f16, is_available, wait_some,
 };
 pub use dist_env::{
     Backend, Endpoint, Error as EnvironmentError, Key, Launcher, ParseError, Rendezvous,

@@ -1,14 +1,11 @@
 //! The context of one call by the user: its communicator, its handle's settings and its line.
 
-use std::sync::atomic::AtomicBool;
-
 use super::arguments::Checked;
 use super::settings::Settings;
-use super::{SourceFilter, TagFilter};
 use crate::backend::Collective;
 use crate::reduce::Plain;
-use crate::runtime::CommState;
-use crate::types::{Call, Error, ErrorKind, Fingerprint, Kind, RecvSpec, Result, Site, zeroed_vec};
+use crate::runtime::{CommState, Terms, Turn};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Kind, Result, Site, zeroed_vec};
 
 /// The context of one call by the user. It is `pub` only because the sealed part of `Operator` names it.
 #[derive(Clone, Copy)]
@@ -16,11 +13,11 @@ pub struct Caller<'a> {
     pub(super) comm: &'a CommState,
     pub(super) settings: &'a Settings,
     pub(super) site: Site,
-    /// Set for a nonblocking call: the flag that cancels its request.
-    pub(super) cancel: Option<&'a AtomicBool>,
+    /// Set for a nonblocking collective, which has its place in the queue already.
+    pub(super) turn: Option<Turn>,
 }
 
-impl<'a> Caller<'a> {
+impl Caller<'_> {
     pub(super) fn rank(&self) -> usize {
         self.comm.group.rank
     }
@@ -36,8 +33,8 @@ impl<'a> Caller<'a> {
     }
 
     #[inline]
-    pub(super) fn recv_spec(&self, source: SourceFilter, tag: TagFilter) -> RecvSpec<'a> {
-        RecvSpec { source: source.0, tag: tag.0, cancel: self.cancel }
+    pub(super) fn terms(&self) -> Terms {
+        Terms { site: self.site, timeout: self.settings.timeout(), turn: self.turn }
     }
 
     #[inline]
@@ -46,12 +43,11 @@ impl<'a> Caller<'a> {
         fingerprint: Fingerprint,
         work: Checked<Collective<'_>>,
     ) -> impl Future<Output = Result<()>> {
-        let limit = self.comm.process.options.op_timeout;
-        self.comm.run(limit, fingerprint, self.site, work, self.cancel.is_some())
+        self.comm.run(fingerprint, self.terms(), work)
     }
 
     pub(super) fn refuse(&self, fingerprint: Fingerprint, reason: String) -> Error {
-        self.comm.refuse(fingerprint, self.site, reason)
+        self.comm.refuse(fingerprint, self.terms(), reason)
     }
 
     /// Allocates for a length that a peer chose.

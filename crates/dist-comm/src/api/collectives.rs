@@ -1,7 +1,5 @@
 //! The blocking collectives.
 
-use std::panic::Location;
-
 use super::operator::sealed::Resolved;
 use super::{Communicator, Operator};
 use crate::backend::Collective;
@@ -20,7 +18,7 @@ impl Communicator {
         let mut data = Writable::new(data);
         let work =
             reducer.map(|reducer| Collective::Reduce { data: data.bytes(), reducer, root: None });
-        self.comm().run_blocking(fingerprint, Location::caller(), work)
+        self.comm().run_blocking(fingerprint, self.caller().terms(), work)
     }
 
     /// [`all_reduce`](Self::all_reduce) for a tensor whose element type is known only at run time.
@@ -34,7 +32,7 @@ impl Communicator {
             reducer = Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
         }
         let work = reducer.map(|reducer| Collective::Reduce { data: bytes, reducer, root: None });
-        self.comm().run_blocking(fingerprint, Location::caller(), work)
+        self.comm().run_blocking(fingerprint, self.caller().terms(), work)
     }
 
     /// Replaces `data` on `root` with the reduction of all ranks' `data`. The others' stays as it is.
@@ -105,7 +103,7 @@ impl Communicator {
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         let fingerprint = Fingerprint::new(Kind::Barrier);
-        self.comm().run_blocking(fingerprint, Location::caller(), Ok(Collective::Barrier))
+        self.comm().run_blocking(fingerprint, self.caller().terms(), Ok(Collective::Barrier))
     }
 
     /// Copies `root`'s `data` to every rank.

@@ -10,11 +10,11 @@ use dist_rdzv::Exchange;
 
 use super::caller::Caller;
 use super::settings::Settings;
-use crate::progress::Task;
+use crate::progress::is_in_callback;
 use crate::runtime::join::{self, Joined};
 use crate::runtime::{CommState, Membership};
 use crate::transport::TransportKind as Transport;
-use crate::types::{Call, ErrorKind, Group, Kind, Options, Result};
+use crate::types::{Call, Cause, ErrorKind, Group, Kind, Options, Result};
 use crate::util::lock;
 
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
@@ -28,12 +28,12 @@ use crate::util::lock;
 /// with bad arguments is refused with [`ErrorKind::InvalidArgument`] and changes nothing.
 #[derive(Clone)]
 pub struct Communicator {
-    handle: Arc<Handle>,
+    pub(super) handle: Arc<Handle>,
     pub(crate) settings: Settings,
 }
 
-struct Handle {
-    comm: Arc<CommState>,
+pub(super) struct Handle {
+    pub comm: Arc<CommState>,
     /// Gone once the communicator is closed.
     membership: Mutex<Option<Arc<Membership>>>,
 }
@@ -172,6 +172,17 @@ impl Communicator {
         self.handle.close();
     }
 
+    /// Fails the communicator on every rank, which ends all waits on it. Any thread may call this, and it
+    /// never blocks. The errors name this rank and give `reason`, unless it had failed before. Other
+    /// communicators are not affected, and [`shrink`](Self::shrink) gives a fresh one.
+    #[doc(alias("fail", "MPIX_Comm_revoke"))]
+    pub fn revoke(&self, reason: &str) {
+        // Its start is enough to explain, and a control message has a bounded length.
+        let reason = &reason[..reason.floor_char_boundary(1024)];
+        let reason = format!("it revoked the communicator: {reason}");
+        self.comm().fail(Cause::Failed(self.rank(), reason));
+    }
+
     /// Ends every process of the job with exit status `code`. No destructor runs.
     pub fn abort(&self, code: i32) -> ! {
         self.comm().process.abort(code)
@@ -200,12 +211,12 @@ impl Communicator {
     #[inline]
     #[track_caller]
     pub(super) fn caller(&self) -> Caller<'_> {
-        Caller {
-            comm: self.comm(),
-            settings: &self.settings,
-            site: Location::caller(),
-            cancel: None,
-        }
+        Caller { comm: self.comm(), settings: &self.settings, site: Location::caller(), turn: None }
+    }
+
+    /// How long a step that is no collective may wait, by the process's clock.
+    pub(super) fn limit(&self) -> Option<Duration> {
+        self.settings.timeout().or(self.comm().process.options.op_timeout)
     }
 
     #[inline]
@@ -222,7 +233,7 @@ impl Handle {
             comm.close();
             drop(membership);
         };
-        if Task::is_current() {
+        if is_in_callback() {
             // An operator or a buffer owned the last handle. Closing waits for pending tasks, and would
             // wait for the one that is running this, so another thread does it.
             let _ = std::thread::Builder::new().name("dist-close".to_owned()).spawn(close);

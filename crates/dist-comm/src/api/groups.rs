@@ -117,8 +117,7 @@ impl Communicator {
     }
 
     pub(super) fn form_child(&self, Split { ranks, context, call }: Split) -> Result<Self> {
-        let (group, limit) =
-            (self.group().select(context, &ranks), self.comm().process.options.op_timeout);
+        let (group, limit) = (self.group().select(context, &ranks), self.limit());
         Ok(Self::form((group, self.membership()?), call, limit)?.with_order(self.settings.order))
     }
 }

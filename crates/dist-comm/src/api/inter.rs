@@ -10,7 +10,7 @@ use super::{Communicator, Operator, SourceFilter, TagFilter};
 use crate::backend::{Collective, Compound};
 use crate::reduce::{Plain, Writable};
 use crate::transport::TransportKind as Transport;
-use crate::types::{ErrorKind, Fingerprint, Kind, Result, Status};
+use crate::types::{ErrorKind, Fingerprint, Kind, NULL_PEER, Result, Status};
 
 /// The other ranks of a root's side receive its broadcast too, and discard it. It goes in pieces of this
 /// many bytes, so that they need no buffer of its whole length.
@@ -218,7 +218,7 @@ impl InterCommunicator {
     #[track_caller]
     fn address(&self, kind: Kind, rank: usize) -> Result<usize> {
         let call = self.both.caller().call(kind);
-        self.remote().nth(rank).ok_or_else(|| {
+        self.remote().nth(rank).or((rank == NULL_PEER).then_some(rank)).ok_or_else(|| {
             let reason =
                 format!("there is no remote rank {rank} on a side of {}", self.remote_size());
             self.both.comm().error(ErrorKind::InvalidArgument(reason), Some(call))
@@ -232,7 +232,8 @@ impl InterCommunicator {
     }
 
     fn status(&self, status: Status) -> Status {
-        Status { source: status.source - self.remote().start, ..status }
+        let first = if status.source == NULL_PEER { 0 } else { self.remote().start };
+        Status { source: status.source.saturating_sub(first), ..status }
     }
 }
 

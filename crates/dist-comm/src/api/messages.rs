@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use super::Communicator;
+use super::caller::Caller;
+use crate::link::{MessageBuf, Mode};
 use crate::progress::{poll_once, until};
 use crate::reduce::Plain;
-use crate::types::{Kind, RecvSpec, Result, Status};
+use crate::types::{Kind, NULL_PEER, RecvSpec, Result, Status};
 
 /// Receives from whichever rank sends first.
 pub const ANY_SOURCE: SourceFilter = SourceFilter(None);
@@ -45,19 +47,28 @@ impl From<u32> for TagFilter {
 }
 
 /// Messages. Those from one sender that match one receive arrive in the order in which they were
-/// sent. A `source` is a rank or [`ANY_SOURCE`], and a receive's `tag` is a number or [`ANY_TAG`].
+/// sent. A `source` is a rank or [`ANY_SOURCE`], either end may be [`NULL_PEER`], and a receive's `tag` is a number or [`ANY_TAG`].
 impl Communicator {
     /// Sends `data` to rank `dest`, which may be this one. Returns when `data` may be used again.
     ///
     /// A message that is long, or that finds its receiver behind, waits for its receive. So two ranks
     /// that swap data use [`send_recv`](Self::send_recv) or [`nonblocking`](Self::nonblocking) calls.
+    #[inline]
     #[track_caller]
     pub fn send<T: Plain>(&self, data: &[T], dest: usize, tag: u32) -> Result<()> {
-        self.comm().send_blocking(data, dest, tag, &self.caller().call(Kind::Send))
+        let caller = self.caller();
+        if caller.has_bare_messages() {
+            return self.block_on(Box::pin(caller.send_bare(Kind::Send, data, dest, tag)));
+        }
+        // SAFETY: a blocking call returns only once the links have let go of its buffer.
+        let buffer = unsafe { MessageBuf::to_send(data) };
+        caller.comm.send(caller.send_call::<T>(Kind::Send, buffer, dest, tag)?)
     }
 
     /// Receives a message into `buffer`. A message of another length or type is a mismatch; use
-    /// [`recv_vec`](Self::recv_vec) when the length is not known.
+    /// [`recv_vec`](Self::recv_vec) or [`with_partial_receives`](Self::with_partial_receives) when the
+    /// length is not known.
+    #[inline]
     #[track_caller]
     pub fn recv<T: Plain>(
         &self,
@@ -65,8 +76,14 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let spec = self.caller().recv_spec(source.into(), tag.into());
-        self.comm().recv_blocking(buffer, spec, &self.caller().call(Kind::Recv))
+        let (caller, spec) = (self.caller(), Caller::recv_spec(source, tag));
+        if caller.has_bare_messages() {
+            return self.block_on(Box::pin(caller.recv_bare(Kind::Recv, buffer, spec, None)));
+        }
+        // SAFETY: as in `send`.
+        let receive =
+            caller.recv_call::<T>(Kind::Recv, unsafe { MessageBuf::to_fill(buffer) }, spec)?;
+        Ok(Caller::status(caller.comm.recv(receive, None)?.as_ref(), spec))
     }
 
     /// Receives a message of any length.
@@ -76,11 +93,16 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<(Vec<T>, Status)> {
-        let spec = self.caller().recv_spec(source.into(), tag.into());
-        self.block_on(self.comm().recv_vec(spec, self.caller().call(Kind::Recv)))
+        let (spec, buffer) = (Caller::recv_spec(source, tag), MessageBuf::to_allocate::<T>());
+        let receive = self.caller().message_call::<T>(Kind::Recv, Mode::Receive, buffer, spec)?;
+        let delivery = self.comm().recv(receive, None)?;
+        let status = Caller::status(delivery.as_ref(), spec);
+        // SAFETY: the buffer is the one from `to_allocate` above, and its receive is over.
+        Ok((delivery.map_or(Vec::new(), |it| unsafe { it.buffer.into_vec() }), status))
     }
 
     /// Sends and receives at once, so that a ring of these calls cannot deadlock.
+    #[inline]
     #[track_caller]
     pub fn send_recv<S: Plain, R: Plain>(
         &self,
@@ -91,27 +113,30 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         recv_tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let (comm, call) = (self.comm(), self.caller().call(Kind::SendRecv));
-        let (source, has_send_failed) = (source.into().0, AtomicBool::new(false));
-        // Both ranks are checked first, so that a bad source does not leave the message sent.
-        [Some(dest), source].into_iter().try_for_each(|peer| comm.check_rank(peer, &call))?;
-        let spec = RecvSpec { source, tag: recv_tag.into().0, cancel: Some(&has_send_failed) };
-        let mut receive = pin!(comm.recv(buffer, spec, call));
-        let mut send = pin!(comm.send(data, dest, send_tag, call));
-        let (mut received, mut sent) = (Poll::Pending, Poll::Pending);
-        self.block_on(until(|| {
-            if sent.is_pending() {
-                sent = poll_once(send.as_mut());
-                has_send_failed.store(matches!(sent, Poll::Ready(Err(_))), Ordering::Relaxed);
-            }
-            if received.is_pending() {
-                received = poll_once(receive.as_mut());
-            }
-            let (Poll::Ready(sent), Poll::Ready(received)) = (&sent, &received) else {
-                return None;
-            };
-            Some(sent.clone().and(received.clone()))
-        }))
+        let (caller, spec) = (self.caller(), Caller::recv_spec(source, recv_tag));
+        if caller.has_bare_messages() {
+            return send_recv_bare(caller, (data, dest, send_tag), buffer, spec);
+        }
+        // SAFETY: as in `send`.
+        let (data, buffer) = unsafe { (MessageBuf::to_send(data), MessageBuf::to_fill(buffer)) };
+        let send = caller.send_call::<S>(Kind::SendRecv, data, dest, send_tag)?;
+        let receive = caller.recv_call::<R>(Kind::SendRecv, buffer, spec)?;
+        Ok(Caller::status(caller.comm.send_recv(send, receive)?.as_ref(), spec))
+    }
+
+    /// Sends `data`, and replaces it with the message that is received. It takes a copy meanwhile.
+    #[doc(alias = "sendrecv_replace")]
+    #[track_caller]
+    pub fn send_recv_in_place<T: Plain>(
+        &self,
+        data: &mut [T],
+        dest: usize,
+        send_tag: u32,
+        source: impl Into<SourceFilter>,
+        recv_tag: impl Into<TagFilter>,
+    ) -> Result<Status> {
+        let copy = data.to_vec();
+        self.send_recv(&copy, dest, send_tag, data, source, recv_tag)
     }
 
     /// Waits for a matching message, and describes it without receiving it.
@@ -121,18 +146,57 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
-        let spec = self.caller().recv_spec(source.into(), tag.into());
-        self.block_on(self.comm().probe(spec, self.caller().call(Kind::Probe)))
+        let spec = Caller::recv_spec(source, tag);
+        let probe =
+            self.caller().message_call::<u8>(Kind::Probe, Mode::Probe, MessageBuf::NONE, spec)?;
+        Ok(Caller::status(self.comm().recv(probe, None)?.as_ref(), spec))
     }
 
     /// Describes a matching message if one has arrived.
+    #[inline]
     #[track_caller]
     pub fn try_probe(
         &self,
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Option<Status>> {
-        let spec = self.caller().recv_spec(source.into(), tag.into());
-        self.comm().try_probe(spec, self.caller().call(Kind::Probe))
+        let (source, tag) = (source.into(), tag.into());
+        if source.0 == Some(NULL_PEER) {
+            return self.probe(source, tag).map(Some);
+        }
+        let found = self
+            .comm()
+            .try_probe(Caller::recv_spec(source, tag), self.caller().call(Kind::Probe))?;
+        Ok(found.map(|envelope| envelope.status()))
     }
+}
+
+#[cold]
+fn send_recv_bare<S: Plain, R: Plain>(
+    caller: Caller<'_>,
+    (data, dest, tag): (&[S], usize, u32),
+    buffer: &mut [R],
+    spec: RecvSpec,
+) -> Result<Status> {
+    let (call, has_send_failed) = (caller.call(Kind::SendRecv), AtomicBool::new(false));
+    // Both ranks are checked first, so that a bad source does not leave the message sent.
+    [Some(dest), spec.source]
+        .into_iter()
+        .try_for_each(|peer| caller.comm.check_rank(peer, &call))?;
+    let mut receive = pin!(caller.recv_bare(Kind::SendRecv, buffer, spec, Some(&has_send_failed)));
+    let mut send = pin!(caller.send_bare(Kind::SendRecv, data, dest, tag));
+    let (mut received, mut sent) = (Poll::Pending, Poll::Pending);
+    caller.comm.block_on(until(|| {
+        if sent.is_pending() {
+            sent = poll_once(send.as_mut());
+            has_send_failed.store(matches!(sent, Poll::Ready(Err(_))), Ordering::Relaxed);
+        }
+        if received.is_pending() {
+            received = poll_once(receive.as_mut());
+        }
+        let (Poll::Ready(sent), Poll::Ready(received)) = (&sent, &received) else {
+            return None;
+        };
+        Some(sent.clone().and(received.clone()))
+    }))
 }

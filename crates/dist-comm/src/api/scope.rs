@@ -1,32 +1,22 @@
 //! Nonblocking calls on borrowed buffers. A scope ends, by returning or by unwinding, only when all its
-//! tasks are done, because until then any thread may read or write those buffers.
+//! calls are over, because until then any thread may read or write those buffers.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 
+use super::request::ScopeTasks;
 use super::{Communicator, Nonblocking};
-use crate::progress::Task;
-use crate::types::{Error, Result};
+use crate::link::{Failure, ScopeId};
+use crate::progress::until;
+use crate::runtime::CommState;
+use crate::types::Result;
 use crate::util::lock;
 
-/// What a scope knows of the calls that were started in it.
+/// What a scope knows of the calls that were started in it. The links count its sends and receives.
 #[derive(Default)]
 pub(super) struct ScopeState {
-    /// Each with the flag that cancels it, if it is a receive.
-    tasks: Mutex<Vec<(Arc<Task>, Arc<AtomicBool>)>>,
-    /// The first error that nobody waited for.
-    pub first_error: Mutex<Option<Error>>,
-}
-
-impl ScopeState {
-    pub(super) fn add(&self, task: &Arc<Task>, cancel: &Arc<AtomicBool>) {
-        let mut tasks = lock(&self.tasks);
-        // A scope may span a whole run, so finished tasks must not pile up.
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|(task, _)| !task.is_done());
-        }
-        tasks.push((Arc::clone(task), Arc::clone(cancel)));
-    }
+    pub id: ScopeId,
+    pub tasks: OnceLock<Arc<ScopeTasks>>,
 }
 
 impl Communicator {
@@ -53,35 +43,73 @@ impl Communicator {
     /// # Errors
     /// That of `work`, or else that of a call whose request was dropped.
     pub fn scope<'env, R>(&self, work: impl FnOnce(&Nonblocking<'env>) -> Result<R>) -> Result<R> {
-        let state = Arc::new(ScopeState::default());
-        // SAFETY: `WaitForAll` waits for every task before this returns, and `work` only borrows it.
-        let scope = unsafe { Nonblocking::new(self, Some(Arc::clone(&state))) };
-        let result = {
-            let _wait = WaitForAll(self, &state);
-            work(&scope).inspect_err(|_| {
-                let tasks = lock(&state.tasks);
-                tasks.iter().for_each(|(_, cancel)| cancel.store(true, Ordering::Relaxed));
-            })
-        };
-        let first_error = lock(&state.first_error).take();
-        result.and_then(|value| first_error.map_or(Ok(value), Err))
+        // SAFETY: `WaitForAll` waits for every call before this returns, and `work` only borrows it.
+        let scope = unsafe { Nonblocking::new(self, Some(ScopeState::default())) };
+        let (comm, state) = (self.comm(), scope.scope.as_ref().expect("it was just given one"));
+        let mut unclaimed = None;
+        let value = {
+            let _wait = WaitForAll { comm, state, unclaimed: &mut unclaimed };
+            work(&scope).inspect_err(|_| state.cancel_receives(comm))
+        }?;
+        if let Some(failure) = unclaimed {
+            let error = comm.request_error(*failure);
+            // The thread that found the failure does this too, but may not have got to it yet.
+            comm.on_unclaimed(&error, None);
+            return Err(error);
+        }
+        state.tasks.get().and_then(|tasks| lock(&tasks.first_error).take()).map_or(Ok(value), Err)
+    }
+}
+
+impl ScopeState {
+    #[cold]
+    fn cancel_receives(&self, comm: &CommState) {
+        if let number @ 1.. = self.id.get() {
+            comm.process.with_links(|links| links.cancel_scope(number));
+        }
+        if let Some(tasks) = self.tasks.get() {
+            lock(&tasks.cancels).iter().for_each(|cancel| cancel.store(true, Ordering::Relaxed));
+        }
     }
 }
 
 /// Ends a scope, however it is left.
-struct WaitForAll<'a>(&'a Communicator, &'a ScopeState);
+struct WaitForAll<'a> {
+    comm: &'a CommState,
+    state: &'a ScopeState,
+    /// Gets the first failure of a send or receive that nobody waited for.
+    unclaimed: &'a mut Option<Box<Failure>>,
+}
 
 impl Drop for WaitForAll<'_> {
+    #[inline]
     fn drop(&mut self) {
-        // Tasks contain the panics of the user's code, so only a bug in this crate could unwind from
+        // The panics of the user's code are contained, so only a bug in this crate could unwind from
         // here. That would free buffers which are still posted.
         let guard = AbortOnUnwind;
-        let mut tasks = std::mem::take(&mut *lock(&self.1.tasks));
-        tasks.retain(|(task, _)| !task.is_done());
-        if std::thread::panicking() && !tasks.is_empty() {
-            self.0.comm().fail_by_panic();
+        let (process, tasks, mut number) =
+            (&self.comm.process, self.state.tasks.get(), self.state.id.get());
+        let mut is_over = || {
+            if number != 0
+                && let Some(unclaimed) = process.with_links(|links| links.poll_scope(number))
+            {
+                (*self.unclaimed, number) = (unclaimed, 0);
+            }
+            let has_tasks = || tasks.is_some_and(|tasks| tasks.pending.load(Ordering::Acquire) > 0);
+            if has_tasks() {
+                process.progress.tasks.poll_all();
+            }
+            number == 0 && !has_tasks()
+        };
+        if is_over() {
+            process.progress.wake_if_needed();
+            process.progress.after_poll(false);
+        } else {
+            if std::thread::panicking() {
+                self.comm.fail_by_panic();
+            }
+            process.progress.block_on(until(|| is_over().then_some(())));
         }
-        tasks.iter().for_each(|(task, _)| self.0.block_on(task.finish()));
         std::mem::forget(guard);
     }
 }

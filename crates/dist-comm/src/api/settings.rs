@@ -1,18 +1,36 @@
 //! What a handle carries beside its communicator. Each `with_` method gives the same communicator
 //! under other settings.
 
+use std::num::NonZeroU64;
+use std::time::Duration;
+
 use super::Communicator;
 use crate::reduce::{Dtype, Order};
-use crate::types::ElementType;
+use crate::types::{ElementType, LONGEST_TIMEOUT};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Settings {
     pub order: Order,
     /// What buffers of `u8` hold, if not bytes.
     pub dtype: Option<Dtype>,
+    /// In nanoseconds. Every pending collective holds a copy, so it is kept small.
+    timeout: Option<NonZeroU64>,
+    pub(super) are_sends_synchronous: bool,
+    pub(super) are_receives_partial: bool,
 }
 
 impl Settings {
+    #[inline]
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.timeout.map(|nanos| Duration::from_nanos(nanos.get()))
+    }
+
+    /// For a call of the library's own that must be over by a deadline.
+    pub(crate) fn with_timeout(self, timeout: Duration) -> Self {
+        let nanos = timeout.min(LONGEST_TIMEOUT).as_nanos().max(1) as u64;
+        Self { timeout: NonZeroU64::new(nanos), ..self }
+    }
+
     /// The type of the elements in a user's buffer of `T`.
     #[inline]
     pub(super) fn element<T: 'static>(&self) -> ElementType {
@@ -29,6 +47,40 @@ impl Communicator {
     #[must_use]
     pub fn with_order(&self, order: Order) -> Self {
         self.with(Settings { order, ..self.settings })
+    }
+
+    /// The same communicator, on which each call has this long from when it is made, in place of
+    /// `DIST_OP_TIMEOUT`. A call that takes longer fails with [`Timeout`](crate::ErrorKind::Timeout).
+    ///
+    /// A receive or a probe is then just cancelled: nothing else fails, and a later receive gets its
+    /// message. A send or a collective cannot be taken back, so it fails the communicator, on every rank.
+    /// Communicators that are made from this handle don't keep the timeout.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # let world = dist_comm::Communicator::alone();
+    /// let brief = world.with_timeout(Duration::from_millis(10));
+    /// assert!(brief.recv_vec::<u8>(0, 0).is_err());
+    /// world.health()?;
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        self.with(self.settings.with_timeout(timeout))
+    }
+
+    /// The same communicator, on which a send is over only once a receive has matched it.
+    #[doc(alias("ssend", "issend"))]
+    #[must_use]
+    pub fn with_synchronous_sends(&self) -> Self {
+        self.with(Settings { are_sends_synchronous: true, ..self.settings })
+    }
+
+    /// The same communicator, on which a receive's buffer may be longer than its message, as in MPI. The
+    /// [`Status`](crate::Status) says how many elements came, and the rest of the buffer stays as it was.
+    #[must_use]
+    pub fn with_partial_receives(&self) -> Self {
+        self.with(Settings { are_receives_partial: true, ..self.settings })
     }
 
     /// The same communicator, on which every buffer of `u8` holds elements of `dtype`. It is for tensors

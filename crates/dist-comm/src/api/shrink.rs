@@ -47,11 +47,12 @@ impl Communicator {
         let (comm, call) = (self.comm(), self.caller().call(Kind::Shrink));
         comm.process.protocol.admit(&call).map_err(|kind| comm.refusal(kind, call))?;
         let membership = self.membership()?;
-        let group = comm.agree_on_survivors(&call).map_err(|kind| comm.error(kind, Some(call)))?;
+        let limit = self.limit();
+        let group =
+            comm.agree_on_survivors(&call, limit).map_err(|kind| comm.error(kind, Some(call)))?;
         // Forming may have succeeded on other survivors, so the communicator is returned even if it has
         // failed. They can then all shrink it in turn.
-        let survivors =
-            CommState::form(&comm.process, group, call, comm.process.options.op_timeout).0;
+        let survivors = CommState::form(&comm.process, group, call, limit).0;
         Ok(Self::new(survivors, membership).with_order(self.settings.order))
     }
 

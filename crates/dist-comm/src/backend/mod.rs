@@ -6,13 +6,12 @@
 //! | `schedule` | Any other ranks. It runs generated steps over the links. |
 //! | `mlx_ring` | A process in a ring of MLX's, which has no links. |
 //!
-//! [`Protocol`] chooses among them, from facts that all ranks share, and also routes messages. The
+//! [`Protocol`] chooses among them, from facts that all ranks share, and says what carries messages. The
 //! layers above use only it and [`Backend`]. `crate::tests::backends` checks each against the
 //! trait's rules.
 
 mod collective;
 mod count_check;
-mod messages;
 mod mlx_ring;
 mod protocol;
 mod schedule;
@@ -20,7 +19,6 @@ mod shm;
 mod subtrees;
 
 pub(crate) use collective::{Collective, Compound, Parts};
-pub(crate) use messages::Messages;
 pub(crate) use mlx_ring::MlxRing;
 pub(crate) use protocol::{Native, Protocol};
 pub(crate) use shm::SegmentSlice;

@@ -5,16 +5,15 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::messages::Messages;
 use super::schedule::ScheduleBackend;
 use super::shm::ShmBackend;
 use super::{AnyBackend, MlxRing, OpResult, mlx_ring};
 use crate::control::Control;
 use crate::link::Links;
-use crate::progress::{Doorbell, Reactor};
-use crate::reduce::{Dtype, Kernel, Op, Order, Plain, Reducer};
+use crate::progress::{Doorbell, Interest};
+use crate::reduce::{Dtype, Kernel, Op, Order, Reducer};
 use crate::transport::{TransportKind, classify};
-use crate::types::{Call, ErrorKind, Group, RecvSpec, Status};
+use crate::types::{Call, ErrorKind, Group};
 
 pub(crate) enum Protocol {
     Native(Native),
@@ -30,11 +29,9 @@ pub(crate) struct Native {
 }
 
 impl Protocol {
-    pub(crate) fn reactor(&self) -> Arc<dyn Reactor> {
-        match self {
-            Self::Native(native) => native.links.clone(),
-            Self::MlxRing(ring) => ring.clone(),
-        }
+    /// What a thread that parks must watch, beside the links.
+    pub(crate) fn interests(&self) -> Vec<Interest> {
+        self.bare_messages().map_or(Vec::new(), MlxRing::interests)
     }
 
     /// Makes a new communicator's backend. Collective.
@@ -98,46 +95,13 @@ impl Protocol {
         matches!(self, Self::MlxRing(_)).then_some(mlx_ring::CAVEAT)
     }
 
-    pub(crate) async fn send<T: Plain>(
-        &self,
-        group: &Group,
-        data: &[T],
-        dest: usize,
-        tag: u32,
-    ) -> OpResult {
-        match self {
-            Self::Native(Native { links, .. }) => {
-                Messages { links, group }.send(data, dest, tag).await
-            }
-            Self::MlxRing(ring) => Box::pin(ring.send(group, data, dest, tag)).await,
-        }
-    }
-
-    pub(crate) async fn recv<T: Plain>(
-        &self,
-        group: &Group,
-        buffer: &mut [T],
-        spec: RecvSpec<'_>,
-        call: &Call,
-    ) -> OpResult<Status> {
-        match self {
-            Self::Native(Native { links, .. }) => {
-                Messages { links, group }.recv(buffer, spec, call).await
-            }
-            Self::MlxRing(ring) => Box::pin(ring.recv(group, buffer, spec)).await,
-        }
-    }
-
-    /// For the calls that need a message's envelope: probes, receives of any length, and the fast path.
-    /// If the protocol sends no envelopes, gives the means to say so.
+    /// What carries messages, if not the links. Such messages are bare bytes, with no envelope, and each
+    /// is a future.
     #[inline]
-    pub(crate) fn messages<'a>(
-        &'a self,
-        group: &'a Group,
-    ) -> Result<Messages<'a>, fn() -> ErrorKind> {
+    pub(crate) fn bare_messages(&self) -> Option<&MlxRing> {
         match self {
-            Self::Native(Native { links, .. }) => Ok(Messages { links, group }),
-            Self::MlxRing(_) => Err(|| mlx_ring::unsupported("a message of unknown length")),
+            Self::Native(_) => None,
+            Self::MlxRing(ring) => Some(ring),
         }
     }
 }

@@ -61,7 +61,7 @@ use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
 use crate::util::{BoundedMap, IdMap, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 2;
+pub(crate) const PROTOCOL_VERSION: u8 = 3;
 
 const WAKER: mio::Token = mio::Token(0);
 

@@ -55,6 +55,10 @@ impl SendBuf {
         Self { ptr, len }
     }
 
+    pub(super) fn of_static(bytes: &'static [u8]) -> Self {
+        Self { ptr: bytes.as_ptr(), len: bytes.len() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.len
     }

@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{LinkError, require};
-use crate::types::{ContextId, ElementType, Fingerprint};
+use super::sites::MAX_PATH;
+use super::{Envelope, Key, LinkError, require};
+use crate::types::{ContextId, Fingerprint};
 
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 /// A longer transfer is split into frames, so that other communicators get their turn in between.
@@ -27,13 +28,13 @@ pub(super) enum FrameKind {
     /// Only raises the stream's limit.
     WindowUpdate,
     /// A whole eager message. `window` is the credit that its sender started with.
-    Eager { tag: u32, element: ElementType, window: u32 },
-    /// Request to send: announces a message whose data stays with the sender for now.
-    Rts { tag: u32, element: ElementType, bytes: u64, id: u32 },
-    /// Clear to send: a receive has matched the RTS with this `id`.
-    Cts { id: u32 },
-    /// The next piece of the message whose CTS had this `id`.
-    Data { id: u32 },
+    Eager { envelope: Envelope, window: u32 },
+    /// Request to send: announces a message whose data stays for now with the request `send`.
+    Rts { envelope: Envelope, send: u32 },
+    /// Clear to send: a receive has matched the RTS of `send`, which the receiver knows as `message`.
+    Cts { send: u32, message: u32 },
+    /// The next piece of that message.
+    Data { message: u32 },
     /// Only returns credit for eager messages.
     CreditReturn,
     /// Asks for a `Close` when the receiver closes the communicator, or at once if it already has.
@@ -41,6 +42,8 @@ pub(super) enum FrameKind {
     /// The sender has closed the communicator in good order. No message of its follows on this
     /// channel.
     Close,
+    /// Announces a line that sends messages. The payload is its file's path.
+    Site { line: u32 },
 }
 
 /// The encoded form. It is in the host's byte order, since ranks whose byte orders differ refuse
@@ -48,55 +51,87 @@ pub(super) enum FrameKind {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Header {
-    kind: u32,
-    len: u32,
+    kind_and_len: u64,
     context: u64,
     credit: u64,
     detail: [u64; 3],
 }
 
+/// An envelope's site shares a word with its element type, whose size is far below 2^40.
+const SITE_SHIFT: u32 = 48;
+
 impl Frame {
+    #[inline(always)]
     pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
+        let words = |Envelope { key, element, site, .. }, last| {
+            let address = pair(key.tag().unwrap_or(0), key.rank().unwrap_or(0) as u32);
+            [address, element | u64::from(site) << SITE_SHIFT, last]
+        };
+        let mut credit = self.credit;
         let (kind, detail) = match self.kind {
             FrameKind::Stream(fingerprint) => (1, bytemuck::cast(fingerprint)),
             FrameKind::WindowUpdate => (2, [0; 3]),
-            FrameKind::Eager { tag, element, window } => {
-                (3, [pair(tag, window), element.encode(), 0])
+            FrameKind::Eager { envelope, window } => (3, words(envelope, window.into())),
+            FrameKind::Rts { envelope, send } => {
+                // The detail is full, and returned credit needs only half of its word.
+                credit = pair(credit as u32, send);
+                (4, words(envelope, envelope.bytes as u64))
             }
-            FrameKind::Rts { tag, element, bytes, id } => {
-                (4, [pair(tag, id), element.encode(), bytes])
-            }
-            FrameKind::Cts { id } => (5, [pair(0, id), 0, 0]),
-            FrameKind::Data { id } => (6, [pair(0, id), 0, 0]),
+            FrameKind::Cts { send, message } => (5, [pair(send, message), 0, 0]),
+            FrameKind::Data { message } => (6, [pair(0, message), 0, 0]),
             FrameKind::CreditReturn => (7, [0; 3]),
             FrameKind::CloseQuery => (8, [0; 3]),
             FrameKind::Close => (9, [0; 3]),
+            FrameKind::Site { line } => (10, [pair(line, 0), 0, 0]),
         };
-        let (len, context, credit) = (self.len as u32, self.context.0, self.credit);
-        bytemuck::cast(Header { kind, len, context, credit, detail })
+        let (kind_and_len, context) = (pair(kind, self.len as u32), self.context.0);
+        bytemuck::cast(Header { kind_and_len, context, credit, detail })
     }
 
+    #[inline(always)]
     pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, LinkError> {
-        let Header { kind, len, context, credit, detail } = bytemuck::cast(*bytes);
-        let (tag, id, element) =
-            (detail[0] as u32, (detail[0] >> 32) as u32, ElementType::decode(detail[1]));
+        let Header { kind_and_len, context, mut credit, detail } = bytemuck::cast(*bytes);
+        let ((kind, len), (low, high)) = (halves(kind_and_len), halves(detail[0]));
+        let envelope = |bytes| Envelope {
+            key: Key::new(Some(high as usize), Some(low)),
+            element: detail[1] & ((1 << SITE_SHIFT) - 1),
+            bytes,
+            site: (detail[1] >> SITE_SHIFT) as u16,
+        };
+        let len = len as usize;
         let (kind, lengths) = match kind {
             1 => (FrameKind::Stream(bytemuck::cast(detail)), 1..=MAX_PAYLOAD),
             2 => (FrameKind::WindowUpdate, 0..=0),
-            3 => (FrameKind::Eager { tag, element, window: id }, 0..=MAX_PAYLOAD),
-            4 => (FrameKind::Rts { tag, element, bytes: detail[2], id }, 0..=0),
-            5 => (FrameKind::Cts { id }, 0..=0),
-            6 => (FrameKind::Data { id }, 0..=MAX_PAYLOAD),
+            3 => {
+                let window = detail[2] as u32;
+                (FrameKind::Eager { envelope: envelope(len), window }, 0..=MAX_PAYLOAD)
+            }
+            4 => {
+                let bytes = usize::try_from(detail[2])
+                    .map_err(|_| LinkError::Protocol("a message too long to address"))?;
+                let (returned, send) = halves(credit);
+                credit = returned.into();
+                (FrameKind::Rts { envelope: envelope(bytes), send }, 0..=0)
+            }
+            5 => (FrameKind::Cts { send: low, message: high }, 0..=0),
+            6 => (FrameKind::Data { message: high }, 1..=MAX_PAYLOAD),
             7 => (FrameKind::CreditReturn, 0..=0),
             8 => (FrameKind::CloseQuery, 0..=0),
             9 => (FrameKind::Close, 0..=0),
+            10 => (FrameKind::Site { line: low }, 0..=MAX_PATH),
             _ => return Err(LinkError::Protocol("a frame of unknown kind")),
         };
-        require(lengths.contains(&(len as usize)), "a frame of impossible length")?;
-        Ok(Self { context: ContextId(context), len: len as usize, credit, kind })
+        require(lengths.contains(&len), "a frame of impossible length")?;
+        Ok(Self { context: ContextId(context), len, credit, kind })
     }
 }
 
+#[inline]
 fn pair(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+fn halves(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
 }

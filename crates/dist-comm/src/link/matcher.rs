@@ -2,214 +2,401 @@
 //! receive that accepts it. Touches no transport.
 //!
 //! Each communicator has a *posted queue* of receives that no message has matched yet, and an
-//! *unexpected queue* of messages that no receive has matched yet. A send or a receive is a
-//! *request*, whose [`Outcome`] is kept here until its caller takes it.
+//! *unexpected queue* of messages that no receive has matched yet. A message is matched by its
+//! envelope, so its bytes may still be on their way. It stays a thing apart from its receive until the
+//! last of them has come, which lets a withdrawn receive put it back at any moment.
 
-use std::collections::VecDeque;
+use slab::Slab;
 
-use super::{LinkError, RecvBuf};
+use super::queue::{Entry, PostedQueue, UnexpectedQueue};
+use super::requests::{Interruption, Mode, Post, Request, RequestId, Requests, Stalled, State};
+use super::{Envelope, Key, LinkError};
 use crate::types::{ContextId, ElementType, ProcessId};
-use crate::util::IdMap;
+use crate::util::{IdMap, IdSet};
 
-/// Names a send or a receive until its outcome is collected.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct RequestId(u64);
+/// A message of up to this many bytes needs no allocation of its own.
+const SHORT: usize = 24;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Envelope {
+/// A message that this process knows of, and that no receive has finished taking.
+pub(super) struct Message {
+    pub context: ContextId,
     pub from: ProcessId,
-    pub tag: u32,
-    pub element: ElementType,
-    pub bytes: usize,
-}
-
-/// Which messages a receive accepts; `None` accepts any.
-#[derive(Clone, Copy)]
-pub(crate) struct Filter {
-    pub from: Option<ProcessId>,
-    pub tag: Option<u32>,
-}
-
-/// A message that has arrived, whole or as an RTS.
-pub(crate) struct Arrival {
     pub envelope: Envelope,
-    pub(super) contents: Contents,
+    /// When it arrived, beside all others.
+    pub order: u64,
+    /// Whether its sender gets credit back when it has been received.
+    pub holds_credit: bool,
+    pub body: Body,
 }
 
-pub(super) enum Contents {
-    Eager(Vec<u8>),
-    /// The data is still with the sender, whose RTS had this `id`.
-    Rendezvous {
-        id: u32,
+/// Where a message's bytes are.
+pub(super) enum Body {
+    Short([u8; SHORT]),
+    /// The first `filled` have come. `data` is empty until there are any.
+    Buffered {
+        data: Vec<u8>,
+        filled: usize,
+    },
+    /// Likewise, in the buffer of its receive.
+    Receiving {
+        receive: RequestId,
+        filled: usize,
+    },
+    /// With the sender's request of this id, which has sent an RTS.
+    Announced {
+        send: u32,
+    },
+    /// With a synchronous send of this process.
+    Local {
+        send: RequestId,
+    },
+    /// They will never all come.
+    Lost(LinkError),
+}
+
+/// What a match obliges this process to tell the message's sender.
+#[must_use]
+pub(super) enum Reply {
+    None,
+    /// An eager message of this length has been received, so its credit can be returned.
+    Credit(ProcessId, usize),
+    Cts {
+        to: ProcessId,
+        send: u32,
+        message: u32,
     },
 }
 
-pub(crate) enum Outcome {
-    Sent,
-    Received(Envelope),
-    /// A receive with no buffer has matched this message, as in MPI's matched probe. The caller
-    /// must pass it to `Links::receive_claimed` with a buffer.
-    Claimed(Arrival),
-    /// The first matching message has another type or length. It stays available to other receives.
-    Mismatch(Envelope),
-    /// The link to this peer ended, or the peer closed the communicator, before the request
-    /// completed.
-    Aborted(ProcessId, LinkError),
-}
-
-/// The contents of an [`Outcome::Aborted`].
-pub(super) type AbortReason = (ProcessId, LinkError);
-
-pub(super) struct PostedRecv {
-    pub request: RequestId,
-    pub filter: Filter,
-    pub element: ElementType,
-    /// `None` claims the message, whatever its length.
-    pub buffer: Option<RecvBuf>,
-}
-
-/// A receive and its message, whose data has yet to be moved.
-pub(super) struct Match {
-    pub request: RequestId,
-    pub buffer: RecvBuf,
-    pub arrival: Arrival,
+/// A message that a matched probe has taken out of the unexpected queue.
+pub(crate) struct Claim {
+    pub(super) message: u32,
+    /// Tells the message from a later one with its id, should its communicator close meanwhile.
+    pub(super) order: u64,
 }
 
 #[derive(Default)]
-struct Queues {
-    posted: VecDeque<PostedRecv>,
-    unexpected: VecDeque<Arrival>,
+pub(super) struct Queues {
+    pub posted: PostedQueue,
+    pub unexpected: UnexpectedQueue,
 }
 
-#[derive(Default)]
 pub(super) struct Matcher {
-    queues: IdMap<ContextId, Queues>,
-    outcomes: IdMap<RequestId, Outcome>,
-    /// How many requests have been made.
-    pub requests: u64,
+    pub requests: Requests,
+    pub messages: Slab<Message>,
+    pub queues: IdMap<ContextId, Queues>,
+    /// The messages that are in no queue, because they are being received or have been claimed.
+    pub taken: IdSet<u32>,
+    /// The order of the last receive or message.
+    last_order: u64,
 }
 
-impl Envelope {
-    pub(crate) fn count(&self) -> usize {
-        self.bytes.checked_div(self.element.size).unwrap_or(0)
+impl Body {
+    /// For a message none of whose bytes have come.
+    pub(super) const EMPTY: Self = Self::Buffered { data: Vec::new(), filled: 0 };
+
+    #[inline]
+    pub(super) fn copy_of(bytes: &[u8]) -> Self {
+        let mut short = [0; SHORT];
+        match short.get_mut(..bytes.len()) {
+            Some(room) => room.copy_from_slice(bytes),
+            None => return Self::Buffered { data: bytes.to_vec(), filled: bytes.len() },
+        }
+        Self::Short(short)
     }
 }
 
-impl Filter {
-    fn accepts(&self, envelope: &Envelope) -> bool {
-        self.from.is_none_or(|from| from == envelope.from)
-            && self.tag.is_none_or(|tag| tag == envelope.tag)
+impl Message {
+    pub(super) fn entry(&self, id: u32) -> Entry {
+        Entry { key: self.envelope.key, order: self.order, id }
+    }
+
+    fn credit(&self) -> Reply {
+        if self.holds_credit { Reply::Credit(self.from, self.envelope.bytes) } else { Reply::None }
     }
 }
 
-impl PostedRecv {
-    fn fits(&self, envelope: &Envelope) -> bool {
-        self.element == envelope.element
-            && self.buffer.as_ref().is_none_or(|buffer| buffer.len() == envelope.bytes)
+impl Request {
+    /// Whether this receive can take the message. An empty message has no elements to be of a wrong type.
+    #[inline]
+    fn fits(&self, &Envelope { element, bytes, .. }: &Envelope) -> bool {
+        let is_whole = || bytes.is_multiple_of(ElementType::decode(element).size);
+        let has_room = match self.mode {
+            Mode::Probe | Mode::MatchedProbe => return true,
+            _ if self.buffer.is_allocated() => is_whole(),
+            Mode::PartialReceive => bytes <= self.buffer.len() && is_whole(),
+            _ => bytes == self.buffer.len(),
+        };
+        has_room && (element == self.element || bytes == 0)
     }
-}
 
-impl Queues {
-    fn find_posted(&self, envelope: &Envelope) -> Option<usize> {
-        self.posted.iter().position(|receive| receive.filter.accepts(envelope))
+    #[inline]
+    fn adopt(&mut self, from: ProcessId, envelope: &Envelope, order: u64) {
+        (self.peer, self.key, self.element) = (from, envelope.key, envelope.element);
+        (self.order, self.message_site) = (order, envelope.site);
     }
 }
 
 impl Matcher {
-    pub(super) fn abort(&mut self, request: RequestId, (peer, error): AbortReason) {
-        self.complete(request, Outcome::Aborted(peer, error));
-    }
-
-    pub(super) fn new_request(&mut self) -> RequestId {
-        self.requests += 1;
-        RequestId(self.requests)
-    }
-
-    pub(super) fn complete(&mut self, request: RequestId, outcome: Outcome) {
-        self.outcomes.insert(request, outcome);
+    pub(super) fn new(stalled: Stalled) -> Self {
+        let (messages, queues, taken, last_order) = Default::default();
+        Self { requests: Requests::new(stalled), messages, queues, taken, last_order }
     }
 
     #[inline]
-    pub(super) fn take_outcome(&mut self, request: RequestId) -> Option<Outcome> {
-        if self.outcomes.is_empty() { None } else { self.outcomes.remove(&request) }
+    fn next_order(&mut self) -> u64 {
+        self.last_order += 1;
+        self.last_order
     }
 
-    /// Whether both queues of this communicator are empty.
-    #[inline]
-    pub(super) fn is_empty(&self, context: ContextId) -> bool {
-        self.queues.get(&context).is_none_or(|it| it.posted.is_empty() && it.unexpected.is_empty())
-    }
-
-    pub(super) fn peek(&self, context: ContextId, filter: Filter) -> Option<Envelope> {
-        let unexpected = &self.queues.get(&context)?.unexpected;
-        unexpected.iter().map(|arrival| arrival.envelope).find(|envelope| filter.accepts(envelope))
-    }
-
-    /// Matches a new receive with an unexpected message, or else queues it.
-    pub(super) fn post(&mut self, context: ContextId, receive: PostedRecv) -> Option<Match> {
-        let queues = self.queues.entry(context).or_default();
-        let is_match = |arrival: &Arrival| receive.filter.accepts(&arrival.envelope);
-        let Some(index) = queues.unexpected.iter().position(is_match) else {
-            queues.posted.push_back(receive);
-            return None;
-        };
-        let envelope = queues.unexpected[index].envelope;
-        if !receive.fits(&envelope) {
-            self.complete(receive.request, Outcome::Mismatch(envelope));
-            return None;
-        }
-        let arrival = queues.unexpected.remove(index)?;
-        self.on_match(receive, arrival)
-    }
-
-    /// Matches a new message with a posted receive, or else queues it.
-    pub(super) fn arrive(&mut self, context: ContextId, arrival: Arrival) -> Option<Match> {
-        loop {
-            let queues = self.queues.entry(context).or_default();
-            let Some(index) = queues.find_posted(&arrival.envelope) else {
-                queues.unexpected.push_back(arrival);
-                return None;
-            };
-            let receive = queues.posted.remove(index)?;
-            if receive.fits(&arrival.envelope) {
-                return self.on_match(receive, arrival);
-            }
-            self.complete(receive.request, Outcome::Mismatch(arrival.envelope));
-        }
-    }
-
-    /// Takes the receive that matches `envelope`, if it has a buffer that fits, so that an eager
-    /// message can be read straight into that buffer.
-    pub(super) fn take_posted(
+    /// Matches a new receive or probe with an unexpected message, or else queues it. `is_closed` says
+    /// whether a communicator that has no queues has been closed, or just not used yet.
+    #[inline(always)]
+    pub(super) fn post(
         &mut self,
-        context: ContextId,
-        envelope: &Envelope,
-    ) -> Option<(RequestId, RecvBuf)> {
-        let queues = self.queues.get_mut(&context)?;
-        let (index, posted) = (queues.find_posted(envelope)?, &mut queues.posted);
-        if posted[index].buffer.is_none() || !posted[index].fits(envelope) {
-            return None;
-        }
-        let receive = posted.remove(index)?;
-        Some((receive.request, receive.buffer?))
-    }
-
-    /// Removes a posted receive. Returns false if it has already matched a message.
-    pub(super) fn cancel(&mut self, context: ContextId, request: RequestId) -> bool {
-        let Some(Queues { posted, .. }) = self.queues.get_mut(&context) else { return false };
-        let index = posted.iter().position(|receive| receive.request == request);
-        index.and_then(|index| posted.remove(index)).is_some()
-    }
-
-    pub(super) fn close(&mut self, context: ContextId) {
-        self.queues.remove(&context);
-    }
-
-    fn on_match(&mut self, receive: PostedRecv, arrival: Arrival) -> Option<Match> {
-        let Some(buffer) = receive.buffer else {
-            self.complete(receive.request, Outcome::Claimed(arrival));
-            return None;
+        post: Post<'_>,
+        is_closed: impl FnOnce() -> bool,
+    ) -> (RequestId, Reply) {
+        let (context, key, order) = (post.context, post.key, self.next_order());
+        let id = self.requests.insert(post, State::Posted, order);
+        let queues = match self.queues.get_mut(&context) {
+            Some(queues) => queues,
+            None if is_closed() => {
+                self.requests.fail(id, None);
+                return (id, Reply::None);
+            }
+            None => self.queues.entry(context).or_default(),
         };
-        Some(Match { request: receive.request, buffer, arrival })
+        let Some(found) = queues.unexpected.find(key) else {
+            queues.posted.push(Entry { key, order, id: id.0 });
+            return (id, Reply::None);
+        };
+        let Message { from, ref envelope, order, .. } = self.messages[found as usize];
+        if !meet(&mut self.requests, id, from, envelope) {
+            return (id, Reply::None);
+        }
+        queues.unexpected.remove(envelope.key, order);
+        (id, self.bind(id, found))
     }
+
+    /// Starts to receive a claimed message. If it does not fit, it stays out of the queue, since the
+    /// mismatch fails its communicator.
+    pub(super) fn post_claimed(&mut self, post: Post<'_>, claim: Claim) -> (RequestId, Reply) {
+        let id = self.requests.insert(post, State::Matched, 0);
+        let Some(&Message { from, envelope, .. }) = self.claimed(&claim) else {
+            self.requests.fail(id, None);
+            return (id, Reply::None);
+        };
+        if !meet(&mut self.requests, id, from, &envelope) {
+            return (id, Reply::None);
+        }
+        self.taken.remove(&claim.message);
+        (id, self.bind(id, claim.message))
+    }
+
+    pub(super) fn claimed(&self, claim: &Claim) -> Option<&Message> {
+        self.messages.get(claim.message as usize).filter(|message| message.order == claim.order)
+    }
+
+    /// The earliest unexpected message that `key` accepts.
+    #[inline]
+    pub(super) fn peek(&mut self, context: ContextId, key: Key) -> Option<Envelope> {
+        let found = self.queues.get_mut(&context)?.unexpected.find(key)?;
+        Some(self.messages[found as usize].envelope)
+    }
+
+    /// Takes a message whose bytes are all at hand. If its receive is posted, that is one copy and no
+    /// more. Also returns whether that was the last receive that any message is likely to be near.
+    #[inline(always)]
+    pub(super) fn arrive_whole(
+        &mut self,
+        (context, from): (ContextId, ProcessId),
+        envelope: Envelope,
+        bytes: &[u8],
+        holds_credit: bool,
+    ) -> (Reply, bool) {
+        let order = self.next_order();
+        let queues = self.queues.entry(context).or_default();
+        let receive = take_receive(&mut queues.posted, &mut self.requests, from, &envelope);
+        if let Some(id) = receive
+            && let request = &mut self.requests[id]
+            && request.mode != Mode::MatchedProbe
+            && request.buffer.resize(bytes.len())
+        {
+            request.adopt(from, &envelope, order);
+            request.buffer.bytes_mut().copy_from_slice(bytes);
+            self.requests.succeed(id);
+            let reply = if holds_credit { Reply::Credit(from, bytes.len()) } else { Reply::None };
+            return (reply, !queues.posted.has_listed());
+        }
+        let body = Body::copy_of(bytes);
+        let message = Message { context, from, envelope, order, holds_credit, body };
+        let id = self.messages.insert(message) as u32;
+        match receive {
+            Some(receive) => (self.bind(receive, id), true),
+            None => {
+                queues.unexpected.push(Entry { key: envelope.key, order, id });
+                (Reply::None, false)
+            }
+        }
+    }
+
+    /// Takes a message whose bytes are yet to come. Returns its id.
+    pub(super) fn arrive(
+        &mut self,
+        (context, from): (ContextId, ProcessId),
+        envelope: Envelope,
+        body: Body,
+        holds_credit: bool,
+    ) -> (u32, Reply) {
+        let order = self.next_order();
+        let message = Message { context, from, envelope, order, holds_credit, body };
+        let id = self.messages.insert(message) as u32;
+        (id, self.offer(id, UnexpectedQueue::push))
+    }
+
+    /// Gives a message that is in no queue to the earliest posted receive, or else to `enqueue`.
+    pub(super) fn offer(&mut self, id: u32, enqueue: fn(&mut UnexpectedQueue, Entry)) -> Reply {
+        let message = &self.messages[id as usize];
+        let Queues { posted, unexpected } = self.queues.entry(message.context).or_default();
+        match take_receive(posted, &mut self.requests, message.from, &message.envelope) {
+            Some(receive) => self.bind(receive, id),
+            None => {
+                enqueue(unexpected, message.entry(id));
+                Reply::None
+            }
+        }
+    }
+
+    /// Joins a receive and a message that fit each other, and that are in no queue.
+    #[inline]
+    fn bind(&mut self, receive: RequestId, id: u32) -> Reply {
+        let (request, message) = (&mut self.requests[receive], &mut self.messages[id as usize]);
+        request.adopt(message.from, &message.envelope, message.order);
+        (request.state, request.message) = (State::Matched, id);
+        let (bytes, mut reply) = (message.envelope.bytes, Reply::None);
+        if !request.buffer.resize(bytes) || request.mode == Mode::MatchedProbe {
+            self.taken.insert(id);
+            match request.mode {
+                Mode::MatchedProbe => self.requests.succeed(receive),
+                _ => self.requests.interrupt(receive, Interruption::OutOfMemory),
+            }
+            return reply;
+        }
+        let filled = match message.body {
+            Body::Short(ref data) => {
+                request.buffer.bytes_mut().copy_from_slice(&data[..bytes]);
+                bytes
+            }
+            Body::Buffered { ref data, filled } => {
+                request.buffer.bytes_mut()[..filled].copy_from_slice(&data[..filled]);
+                filled
+            }
+            Body::Announced { send } => {
+                reply = Reply::Cts { to: message.from, send, message: id };
+                0
+            }
+            Body::Local { send } => {
+                let payload = self.requests[send].buffer.payload();
+                self.requests[receive].buffer.bytes_mut().copy_from_slice(payload.bytes());
+                self.requests.succeed(send);
+                bytes
+            }
+            Body::Lost(error) => {
+                let rank = self.messages.remove(id as usize).envelope.status().source;
+                self.requests.interrupt(receive, Interruption::PeerGone(rank, error));
+                return reply;
+            }
+            Body::Receiving { .. } => unreachable!("a message has one receive at a time"),
+        };
+        if filled < bytes {
+            message.body = Body::Receiving { receive, filled };
+            self.taken.insert(id);
+            return reply;
+        }
+        self.requests.succeed(receive);
+        let message = self.messages.remove(id as usize);
+        if message.holds_credit { message.credit() } else { reply }
+    }
+
+    /// Whether `len` more bytes of this message may come from `from` in `Data` frames.
+    pub(super) fn awaits_data(
+        &self,
+        id: u32,
+        (context, from): (ContextId, ProcessId),
+        len: usize,
+    ) -> bool {
+        self.messages.get(id as usize).is_some_and(|message| match message.body {
+            Body::Buffered { filled, .. } | Body::Receiving { filled, .. } => {
+                (message.context, message.from) == (context, from)
+                    && len <= message.envelope.bytes - filled
+            }
+            _ => false,
+        })
+    }
+
+    /// Lets `read` add up to `most` of the bytes that a message awaits. Returns how many it did, and a
+    /// reply if they completed a receive.
+    pub(super) fn fill(
+        &mut self,
+        id: u32,
+        most: usize,
+        read: impl FnOnce(&mut [u8]) -> Result<usize, LinkError>,
+    ) -> Result<(usize, Option<Reply>), LinkError> {
+        let Message { envelope: Envelope { bytes, .. }, body, .. } =
+            &mut self.messages[id as usize];
+        let (whole, filled, receive) = match body {
+            Body::Buffered { data, filled } => {
+                if data.is_empty() {
+                    *data = vec![0; *bytes];
+                }
+                (&mut data[..], filled, None)
+            }
+            Body::Receiving { receive, filled } => {
+                (self.requests[*receive].buffer.bytes_mut(), filled, Some(*receive))
+            }
+            _ => return Err(LinkError::Protocol("bytes that were not asked for")),
+        };
+        let read = read(&mut whole[*filled..][..most])?;
+        *filled += read;
+        let reply = receive.filter(|_| *filled == *bytes).map(|receive| {
+            self.requests.succeed(receive);
+            self.taken.remove(&id);
+            self.messages.remove(id as usize).credit()
+        });
+        Ok((read, reply))
+    }
+}
+
+/// Removes the earliest posted receive that takes this message. On the way it ends the probes, and the
+/// receives that the message does not fit.
+#[inline(always)]
+fn take_receive(
+    posted: &mut PostedQueue,
+    requests: &mut Requests,
+    from: ProcessId,
+    envelope: &Envelope,
+) -> Option<RequestId> {
+    loop {
+        let id = RequestId(posted.find(envelope.key)?);
+        posted.remove(requests[id].key, requests[id].order);
+        if meet(requests, id, from, envelope) {
+            return Some(id);
+        }
+    }
+}
+
+/// Returns whether a request takes the message that it has matched. If not, the request is ended.
+#[inline(always)]
+fn meet(requests: &mut Requests, id: RequestId, from: ProcessId, envelope: &Envelope) -> bool {
+    let request = &mut requests[id];
+    if !request.fits(envelope) {
+        requests.interrupt(id, Interruption::Mismatch(from, *envelope));
+    } else if request.mode == Mode::Probe {
+        request.adopt(from, envelope, 0);
+        request.buffer.resize(envelope.bytes);
+        requests.succeed(id);
+    } else {
+        return true;
+    }
+    false
 }

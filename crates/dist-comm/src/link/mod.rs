@@ -13,56 +13,72 @@
 //!   protocol: the sender announces it with an RTS (request to send), and sends the data once a
 //!   matching receive has answered with a CTS (clear to send).
 //!
-//! Peers are named by process id and communicators by context id, never by rank: all that this
-//! module reads of a group is its context and its size, in [`Route::of`]. Nothing here waits. An
-//! operation *posts* a transfer, and whichever thread next makes progress on the link moves the
-//! bytes of every transfer on it.
+//! Peers are named by process id and communicators by context id. A rank is only a label, by which
+//! messages are matched. Nothing here waits. An operation *posts* a transfer, and whichever thread next
+//! makes progress on the link moves the bytes of every transfer on it.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `stream` | Collectives: what they call, and their flow control |
-//! | `messages`, `fast_path` | Tagged messages: what sends and receives call |
+//! | `messages` | Tagged messages: what sends, receives and probes call |
+//! | `requests`, `scopes` | The table of those that are under way |
+//! | `matcher`, `queue`, `envelope` | Pairs messages with receives |
+//! | `withdrawal`, `sweep` | Ends requests that will not complete |
 //! | `message_channel` | The eager and rendezvous protocols, and their credit |
-//! | `matcher` | Pairs messages with receives, and keeps the outcomes of requests |
 //! | `peer_link` | One link, from dialling to its end |
-//! | `frame`, `reader`, `writer` | The frame format, and the two directions of a link |
-//! | `buffers` | The callers' memory, while it is posted |
+//! | `frame`, `reader`, `writer`, `burst` | The frame format, and the two directions of a link |
+//! | `sites` | Which line sent a message |
+//! | `buffers`, `message_buffer` | The callers' memory, while it is posted |
 //! | `shutdown` | Graceful shutdown |
 
 mod buffers;
-mod fast_path;
+mod burst;
+mod envelope;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod matcher;
+mod message_buffer;
 mod message_channel;
 mod messages;
 mod peer_link;
+mod queue;
 mod reader;
+mod requests;
+mod scopes;
 mod shutdown;
+mod sites;
 mod stream;
+mod sweep;
+mod withdrawal;
 mod writer;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::Instant;
 
 use crossbeam_channel::Receiver;
 use rustix::event::{PollFd, Timespec};
+use smallvec::SmallVec;
 
 pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
-pub(crate) use matcher::{Arrival, Envelope, Filter, Outcome, RequestId};
-pub(crate) use message_channel::SendDescriptor;
+pub(crate) use envelope::{Envelope, Key};
+pub(crate) use matcher::Claim;
+pub(crate) use message_buffer::MessageBuf;
+pub(crate) use message_channel::MAX_WAITING_SENDS;
+pub(crate) use messages::{Delivery, Outcome, TooManySends};
+pub(crate) use requests::{Failure, Interruption, Mode, Notice, Post, RequestId, Stalled, Summary};
+pub(crate) use scopes::ScopeId;
+pub(crate) use sweep::Waiting;
 
-use crate::progress::{Interest, Reactor, activity};
+use crate::progress::{Interest, activity};
 use crate::transport::{LinkError, Transport};
 use crate::types::{ContextId, Group, Member, ProcessId};
-use crate::util::{BoundedMap, IdMap, lock};
+use crate::util::{BoundedMap, IdMap};
 use matcher::Matcher;
 use message_channel::MessageChannel;
 use peer_link::{Link, State};
+use sites::Sites;
 use stream::Stream;
-
-/// The largest window. A channel's stream and its messages have one window each.
-const MAX_WINDOW: usize = 256 << 10;
 
 /// A newly opened transport, and the peer that it leads to.
 pub(crate) type Opened = (Arc<Member>, Box<dyn Transport>);
@@ -71,7 +87,9 @@ pub(crate) type Opened = (Arc<Member>, Box<dyn Transport>);
 #[derive(Clone, Copy)]
 pub(crate) struct Route {
     pub context: ContextId,
-    window: usize,
+    /// This process's rank in it.
+    rank: usize,
+    message_window: usize,
 }
 
 impl Route {
@@ -79,12 +97,16 @@ impl Route {
     /// this process buffer.
     #[inline]
     pub(crate) fn of(group: &Group) -> Self {
-        let window = match group.size() {
+        let message_window = match group.size() {
             // The same result, without a division on every send.
-            ..=32 => MAX_WINDOW,
+            ..=8 => message_channel::MAX_WINDOW,
             size => ((8 << 20) / size).max(16 << 10),
         };
-        Self { context: group.context, window }
+        Self { context: group.context, rank: group.rank, message_window }
+    }
+
+    fn stream_window(self) -> usize {
+        self.message_window.min(stream::MAX_WINDOW)
     }
 }
 
@@ -105,6 +127,27 @@ struct SharedLinkState {
     /// discarded.
     closed: BoundedMap<ContextId, Closing>,
     dial: Dialer,
+    /// The peers whose links may hold frames back: see `burst`.
+    held: Vec<ProcessId>,
+    is_sweep_due: bool,
+    next_sweep: Instant,
+    has_reported_unreceived: bool,
+}
+
+impl SharedLinkState {
+    fn on_peer_gone(&mut self, peer: ProcessId, context: Option<ContextId>, error: LinkError) {
+        self.matcher.on_peer_gone(peer, context, error);
+        self.is_sweep_due = true;
+        activity::mark_wakeup();
+    }
+
+    /// Only a process's first such message is reported.
+    fn report_unreceived(&mut self, sender: &Arc<Member>, sites: &Sites, envelope: Envelope) {
+        if !std::mem::replace(&mut self.has_reported_unreceived, true) {
+            let (sender, location) = (Arc::clone(sender), sites.location(envelope.site));
+            self.matcher.requests.notices.push(Notice::Unreceived { sender, envelope, location });
+        }
+    }
 }
 
 /// Asks for a transport to the given peer, which later arrives as an [`Opened`].
@@ -115,6 +158,8 @@ type Dialer = Box<dyn Fn(ProcessId) + Send>;
 pub(crate) enum Closing {
     /// Each peer that sends a `CloseQuery` frame gets a `Close` frame.
     Orderly,
+    /// Likewise, but messages that were never received are not reported.
+    Quiet,
     /// No `Close` frame is sent: it could arrive before the control plane's notice of the failure,
     /// and the peer would report `PeerLeft`, not the cause.
     AfterFailure,
@@ -142,9 +187,21 @@ fn require(was_followed: bool, violation: &'static str) -> Result<(), LinkError>
 }
 
 impl Links {
-    pub(crate) fn new(own: ProcessId, dial: Dialer, opened: Receiver<Opened>) -> Self {
-        let (matcher, closed) = Default::default();
-        let shared = SharedLinkState { matcher, closed, dial };
+    pub(crate) fn new(
+        own: ProcessId,
+        dial: Dialer,
+        opened: Receiver<Opened>,
+        stalled: Stalled,
+    ) -> Self {
+        let shared = SharedLinkState {
+            matcher: Matcher::new(stalled),
+            closed: BoundedMap::default(),
+            dial,
+            held: Vec::new(),
+            is_sweep_due: false,
+            next_sweep: Instant::now(),
+            has_reported_unreceived: false,
+        };
         Self { own, links: IdMap::default(), shared, opened }
     }
 
@@ -161,13 +218,15 @@ impl Links {
     /// wakes it, and returns the descriptors that it must watch for that.
     pub(crate) fn progress_all(&mut self, will_park: bool) -> Vec<Interest> {
         self.install_opened();
-        let (mut sockets, mut interests) = (Vec::new(), Vec::new());
-        for link in self.links.values_mut() {
-            if matches!(link.state, State::Open(_)) && !link.writer.is_blocked() {
+        self.shared.held.clear();
+        let (mut sockets, mut interests) = (SmallVec::<[_; 1]>::new(), Vec::new());
+        for link in self.links.values_mut().filter(|link| matches!(link.state, State::Open(_))) {
+            link.burst.end();
+            if !link.writer.is_blocked() {
                 link.flush(&mut self.shared);
             }
+            let wants_write = link.has_output(&mut self.shared);
             let State::Open(transport) = &mut link.state else { continue };
-            let wants_write = link.writer.has_output(&mut link.channels);
             if will_park {
                 transport.arm_wakeup(wants_write, &mut interests);
             } else {
@@ -178,16 +237,17 @@ impl Links {
                 None => link.progress(&mut self.shared, link.peer.has_exited()),
             }
         }
-        let mut polled: Vec<_> =
-            sockets.iter().map(|(_, (socket, events))| PollFd::new(socket, *events)).collect();
-        if !polled.is_empty() {
+        // Just trying a lone socket takes one system call, and asking first could take two.
+        if sockets.len() > 1 {
+            let mut polled: Vec<_> =
+                sockets.iter().map(|(_, (socket, events))| PollFd::new(socket, *events)).collect();
             // If a signal interrupts the poll, no socket looks ready, and the next call reads them.
             let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+            let mut ready =
+                Vec::from_iter(polled.iter().map(|it| !it.revents().is_empty())).into_iter();
+            sockets.retain(|_| ready.next() == Some(true));
         }
-        let ready: Vec<_> = polled.iter().map(|socket| !socket.revents().is_empty()).collect();
-        for ((link, _), _) in sockets.into_iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
-            link.progress(&mut self.shared, false);
-        }
+        sockets.into_iter().for_each(|(link, _)| link.progress(&mut self.shared, false));
         interests
     }
 
@@ -195,19 +255,25 @@ impl Links {
     pub(crate) fn close(&mut self, context: ContextId, closing: Closing) {
         for link in self.links.values_mut() {
             let has_queried = link.close(context);
-            if has_queried && closing == Closing::Orderly {
+            if has_queried && closing != Closing::AfterFailure {
                 link.writer.queue_close(context);
                 link.flush(&mut self.shared);
             }
         }
-        self.shared.matcher.close(context);
+        if let Some((sender, envelope)) = self.shared.matcher.close(context)
+            && let Some(link) = self.links.get(&sender).filter(|_| closing == Closing::Orderly)
+        {
+            self.shared.report_unreceived(&link.peer, &link.sites, envelope);
+        }
         self.shared.closed.insert(context, closing);
     }
 
     /// Forgets a process that has exited, and is in no open communicator.
     pub(crate) fn remove(&mut self, peer: ProcessId) {
         self.install_opened();
-        self.links.remove(&peer);
+        if let Some(mut link) = self.links.remove(&peer) {
+            link.end(LinkError::Closed, &mut self.shared);
+        }
     }
 
     fn channel(&self, peer: ProcessId, context: ContextId) -> Option<&Channel> {
@@ -225,11 +291,5 @@ impl Links {
             }
         }
         any_opened
-    }
-}
-
-impl Reactor for Mutex<Links> {
-    fn progress_all(&self, will_park: bool) -> Vec<Interest> {
-        lock(self).progress_all(will_park)
     }
 }

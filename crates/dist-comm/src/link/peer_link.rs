@@ -4,8 +4,10 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+use super::burst::Burst;
 use super::reader::{ReadContext, Reader};
-use super::writer::Writer;
+use super::sites::Sites;
+use super::writer::{WriteContext, Writer};
 use super::{Channel, Channels, LinkError, SharedLinkState};
 use crate::progress::activity;
 use crate::transport::Transport;
@@ -17,6 +19,8 @@ pub(super) struct Link {
     pub channels: Channels,
     pub writer: Writer,
     pub reader: Reader,
+    pub sites: Sites,
+    pub burst: Burst,
 }
 
 pub(super) enum State {
@@ -29,8 +33,8 @@ pub(super) enum State {
 
 impl Link {
     pub(super) fn new(peer: Arc<Member>) -> Self {
-        let (channels, writer, reader) = Default::default();
-        Self { peer, state: State::Unopened, channels, writer, reader }
+        let (channels, writer, reader, sites, burst) = Default::default();
+        Self { peer, state: State::Unopened, channels, writer, reader, sites, burst }
     }
 
     /// The channel of `context`, marked as ready because the caller is about to post on it. `None`
@@ -49,19 +53,58 @@ impl Link {
         Some(channel)
     }
 
+    /// Why nothing more will pass between the two ends on this communicator, if that is known.
+    pub(super) fn gone(&self, context: ContextId) -> Option<LinkError> {
+        if self.channels.get(&context).is_some_and(|channel| channel.messages.peer_has_closed) {
+            return Some(LinkError::Left);
+        }
+        if let State::Ended(error) = self.state { Some(error) } else { None }
+    }
+
+    /// Whether there is anything to write.
+    pub(super) fn has_output(&mut self, shared: &mut SharedLinkState) -> bool {
+        let Self { writer, channels, sites, .. } = self;
+        let requests = &mut shared.matcher.requests;
+        !writer.is_idle() && writer.has_output(&mut WriteContext { channels, sites, requests })
+    }
+
     /// Writes what the transport will take. If there is no transport yet, asks for one.
+    #[inline]
     pub(super) fn flush(&mut self, shared: &mut SharedLinkState) {
+        if !self.writer.is_idle() {
+            self.write(shared);
+        }
+    }
+
+    fn write(&mut self, shared: &mut SharedLinkState) {
         match &mut self.state {
-            State::Open(_) if self.writer.is_idle() => {}
             State::Open(transport) => {
-                self.writer.flush(&mut **transport, &mut self.channels, &mut shared.matcher)
+                let (channels, sites) = (&mut self.channels, &mut self.sites);
+                let requests = &mut shared.matcher.requests;
+                self.writer.flush(&mut **transport, &mut WriteContext { channels, sites, requests })
             }
-            State::Unopened if self.writer.has_output(&mut self.channels) => {
-                (shared.dial)(self.peer.id);
-                self.state = State::Dialing;
+            State::Unopened => {
+                if self.has_output(shared) {
+                    (shared.dial)(self.peer.id);
+                    self.state = State::Dialing;
+                }
             }
-            State::Unopened | State::Dialing => {}
-            &mut State::Ended(error) => self.release_buffers(error, shared),
+            State::Dialing => {}
+            State::Ended(_) => self.release_buffers(),
+        }
+    }
+
+    /// Flushes after a nonblocking call has queued a frame with a payload of `len` bytes, unless that
+    /// frame may wait for more.
+    pub(super) fn flush_or_hold(&mut self, len: usize, shared: &mut SharedLinkState) {
+        if !matches!(&self.state, State::Open(transport) if transport.is_write_costly()) {
+            return self.flush(shared);
+        }
+        if !self.burst.holds(len) {
+            self.flush(shared);
+            self.burst.on_written();
+        } else if !shared.held.contains(&self.peer.id) {
+            shared.held.push(self.peer.id);
         }
     }
 
@@ -71,16 +114,22 @@ impl Link {
     /// installs newly opened transports: only then does an exited peer with no transport prove that
     /// the peer sent nothing.
     pub(super) fn progress(&mut self, shared: &mut SharedLinkState, has_exited: bool) {
+        self.burst.end();
         self.flush(shared);
-        let error = match &mut self.state {
+        self.read(shared, has_exited);
+    }
+
+    /// Reads what it can, and writes the answers.
+    #[inline]
+    pub(super) fn read(&mut self, shared: &mut SharedLinkState, has_exited: bool) {
+        let Self { peer, state, channels, writer, reader, sites, .. } = self;
+        let error = match state {
             State::Open(transport) => {
                 if has_exited {
                     transport.on_peer_exit();
                 }
-                let (peer, channels, writer) = (self.peer.id, &mut self.channels, &mut self.writer);
-                let transport = &mut **transport;
-                let mut link = ReadContext { peer, transport, channels, writer, shared };
-                self.reader.read(&mut link).err()
+                let mut link = ReadContext { peer, channels, writer, sites, shared };
+                reader.read(&mut **transport, &mut link).err()
             }
             State::Unopened | State::Dialing => has_exited.then_some(LinkError::Closed),
             State::Ended(_) => return,
@@ -92,7 +141,7 @@ impl Link {
         }
     }
 
-    /// Reads all that has arrived, whereas `progress` stops at the first transfer that completes.
+    /// Reads all that has arrived, whereas `progress` may stop at a transfer that completes.
     pub(super) fn drain(&mut self, shared: &mut SharedLinkState) {
         // An exited peer had only what its credit allowed in flight, which is far fewer frames than
         // this bound.
@@ -105,30 +154,29 @@ impl Link {
         }
     }
 
+    #[cold]
     pub(super) fn end(&mut self, error: LinkError, shared: &mut SharedLinkState) {
         if let State::Open(transport) = &mut self.state {
             transport.close();
         }
-        self.state = State::Ended(error);
-        self.release_buffers(error, shared);
-        activity::mark_wakeup();
+        (self.state, self.reader) = (State::Ended(error), Reader::default());
+        self.release_buffers();
+        shared.on_peer_gone(self.peer.id, None, error);
     }
 
     /// Drops the channel of `context`. Returns whether the peer had sent a `CloseQuery` on it.
     pub(super) fn close(&mut self, context: ContextId) -> bool {
-        self.writer.close(context);
+        self.writer.release_buffers(context);
         self.reader.close(context);
         self.channels.remove(&context).is_some_and(|channel| channel.messages.peer_has_queried)
     }
 
-    /// Aborts every transfer on the link, so that it holds no posted buffer.
-    fn release_buffers(&mut self, error: LinkError, shared: &mut SharedLinkState) {
-        let reason = (self.peer.id, error);
-        self.writer.abort(reason, &mut shared.matcher);
-        self.reader.abort(reason, &mut shared.matcher);
+    fn release_buffers(&mut self) {
+        self.writer = Writer::default();
         for channel in self.channels.values_mut() {
+            channel.is_ready = false;
             channel.stream.release_buffers();
-            channel.messages.abort(reason, &mut shared.matcher);
+            channel.messages.release_buffers();
         }
     }
 }

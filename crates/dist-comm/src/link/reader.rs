@@ -1,14 +1,18 @@
 //! The receiving direction of a link: reads frames from the transport, acts on each header, and
 //! reads each payload straight to its destination.
 
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
 use super::frame::{Frame, FrameKind, HEADER_LEN};
-use super::matcher::{AbortReason, Arrival, Contents, Envelope, Matcher, Outcome};
-use super::message_channel::MatchedRecv;
+use super::matcher::{Body, Reply};
+use super::requests::RequestId;
+use super::sites::Sites;
 use super::writer::Writer;
 use super::{Channels, Closing, LinkError, SharedLinkState, require};
 use crate::progress::activity;
 use crate::transport::Transport;
-use crate::types::{ContextId, Fingerprint, ProcessId};
+use crate::types::{ContextId, Fingerprint, Member};
 
 /// How many communicators a peer may address at once.
 const MAX_CHANNELS: usize = 1 << 16;
@@ -30,23 +34,21 @@ struct Payload {
 
 enum Destination {
     Stream(Fingerprint),
-    /// An eager message whose receive was already posted.
-    Expected(MatchedRecv),
-    /// An eager message with no posted buffer, which is matched once all of it has been read.
-    Unexpected(Envelope, Vec<u8>),
-    /// A piece of the message whose CTS had this `id`.
-    Rendezvous {
-        id: u32,
+    /// The message that has this id.
+    Message(u32),
+    Site {
+        path: Vec<u8>,
+        line: u32,
     },
     Discard,
 }
 
 /// The rest of a link, as its reader needs it.
 pub(super) struct ReadContext<'a> {
-    pub peer: ProcessId,
-    pub transport: &'a mut dyn Transport,
+    pub peer: &'a Arc<Member>,
     pub channels: &'a mut Channels,
     pub writer: &'a mut Writer,
+    pub sites: &'a mut Sites,
     pub shared: &'a mut SharedLinkState,
 }
 
@@ -57,172 +59,208 @@ impl Default for Reader {
 }
 
 impl Reader {
-    /// Reads until the transport is empty or a transfer completes. Stopping there lets the
-    /// transfer's owner use the bytes while they are in cache, and post its next buffer before more
-    /// bytes are read. It goes on while the transport has buffered bytes, since those would wake no
-    /// parked thread.
-    pub(super) fn read(&mut self, link: &mut ReadContext<'_>) -> Result<(), LinkError> {
-        let (mut reads, mut any_completed) = (0, false);
-        while link.transport.has_buffered() || !(any_completed || reads >= MAX_READS) {
+    /// Reads until the transport is empty, or a transfer completes after which no other is posted.
+    /// Stopping there lets the transfer's owner use the bytes while they are in cache, and post its next
+    /// buffer before more bytes are read. It goes on while the transport has buffered bytes, since those
+    /// would wake no parked thread.
+    #[inline]
+    pub(super) fn read(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: &mut ReadContext<'_>,
+    ) -> Result<(), LinkError> {
+        let (mut reads, mut is_enough) = (0, false);
+        while !(is_enough || reads >= MAX_READS) || transport.has_buffered() {
             reads += 1;
-            let read = match &mut self.payload {
-                Some(payload) => {
-                    let (read, is_complete) = payload.read(link)?;
-                    any_completed |= is_complete;
-                    read
-                }
-                None => self.read_header(link)?,
-            };
-            if read == 0 {
+            let is_between_frames = self.header_read == 0 && self.payload.is_none();
+            let next = if is_between_frames { transport.peek()? } else { None };
+            if let Some((header, rest)) = next.and_then(<[u8]>::split_first_chunk) {
+                let frame = Frame::decode(header)?;
+                let whole =
+                    rest.get(..frame.len).filter(|_| matches!(frame.kind, FrameKind::Eager { .. }));
+                is_enough |= self.on_header(frame, whole, link)?;
+                let len = HEADER_LEN + whole.map_or(0, <[u8]>::len);
+                transport.consume(len);
+            } else if next.is_some_and(<[u8]>::is_empty) {
                 break;
+            } else {
+                let (read, is_complete) = self.read_piece(transport, link)?;
+                if read == 0 {
+                    break;
+                }
+                is_enough |= is_complete;
             }
             activity::mark_wakeup();
-            if let Some(payload) = self.payload.take_if(|payload| payload.left == 0) {
-                any_completed |= payload.complete(link);
-            }
         }
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn is_between_frames(&self) -> bool {
-        self.header_read == 0 && self.payload.is_none()
-    }
-
-    fn read_header(&mut self, link: &mut ReadContext<'_>) -> Result<usize, LinkError> {
-        let read = link.transport.read(&mut self.header[self.header_read..])?;
-        self.header_read += read;
-        if self.header_read == HEADER_LEN {
-            self.header_read = 0;
-            let frame = Frame::decode(&self.header)?;
-            let destination = on_header(frame, link)?;
-            self.payload = Some(Payload { context: frame.context, left: frame.len, destination });
+    /// Reads what it can of a header or a payload. Returns how many bytes, and whether they completed a
+    /// transfer.
+    #[inline(never)]
+    fn read_piece(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: &mut ReadContext<'_>,
+    ) -> Result<(usize, bool), LinkError> {
+        if let Some(payload) = &mut self.payload {
+            let result = payload.read(transport, link)?;
+            self.payload.take_if(|payload| payload.left == 0);
+            return Ok(result);
         }
-        Ok(read)
+        let read = transport.read(&mut self.header[self.header_read..])?;
+        self.header_read = (self.header_read + read) % HEADER_LEN;
+        if read == 0 || self.header_read > 0 {
+            return Ok((read, false));
+        }
+        let frame = Frame::decode(&self.header)?;
+        Ok((read, self.on_header(frame, (frame.len == 0).then_some(&[]), link)?))
     }
 
-    /// Discards the rest of the current frame if it belongs to `context`, and so releases its
-    /// buffer.
+    /// Acts on a header, and decides where its payload goes. `whole` is an eager message's payload, if
+    /// that is at hand. Returns whether enough has been read for now.
+    #[inline(always)]
+    fn on_header(
+        &mut self,
+        Frame { context, len, credit, kind }: Frame,
+        whole: Option<&[u8]>,
+        link: &mut ReadContext<'_>,
+    ) -> Result<bool, LinkError> {
+        let (sender, channels) = ((context, link.peer.id), link.channels.len());
+        let channel = match link.channels.entry(context) {
+            Entry::Occupied(channel) => Some(channel.into_mut()),
+            Entry::Vacant(_) if link.shared.closed.contains(&context) => None,
+            Entry::Vacant(place) => {
+                require(channels < MAX_CHANNELS, "too many communicators")?;
+                Some(place.insert(Default::default()))
+            }
+        };
+        let matcher = &mut link.shared.matcher;
+        let destination = match (kind, channel) {
+            (FrameKind::Eager { envelope, window }, Some(channel)) => {
+                channel.messages.on_credit(credit);
+                channel.messages.on_eager(len, window)?;
+                if let Some(bytes) = whole {
+                    let (reply, is_enough) = matcher.arrive_whole(sender, envelope, bytes, true);
+                    if channel.messages.reply(reply) {
+                        link.writer.mark_ready(context, channel);
+                    }
+                    return Ok(is_enough);
+                }
+                // Its bytes have yet to come, so there is nothing to reply.
+                Destination::Message(matcher.arrive(sender, envelope, Body::EMPTY, true).0)
+            }
+            _ => on_other_header(Frame { context, len, credit, kind }, link)?,
+        };
+        if len > 0 && whole.is_none() {
+            self.payload = Some(Payload { context, left: len, destination });
+        }
+        Ok(false)
+    }
+
+    /// Discards the rest of the current frame if it belongs to `context`.
     pub(super) fn close(&mut self, context: ContextId) {
-        if let Some(payload) = self.payload.as_mut().filter(|payload| payload.context == context) {
+        if let Some(payload) = self.payload.as_mut().filter(|payload| payload.context == context)
+            && !matches!(payload.destination, Destination::Site { .. })
+        {
             payload.destination = Destination::Discard;
-        }
-    }
-
-    pub(super) fn abort(&mut self, reason: AbortReason, matcher: &mut Matcher) {
-        if let Some(Destination::Expected(receive)) = self.payload.take().map(|it| it.destination) {
-            matcher.abort(receive.request, reason);
         }
     }
 }
 
-/// Acts on a header, and decides where its payload goes.
-fn on_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, LinkError> {
+/// Any header but that of an eager message on an open communicator.
+#[inline(never)]
+fn on_other_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, LinkError> {
     let Frame { context, len, credit, kind } = frame;
-    if kind == FrameKind::CloseQuery && link.shared.closed.get(&context) == Some(&Closing::Orderly)
-    {
-        link.writer.queue_close(context);
+    let site = |line| Destination::Site { path: vec![0; len], line };
+    if let (FrameKind::Site { line }, 0) = (kind, len) {
+        link.sites.on_announced(&[], line)?;
     }
-    if !link.channels.contains_key(&context) {
-        if link.shared.closed.contains(&context) {
-            return Ok(Destination::Discard);
+    let Some(channel) = link.channels.get_mut(&context) else {
+        match (kind, link.shared.closed.get(&context)) {
+            (FrameKind::Site { line }, _) => return Ok(site(line)),
+            (FrameKind::CloseQuery, Some(Closing::Orderly | Closing::Quiet)) => {
+                link.writer.queue_close(context)
+            }
+            (
+                FrameKind::Eager { envelope, .. } | FrameKind::Rts { envelope, .. },
+                Some(Closing::Orderly),
+            ) => {
+                link.shared.report_unreceived(link.peer, link.sites, envelope);
+            }
+            _ => {}
         }
-        require(link.channels.len() < MAX_CHANNELS, "too many communicators")?;
-    }
-    let channel = link.channels.entry(context).or_default();
+        return Ok(Destination::Discard);
+    };
     link.writer.mark_ready(context, channel);
     match kind {
         FrameKind::Stream(_) | FrameKind::WindowUpdate => channel.stream.on_header(credit, len)?,
         _ => channel.messages.on_credit(credit),
     }
-    let (from, messages, matcher) = (link.peer, &mut channel.messages, &mut link.shared.matcher);
+    let (sender, messages, matcher) =
+        ((context, link.peer.id), &mut channel.messages, &mut link.shared.matcher);
     match kind {
         FrameKind::Stream(call) => return Ok(Destination::Stream(call)),
-        FrameKind::Eager { tag, element, window } => {
-            messages.on_eager(len, window)?;
-            let envelope = Envelope { from, tag, element, bytes: len };
-            let Some((request, buffer)) = matcher.take_posted(context, &envelope) else {
-                return Ok(Destination::Unexpected(envelope, vec![0; len]));
-            };
-            return Ok(Destination::Expected(MatchedRecv { request, envelope, buffer }));
+        FrameKind::Site { line } => return Ok(site(line)),
+        FrameKind::Data { message } => {
+            require(matcher.awaits_data(message, sender, len), "bytes that were not asked for")?;
+            return Ok(Destination::Message(message));
         }
-        FrameKind::Data { id } => {
-            let fits = messages.awaiting_data.get(&id).is_some_and(|it| len <= it.buffer.len());
-            require(fits, "bytes that were not asked for")?;
-            return Ok(Destination::Rendezvous { id });
-        }
-        FrameKind::Rts { tag, element, bytes, id } => {
+        FrameKind::Rts { envelope, send } => {
             messages.on_rts()?;
-            let bytes = usize::try_from(bytes)
-                .map_err(|_| LinkError::Protocol("a message too long to address"))?;
-            let envelope = Envelope { from, tag, element, bytes };
-            let arrival = Arrival { envelope, contents: Contents::Rendezvous { id } };
-            if let Some(matched) = matcher.arrive(context, arrival) {
-                messages.deliver(matched, matcher);
-            }
+            messages.reply(matcher.arrive(sender, envelope, Body::Announced { send }, false).1);
         }
-        FrameKind::Cts { id } => messages.on_cts(id)?,
+        FrameKind::Cts { send, message } => {
+            messages.on_cts(sender, (RequestId(send), message), &mut matcher.requests)?
+        }
         FrameKind::CloseQuery => messages.peer_has_queried = true,
-        FrameKind::Close => messages.on_close(from, matcher),
-        FrameKind::WindowUpdate | FrameKind::CreditReturn => {}
+        FrameKind::Close if !messages.peer_has_closed => {
+            messages.peer_has_closed = true;
+            messages.release_buffers();
+            link.writer.release_buffers(context);
+            link.shared.on_peer_gone(link.peer.id, Some(context), LinkError::Left);
+        }
+        _ => {}
     }
     // The kinds that get here have no payload.
     Ok(Destination::Discard)
 }
 
 impl Payload {
-    /// Returns how many bytes were read, and whether they completed a collective's receive.
-    fn read(&mut self, link: &mut ReadContext<'_>) -> Result<(usize, bool), LinkError> {
+    /// Returns how many bytes were read, and whether they completed a transfer.
+    fn read(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: &mut ReadContext<'_>,
+    ) -> Result<(usize, bool), LinkError> {
         const LOST: LinkError = LinkError::Protocol("a frame with no place to go");
-        let (transport, left) = (&mut *link.transport, self.left);
-        let channel = link.channels.get_mut(&self.context);
+        let (context, left) = (self.context, self.left);
         let (read, is_complete) = match &mut self.destination {
             Destination::Stream(call) => {
-                channel.ok_or(LOST)?.stream.read(transport, *call, left)?
+                link.channels.get_mut(&context).ok_or(LOST)?.stream.read(transport, *call, left)?
             }
-            Destination::Expected(receive) => {
-                (receive.buffer.fill(left, |room| transport.read(room))?, false)
+            Destination::Message(id) => {
+                let (read, reply) =
+                    link.shared.matcher.fill(*id, left, |room| transport.read(room))?;
+                let is_complete = reply.is_some();
+                if let Some(channel) = link.channels.get_mut(&context).filter(|_| is_complete)
+                    && channel.messages.reply(reply.unwrap_or(Reply::None))
+                {
+                    link.writer.mark_ready(context, channel);
+                }
+                (read, is_complete)
             }
-            Destination::Unexpected(envelope, bytes) => {
-                (transport.read(&mut bytes[envelope.bytes - left..])?, false)
-            }
-            Destination::Rendezvous { id } => {
-                let receive = channel.and_then(|it| it.messages.awaiting_data.get_mut(id));
-                (receive.ok_or(LOST)?.buffer.fill(left, |room| transport.read(room))?, false)
+            Destination::Site { path, line } => {
+                let start = path.len() - left;
+                let read = transport.read(&mut path[start..])?;
+                if read == left {
+                    link.sites.on_announced(path, *line)?;
+                }
+                (read, false)
             }
             Destination::Discard => (transport.read(&mut [0; 4096][..left.min(4096)])?, false),
         };
         self.left -= read;
         Ok((read, is_complete))
-    }
-
-    /// Acts on a payload that has been read to its end. Returns whether it was the end of a
-    /// message.
-    fn complete(self, link: &mut ReadContext<'_>) -> bool {
-        let matcher = &mut link.shared.matcher;
-        let Some(channel) = link.channels.get_mut(&self.context) else { return false };
-        match self.destination {
-            Destination::Stream(_) | Destination::Discard => return false,
-            Destination::Expected(MatchedRecv { request, envelope, .. }) => {
-                channel.messages.on_consumed(envelope.bytes);
-                matcher.complete(request, Outcome::Received(envelope));
-            }
-            Destination::Unexpected(envelope, bytes) => {
-                let arrival = Arrival { envelope, contents: Contents::Eager(bytes) };
-                if let Some(matched) = matcher.arrive(self.context, arrival) {
-                    channel.messages.deliver(matched, matcher);
-                }
-            }
-            Destination::Rendezvous { id } => {
-                let receives = &mut channel.messages.awaiting_data;
-                let is_full = receives.get(&id).is_some_and(|receive| receive.buffer.len() == 0);
-                let Some(full) = is_full.then(|| receives.remove(&id)).flatten() else {
-                    return false;
-                };
-                matcher.complete(full.request, Outcome::Received(full.envelope));
-            }
-        }
-        link.writer.mark_ready(self.context, channel);
-        true
     }
 }

@@ -18,6 +18,12 @@ impl Links {
         any_opened || drained > 0
     }
 
+    /// Reads all that has arrived from anybody.
+    pub(crate) fn drain_all(&mut self) {
+        self.install_opened();
+        self.links.values_mut().for_each(|link| link.drain(&mut self.shared));
+    }
+
     /// Tells every transport that this process writes no more.
     pub(crate) fn shutdown_write(&mut self) {
         self.install_opened();

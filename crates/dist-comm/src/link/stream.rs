@@ -10,9 +10,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::frame::{FrameKind, MAX_PAYLOAD};
-use super::{LinkError, Links, MAX_WINDOW, RecvBuf, Route, SendBuf, link_to, require};
+use super::{LinkError, Links, RecvBuf, Route, SendBuf, link_to, require};
 use crate::transport::Transport;
 use crate::types::{ContextId, Fingerprint, Member, ProcessId};
+
+/// The largest window for a stream.
+pub(super) const MAX_WINDOW: usize = 256 << 10;
 
 /// How far a stream has come.
 #[derive(Clone, Copy, Default)]
@@ -69,7 +72,7 @@ impl Links {
     ) -> u64 {
         let link = link_to(&mut self.links, peer);
         let Some(channel) = link.channel(route.context, &self.shared) else { return u64::MAX };
-        channel.stream.begin(call, route.window);
+        channel.stream.begin(call, route.stream_window());
         let end = channel.stream.post_send(buffer);
         link.flush(&mut self.shared);
         end
@@ -85,7 +88,7 @@ impl Links {
     ) -> u64 {
         let link = link_to(&mut self.links, peer);
         let Some(channel) = link.channel(route.context, &self.shared) else { return u64::MAX };
-        channel.stream.begin(call, route.window);
+        channel.stream.begin(call, route.stream_window());
         channel.stream.post_receive(buffer)
     }
 

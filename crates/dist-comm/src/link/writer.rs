@@ -1,46 +1,56 @@
 //! The sending direction of a link: writes frames to the transport, one from each ready channel in
 //! turn.
+//!
+//! Headers and short payloads are *staged* first: copied one after another, so that one write takes
+//! them all. A long payload is written from where it lies, behind what is staged.
 
 use std::collections::VecDeque;
 
-use super::frame::{Frame, FrameKind, HEADER_LEN};
-use super::matcher::{AbortReason, Matcher, Outcome, RequestId};
+use super::frame::{Frame, FrameKind};
+use super::requests::{RequestId, Requests};
+use super::sites::Sites;
 use super::{Channel, Channels, SendBuf};
 use crate::progress::activity;
 use crate::transport::Transport;
 use crate::types::ContextId;
 
 /// Bounds one call of `flush`, so that a long send to a fast reader cannot keep the caller in it.
-const MAX_FRAMES: usize = 64;
+const MAX_WRITES: usize = 64;
+/// Up to this length, copying a payload is cheaper than a write of its own.
+pub(super) const SHORT_PAYLOAD: usize = 4096;
+/// Staging ends once it has this many bytes.
+pub(super) const BATCH: usize = 32 << 10;
 
 #[derive(Default)]
 pub(super) struct Writer {
     /// Channels that may have a frame to write.
     ready: VecDeque<ContextId>,
-    current: Option<Outgoing>,
-    /// A copy of the rest of a frame that was partly written when its communicator closed. The peer
-    /// still expects those bytes before the next header.
-    partial_frame: Vec<u8>,
     /// Closed communicators for which a `Close` frame has yet to be written.
     closes: VecDeque<ContextId>,
+    staged: Vec<u8>,
+    staged_written: usize,
+    long_payload: Option<(ContextId, SendBuf)>,
+    /// How many bytes have ever been put into frames, and how many of them written.
+    framed: u64,
+    written: u64,
+    /// What to record when `written` reaches each position.
+    completions: VecDeque<(u64, ContextId, OnWritten)>,
 }
 
-struct Outgoing {
-    /// The channel that the frame came from. A `Close` has none, so `Writer::close` never drops it.
-    channel: Option<ContextId>,
-    header: [u8; HEADER_LEN],
-    header_written: usize,
-    payload: SendBuf,
-    completes: OnWritten,
-}
-
-/// What to record once a frame has been written whole.
 enum OnWritten {
     StreamBytes(usize),
-    Send(Option<RequestId>),
+    Send(RequestId),
+}
+
+/// The rest of a link, as its writer needs it.
+pub(super) struct WriteContext<'a> {
+    pub channels: &'a mut Channels,
+    pub sites: &'a mut Sites,
+    pub requests: &'a mut Requests,
 }
 
 impl Writer {
+    #[inline]
     pub(super) fn mark_ready(&mut self, context: ContextId, channel: &mut Channel) {
         if !std::mem::replace(&mut channel.is_ready, true) {
             self.ready.push_back(context);
@@ -53,9 +63,10 @@ impl Writer {
         }
     }
 
-    /// Whether a frame has been picked and is not yet written whole.
+    /// Whether frames have been made that are not yet written whole.
+    #[inline]
     pub(super) fn is_blocked(&self) -> bool {
-        self.current.is_some() || !self.partial_frame.is_empty()
+        self.written < self.framed
     }
 
     #[inline]
@@ -63,103 +74,109 @@ impl Writer {
         self.ready.is_empty() && self.closes.is_empty() && !self.is_blocked()
     }
 
-    /// Picks the frame to write next, unless one is picked already. Returns whether there is one.
-    pub(super) fn has_output(&mut self, channels: &mut Channels) -> bool {
-        if self.current.is_none() {
-            self.current = self.closes.pop_front().map(close_frame);
+    /// Makes the frames to write next, unless some are left over. Returns whether there are any.
+    pub(super) fn has_output(&mut self, link: &mut WriteContext<'_>) -> bool {
+        if self.is_blocked() {
+            return true;
         }
-        while self.current.is_none()
+        (self.staged_written, self.long_payload) = (0, None);
+        self.staged.clear();
+        while let Some(context) = self.closes.pop_front() {
+            self.stage(
+                Frame { context, len: 0, credit: 0, kind: FrameKind::Close },
+                SendBuf::EMPTY,
+            );
+        }
+        while self.long_payload.is_none()
+            && self.staged.len() < BATCH
             && let Some(context) = self.ready.pop_front()
         {
-            let Some(channel) = channels.get_mut(&context) else { continue };
-            self.current = next_frame(context, channel);
-            channel.is_ready = self.current.is_some();
-            if channel.is_ready {
+            let Some(channel) = link.channels.get_mut(&context) else { continue };
+            let next = next_frame(context, channel, link.requests, link.sites);
+            channel.is_ready = next.is_some();
+            if let Some((frame, payload, completes)) = next {
+                self.stage(frame, payload);
+                self.completions.extend(completes.map(|it| (self.framed, context, it)));
                 self.ready.push_back(context);
             }
         }
         self.is_blocked()
     }
 
-    /// Writes until the transport is full, nothing is left, or [`MAX_FRAMES`] have been written.
-    pub(super) fn flush(
-        &mut self,
-        transport: &mut dyn Transport,
-        channels: &mut Channels,
-        matcher: &mut Matcher,
-    ) {
-        if !self.partial_frame.is_empty() {
-            let written = transport.write(&[], &self.partial_frame);
-            self.partial_frame.drain(..written);
+    fn stage(&mut self, frame: Frame, payload: SendBuf) {
+        let header = frame.encode();
+        self.framed += (header.len() + payload.len()) as u64;
+        self.staged.extend_from_slice(&header);
+        if payload.len() <= SHORT_PAYLOAD {
+            self.staged.extend_from_slice(payload.bytes());
+        } else {
+            self.long_payload = Some((frame.context, payload));
         }
-        let mut frames = 0;
-        while self.partial_frame.is_empty()
-            && self.has_output(channels)
-            && frames < MAX_FRAMES
-            && let Some(frame) = &mut self.current
-        {
-            frames += 1;
-            let header = &frame.header[frame.header_written..];
-            let written = transport.write(header, frame.payload.bytes());
-            if written > 0 {
-                activity::mark_wakeup();
-            }
-            frame.payload.take(written.saturating_sub(header.len()));
-            frame.header_written += written.min(header.len());
-            if frame.header_written < HEADER_LEN || frame.payload.len() > 0 {
+    }
+
+    /// Writes until the transport is full, nothing is left, or [`MAX_WRITES`] have been made.
+    pub(super) fn flush(&mut self, transport: &mut dyn Transport, link: &mut WriteContext<'_>) {
+        let mut writes = 0;
+        while self.has_output(link) && writes < MAX_WRITES {
+            writes += 1;
+            let staged = &self.staged[self.staged_written..];
+            let payload = self.long_payload.as_mut().map(|(_, payload)| payload);
+            let written = transport.write(staged, payload.as_ref().map_or(&[], |it| it.bytes()));
+            if written == 0 {
                 return;
             }
-            match frame.completes {
-                OnWritten::StreamBytes(len) => {
-                    if let Some(channel) = frame.channel.and_then(|id| channels.get_mut(&id)) {
-                        channel.stream.state.sent += len as u64;
+            activity::mark_wakeup();
+            payload.map(|payload| payload.take(written.saturating_sub(staged.len())));
+            self.staged_written += written.min(staged.len());
+            self.written += written as u64;
+            while let Some((_, context, completes)) =
+                self.completions.pop_front_if(|(end, ..)| *end <= self.written)
+            {
+                match completes {
+                    OnWritten::Send(send) => link.requests.succeed(send),
+                    OnWritten::StreamBytes(len) => {
+                        if let Some(channel) = link.channels.get_mut(&context) {
+                            channel.stream.state.sent += len as u64;
+                        }
                     }
                 }
-                OnWritten::Send(Some(request)) => matcher.complete(request, Outcome::Sent),
-                OnWritten::Send(None) => {}
             }
-            self.current = None;
+            if self.is_blocked() {
+                return;
+            }
         }
     }
 
-    /// Drops the current frame if it belongs to `context`, and so releases its buffer.
-    pub(super) fn close(&mut self, context: ContextId) {
-        if let Some(frame) = self.current.take_if(|frame| frame.channel == Some(context))
-            && frame.header_written > 0
+    /// Lets go of the buffers of `context`, and will complete none of its sends. A payload whose header
+    /// is staged is copied, since the peer expects it before the next header.
+    pub(super) fn release_buffers(&mut self, context: ContextId) {
+        if let Some((_, payload)) = self.long_payload.take_if(|(other, _)| *other == context)
+            && payload.len() > 0
         {
-            self.partial_frame.extend_from_slice(&frame.header[frame.header_written..]);
-            self.partial_frame.extend_from_slice(frame.payload.bytes());
+            self.staged.extend_from_slice(payload.bytes());
         }
-    }
-
-    pub(super) fn abort(&mut self, reason: AbortReason, matcher: &mut Matcher) {
-        let completes = std::mem::take(self).current.map(|frame| frame.completes);
-        if let Some(OnWritten::Send(Some(request))) = completes {
-            matcher.abort(request, reason);
-        }
+        self.completions
+            .retain(|(_, other, it)| *other != context || !matches!(it, OnWritten::Send(_)));
     }
 }
 
 /// A channel's short frames go first, then its collectives' bytes, then its rendezvous data.
-fn next_frame(context: ContextId, channel: &mut Channel) -> Option<Outgoing> {
-    let Channel { stream, messages, .. } = channel;
-    let urgent = messages.next_urgent();
+fn next_frame(
+    context: ContextId,
+    Channel { stream, messages, .. }: &mut Channel,
+    requests: &mut Requests,
+    sites: &mut Sites,
+) -> Option<(Frame, SendBuf, Option<OnWritten>)> {
+    let urgent = messages.next_urgent(requests, sites);
     let collective = if urgent.is_none() { stream.next_frame() } else { None };
     let (kind, credit, completes, payload) = match collective {
         Some((kind, credit, payload)) => {
-            (kind, credit, OnWritten::StreamBytes(payload.len()), payload)
+            (kind, credit, Some(OnWritten::StreamBytes(payload.len())), payload)
         }
         None => {
-            let (kind, payload, request) = urgent.or_else(|| messages.next_bulk())?;
-            (kind, messages.return_credit(), OnWritten::Send(request), payload)
+            let (kind, payload, send) = urgent.or_else(|| messages.next_bulk())?;
+            (kind, messages.return_credit(), send.map(OnWritten::Send), payload)
         }
     };
-    let header = Frame { context, len: payload.len(), credit, kind }.encode();
-    Some(Outgoing { channel: Some(context), header, header_written: 0, payload, completes })
-}
-
-fn close_frame(context: ContextId) -> Outgoing {
-    let header = Frame { context, len: 0, credit: 0, kind: FrameKind::Close }.encode();
-    let (payload, completes) = (SendBuf::EMPTY, OnWritten::Send(None));
-    Outgoing { channel: None, header, header_written: 0, payload, completes }
+    Some((Frame { context, len: payload.len(), credit, kind }, payload, completes))
 }

@@ -4,6 +4,7 @@
 //! It may also have changed something that another thread sleeps on, which then *needs a wake-up*.
 
 use std::cell::Cell;
+use std::time::Instant;
 
 const PROGRESS: u8 = 1;
 const NEEDS_WAKEUP: u8 = 2;
@@ -11,6 +12,7 @@ const NEEDS_WAKEUP: u8 = 2;
 thread_local! {
     static ACTIVITY: Cell<u8> = const { Cell::new(0) };
     static IS_ABOUT_TO_PARK: Cell<bool> = const { Cell::new(false) };
+    static ALARM: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// What happened during a poll.
@@ -52,8 +54,30 @@ pub(crate) fn take() -> Activity {
     Activity(ACTIVITY.replace(0))
 }
 
+/// Whether a wake-up is needed, which the caller then owes. The mark of progress stays.
+#[inline]
+pub(super) fn take_wakeup() -> bool {
+    Activity(ACTIVITY.replace(ACTIVITY.get() & PROGRESS)).needs_wakeup()
+}
+
+/// Sets the flags that were taken again.
+#[inline]
+pub(super) fn restore(taken: Activity) {
+    ACTIVITY.set(ACTIVITY.get() | taken.0);
+}
+
+/// If this thread parks after this poll, it is to wake by `deadline`.
+pub(crate) fn wake_by(deadline: Instant) {
+    ALARM.set(Some(ALARM.get().map_or(deadline, |other| other.min(deadline))));
+}
+
+/// The earliest deadline since the thread declared that it was about to park.
+pub(super) fn alarm() -> Option<Instant> {
+    ALARM.get()
+}
+
 /// Polls an operation that another thread may be waiting for, so any progress needs a wake-up.
-pub(super) fn on_behalf(poll: impl FnOnce()) {
+pub(crate) fn on_behalf(poll: impl FnOnce()) {
     let before = ACTIVITY.replace(0);
     poll();
     ACTIVITY.set(if ACTIVITY.get() == 0 { before } else { PROGRESS | NEEDS_WAKEUP });
@@ -61,4 +85,5 @@ pub(super) fn on_behalf(poll: impl FnOnce()) {
 
 pub(super) fn set_about_to_park(is_about_to_park: bool) {
     IS_ABOUT_TO_PARK.set(is_about_to_park);
+    ALARM.set(None);
 }

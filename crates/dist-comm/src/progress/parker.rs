@@ -7,14 +7,14 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::{Doorbell, activity};
 use crate::util::lock;
 
-/// Parked threads poll again at least this often, which is how they notice deadlines.
+/// Parked threads poll again at least this often, which is how they notice the job's timeouts.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A descriptor, and the events on it that should end a sleep.
@@ -53,9 +53,14 @@ impl Parker {
         ParkGuard { parker: self, epoch }
     }
 
+    #[inline]
+    pub(super) fn has_parked(&self) -> bool {
+        self.parked.load(Ordering::Relaxed) > 0
+    }
+
     pub(super) fn wake_all(&self) {
         fence(Ordering::SeqCst);
-        if self.parked.load(Ordering::Relaxed) == 0 {
+        if !self.has_parked() {
             return;
         }
         let has_leader = lock(&self.has_leader);
@@ -71,12 +76,14 @@ impl ParkGuard<'_> {
     #[cold]
     pub(super) fn park(self, interests: &[Interest]) {
         let parker = self.parker;
+        let until_alarm = activity::alarm().map(|it| it.saturating_duration_since(Instant::now()));
+        let longest = until_alarm.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP);
         let mut has_leader = lock(&parker.has_leader);
         if parker.epoch.load(Ordering::SeqCst) != self.epoch {
             return;
         }
         let Some(doorbell) = parker.doorbell.as_ref().filter(|_| !*has_leader) else {
-            drop(parker.followers.wait_timeout(has_leader, LONGEST_SLEEP));
+            drop(parker.followers.wait_timeout(has_leader, longest));
             return;
         };
         *has_leader = true;
@@ -86,7 +93,7 @@ impl ParkGuard<'_> {
             interests.iter().map(|(socket, events)| PollFd::new(socket, *events)).collect();
         watched.push(PollFd::new(doorbell, PollFlags::IN));
         // An interruption only ends the sleep early.
-        let _ = rustix::event::poll(&mut watched, Timespec::try_from(LONGEST_SLEEP).ok().as_ref());
+        let _ = rustix::event::poll(&mut watched, Timespec::try_from(longest).ok().as_ref());
         doorbell.drain();
 
         // The doorbell does not say which thread it was rung for. That may even be one that has

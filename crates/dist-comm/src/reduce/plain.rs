@@ -34,24 +34,33 @@ impl<'a, T: Plain> Writable<'a, T> {
         // them. This crate never leaks a `Writable` without also leaking the slice.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), size_of_val(self.0)) }
     }
-}
 
-impl<T: Plain> Drop for Writable<'_, T> {
+    /// Zeroes the elements that are no valid `T`.
+    ///
+    /// # Safety
+    /// The `len` elements at `start` must be initialized, and the caller's to write.
     #[inline]
-    fn drop(&mut self) {
+    pub(crate) unsafe fn validate(start: *mut T, len: usize) {
         // Any bytes are a valid `Pod`. The optimiser would remove the loop, but a debug build would
         // not.
         if TypeId::of::<T>() == TypeId::of::<T::Bits>() {
             return;
         }
-        let (start, len) = (self.0.as_mut_ptr(), self.0.len());
         for element in (0..len).map(|index| start.wrapping_add(index)) {
-            // SAFETY: `element` is in the slice, and `Bits` is `T`'s layout with any bytes allowed.
+            // SAFETY: `element` is in range, and `Bits` is `T`'s layout with any bytes allowed.
             if !T::is_valid_bit_pattern(unsafe { &*element.cast::<T::Bits>() }) {
-                // SAFETY: `element` is in the slice.
+                // SAFETY: `element` is in range.
                 unsafe { element.write(T::zeroed()) };
             }
         }
+    }
+}
+
+impl<T: Plain> Drop for Writable<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the slice is borrowed exclusively.
+        unsafe { Self::validate(self.0.as_mut_ptr(), self.0.len()) };
     }
 }
 

@@ -9,8 +9,9 @@ mod events;
 pub(crate) mod join;
 mod membership;
 mod process;
+mod upkeep;
 
-pub(crate) use comm::CommState;
+pub(crate) use comm::{BareMessage, CommState, MessageCall, Terms, Turn};
 pub(crate) use membership::Membership;
 pub use membership::leave_all;
 pub(crate) use process::ProcessState;

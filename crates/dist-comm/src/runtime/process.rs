@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::time::Instant;
 
@@ -11,8 +11,8 @@ use crossbeam_channel::Sender;
 use super::CommState;
 use crate::backend::{Native, Protocol};
 use crate::control::{Command, Control, Event, Runtime};
-use crate::link::{Links, Opened};
-use crate::progress::{Doorbell, ProgressEngine, until};
+use crate::link::{Links, Opened, Stalled};
+use crate::progress::{Doorbell, ProgressEngine, activity, until};
 use crate::sys;
 use crate::types::{ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer};
 use crate::util::{IdMap, lock, notify};
@@ -26,6 +26,9 @@ pub(crate) struct ProcessState {
     pub links: Arc<Mutex<Links>>,
     /// New transports wait here for the links, whose lock the control thread must never wait for.
     pub(super) opened: Sender<Opened>,
+    pub(super) stalled: Stalled,
+    /// Set when a communicator fails, since the thread that fails it may not wait for the links.
+    pub(super) is_sweep_due: AtomicBool,
     /// Why no communicator of this process works any more, present or future.
     pub(super) fatal_error: OnceLock<ErrorKind>,
     pub(super) comms: Mutex<IdMap<ContextId, Weak<CommState>>>,
@@ -46,18 +49,20 @@ impl ProcessState {
             (Arc::<Control>::default(), crossbeam_channel::unbounded());
         let dialer = Arc::clone(&control);
         let dial = Box::new(move |peer| dialer.send(Command::OpenLink(peer)));
-        let links = Arc::new(Mutex::new(Links::new(me.id, dial, queue)));
+        let stalled = Stalled::default();
+        let links = Arc::new(Mutex::new(Links::new(me.id, dial, queue, Arc::clone(&stalled))));
         let native =
             Native { links: links.clone(), control: control.clone(), doorbell: doorbell.clone() };
-        let protocol = protocol(native);
-        Arc::new(Self {
-            progress: Arc::new(ProgressEngine::new(&me, doorbell, protocol.reactor())),
+        Arc::new_cyclic(|this| Self {
+            progress: Arc::new(ProgressEngine::new(&me, doorbell, Box::new(Weak::clone(this)))),
             me,
             options,
-            protocol,
+            protocol: protocol(native),
             control,
             links,
             opened,
+            stalled,
+            is_sweep_due: AtomicBool::new(false),
             fatal_error: OnceLock::new(),
             comms: Mutex::default(),
             calls: AtomicU64::new(0),
@@ -86,23 +91,17 @@ impl ProcessState {
         }
     }
 
-    /// Finishes the pending sends and collectives, which peers wait for, on one communicator or on all.
-    pub(super) fn flush(&self, context: Option<ContextId>) {
-        let mut tasks = self.progress.tasks.pending();
-        tasks.retain(|task| task.must_complete && context.is_none_or(|it| task.context == it));
-        self.wait_briefly(|| {
-            self.progress.tasks.poll_all();
-            tasks.iter().all(|task| task.is_done())
-        });
-    }
-
     /// Ends this process's threads and sockets. Unless it `Died`, it shuts down gracefully: it tells
     /// its peers why it leaves, and waits until they have what it sent.
     pub(super) fn leave(&self, reason: ExitReason) {
         self.leaving.call_once(|| {
             tracing::debug!(rank = self.me.world_rank, ?reason, "leaving the job");
             if reason == ExitReason::Left {
-                self.flush(None);
+                let (comms, end) = (self.comms(), Instant::now() + self.options.peer_timeout);
+                comms.iter().for_each(|comm| comm.flush(end));
+                comms.iter().for_each(|comm| comm.close_links());
+                // What arrives now will never be received, which is worth a warning.
+                self.with_links(Links::drain_all);
             }
             self.fail_all(ErrorKind::Closed);
             if reason == ExitReason::Died {
@@ -110,14 +109,15 @@ impl ProcessState {
             } else {
                 lock(&self.links).shutdown_write();
                 self.control.send(Command::Leave(reason));
-                self.wait_briefly(|| !lock(&self.links).has_unacked());
+                let end = Instant::now() + self.options.peer_timeout;
+                self.wait_until(end, || !lock(&self.links).has_unacked());
             }
             self.control.join();
             for socket in [LocalSocket::Listener, LocalSocket::Doorbell] {
                 sys::remove_local_name(&self.me.socket_name(socket));
             }
-            lock(&self.links).close_all();
-            self.progress.tasks.stop();
+            self.with_links(Links::close_all);
+            self.progress.stop();
         });
     }
 
@@ -137,10 +137,12 @@ impl ProcessState {
         sys::exit_immediately(code)
     }
 
-    /// Waits for `is_over`, for at most the peer timeout. That is in real time, because the control
-    /// thread may have ended, and the process's clock with it.
-    fn wait_briefly(&self, mut is_over: impl FnMut() -> bool) {
-        let end = Instant::now() + self.options.peer_timeout;
-        self.progress.block_on(until(|| (is_over() || Instant::now() >= end).then_some(())));
+    /// Waits for `is_over`, until `end` at the latest, and returns whether it came. The limit is in real
+    /// time, because the control thread may have ended, and the process's clock with it.
+    pub(crate) fn wait_until(&self, end: Instant, mut is_over: impl FnMut() -> bool) -> bool {
+        self.progress.block_on(until(|| {
+            activity::wake_by(end);
+            if is_over() { Some(true) } else { (Instant::now() >= end).then_some(false) }
+        }))
     }
 }

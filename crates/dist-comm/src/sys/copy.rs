@@ -24,7 +24,7 @@ fn copy_avx2(to: &mut [u8], from: &[u8]) {
     let (from_lines, from_tail) = from.as_chunks::<64>();
     head.copy_from_slice(from_head);
     for (line, bytes) in lines.iter_mut().zip(from_lines) {
-        prefetch_for_write(line.as_ptr().cast());
+        prefetch_line(line.as_ptr().cast::<u8>().wrapping_add(AHEAD));
         let halves: [__m256i; 2] = bytemuck::cast(*bytes);
         for (slot, half) in line.iter_mut().zip(halves) {
             // SAFETY: `slot` is a valid reference. The write is volatile only to keep the compiler
@@ -82,21 +82,36 @@ fn swap_avx2(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
     assert!(taken.len() == shared.len() && given.len() == shared.len());
     let lines = taken.as_chunks_mut::<64>().0.iter_mut().zip(shared.as_chunks_mut::<64>().0);
     for ((taken, shared), given) in lines.zip(given.as_chunks::<64>().0) {
-        prefetch_for_write(shared.as_ptr());
+        prefetch_line(shared.as_ptr().wrapping_add(AHEAD));
         // The processor's own prefetcher stops at the end of each page.
         _mm_prefetch::<_MM_HINT_T1>(given.as_ptr().wrapping_add(4096).cast());
         *taken = std::mem::replace(shared, *given);
     }
 }
 
-/// Prefetches the line 512 bytes ahead, with ownership. A line that was fetched only for reading
-/// would need a second exchange between the cores before it could be written.
+/// How far ahead of a copy its lines are prefetched.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 512;
+
+/// Starts to fetch the lines of `len` bytes that will soon be written.
+#[inline]
+pub(crate) fn prefetch_for_write(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("avx2") {
+        (0..len).step_by(64).for_each(|offset| prefetch_line(start.wrapping_add(offset)));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
+}
+
+/// Prefetches a line with ownership. One that was fetched only for reading would need a second exchange
+/// between the cores before it could be written.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn prefetch_for_write(line: *const u8) {
+fn prefetch_line(line: *const u8) {
     // SAFETY: a prefetch changes nothing and cannot fault, and every processor with AVX2 accepts it.
     unsafe {
-        std::arch::asm!("prefetchw [{} + 512]", in(reg) line, options(nostack, preserves_flags, readonly))
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
     };
 }
 

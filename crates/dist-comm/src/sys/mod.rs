@@ -10,7 +10,7 @@ mod mapping;
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 mod os;
 
-pub(crate) use copy::{copy_non_temporal, copy_shared, swap_shared};
+pub(crate) use copy::{copy_non_temporal, copy_shared, prefetch_for_write, swap_shared};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, is_same_user, kernel_identity, local_address,

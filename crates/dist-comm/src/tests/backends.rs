@@ -199,7 +199,7 @@ fn a_call_that_is_given_up_leaves_its_buffer_alone(subject: Subject) {
         // The late rank makes its call between these two, and this rank's threads read what it sends.
         step.wait();
         step.wait();
-        world.comm().process.protocol.reactor().progress_all(false);
+        world.comm().process.progress.progress_all(false);
         assert!(data.iter().all(|&element| element == 9));
     });
 }

@@ -57,7 +57,7 @@ fn free_port() -> Vec<Endpoint> {
 }
 
 #[test]
-fn the_fault_hook_sees_each_message_once_and_leaves_the_fast_path_on() {
+fn the_fault_hook_sees_each_message_once_and_a_short_send_is_born_complete() {
     const SENDS: u64 = 100;
     thread_local!(static SEEN: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
     let hook = |earlier| {
@@ -67,14 +67,17 @@ fn the_fault_hook_sees_each_message_once_and_leaves_the_fast_path_on() {
     run(2, Options::default().backend(Backend::Shm).on_call(hook), |world| {
         let (peer, links) = (1 - world.rank(), &world.comm().process.links);
         world.send_recv(&[0u8], peer, 0, &mut [0u8], peer, 0).unwrap();
-        let (calls, requests) = (SEEN.get(), lock(links).requests_made());
-        (0..SENDS).for_each(|number| world.send(&[number], peer, 1).unwrap());
-        assert_eq!(lock(links).requests_made(), requests, "a send took the slow path");
+        let calls = SEEN.get();
+        for number in 0..SENDS {
+            let _request = world.nonblocking().send([number], peer, 1);
+            assert!(!lock(links).has_work(), "a send is pending");
+        }
         for number in 0..SENDS {
             let mut got = [0];
             world.recv(&mut got, peer, 1).unwrap();
             assert_eq!(got, [number]);
         }
         assert_eq!(SEEN.get(), calls + 2 * SENDS);
+        world.barrier().unwrap();
     });
 }

@@ -57,7 +57,7 @@ const CHECKS: [fn([End; 2]); 7] = [
     bytes_that_no_descriptor_shows_are_reported_as_buffered,
     a_graceful_shutdown_ends_the_stream_after_its_last_byte,
     a_peer_that_is_gone_ends_the_stream,
-    the_fast_path_and_plain_reads_see_one_stream,
+    whole_writes_and_peeks_see_the_same_stream_as_plain_ones,
 ];
 
 fn bytes_arrive_in_order_both_ways_however_they_are_cut_up(mut ends: [End; 2]) {
@@ -145,21 +145,20 @@ fn a_peer_that_is_gone_ends_the_stream([mut gone, mut survivor]: [End; 2]) {
     eventually("the stream ends", || survivor.has_ended());
 }
 
-fn the_fast_path_and_plain_reads_see_one_stream([mut writer, mut reader]: [End; 2]) {
-    let (mut head, mut rest) = ([0; 4], [0; 100]);
-    if !writer.transport.can_write_record(head.len() + rest.len()) {
-        return assert_eq!(reader.transport.peek_record(&mut head), None);
+fn whole_writes_and_peeks_see_the_same_stream_as_plain_ones([mut writer, mut reader]: [End; 2]) {
+    assert!(reader.transport.peek().unwrap().is_none_or(<[u8]>::is_empty));
+    let stream = pattern(300, 5);
+    for part in stream.chunks(100) {
+        if !writer.transport.write_whole(&part[..4], &part[4..]) {
+            writer.write_all(part);
+        }
     }
-    assert_eq!(reader.transport.peek_record(&mut head), Some(0));
-    for name in [b"1st:", b"2nd:"] {
-        assert_eq!(writer.transport.write(name, &[7; 100]), 104);
-    }
-    for _ in 0..2 {
-        assert_eq!((reader.transport.peek_record(&mut head), &head), (Some(104), b"1st:"));
-    }
-    reader.transport.take_record(head.len(), &mut rest);
-    assert_eq!(rest, [7; 100]);
-    reader.expect(&[&b"2nd:"[..], &[7; 100]].concat());
+    reader.expect(&stream[..2]);
+    let shown = [(); 2].map(|()| reader.transport.peek().unwrap().map(<[u8]>::to_vec));
+    let [Some(first), Some(second)] = shown else { return reader.expect(&stream[2..]) };
+    assert!(first.len() >= 98 && stream[2..].starts_with(&first) && second.starts_with(&first));
+    reader.transport.consume(50);
+    reader.expect(&stream[52..]);
 }
 
 struct End {
@@ -232,7 +231,13 @@ impl Owner for Recipient {
     }
 }
 
-impl Reactor for Recipient {
+struct Idle;
+
+impl Reactor for Idle {
+    fn has_work(&self) -> bool {
+        false
+    }
+
     fn progress_all(&self, _: bool) -> Vec<Interest> {
         Vec::new()
     }
@@ -249,7 +254,7 @@ fn connect(options: &Options, shares_memory: bool) -> [End; 2] {
         let doorbell = Arc::new(Doorbell::bind(&me.socket_name(LocalSocket::Doorbell)).unwrap());
         let (sender, opened) = crossbeam_channel::unbounded();
         let owner = Arc::new(Recipient(sender));
-        let progress = Arc::new(ProgressEngine::new(&me, None, owner.clone()));
+        let progress = Arc::new(ProgressEngine::new(&me, None, Box::new(Idle)));
         (
             Arc::new(LocalEnd { me, options: options.clone(), doorbell, fabric, progress, owner }),
             opened,

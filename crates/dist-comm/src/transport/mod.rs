@@ -76,20 +76,24 @@ pub(crate) trait Transport: Send {
     /// keep a descriptor from `arm_wakeup` open a little longer.
     fn close(&mut self);
 
-    /// For the message fast path, which a transport may do without: whether a write of `len` bytes
-    /// would be taken whole now, and reach the peer as one record.
-    fn can_write_record(&mut self, _len: usize) -> bool {
+    /// Whether each write is a system call, so that short ones are worth gathering.
+    fn is_write_costly(&self) -> bool {
         false
     }
 
-    /// For the fast path: copies the start of the next record into `into`, and consumes nothing.
-    /// Returns the record's length, 0 if none has arrived, or `None` if the caller must use `read`.
-    fn peek_record(&self, _into: &mut [u8]) -> Option<usize> {
-        None
+    /// Writes all of `head` and `body`, or nothing. A transport may always decline.
+    fn write_whole(&mut self, _head: &[u8], _body: &[u8]) -> bool {
+        false
     }
 
-    /// For the fast path: consumes the record of which `peeked` bytes were seen. `rest` gets the others.
-    fn take_record(&mut self, _peeked: usize, _rest: &mut [u8]) {}
+    /// The next bytes of the stream, where they lie: none if nothing has arrived. They stay in the stream
+    /// until they are consumed or read. A transport may always answer `None`, and the caller then reads.
+    fn peek(&mut self) -> Result<Option<&[u8]>, LinkError> {
+        Ok(None)
+    }
+
+    /// Takes the first `len` of the bytes that `peek` has just shown.
+    fn consume(&mut self, _len: usize) {}
 }
 
 /// Sets up one kind of transport. Both ends of a link must choose the same.

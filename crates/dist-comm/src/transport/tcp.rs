@@ -17,6 +17,8 @@ use crate::util::is_transient;
 
 /// Up to this size, copying a frame is cheaper than another system call or a vectored one.
 const SMALL: usize = 4096;
+/// How much one read takes of a run of small frames.
+const READ_AHEAD: usize = 64 << 10;
 
 pub(super) struct TcpConnector;
 
@@ -34,10 +36,11 @@ impl Connector for TcpConnector {
 pub(crate) struct Tcp {
     /// Shared with a parked thread, which keeps the descriptor open while it polls.
     socket: Arc<TcpStream>,
-    read_ahead: Box<[u8; SMALL]>,
+    read_ahead: Vec<u8>,
     /// The part of `read_ahead` that the caller has not had yet.
     unread: Range<usize>,
-    gathered: Vec<u8>,
+    /// Whether small frames have been arriving faster than a small read takes them.
+    is_crowded: bool,
     /// Also set by a failed write. What the peer sent before it left can still be read.
     is_write_closed: bool,
 }
@@ -45,8 +48,8 @@ pub(crate) struct Tcp {
 impl Tcp {
     /// `socket` is nonblocking.
     pub(crate) fn new(socket: TcpStream) -> Self {
-        let (socket, read_ahead) = (Arc::new(socket), Box::new([0; SMALL]));
-        Self { socket, read_ahead, unread: 0..0, gathered: Vec::new(), is_write_closed: false }
+        let (socket, read_ahead) = (Arc::new(socket), vec![0; SMALL]);
+        Self { socket, read_ahead, unread: 0..0, is_crowded: false, is_write_closed: false }
     }
 }
 
@@ -56,11 +59,8 @@ impl Transport for Tcp {
             return 0;
         }
         let socket = SockRef::from(&*self.socket);
-        let written = if head.len() + body.len() <= SMALL {
-            self.gathered.clear();
-            self.gathered.extend_from_slice(head);
-            self.gathered.extend_from_slice(body);
-            socket.send_with_flags(&self.gathered, sys::NO_SIGPIPE)
+        let written = if body.is_empty() {
+            socket.send_with_flags(head, sys::NO_SIGPIPE)
         } else {
             socket.send_vectored_with_flags(&[head, body].map(IoSlice::new), sys::NO_SIGPIPE)
         };
@@ -68,27 +68,36 @@ impl Transport for Tcp {
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
-        if self.unread.is_empty() {
-            let (mut socket, ahead) = (&*self.socket, &mut self.read_ahead[..]);
-            let direct = if into.len() < SMALL { 0 } else { into.len() };
-            let result = match direct {
-                0 => socket.read(ahead),
-                _ => socket.read_vectored(&mut [&mut *into, ahead].map(IoSliceMut::new)),
-            };
-            let read = match result {
-                Ok(read @ 1..) => read,
-                Err(error) if is_transient(&error) => return Ok(0),
-                _ => return Err(LinkError::Closed),
-            };
-            self.unread = 0..read.saturating_sub(direct);
-            if direct > 0 {
-                return Ok(read.min(direct));
-            }
+        if self.unread.is_empty() && into.len() >= SMALL {
+            let (direct, ahead) = (into.len(), &mut self.read_ahead[..SMALL]);
+            let read =
+                count((&*self.socket).read_vectored(&mut [into, ahead].map(IoSliceMut::new)))?;
+            (self.unread, self.is_crowded) = (0..read.saturating_sub(direct), false);
+            return Ok(read.min(direct));
         }
-        let len = into.len().min(self.unread.len());
-        into[..len].copy_from_slice(&self.read_ahead[self.unread.start..][..len]);
-        self.unread.start += len;
+        let bytes = self.peek()?.unwrap_or_default();
+        let len = into.len().min(bytes.len());
+        into[..len].copy_from_slice(&bytes[..len]);
+        self.consume(len);
         Ok(len)
+    }
+
+    fn peek(&mut self) -> Result<Option<&[u8]>, LinkError> {
+        if self.unread.is_empty() {
+            let room = if self.is_crowded { READ_AHEAD } else { SMALL };
+            self.read_ahead.resize(self.read_ahead.len().max(room), 0);
+            self.unread = 0..count((&*self.socket).read(&mut self.read_ahead[..room]))?;
+            self.is_crowded |= self.unread.len() == room;
+        }
+        Ok(Some(&self.read_ahead[self.unread.clone()]))
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.unread.start += len;
+    }
+
+    fn is_write_costly(&self) -> bool {
+        true
     }
 
     fn has_buffered(&self) -> bool {
@@ -120,5 +129,14 @@ impl Transport for Tcp {
 
     fn close(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// How many bytes a read gave, which is none if it would have had to wait.
+fn count(result: io::Result<usize>) -> Result<usize, LinkError> {
+    match result {
+        Ok(read @ 1..) => Ok(read),
+        Err(error) if is_transient(&error) => Ok(0),
+        _ => Err(LinkError::Closed),
     }
 }

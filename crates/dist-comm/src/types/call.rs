@@ -71,14 +71,17 @@ pub(crate) struct ElementType {
 }
 
 impl ElementType {
+    #[inline]
     pub(crate) fn of<T: 'static>() -> Self {
         Dtype::of::<T>().map_or(Self { code: 0, size: size_of::<T>() }, Self::from)
     }
 
+    #[inline]
     pub(crate) fn encode(self) -> u64 {
         (self.size as u64) << 8 | u64::from(self.code)
     }
 
+    #[inline]
     pub(crate) fn decode(word: u64) -> Self {
         Self { code: word as u8, size: (word >> 8) as usize }
     }
@@ -233,6 +236,7 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    #[inline]
     pub(crate) fn unnumbered(kind: Kind, site: Site) -> Self {
         Self { fingerprint: Fingerprint::new(kind), seq: 0, site }
     }

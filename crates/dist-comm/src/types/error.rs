@@ -93,7 +93,7 @@ pub enum ErrorKind {
         /// This rank, or another that differs from `theirs`.
         ours: Box<Party>,
     },
-    /// An operation outlasted `DIST_OP_TIMEOUT`, or joining outlasted `DIST_INIT_TIMEOUT`.
+    /// An operation outlasted its handle's timeout or `DIST_OP_TIMEOUT`, or joining outlasted `DIST_INIT_TIMEOUT`.
     #[error("timed out after {after:.1?}: {}", describe_missing(missing))]
     #[non_exhaustive]
     Timeout {
@@ -216,6 +216,10 @@ impl ErrorKind {
         Self::System { action, cause: Arc::new(cause) }
     }
 
+    pub(crate) fn out_of_memory() -> Self {
+        Self::system("allocate room for a peer's data", std::io::ErrorKind::OutOfMemory.into())
+    }
+
     pub(crate) fn culprit(&self) -> Option<usize> {
         match self {
             Self::Rendezvous(error) => error.culprit(),
@@ -249,6 +253,10 @@ impl Error {
         caveat: Option<&'static str>,
     ) -> Self {
         Self(Box::new(Details { kind, reporter: Some((rank, size)), call, caveat }))
+    }
+
+    pub(crate) fn call(&self) -> Option<Call> {
+        self.0.call
     }
 
     /// Wraps an error of a layer that starts processes.
@@ -360,8 +368,5 @@ fn advise(cause: &std::io::Error) -> &'static str {
 
 /// Allocates for a length that a peer chose, so running out of memory is an error and not an abort.
 pub(crate) fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>, ErrorKind> {
-    let refusal = |()| {
-        ErrorKind::system("allocate room for a peer's data", std::io::ErrorKind::OutOfMemory.into())
-    };
-    bytemuck::allocation::try_zeroed_vec(len).map_err(refusal)
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| ErrorKind::out_of_memory())
 }

@@ -1,7 +1,5 @@
 //! How a receive selects its message, and what it learns about the message.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 /// Describes a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -14,17 +12,24 @@ pub struct Status {
     pub count: usize,
 }
 
+/// In place of a rank: a send to it, and a receive or probe from it, succeed at once and move nothing.
+/// It spares the ranks at the edge of a grid their special cases. The [`Status`] has this as its source,
+/// and a count of 0.
+///
+/// It is a number that no slip of arithmetic gives: `rank - 1` on rank 0 is still refused.
+#[doc(alias = "MPI_PROC_NULL")]
+pub const NULL_PEER: usize = usize::MAX / 3;
+
 /// Which message a receive or probe waits for. `None` is a wildcard.
 #[derive(Clone, Copy)]
-pub(crate) struct RecvSpec<'a> {
+pub(crate) struct RecvSpec {
     pub source: Option<usize>,
     pub tag: Option<u32>,
-    /// Once this is set, the receive gives up unless a message has matched it already.
-    pub cancel: Option<&'a AtomicBool>,
 }
 
-impl RecvSpec<'_> {
-    pub(crate) fn is_cancelled(&self) -> bool {
-        self.cancel.is_some_and(|flag| flag.load(Ordering::Relaxed))
+impl Status {
+    #[inline]
+    pub(crate) fn of_null_peer(tag: Option<u32>) -> Self {
+        Self { source: NULL_PEER, tag: tag.unwrap_or(0), count: 0 }
     }
 }

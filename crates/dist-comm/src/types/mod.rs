@@ -19,7 +19,6 @@ pub(crate) use group::Group;
 pub(crate) use id::{ContextId, Derived, ProcessId};
 pub(crate) use member::{Connectivity, ExitReason, LocalSocket, Member};
 pub(crate) use message::RecvSpec;
-pub use message::Status;
-#[cfg(feature = "nccl")]
+pub use message::{NULL_PEER, Status};
 pub(crate) use options::LONGEST_TIMEOUT;
 pub use options::{Fault, Options};

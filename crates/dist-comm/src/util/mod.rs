@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bounded_map::BoundedMap;
-pub(crate) use hash::{IdMap, digest};
+pub(crate) use hash::{IdMap, IdSet, digest};
 
 /// Locks `mutex` even if a thread panicked while it held it, because closing a communicator must
 /// still work during unwinding.

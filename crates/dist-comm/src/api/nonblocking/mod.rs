@@ -6,13 +6,13 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::caller::Caller;
+use super::communicator::Handle;
+use super::request::{Background, ScopeTasks};
 use super::scope::ScopeState;
 use super::settings::Settings;
-use super::{Communicator, Request, SharedBuffer, SourceFilter, TagFilter};
-use crate::reduce::Plain;
-use crate::runtime::CommState;
-use crate::types::{Kind, Result, Site, Status};
+use super::{Communicator, Request, SharedBuffer};
+use crate::link::ScopeId;
+use crate::types::Result;
 
 /// Starts calls that progress while the caller computes. Each takes its buffers, and its [`Request`]
 /// gives them back. Otherwise they are the [`Communicator`]'s calls of the same names, and match them.
@@ -21,7 +21,7 @@ use crate::types::{Kind, Result, Site, Status};
 /// inside a [`scope`](Communicator::scope).
 pub struct Nonblocking<'env> {
     communicator: Communicator,
-    scope: Option<Arc<ScopeState>>,
+    pub(super) scope: Option<ScopeState>,
     invariant: PhantomData<fn(&'env ()) -> &'env ()>,
 }
 
@@ -66,25 +66,10 @@ impl Communicator {
     }
 }
 
-/// What a task owns of its call.
-struct Background {
-    comm: Arc<CommState>,
-    settings: Settings,
-    site: Site,
-    cancel: Arc<AtomicBool>,
-}
-
-impl Background {
-    fn caller(&self) -> Caller<'_> {
-        let Self { comm, settings, site, cancel } = self;
-        Caller { comm, settings, site, cancel: Some(cancel) }
-    }
-}
-
 /// Starts `$call` on a `Caller` named `$caller`. The request gives `$result`.
 macro_rules! start {
     ($self:ident, $result:expr, |$caller:ident| $call:expr) => {
-        $self.start(true, |background| async move {
+        $self.start(move |background| async move {
             let $caller = background.caller();
             $call.await?;
             Ok($result)
@@ -93,78 +78,60 @@ macro_rules! start {
 }
 
 mod collectives;
+mod messages;
 
 impl<'env> Nonblocking<'env> {
     /// # Safety
-    /// Either `'env` is `'static`, or the tasks of `scope` are all done before it ends.
-    pub(super) unsafe fn new(communicator: &Communicator, scope: Option<Arc<ScopeState>>) -> Self {
+    /// Either `'env` is `'static`, or the calls of `scope` are all over before it ends.
+    #[inline]
+    pub(super) unsafe fn new(communicator: &Communicator, scope: Option<ScopeState>) -> Self {
         Self { communicator: communicator.clone(), scope, invariant: PhantomData }
     }
 
+    /// Starts a collective.
     #[track_caller]
     fn start<R: Send + 'env, F>(
         &self,
-        must_complete: bool,
-        operation: impl FnOnce(Background) -> F,
+        operation: impl FnOnce(Background) -> F + Send + 'env,
     ) -> Request<R>
     where
         F: Future<Output = Result<R>> + Send + 'env,
     {
-        let (communicator, cancel) = (&self.communicator, Arc::default());
-        let (comm, settings, site) =
-            (Arc::clone(communicator.comm()), communicator.settings, Location::caller());
-        let operation = operation(Background { comm, settings, site, cancel: Arc::clone(&cancel) });
         // SAFETY: the operation lives for `'env`, and the caller of `new` has promised that
         // the task is done by then.
-        unsafe {
-            Request::start(communicator, must_complete, self.scope.clone(), cancel, operation)
-        }
+        unsafe { Request::start(self, Location::caller(), true, None, operation) }
     }
 
-    /// Starts [`Communicator::send`].
+    /// Starts a task that takes no place among the collectives. A receive has a flag to `cancel` it.
+    #[cold]
     #[track_caller]
-    pub fn send<T: Plain, A: AsRef<[T]> + Send + 'env>(
+    pub(super) fn start_unordered<R: Send + 'env, F>(
         &self,
-        data: A,
-        dest: usize,
-        tag: u32,
-    ) -> Request<A> {
-        start!(self, data, |caller| caller.comm.send(
-            data.as_ref(),
-            dest,
-            tag,
-            caller.call(Kind::Send)
-        ))
+        cancel: Option<Arc<AtomicBool>>,
+        operation: impl FnOnce(Background) -> F + Send + 'env,
+    ) -> Request<R>
+    where
+        F: Future<Output = Result<R>> + Send + 'env,
+    {
+        // SAFETY: as in `start`.
+        unsafe { Request::start(self, Location::caller(), false, cancel, operation) }
     }
 
-    /// Starts [`Communicator::recv`].
-    #[track_caller]
-    pub fn recv<T: Plain, B: OutputBuffer<T> + Send + 'env>(
-        &self,
-        mut buffer: B,
-        source: impl Into<SourceFilter>,
-        tag: impl Into<TagFilter>,
-    ) -> Request<(B, Status)> {
-        let (source, tag) = (source.into(), tag.into());
-        self.start(false, |background| async move {
-            let caller = background.caller();
-            let (spec, call) = (caller.recv_spec(source, tag), caller.call(Kind::Recv));
-            let status = caller.comm.recv(buffer.as_mut(), spec, call).await?;
-            Ok((buffer, status))
-        })
+    #[inline]
+    pub(super) fn handle(&self) -> &Arc<Handle> {
+        &self.communicator.handle
     }
 
-    /// Starts [`Communicator::recv_vec`].
-    #[track_caller]
-    pub fn recv_vec<T: Plain>(
-        &self,
-        source: impl Into<SourceFilter>,
-        tag: impl Into<TagFilter>,
-    ) -> Request<(Vec<T>, Status)> {
-        let (source, tag) = (source.into(), tag.into());
-        self.start(false, |background| async move {
-            let caller = background.caller();
-            caller.comm.recv_vec(caller.recv_spec(source, tag), caller.call(Kind::Recv)).await
-        })
+    pub(super) fn settings(&self) -> Settings {
+        self.communicator.settings
+    }
+
+    #[inline]
+    fn scope_id(&self) -> Option<&ScopeId> {
+        self.scope.as_ref().map(|scope| &scope.id)
+    }
+
+    pub(super) fn scope_tasks(&self) -> Option<&Arc<ScopeTasks>> {
+        self.scope.as_ref().map(|scope| scope.tasks.get_or_init(Arc::default))
     }
 }

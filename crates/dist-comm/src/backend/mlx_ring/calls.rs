@@ -1,6 +1,7 @@
 //! The calls that MLX's ring has, and how long each may wait.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -16,7 +17,7 @@ use crate::types::{Call, ErrorKind, Group, Kind, RecvSpec, Status};
 use crate::util::lock;
 
 /// Refuses a call. That puts nothing on the wire, so the ring goes on working.
-pub(crate) fn unsupported(what: impl std::fmt::Display) -> ErrorKind {
+fn unsupported(what: impl std::fmt::Display) -> ErrorKind {
     ErrorKind::Unsupported(format!(
         "{what} on the mlx-ring backend, which has all_reduce (sum, max and min of MLX's types), \
          all_gather, and send and recv between neighbours with tag 0; if no rank runs MLX, \
@@ -53,6 +54,11 @@ impl Backend for Arc<MlxRing> {
 }
 
 impl MlxRing {
+    /// Refuses a message call that would need an envelope.
+    pub(crate) fn refuse(&self, what: &str) -> ErrorKind {
+        unsupported(what)
+    }
+
     /// Queues a collective as it is called, and not only when it runs, because a message that is sent
     /// after it must not get ahead of it on the wire.
     pub(crate) fn admit(&self, call: &Call) -> Result<(), ErrorKind> {
@@ -89,11 +95,13 @@ impl MlxRing {
         self.queue_message(Streams::one(side, PollFlags::OUT)).run(group, None, advance).await
     }
 
+    /// Once `cancel` is set, it gives up unless it has moved a byte already.
     pub(crate) async fn recv<T: Plain>(
         &self,
         group: &Group,
         buffer: &mut [T],
-        spec: RecvSpec<'_>,
+        spec: RecvSpec,
+        cancel: Option<&AtomicBool>,
     ) -> OpResult<Status> {
         let (side, count) = (self.side_of(spec.source, spec.tag, Side::Left)?, buffer.len());
         let (mut stripes, mut buffer) =
@@ -103,9 +111,7 @@ impl MlxRing {
                 sockets.read(side, connection, &mut buffer.bytes()[stripe])
             })
         };
-        self.queue_message(Streams::one(side, PollFlags::IN))
-            .run(group, Some(spec), advance)
-            .await?;
+        self.queue_message(Streams::one(side, PollFlags::IN)).run(group, cancel, advance).await?;
         Ok(Status { source: self.position.neighbour(side), tag: 0, count })
     }
 
@@ -142,12 +148,12 @@ impl Queued<'_> {
         self.run(group, None, advance).await
     }
 
-    /// Waits for the call's turn on its streams, and then calls `advance` until that returns true. A
-    /// `receive` can be cancelled until it has moved its first byte.
+    /// Waits for the call's turn on its streams, and then calls `advance` until that returns true. It
+    /// heeds `cancel` until it has moved its first byte.
     async fn run(
         self,
         group: &Group,
-        mut receive: Option<RecvSpec<'_>>,
+        mut cancel: Option<&AtomicBool>,
         mut advance: impl FnMut(&mut Sockets) -> Result<bool, SocketError>,
     ) -> OpResult {
         let MlxRing { position, op_timeout, peer_timeout, .. } = *self.ring;
@@ -156,14 +162,14 @@ impl Queued<'_> {
         let (mut polled_at, mut total, mut silence) =
             (Instant::now(), Duration::ZERO, Duration::ZERO);
         until(|| {
-            if receive.is_some_and(|spec| spec.is_cancelled()) {
+            if cancel.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
                 return Some(Err(OpError::Local(ErrorKind::Cancelled.into())));
             }
             let (result, has_moved, blocked_on) = self.with_sockets(|sockets| {
                 let before = sockets.moved;
                 (advance(sockets), sockets.moved != before, sockets.blocked_on(self.streams))
             })?;
-            receive = receive.filter(|_| !has_moved);
+            cancel = cancel.filter(|_| !has_moved);
             // This process's own pauses do not count, so that suspending a whole job is harmless.
             let step =
                 std::mem::replace(&mut polled_at, Instant::now()).elapsed().min(LONGEST_STEP);

@@ -16,12 +16,11 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::Duration;
 
-pub(super) use calls::unsupported;
 use layout::RingPosition;
 pub(super) use operators::comparison;
 use sockets::{Sockets, Streams};
 
-use crate::progress::{Interest, Reactor, activity};
+use crate::progress::{Interest, activity};
 use crate::util::lock;
 
 pub(super) const CAVEAT: &str = "mlx-ring has no heartbeat and sees only its two neighbours, so that \
@@ -63,19 +62,17 @@ impl MlxRing {
         lock(&self.state).sockets = None;
     }
 
+    /// Nothing can move but in a call, so a thread that parks watches what the calls of all threads wait for.
+    pub(super) fn interests(&self) -> Vec<Interest> {
+        lock(&self.state).sockets.iter().flat_map(Sockets::interests).collect()
+    }
+
     fn queue_message(&self, streams: Streams) -> Queued<'_> {
         let mut state = lock(&self.state);
         state.messages += 1;
         let id = CallId::Message(state.messages);
         state.queue.push_back((id, streams));
         Queued { ring: self, id, streams }
-    }
-}
-
-impl Reactor for MlxRing {
-    /// Nothing can move but in a call, so this only says what the calls of all threads wait for.
-    fn progress_all(&self, _: bool) -> Vec<Interest> {
-        lock(&self.state).sockets.iter().flat_map(Sockets::interests).collect()
     }
 }
 

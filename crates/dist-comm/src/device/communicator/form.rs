@@ -97,7 +97,9 @@ pub(super) fn form(
     let ((gpu, library, scratch), infos) = (resources?, infos?);
     let id = validate(&comm.group, infos).map_err(|kind| comm.error(kind, Some(call)))?;
 
-    let session = SessionGuard::start(host.duplicate()?, gpu, library, scratch)?;
+    let private = host.duplicate()?;
+    private.comm().keep_quiet();
+    let session = SessionGuard::start(private, gpu, library, scratch)?;
     session.connect(id, deadline, call)?;
     SessionGuard::close_at_exit();
     // NCCL's initialization may succeed on this rank and fail on another. This barrier makes every

@@ -75,9 +75,10 @@ impl CommState {
 
     pub(crate) fn status(&self) -> CommStatus {
         const MOST_LISTED: usize = 4;
-        let queue = lock(&self.queue);
-        let waiting =
-            queue.running.iter().map(Call::to_string).chain(queue.stalled.iter().cloned());
+        let (queue, requests) = (lock(&self.queue), lock(&self.process.stalled));
+        let requests = requests.iter().filter(|(_, context, _)| *context == self.group.context);
+        let stalled = queue.stalled.iter().chain(requests.map(|(.., description)| description));
+        let waiting = queue.running.iter().map(Call::to_string).chain(stalled.cloned());
         let describe = |call: Call| {
             format!("#{} ({} at {})", call.seq, call.fingerprint.name(), call.location())
         };

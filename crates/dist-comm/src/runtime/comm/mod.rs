@@ -3,25 +3,31 @@
 //! A communicator that has failed stays failed, and keeps its first cause. Closing counts as a failure
 //! with the cause [`ErrorKind::Closed`].
 
+mod bare_messages;
+mod closing;
 mod collectives;
 mod diagnostics;
 mod messages;
+mod requests;
 mod shrink;
 mod wait;
 
 use std::pin::pin;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub(crate) use bare_messages::BareMessage;
+use closing::Unclaimed;
 use collectives::CallQueue;
+pub(crate) use collectives::{Terms, Turn};
 use crossbeam_channel::{Receiver, TryRecvError};
+pub(crate) use messages::MessageCall;
 use wait::Awaiting;
 
 use super::ProcessState;
 use crate::backend::{Backend, Collective, OpResult};
 use crate::control::{Command, Event, Runtime};
-use crate::link::Closing;
 use crate::progress::until;
 use crate::types::{Call, Cause, Error, ErrorKind, ExitReason, Group, ProcessId};
 use crate::util::lock;
@@ -36,7 +42,10 @@ pub(crate) struct CommState {
     pub splits: AtomicU64,
     failure: OnceLock<ErrorKind>,
     queue: Mutex<CallQueue>,
+    /// Whether any collective in the queue has a deadline of its own.
+    has_deadlines: AtomicBool,
     shrinks: shrink::Shrinks,
+    unclaimed: Unclaimed,
 }
 
 impl CommState {
@@ -50,9 +59,17 @@ impl CommState {
         limit: Option<Duration>,
     ) -> (Arc<Self>, Result<(), ErrorKind>) {
         let (context, rank, size) = (group.context, group.rank, group.size());
-        let (splits, failure, queue, shrinks) = Default::default();
-        let comm =
-            Arc::new(Self { group, process: process.clone(), splits, failure, queue, shrinks });
+        let (splits, failure, queue, has_deadlines, shrinks, unclaimed) = Default::default();
+        let comm = Arc::new(Self {
+            group,
+            process: process.clone(),
+            splits,
+            failure,
+            queue,
+            has_deadlines,
+            shrinks,
+            unclaimed,
+        });
         lock(&process.comms).insert(context, Arc::downgrade(&comm));
         process.control.send(Command::Replay(context));
         comm.check_members();
@@ -102,10 +119,17 @@ impl CommState {
     /// Makes the error that a caller gets, and tells the supervisor whom it blames.
     #[cold]
     pub(crate) fn error(&self, kind: ErrorKind, call: Option<Call>) -> Error {
-        let (local, kind) = (self.group.local(), self.resolve_mismatch(kind));
+        let kind = self.resolve_mismatch(kind);
         if let Some(culprit) = kind.blamed().and_then(|peer| self.group.member(peer)) {
             self.process.blame(culprit);
         }
+        self.describe(kind, call)
+    }
+
+    /// Makes the error that a caller gets.
+    fn describe(&self, kind: ErrorKind, call: Option<Call>) -> Error {
+        self.unclaimed.count_error();
+        let local = self.group.local();
         let caveat = kind.culprit().and(self.process.protocol.caveat());
         let error = Error::on_rank(kind, self.group.rank - local.start, local.len(), call, caveat);
         if call.is_some() && error.culprit().is_some() {
@@ -134,6 +158,14 @@ impl CommState {
         self.fail_local(kind)
     }
 
+    /// Without the background thread, a call that nobody waits for would never end.
+    #[inline]
+    pub(crate) fn check_background(&self, started: std::io::Result<()>) {
+        if let Err(cause) = started {
+            self.fail_with(ErrorKind::system("start the progress thread", cause));
+        }
+    }
+
     pub(crate) fn fail_by_panic(&self) {
         self.fail(Cause::Exited(self.group.rank, ExitReason::Panicked));
     }
@@ -149,10 +181,18 @@ impl CommState {
 
     /// Fails it on this rank alone.
     pub(super) fn fail_local(&self, kind: ErrorKind) -> ErrorKind {
-        let first = self.failure.get_or_init(|| kind).clone();
+        if self.failure.set(kind).is_ok() {
+            self.process.is_sweep_due.store(true, Ordering::Release);
+            self.end_waits();
+        }
+        self.failure().cloned().unwrap_or(ErrorKind::Closed)
+    }
+
+    /// Follows the setting of the failure.
+    fn end_waits(&self) {
         self.process.protocol.on_failure();
+        self.start_all_waiting();
         self.process.progress.wake_all();
-        first
     }
 
     pub(super) fn on_fatal_exit(&self, process: ProcessId, reason: &ExitReason) {
@@ -179,15 +219,9 @@ impl CommState {
         if std::thread::panicking() {
             self.fail_by_panic();
         } else {
-            process.flush(Some(context));
+            self.flush(Instant::now() + process.options.peer_timeout);
         }
-        // A pending call that sees the failure closes the links as after one, which tells no peer. So the
-        // failure is set under the links' lock, to make sure that an orderly close comes first.
-        let mut links = lock(&process.links);
-        let is_orderly = self.failure.set(ErrorKind::Closed).is_ok();
-        links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
-        drop(links);
-        self.fail_local(ErrorKind::Closed);
+        self.close_links();
         let entered = lock(&self.queue).entered;
         lock(&process.control.closed).insert(context, (self.group.rank, entered));
         lock(&process.comms).remove(&context);

@@ -29,7 +29,11 @@ pub(super) struct Shrinks {
 
 impl CommState {
     /// The group is the same on every rank that gets one. This communicator has failed afterwards.
-    pub(crate) fn agree_on_survivors(&self, call: &Call) -> Result<Group, ErrorKind> {
+    pub(crate) fn agree_on_survivors(
+        &self,
+        call: &Call,
+        limit: Option<Duration>,
+    ) -> Result<Group, ErrorKind> {
         let Self { group, process, shrinks, .. } = self;
         process.inject_fault();
         let closed = self.failure().filter(|kind| matches!(kind, ErrorKind::Closed));
@@ -39,7 +43,8 @@ impl CommState {
         let (count, size) = (shrinks.begun.fetch_add(1, Ordering::Relaxed), group.size());
         let instance =
             InstanceId { old: group.context, new: group.context.derive(Derived::Shrink, count) };
-        let decided = if size == 1 { Ok(Vec::new()) } else { self.run_consensus(instance, call) };
+        let decided =
+            if size == 1 { Ok(Vec::new()) } else { self.run_consensus(instance, call, limit) };
         self.fail_local(ErrorKind::PeerFailed {
             peer: group.peer(group.rank),
             reason: REVOKED.into(),
@@ -60,7 +65,12 @@ impl CommState {
     }
 
     /// Returns the ranks that are left out, in order.
-    fn run_consensus(&self, instance: InstanceId, call: &Call) -> Result<Vec<usize>, ErrorKind> {
+    fn run_consensus(
+        &self,
+        instance: InstanceId,
+        call: &Call,
+        limit: Option<Duration>,
+    ) -> Result<Vec<usize>, ErrorKind> {
         let (Self { group, process, .. }, clock) = (self, &self.process.progress.clock);
         // Both ends of a broken link may be well, but a link is never opened twice. So they cannot be in
         // one communicator again, and this end votes the other out.
@@ -71,7 +81,7 @@ impl CommState {
             process.control.send(Command::Gossip(Event::Paxos(instance, vote)));
         }
         let (start, (decision, decided)) = (clock.now(), crossbeam_channel::bounded(1));
-        let deadline = process.options.op_timeout.map(|limit| start.saturating_add(limit));
+        let deadline = limit.map(|limit| start.saturating_add(limit));
         let (rank, members) = (group.rank, group.members.clone());
         let request = ShrinkRequest { instance, rank, members, deadline, decision };
         process.control.send(Command::Shrink(request));

@@ -5,28 +5,27 @@
 
 use std::pin::Pin;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, TryRecvError};
 
 use super::CommState;
 use crate::backend::{OpError, OpResult};
 use crate::control::{CommStatus, Command, Event, Statuses};
-use crate::progress::{TICK, poll_once, until};
+use crate::progress::{TICK, activity, poll_once, until};
 use crate::transport::LinkError;
 use crate::types::{Call, CallReport, Cause, ErrorKind, ExitReason};
-use crate::util::lock;
 
 /// A call that has waited this long has stalled: it says what it waits in, and looks for the reason.
-const STALL: Duration = Duration::from_millis(200);
+pub(super) const STALL: Duration = Duration::from_millis(200);
 /// How long to wait for the control plane to explain what an operation saw.
 const EXPLANATION: Duration = Duration::from_secs(1);
 
-/// Whom an operation waits for. In a message, `None` is a wildcard.
+/// Whom an operation waits for.
 #[derive(Clone, Copy)]
 pub(super) enum Awaiting {
     Everyone,
-    Message { peer: Option<usize>, tag: Option<u32> },
+    Rank(usize),
 }
 
 struct WaitState<'a> {
@@ -68,14 +67,14 @@ impl CommState {
         });
         let result = match outcome.await {
             Ok(value) => Ok(value),
-            Err(error) => Err(Box::pin(self.explain(error, call, awaiting)).await),
+            Err(error) => Err(Box::pin(self.explain(error, call)).await),
         };
         state.is_over = true;
         result
     }
 
     /// Turns what an operation saw into the user's error, and fails the communicator if it must.
-    async fn explain(&self, error: OpError, call: &Call, awaiting: Awaiting) -> ErrorKind {
+    async fn explain(&self, error: OpError, call: &Call) -> ErrorKind {
         match error {
             OpError::Local(kind) => *kind,
             OpError::Fatal(kind) => self.fail_with(*kind),
@@ -84,37 +83,38 @@ impl CommState {
             // hears of this rank's call, it fails the communicator with both lines.
             OpError::Mismatch { rank, theirs: fingerprint } => {
                 self.report(call);
-                self.wait_for_explanation(|| false).await;
+                let since = self.process.progress.clock.now();
+                until(|| (!self.may_yet_be_explained(since)).then_some(())).await;
                 let theirs =
                     CallReport { rank, seq: fingerprint.seq.into(), fingerprint, location: None };
                 self.fail(Cause::mismatch([CallReport::new(self.group.rank, call), theirs]))
             }
-            // A closed link does not show whether its peer died, left, or failed because of a third rank.
             OpError::PeerGone { rank, link } => {
-                let member = &self.group.members[rank];
-                self.wait_for_explanation(|| member.has_exited() || link != LinkError::Closed)
-                    .await;
-                let reason = match (link, member.exit_reason.get()) {
-                    (LinkError::Left, _) => ExitReason::Left,
-                    (_, Some(reason)) => reason.clone(),
-                    (_, None) => ExitReason::Unreachable(link.to_string()),
-                };
-                match awaiting {
-                    // The other ranks can still exchange messages without one that left gracefully.
-                    Awaiting::Message { .. } if !reason.is_fatal() && self.failure().is_none() => {
-                        reason.blame(self.group.peer(rank))
-                    }
-                    _ => self.fail(Cause::Exited(rank, reason)),
-                }
+                let since = self.process.progress.clock.now();
+                let reason = until(|| self.explain_gone(rank, link, since)).await;
+                self.fail(Cause::Exited(rank, reason))
             }
         }
     }
 
-    async fn wait_for_explanation(&self, is_explained: impl Fn() -> bool) {
-        let clock = &self.process.progress.clock;
-        let end = clock.now() + EXPLANATION;
-        until(|| (self.failure().is_some() || is_explained() || clock.now() >= end).then_some(()))
-            .await;
+    /// Why nothing more comes from `rank`. A closed link does not show whether its peer died, left, or
+    /// failed because of a third rank, so this is `None` while the control plane may yet tell.
+    pub(super) fn explain_gone(
+        &self,
+        rank: usize,
+        link: LinkError,
+        since: Duration,
+    ) -> Option<ExitReason> {
+        match (link, self.group.members.get(rank).and_then(|member| member.exit_reason.get())) {
+            (LinkError::Left, _) => Some(ExitReason::Left),
+            (_, Some(reason)) => Some(reason.clone()),
+            (LinkError::Closed, None) if self.may_yet_be_explained(since) => None,
+            (_, None) => Some(ExitReason::Unreachable(link.to_string())),
+        }
+    }
+
+    fn may_yet_be_explained(&self, since: Duration) -> bool {
+        self.failure().is_none() && self.process.progress.clock.now() < since + EXPLANATION
     }
 
     /// Tells every rank which collective this one is in, so that each can compare it with its own.
@@ -131,6 +131,12 @@ impl WaitState<'_> {
         if let Some(failure) = self.comm.failure() {
             return Some(failure.clone());
         }
+        if let Some((deadline, timeout)) = self.comm.next_deadline() {
+            if Instant::now() >= deadline {
+                return Some(self.comm.fail(Cause::Timeout(self.find_missing()?, timeout)));
+            }
+            activity::wake_by(deadline);
+        }
         let now = self.comm.process.progress.clock.now();
         let waited = now - *self.since.get_or_insert(now);
         if waited < STALL { None } else { self.on_stall(waited, limit) }
@@ -141,16 +147,9 @@ impl WaitState<'_> {
         let comm = self.comm;
         if !std::mem::replace(&mut self.has_stalled, true) {
             tracing::trace!(rank = comm.group.rank, call = %self.call, "waiting");
-            match self.describe_message() {
-                Some(description) => lock(&comm.queue).stalled.push(description),
-                None if self.call.seq > 0 => comm.report(self.call),
-                None => {}
+            if self.call.seq > 0 {
+                comm.report(self.call);
             }
-        }
-        if let Awaiting::Message { peer, .. } = self.awaiting
-            && let Ok(messages) = comm.process.protocol.messages(&comm.group)
-        {
-            messages.query_close(peer);
         }
         if let Some(cause) = self.find_early_exit() {
             return Some(comm.fail(cause));
@@ -181,10 +180,7 @@ impl WaitState<'_> {
         let (group, seq) = (&self.comm.group, self.call.seq);
         let others = (0..group.size()).filter(|&rank| rank != group.rank || group.size() == 1);
         Some(match self.awaiting {
-            Awaiting::Message { peer: Some(peer), .. } => vec![peer],
-            Awaiting::Message { .. } => {
-                others.filter(|rank| group.remote().contains(rank)).collect()
-            }
+            Awaiting::Rank(peer) => vec![peer],
             Awaiting::Everyone => {
                 let statuses = self.query_statuses()?;
                 let of = |rank: usize| statuses.get(&group.members[rank].id).into_iter().flatten();
@@ -209,14 +205,6 @@ impl WaitState<'_> {
         self.query = None;
         Some(statuses)
     }
-
-    fn describe_message(&self) -> Option<String> {
-        let Awaiting::Message { peer, tag } = self.awaiting else { return None };
-        let world_rank = peer.map(|peer| self.comm.group.members[peer].world_rank);
-        let peer = world_rank.map_or("any rank".to_owned(), |rank| format!("rank {rank}"));
-        let tag = tag.map_or("any tag".to_owned(), |tag| format!("tag {tag}"));
-        Some(format!("{}({peer}, {tag}) at {}", self.call.fingerprint.name(), self.call.location()))
-    }
 }
 
 impl Drop for WaitState<'_> {
@@ -226,15 +214,6 @@ impl Drop for WaitState<'_> {
         // rest of the operation, and its links are closed.
         if !self.is_over {
             self.comm.fail_by_panic();
-        }
-        if self.has_stalled
-            && let Some(description) = self.describe_message()
-        {
-            let stalled = &mut lock(&self.comm.queue).stalled;
-            stalled
-                .iter()
-                .position(|it| *it == description)
-                .map(|index| stalled.swap_remove(index));
         }
     }
 }

@@ -103,16 +103,19 @@ impl Transport for Shm {
 
     fn close(&mut self) {}
 
-    fn can_write_record(&mut self, len: usize) -> bool {
-        self.rings.room_for(len) == len
+    fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+        self.rings.write_whole(head, body)
     }
 
-    fn peek_record(&self, into: &mut [u8]) -> Option<usize> {
-        self.rings.peek(into).ok()
+    fn peek(&mut self) -> Result<Option<&[u8]>, LinkError> {
+        match self.rings.peek()? {
+            [] if self.has_peer_exited => Err(LinkError::Closed),
+            bytes => Ok(Some(bytes)),
+        }
     }
 
-    fn take_record(&mut self, peeked: usize, rest: &mut [u8]) {
-        self.rings.take_rest(peeked, rest);
+    fn consume(&mut self, len: usize) {
+        self.rings.consume(len);
     }
 }
 
@@ -160,10 +163,13 @@ impl Shared for Mapped {
     }
 
     #[inline]
-    unsafe fn get(&self, offset: usize, into: &mut [u8]) {
+    unsafe fn get(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: `at` checks the range, and the caller promises that the peer does not write it.
-        let bytes =
-            unsafe { slice::from_raw_parts(self.memory.at(offset, into.len()), into.len()) };
-        copy_shared(into, bytes);
+        unsafe { slice::from_raw_parts(self.memory.at(offset, len), len) }
+    }
+
+    #[inline]
+    fn prepare(&self, offset: usize, len: usize) {
+        sys::prefetch_for_write(self.memory.at(offset, len), len);
     }
 }

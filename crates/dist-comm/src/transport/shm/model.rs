@@ -2,6 +2,7 @@
 //! cache line. Loom fails the test on a data race in a line, and on a sleeping thread that is never
 //! woken.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
@@ -16,11 +17,13 @@ const CAPACITY: usize = 2 * LINE;
 
 struct CacheLine {
     word: AtomicU64,
-    bytes: UnsafeCell<[u8; LINE]>,
+    /// Stands for its other bytes, so that loom sees who touches them.
+    access: UnsafeCell<()>,
 }
 
 struct Memory {
     lines: HashMap<usize, CacheLine>,
+    bytes: Vec<Cell<u8>>,
     doorbells: [Notify; 2],
 }
 
@@ -44,6 +47,10 @@ struct End {
 impl End {
     fn line(&self, offset: usize) -> &CacheLine {
         &self.memory.lines[&(offset / LINE)]
+    }
+
+    fn lines(&self, offset: usize, len: usize) -> impl Iterator<Item = &CacheLine> {
+        (offset / LINE..(offset + len).div_ceil(LINE)).map(|index| &self.memory.lines[&index])
     }
 
     /// Repeats `attempt` until it moves some bytes, and sleeps in between as a link does.
@@ -93,18 +100,18 @@ impl Shared for End {
 
     unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]) {
         let record = [head, body].concat();
-        for (part, at) in record.chunks(LINE).zip((offset..).step_by(LINE)) {
-            // SAFETY: loom runs one thread at a time, and reports any access that is not ordered.
-            let bytes = self.line(at).bytes.with_mut(|bytes| unsafe { &mut *bytes });
-            bytes[at % LINE..][..part.len()].copy_from_slice(part);
+        self.lines(offset, record.len()).for_each(|line| line.access.with_mut(drop));
+        for (cell, byte) in self.memory.bytes[offset..].iter().zip(record) {
+            cell.set(byte);
         }
     }
 
-    unsafe fn get(&self, offset: usize, into: &mut [u8]) {
-        for (part, at) in into.chunks_mut(LINE).zip((offset..).step_by(LINE)) {
-            // SAFETY: as above.
-            let bytes = self.line(at).bytes.with(|bytes| unsafe { &*bytes });
-            part.copy_from_slice(&bytes[at % LINE..][..part.len()]);
+    unsafe fn get(&self, offset: usize, len: usize) -> &[u8] {
+        self.lines(offset, len).for_each(|line| line.access.with(drop));
+        // SAFETY: a `Cell<u8>` has the layout of a `u8`. Loom runs one thread at a time, and switches only
+        // in an atomic operation, of which the rings make none while they borrow this.
+        unsafe {
+            std::slice::from_raw_parts(self.memory.bytes[offset..][..len].as_ptr().cast(), len)
         }
     }
 }
@@ -117,9 +124,10 @@ fn check(writes: &'static [usize], mutation: Mutation) {
         // Only the lines in use are modelled: each ring's control words, two records and data area.
         let used = (0..10).chain(DATA / LINE..(DATA + CAPACITY) / LINE);
         let used = used.flat_map(|line| [line, line + (DATA + CAPACITY) / LINE]);
-        let line = || CacheLine { word: AtomicU64::new(0), bytes: UnsafeCell::new([0; LINE]) };
+        let line = || CacheLine { word: AtomicU64::new(0), access: UnsafeCell::new(()) };
         let lines = used.map(|index| (index, line())).collect();
-        let memory = Rc::new(Memory { lines, doorbells: [Notify::new(), Notify::new()] });
+        let bytes = vec![Cell::new(0); 2 * (DATA + CAPACITY)];
+        let memory = Rc::new(Memory { lines, bytes, doorbells: [Notify::new(), Notify::new()] });
         let [writer, reader] =
             [0, 1].map(|side| End { memory: Rc::clone(&memory), side, mutation });
         let stream = move || (1..).take(writes.iter().sum()).collect::<Vec<u8>>();

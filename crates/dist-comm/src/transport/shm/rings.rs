@@ -7,6 +7,7 @@
 
 use std::sync::atomic::Ordering;
 
+use crate::sys::copy_shared;
 use crate::transport::LinkError;
 
 pub(super) const LINE: usize = 64;
@@ -14,6 +15,8 @@ const INLINE: usize = LINE - 8;
 const RECORDS: u32 = 256;
 /// A longer write is cut into several records, so that the reader can copy one while the next is filled.
 pub(super) const MAX_RECORD: usize = 16 << 10;
+/// After a record of up to this length, the lines for another like it are fetched ahead of time.
+const PREPARED: usize = 4096;
 
 // Offsets in a ring. The prefetcher fetches cache lines in pairs, so words that different sides write
 // are two lines apart.
@@ -48,8 +51,11 @@ pub(super) trait Shared {
     unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]);
 
     /// # Safety
-    /// The peer must not write those bytes meanwhile.
-    unsafe fn get(&self, offset: usize, into: &mut [u8]);
+    /// The peer must not write those bytes while they are borrowed.
+    unsafe fn get(&self, offset: usize, len: usize) -> &[u8];
+
+    /// A hint that these bytes will soon be written.
+    fn prepare(&self, _offset: usize, _len: usize) {}
 }
 
 /// One end. It accesses control words and the first word of each line only atomically, and other
@@ -64,7 +70,8 @@ pub(super) struct Rings<M> {
     /// How far the peer had read when last asked.
     freed: Cursor,
     read: Cursor,
-    /// Bytes already taken from the record at `read`.
+    /// The length of the record at `read`, once it has been seen, and how much of it has been taken.
+    record_len: usize,
     taken: usize,
 }
 
@@ -82,6 +89,7 @@ impl<M: Shared> Rings<M> {
             written: start,
             freed: start,
             read: start,
+            record_len: 0,
             taken: 0,
         }
     }
@@ -91,18 +99,8 @@ impl<M: Shared> Rings<M> {
         while let len @ 1.. = self.room_for(head.len() + body.len()) {
             let from_head = head.split_off(..head.len().min(len)).unwrap_or_default();
             let from_body = body.split_off(..len - from_head.len()).unwrap_or_default();
-            let place = self.place(self.outgoing, self.written, len);
-            // SAFETY: `room_for` saw (with Acquire) that the reader is done with the place, so by the
-            // invariant it is ours until the store below.
-            unsafe { self.memory.put(place, from_head, from_body) };
-
-            let line = Self::line(self.outgoing, self.written);
-            self.written = self.written.after(len);
-            self.memory.store(
-                line,
-                u64::from(self.written.record) << 32 | len as u64,
-                Ordering::Release,
-            );
+            // SAFETY: `room_for` gave that length.
+            unsafe { self.write_record(from_head, from_body) };
         }
         let written = total - head.len() - body.len();
         if written > 0 {
@@ -111,53 +109,87 @@ impl<M: Shared> Rings<M> {
         written
     }
 
+    /// Writes the bytes as one record, if there is room for that.
+    #[inline]
+    pub(super) fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let len = head.len() + body.len();
+        if len == 0 || self.room_for(len) != len {
+            return false;
+        }
+        // SAFETY: `room_for` gave that length.
+        unsafe { self.write_record(head, body) };
+        // The fence in `wake` waits until this core owns the lines that it has written. Asking early for
+        // those of a later record spares that record the wait. The next one's first line is left alone,
+        // since the reader is watching it.
+        self.memory.prepare(Self::line(self.outgoing, self.written.after(0)), LINE);
+        if (INLINE + 1..=PREPARED).contains(&len) && len <= self.until_wrap(self.written) {
+            self.memory.prepare(self.place(self.outgoing, self.written, len), len);
+        }
+        self.wake(self.outgoing + READER_SLEEPS);
+        true
+    }
+
+    /// # Safety
+    /// `room_for` must just have found room for exactly these bytes.
+    #[inline(always)]
+    unsafe fn write_record(&mut self, head: &[u8], body: &[u8]) {
+        let len = head.len() + body.len();
+        // SAFETY: `room_for` saw (with Acquire) that the reader is done with the place, so by the
+        // invariant it is ours until the store below.
+        unsafe { self.memory.put(self.place(self.outgoing, self.written, len), head, body) };
+        let line = Self::line(self.outgoing, self.written);
+        self.written = self.written.after(len);
+        self.memory.store(
+            line,
+            u64::from(self.written.record) << 32 | len as u64,
+            Ordering::Release,
+        );
+    }
+
     pub(super) fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
-        let left = self.peek(into)?;
-        if left > into.len() {
-            self.taken += into.len();
-        } else if left > 0 {
-            self.finish_record(self.taken + left);
+        let bytes = self.peek()?;
+        let len = bytes.len().min(into.len());
+        if len > 0 {
+            copy_shared(&mut into[..len], &bytes[..len]);
+            self.consume(len);
         }
-        Ok(left.min(into.len()))
+        Ok(len)
     }
 
-    /// Fills a prefix of `into` and takes nothing. Returns how many bytes of the record are left.
+    /// What is left of the next record, or nothing if none has come.
     #[inline]
-    pub(super) fn peek(&self, into: &mut [u8]) -> Result<usize, LinkError> {
-        let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
-        if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
-            return Ok(0);
+    pub(super) fn peek(&mut self) -> Result<&[u8], LinkError> {
+        if self.taken == 0 {
+            let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
+            if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
+                return Ok(&[]);
+            }
+            self.record_len = word as u32 as usize;
+            if self.record_len == 0 || self.record_len > INLINE.max(self.until_wrap(self.read)) {
+                return Err(LinkError::Protocol("a record of impossible length"));
+            }
         }
-        let len = word as u32 as usize;
-        if len <= self.taken || len > INLINE.max(self.until_wrap(self.read)) {
-            return Err(LinkError::Protocol("a record of impossible length"));
-        }
-        let place = self.place(self.incoming, self.read, len);
-        let count = into.len().min(len - self.taken);
-        // SAFETY: the Acquire load saw the record's number, so by the invariant its bytes are
-        // complete, and stay unchanged until `finish_record`.
-        unsafe { self.memory.get(place + self.taken, &mut into[..count]) };
-        Ok(len - self.taken)
+        let place = self.place(self.incoming, self.read, self.record_len);
+        // SAFETY: an Acquire load saw the record's number, so by the invariant its bytes are complete.
+        // They stay unchanged until `consume`, which ends this borrow.
+        Ok(unsafe { self.memory.get(place + self.taken, self.record_len - self.taken) })
     }
 
-    /// Consumes the record that `peek` showed. `into` gets all that follows its first `peeked` bytes.
+    /// Takes the first `len` of the bytes that `peek` has just shown.
     #[inline]
-    pub(super) fn take_rest(&mut self, peeked: usize, into: &mut [u8]) {
-        self.taken += peeked;
-        if into.is_empty() {
-            self.finish_record(self.taken);
-        } else {
-            // Only a peer that rewrites a published record could make this fail.
-            let _ = self.read(into);
+    pub(super) fn consume(&mut self, len: usize) {
+        self.taken += len;
+        if self.taken < self.record_len {
+            return;
         }
-    }
-
-    #[inline]
-    fn finish_record(&mut self, len: usize) {
-        (self.read, self.taken) = (self.read.after(len), 0);
-        let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
-        self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
-        self.wake(self.incoming + WRITER_SLEEPS);
+        (self.read, self.taken) = (self.read.after(self.record_len), 0);
+        // A writer that is out of lines has a whole ring of records to be read, so it can be told of
+        // several at once. That keeps the two cores from passing this word to and fro for each.
+        if self.record_len > INLINE || self.read.record.is_multiple_of(M::RECORDS.div_ceil(8)) {
+            let so_far = u64::from(self.read.record) << 32 | u64::from(self.read.data);
+            self.memory.store(self.incoming + READ_SO_FAR, so_far, Ordering::Release);
+            self.wake(self.incoming + WRITER_SLEEPS);
+        }
     }
 
     pub(super) fn has_buffered(&self) -> bool {
@@ -174,6 +206,7 @@ impl<M: Shared> Rings<M> {
         self.memory.fence(Ordering::SeqCst);
     }
 
+    #[inline]
     fn wake(&self, sleeps: usize) {
         // Pairs with the fence in `arm_wakeup`: either this sees the peer's request, or the peer's last
         // look before it parks sees our store.
@@ -186,7 +219,8 @@ impl<M: Shared> Rings<M> {
     }
 
     /// The length of the next record, given that `wanted` bytes wait; 0 if there is no room for it.
-    pub(super) fn room_for(&mut self, wanted: usize) -> usize {
+    #[inline]
+    fn room_for(&mut self, wanted: usize) -> usize {
         let len = if wanted <= INLINE {
             wanted
         } else {

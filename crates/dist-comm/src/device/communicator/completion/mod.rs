@@ -18,8 +18,8 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 use super::consistency::CallType;
-use super::host_messages::{self, ACK_TAG};
-use crate::api::{ANY_SOURCE, Communicator, Request};
+use super::host_messages::{self, ACK_TAG, Receive};
+use crate::api::{ANY_SOURCE, Communicator};
 use crate::types::{Call, Cause, Kind};
 
 #[derive(Serialize, Deserialize)]
@@ -32,7 +32,7 @@ pub(super) struct Completion {
     collectives: collectives::AckTracker,
     transfers: transfers::AckTracker,
     /// The receive of an acknowledgement that is in progress, and its sender.
-    arriving: Option<(usize, Request<Vec<u8>>)>,
+    arriving: Option<(usize, Receive)>,
 }
 
 impl Completion {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{ANY_SOURCE, Communicator, Request};
-use crate::device::communicator::host_messages::{self, CHECK_TAG};
+use crate::api::{ANY_SOURCE, Communicator};
+use crate::device::communicator::host_messages::{self, CHECK_TAG, Receive};
 use crate::types::{Call, Cause, ElementType, Kind};
 
 /// How often to probe for descriptions of transfers that this rank has no call for.
@@ -43,7 +43,7 @@ struct PeerQueues {
     ours: [VecDeque<(u64, Call, TransferInfo)>; 2],
     theirs: [VecDeque<TransferInfo>; 2],
     unsent: Vec<TransferInfo>,
-    receive: Option<Request<Vec<u8>>>,
+    receive: Option<Receive>,
 }
 
 impl TransferInfo {

@@ -1,0 +1,126 @@
+//! Does what the links leave undone for their requests: it runs the user's wakers and destructors, turns
+//! interruptions into errors, and sweeps for requests that nothing else would ever end.
+//!
+//! Any thread may do it, in the midst of any wait, so it never unwinds.
+
+use std::sync::Weak;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use super::ProcessState;
+use crate::link::{Closing, Links, Notice};
+use crate::progress::{Interest, Reactor, TICK, contain};
+use crate::util::{lock, notify};
+
+impl ProcessState {
+    /// Works on the links, and then does what that has made necessary.
+    #[inline(always)]
+    pub(crate) fn with_links<T>(&self, work: impl FnOnce(&mut Links) -> T) -> T {
+        let (result, needs_upkeep) = self.progress.under_lock(|| {
+            let mut links = lock(&self.links);
+            (work(&mut links), links.needs_upkeep())
+        });
+        if needs_upkeep {
+            self.upkeep();
+        }
+        result
+    }
+
+    #[cold]
+    fn upkeep(&self) {
+        let now = Instant::now();
+        self.sweep(now);
+        // Acting on a notice may leave another, such as the waker of the request that it has failed.
+        let mut postponed = Vec::new();
+        loop {
+            let notices = self.progress.under_lock(|| lock(&self.links).take_notices(now));
+            if notices.is_empty() {
+                break;
+            }
+            postponed.extend(notices.into_iter().filter_map(|notice| self.on_notice(notice)));
+        }
+        postponed.into_iter().for_each(|notice| lock(&self.links).postpone(notice));
+        self.progress.wake_if_needed();
+    }
+
+    /// Gives the notice back if it must wait.
+    fn on_notice(&self, mut notice: Notice) -> Option<Notice> {
+        match notice {
+            Notice::Wake(waker) => _ = contain(|| waker.wake()),
+            Notice::Release { owner, scope } => {
+                contain(|| drop(owner));
+                lock(&self.links).leave_scope(scope);
+            }
+            Notice::Interrupted { ref request, ref why, ref mut since } => {
+                let since = *since.get_or_insert(self.progress.clock.now());
+                let kind = match self.comm(request.context).map(|it| it.judge(request, why, since))
+                {
+                    Some(None) => return Some(notice),
+                    kind => kind.flatten(),
+                };
+                lock(&self.links).fail(request.id, kind);
+            }
+            Notice::TimedOut(request, timeout) => {
+                self.comm(request.context)?.time_out(&request, timeout);
+                lock(&self.links).close(request.context, Closing::AfterFailure);
+            }
+            Notice::Unclaimed { failure, is_scoped } => {
+                let comm = self.comm(failure.request.context)?;
+                // A request that failed as its communicator had brings no news, and a scope reports its own.
+                if failure.kind.is_some() && !is_scoped {
+                    let call = comm.describe_request(&failure.request);
+                    contain(|| comm.on_unclaimed(&comm.request_error(failure), Some(call)));
+                } else if let Some(kind) = failure.kind {
+                    comm.on_unclaimed(&kind.into(), None);
+                }
+            }
+            Notice::Unreceived { sender, envelope, location } => notify(format_args!(
+                "rank {} closed a communicator and never received the message with tag {} that rank {} sent{}",
+                self.me.world_rank,
+                envelope.status().tag,
+                sender.world_rank,
+                location.map_or(String::new(), |location| format!(" at {location}")),
+            )),
+        }
+        None
+    }
+
+    fn sweep(&self, now: Instant) {
+        let is_forced = self.is_sweep_due.swap(false, Ordering::Acquire);
+        let tick = (self.progress.clock.now().as_millis() / TICK.as_millis()) as u32 + 1;
+        let mut links = lock(&self.links);
+        let all = links.sweep(now, tick, is_forced);
+        let all = Vec::from_iter(all.iter().map(|it| (it, self.comm(it.oldest.0.context))));
+        // This comes first, since what follows may end the requests that it names.
+        for (waiting, comm) in &all {
+            comm.iter().for_each(|comm| comm.list_if_stalled(&mut links, waiting));
+        }
+        let mut late = Vec::new();
+        for (waiting, comm) in &all {
+            match comm.as_ref().filter(|comm| comm.failure().is_none()) {
+                Some(comm) => {
+                    let limit = comm.check_waiting(&mut links, waiting);
+                    late.extend(limit.map(|limit| Notice::TimedOut(waiting.oldest.0, limit)));
+                }
+                None => links.close(waiting.oldest.0.context, Closing::AfterFailure),
+            }
+        }
+        late.into_iter().for_each(|notice| links.postpone(notice));
+        drop(links);
+    }
+}
+
+/// The process outlives all its requests, so once it is gone there is nothing to do.
+impl Reactor for Weak<ProcessState> {
+    fn progress_all(&self, will_park: bool) -> Vec<Interest> {
+        let Some(process) = self.upgrade() else { return Vec::new() };
+        let mut interests = lock(&process.links).progress_all(will_park);
+        interests.extend(process.protocol.interests());
+        process.upkeep();
+        interests
+    }
+
+    fn has_work(&self) -> bool {
+        self.upgrade().is_some_and(|process| lock(&process.links).has_work())
+    }
+}
