@@ -54,13 +54,16 @@ impl Case {
             Row::Start => "start to exit".to_owned(),
             Row::Shared => "all_reduce in shared buffers".to_owned(),
             Row::Links => "all_reduce on shaped links".to_owned(),
+            Row::Limit => "all_reduce against bare loops".to_owned(),
+            row if row.times_patterns() => "patterns".to_owned(),
             _ => name(self.collective),
         }
     }
 
     /// What sets it apart from them.
     pub fn setting(&self) -> String {
-        format!("{}, {} ranks, {}", name(self.dtype), self.ranks, name(self.transport))
+        let world = format!("{} ranks, {}", self.ranks, name(self.transport));
+        if self.row.times_patterns() { world } else { format!("{}, {world}", name(self.dtype)) }
     }
 }
 

@@ -10,8 +10,17 @@ use super::row::Row;
 pub enum Peer {
     OpenMpi,
     Mpich,
+    IntelMpi,
     Gloo,
     Mlx,
+}
+
+/// A loop of `xtask/peers/bare_allreduce.c`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[value(rename_all = "lower")]
+pub enum BareLoop {
+    OneShot,
+    TwoShot,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +30,7 @@ pub enum Contestant {
     DistworldF32,
     /// One plain TCP stream that carries as many bytes as a rank's link must.
     Stream,
+    Bare(BareLoop),
     Peer(Peer),
 }
 
@@ -31,13 +41,22 @@ impl Contestant {
         match case.row {
             Row::Halves => return vec![Contestant::DistworldF32],
             Row::Links => return vec![Contestant::Stream],
+            Row::Limit if case.ranks == 2 && case.pinned && cfg!(target_os = "linux") => {
+                return [BareLoop::OneShot, BareLoop::TwoShot].map(Contestant::Bare).to_vec();
+            }
+            Row::Limit => return Vec::new(),
             _ => {}
         }
         let tcp = case.transport == Transport::Tcp;
+        let patterns = case.row.times_patterns();
         let plays = |peer: &Peer| match peer {
             Peer::OpenMpi => true,
             // It never yields, so with more ranks than cores one call can take minutes.
             Peer::Mpich => !tcp && (case.pinned || case.row == Row::Start),
+            Peer::IntelMpi => {
+                patterns && !tcp && cfg!(all(target_os = "linux", target_arch = "x86_64"))
+            }
+            Peer::Gloo | Peer::Mlx if patterns => false,
             Peer::Gloo => tcp,
             Peer::Mlx => tcp && matches!(case.collective, AllReduce | AllGather | PingPong),
         };
@@ -52,8 +71,11 @@ impl fmt::Display for Contestant {
             Contestant::Distworld => "distworld",
             Contestant::DistworldF32 => "distworld, f32",
             Contestant::Stream => "one TCP stream",
+            Contestant::Bare(BareLoop::OneShot) => "bare oneshot",
+            Contestant::Bare(BareLoop::TwoShot) => "bare twoshot",
             Contestant::Peer(Peer::OpenMpi) => "Open MPI",
             Contestant::Peer(Peer::Mpich) => "MPICH",
+            Contestant::Peer(Peer::IntelMpi) => "Intel MPI",
             Contestant::Peer(Peer::Gloo) => "Gloo",
             Contestant::Peer(Peer::Mlx) => "MLX",
         })

@@ -5,8 +5,10 @@
 
 mod case;
 mod contestant;
+mod patterns;
 mod plot;
 mod programs;
+mod rounds;
 mod row;
 mod score;
 mod survey;
@@ -19,7 +21,9 @@ use anyhow::{Context, Result, ensure};
 
 use self::case::{Case, Collective, Dtype, Transport, or_all};
 use self::contestant::{Contestant, Peer};
+use self::patterns::Group;
 use self::programs::Programs;
+use self::rounds::Rounds;
 use self::row::Row;
 use self::score::Score;
 
@@ -46,6 +50,9 @@ pub struct Args {
     /// Keep to these peers
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     peers: Vec<Peer>,
+    /// Keep to these groups of patterns
+    #[arg(long, value_delimiter = ',', ignore_case = true)]
+    groups: Vec<Group>,
     /// Replace each row's numbers of ranks
     #[arg(short = 'n', long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(2..))]
     ranks: Vec<u16>,
@@ -55,9 +62,9 @@ pub struct Args {
     /// Replace each row's number of batches in a turn
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     batches: Option<u16>,
-    /// How many turns each contestant gets
-    #[arg(long, default_value = "3")]
-    rounds: NonZeroUsize,
+    /// How many turns each contestant gets [default: 5 for limit and the patterns, otherwise 3]
+    #[arg(long)]
+    rounds: Option<NonZeroUsize>,
     /// Where the plot goes [default: bench.svg in the target folder]
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -86,13 +93,18 @@ pub fn main(args: Args) -> Result<()> {
             }
             continue;
         }
+        let rounds = args.rounds.map_or(row.rounds(), NonZeroUsize::get);
         for case in cases {
             let rivals = Contestant::rivals(&case, &args.peers);
             if rivals.is_empty() {
                 eprintln!("skipped {case}: none of the chosen peers has it");
                 continue;
             }
-            let score = contest(&mut programs, case, rivals, args.rounds.get());
+            if row.times_patterns() {
+                show(patterns::contest(&mut programs, &case, &rivals, rounds, &args.groups));
+                continue;
+            }
+            let score = contest(&mut programs, case, &rivals, rounds);
             show(score.map(|score| scores.push_mut(score).to_string()));
         }
     }
@@ -111,22 +123,13 @@ pub fn main(args: Args) -> Result<()> {
 fn contest(
     programs: &mut Programs,
     case: Case,
-    rivals: Vec<Contestant>,
-    rounds: usize,
+    rivals: &[Contestant],
+    count: usize,
 ) -> Result<Score> {
-    let mut playing = [vec![Contestant::Distworld], rivals].concat();
-    let mut score = Score::new(case);
-    for round in 0..rounds {
-        for &contestant in &playing {
-            eprintln!("{}, round {} of {rounds}: {contestant}", score.case, round + 1);
-            let times = programs.time(contestant, &score.case);
-            let times = times.with_context(|| format!("{}: {contestant}", score.case))?;
-            score.record(contestant, times);
-        }
-        playing.retain(|&contestant| score.least_lag(contestant) < HOPELESS);
-        playing.rotate_left(1);
-    }
-    Ok(score)
+    let time = |contestant| programs.time(contestant, &case);
+    let has_hope = |rounds: &Rounds, contestant| rounds.least_lag(contestant) < HOPELESS;
+    let rounds = Rounds::play(&case, rivals, count, time, has_hope)?;
+    Ok(Score { case, rounds })
 }
 
 /// An option's value, as it is typed.

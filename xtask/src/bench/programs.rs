@@ -1,15 +1,16 @@
 //! Builds and starts each contestant, and reads its times. No traffic leaves this machine.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::case::{Case, Collective, Dtype, Transport};
 use super::contestant::{Contestant, Peer};
 use super::name;
+use super::patterns::Group;
 use super::row::Row;
 use crate::command::{cargo, output, root, run, target};
 use crate::peers;
@@ -17,6 +18,8 @@ use crate::ports::free_ports;
 
 /// The hosts of [`Row::Links`].
 const HOSTS: u16 = 4;
+/// The longest that one turn at the patterns may take, as `timeout` reads it.
+const PATTERNS_DEADLINE: &str = "180s";
 
 /// What `distworld bench` says of one size.
 pub struct Measured {
@@ -29,6 +32,8 @@ pub struct Programs {
     target: PathBuf,
     /// Where each peer that is ready is installed.
     prefixes: HashMap<Peer, PathBuf>,
+    /// The C programs that this run has compiled.
+    compiled: HashSet<PathBuf>,
 }
 
 impl Programs {
@@ -37,8 +42,11 @@ impl Programs {
         if rows.contains(&Row::Links) {
             build.args(["-p", "dist-tests", "--bin", "shaped-links"]);
         }
+        if rows.iter().any(|row| row.times_patterns()) {
+            build.args(["-p", "dist-patterns", "--bin", "patterns"]);
+        }
         run(&mut build)?;
-        Ok(Programs { target: target()?, prefixes: HashMap::new() })
+        Ok(Programs { target: target()?, prefixes: HashMap::new(), compiled: HashSet::new() })
     }
 
     /// Microseconds per call, for each of the case's sizes; or for the whole job, in [`Row::Start`].
@@ -50,11 +58,43 @@ impl Programs {
                 self.measure(&Case { dtype: Dtype::F32, ..case.clone() }).map(times)
             }
             Contestant::Stream => case.sizes.iter().map(|&size| self.stream(case, size)).collect(),
+            Contestant::Bare(bare_loop) => {
+                let mut cc = Command::new("cc");
+                cc.args(["-O3", "-march=native"]);
+                let mut command = Command::new(self.compile(cc, "bare_allreduce", "cc")?);
+                time_other(command.arg(name(bare_loop)), case)
+            }
             Contestant::Peer(peer) => {
-                let lines = play(&mut self.peer(peer, case)?, case, 0)?;
-                Ok(lines.iter().map(|fields| fields[0]).collect())
+                time_other(self.peer(peer, case)?.arg(name(case.collective)), case)
             }
         }
+    }
+
+    /// Runs a contestant's twin of the patterns, and returns what it printed.
+    pub fn patterns(
+        &mut self,
+        contestant: Contestant,
+        case: &Case,
+        groups: &[Group],
+    ) -> Result<String> {
+        let mut launch;
+        match contestant {
+            Contestant::Distworld => {
+                launch = Command::new(self.target.join("release/distworld"));
+                launch.env("DIST_BACKEND", name(case.transport));
+                launch.args(["run", "-n", &case.ranks.to_string()]);
+                launch.args(["--bind", if case.pinned { "core" } else { "none" }]);
+                launch.arg(self.target.join("release/patterns"));
+            }
+            Contestant::Peer(peer) => launch = self.peer(peer, case)?,
+            _ => bail!("it has no twin of the patterns"),
+        }
+        // Ranks that spin on a crowded core can take very long. `--foreground` lets Ctrl-C reach them.
+        let mut command = Command::new("timeout");
+        command.args(["--verbose", "--foreground", PATTERNS_DEADLINE]);
+        command.arg(launch.get_program()).args(launch.get_args());
+        command.envs(launch.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        output(command.args(groups.iter().copied().map(name)).stdin(Stdio::null()))
     }
 
     /// Runs distworld.
@@ -99,12 +139,14 @@ impl Programs {
         Command::new(self.target.join("release/shaped-links"))
     }
 
+    /// The command that starts a peer's program for this case, without the program's arguments.
     fn peer(&mut self, peer: Peer, case: &Case) -> Result<Command> {
-        let bin = self.prepare(peer)?.join("bin");
+        let prefix = self.install(peer)?;
+        let bin = prefix.join("bin");
         let (ranks, script) = (case.ranks.to_string(), root().join("xtask/peers/collectives.py"));
         let mut command;
         match peer {
-            // It binds ranks by itself, unless they outnumber the cores.
+            // It binds ranks by itself, unless they outnumber the cores. Then they yield when idle.
             Peer::OpenMpi => {
                 command = Command::new(bin.join("mpirun"));
                 command.args(["--allow-run-as-root", "--oversubscribe", "-n", &ranks]);
@@ -115,7 +157,7 @@ impl Programs {
                         command.args(["self,tcp", "--mca", "btl_tcp_if_include", "lo"])
                     }
                 };
-                command.arg(self.mpi_program(peer));
+                command.arg(self.mpi_program(peer, &prefix, case)?);
             }
             Peer::Mpich => {
                 command = Command::new(bin.join("mpiexec"));
@@ -123,7 +165,23 @@ impl Programs {
                 if case.pinned {
                     command.args(["-bind-to", "core"]);
                 }
-                command.arg(self.mpi_program(peer));
+                command.arg(self.mpi_program(peer, &prefix, case)?);
+            }
+            Peer::IntelMpi => {
+                command = Command::new(bin.join("mpiexec"));
+                // Its launcher looks for its helpers on the path.
+                let path = std::env::var_os("PATH").unwrap_or_default();
+                let path = std::iter::once(bin).chain(std::env::split_paths(&path));
+                command.env("PATH", std::env::join_paths(path)?);
+                command.env("I_MPI_ROOT", &prefix).env("I_MPI_FABRICS", "shm");
+                if case.pinned {
+                    command.env("I_MPI_PIN_DOMAIN", "core");
+                } else {
+                    command.env("I_MPI_PIN", "off");
+                    command.env("I_MPI_THREAD_YIELD", "2").env("I_MPI_SPIN_COUNT", "1");
+                }
+                command.args(["-hosts", "127.0.0.1", "-launcher", "fork", "-n", &ranks]);
+                command.arg(self.mpi_program(peer, &prefix, case)?);
             }
             Peer::Gloo => {
                 command = Command::new(bin.join("torchrun"));
@@ -143,38 +201,54 @@ impl Programs {
                 command.arg(bin.join("python")).arg(script).arg("mlx");
             }
         }
-        // Given no size, the program joins, passes one barrier and exits.
-        command.args([name(case.collective), case.batches.to_string()]);
-        let sizes = if case.row == Row::Start { &[][..] } else { &case.sizes };
-        command.args(sizes.iter().map(u64::to_string));
         Ok(command)
     }
 
-    /// Installs a peer, compiles its program if it needs one, and returns its prefix.
-    fn prepare(&mut self, peer: Peer) -> Result<PathBuf> {
+    /// Installs a peer, and returns its prefix.
+    fn install(&mut self, peer: Peer) -> Result<PathBuf> {
         if let Some(prefix) = self.prefixes.get(&peer) {
             return Ok(prefix.clone());
         }
         let package = match peer {
             Peer::OpenMpi => peers::Peer::OpenMpi,
             Peer::Mpich => peers::Peer::Mpich,
+            Peer::IntelMpi => peers::Peer::IntelMpi,
             Peer::Gloo => peers::Peer::Torch,
             Peer::Mlx => peers::Peer::Mlx,
         };
         let prefix = package.install()?;
-        if matches!(peer, Peer::OpenMpi | Peer::Mpich) {
-            let mut mpicc = Command::new(prefix.join("bin/mpicc"));
-            mpicc.args(["-O2", "-o"]).arg(self.mpi_program(peer));
-            mpicc.arg(root().join("xtask/peers/collectives.c"));
-            run(mpicc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(prefix.join("lib")))?;
-        }
         self.prefixes.insert(peer, prefix.clone());
         Ok(prefix)
     }
 
-    fn mpi_program(&self, peer: Peer) -> PathBuf {
-        self.target.join(format!("collectives-{}", name(peer)))
+    fn mpi_program(&mut self, peer: Peer, prefix: &Path, case: &Case) -> Result<PathBuf> {
+        let mut mpicc = Command::new(prefix.join("bin/mpicc"));
+        if peer == Peer::IntelMpi {
+            mpicc.env("I_MPI_ROOT", prefix);
+        }
+        mpicc.args(["-O2", "-Xlinker", "-rpath", "-Xlinker"]).arg(prefix.join("lib"));
+        let source = if case.row.times_patterns() { "patterns" } else { "collectives" };
+        self.compile(mpicc, source, &name(peer))
     }
+
+    /// Compiles `xtask/peers/SOURCE.c` to `SOURCE-VARIANT` in the target folder, once in a run.
+    fn compile(&mut self, mut compiler: Command, source: &str, variant: &str) -> Result<PathBuf> {
+        let program = self.target.join(format!("{source}-{variant}"));
+        if !self.compiled.contains(&program) {
+            let source = root().join(format!("xtask/peers/{source}.c"));
+            run(compiler.arg("-o").arg(&program).arg(source))?;
+            self.compiled.insert(program.clone());
+        }
+        Ok(program)
+    }
+}
+
+/// Runs a program of `xtask/peers` whose last arguments are the batches and the sizes.
+fn time_other(command: &mut Command, case: &Case) -> Result<Vec<f64>> {
+    // Given no size, the program joins, passes one barrier and exits.
+    let sizes = if case.row == Row::Start { &[][..] } else { &case.sizes };
+    command.arg(case.batches.to_string()).args(sizes.iter().map(u64::to_string));
+    Ok(play(command, case, 0)?.iter().map(|fields| fields[0]).collect())
 }
 
 /// Runs a program that prints CSV with a size in `column`, and returns the numbers after each of the

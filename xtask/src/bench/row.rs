@@ -12,12 +12,18 @@ const SIZES: [u64; 6] = [8, 1 << 10, 64 << 10, MIB, 16 * MIB, 128 * MIB];
 pub enum Row {
     /// An f32 sum on 2 pinned ranks
     Pair,
+    /// The same in shared memory, against the better of two bare loops
+    Limit,
     /// The same in buffers that distworld allocates in shared memory, from 64 KiB
     Shared,
     /// An f32 sum on 3, 4 and 8 ranks, up to 16 MiB
     Crowd,
     /// The other collectives and ping-pong, on 2 ranks
     Collectives,
+    /// Patterns of messages and requests on 2 pinned ranks, against MPI
+    Patterns,
+    /// The same patterns on 4 ranks
+    PatternsCrowd,
     /// bf16 and f16 sums, against distworld's own f32 of as many bytes
     Halves,
     /// 64 MiB on 4 hosts with 1 Gbit/s links, against one plain TCP stream. Needs root
@@ -31,11 +37,23 @@ pub enum Row {
 }
 
 impl Row {
+    /// Whether it runs the twin programs of patterns, which fix their own sizes and batches.
+    pub fn times_patterns(self) -> bool {
+        matches!(self, Row::Patterns | Row::PatternsCrowd)
+    }
+
+    /// How many turns each contestant gets, unless `--rounds` says.
+    pub fn rounds(self) -> usize {
+        if self == Row::Limit || self.times_patterns() { 5 } else { 3 }
+    }
+
     /// This row's cases, as the options narrow or change them.
     pub fn cases(self, args: &Args) -> Result<Vec<Case>> {
         use Collective::*;
         let (ranks, sizes): (&[u16], &[u64]) = match self {
-            Row::Pair | Row::Collectives | Row::Halves => (&[2], &SIZES),
+            Row::Pair | Row::Limit | Row::Collectives | Row::Halves => (&[2], &SIZES),
+            Row::Patterns => (&[2], &[]),
+            Row::PatternsCrowd => (&[4], &[]),
             Row::Shared => (&[2], &SIZES[2..]),
             Row::Crowd => (&[3, 4, 8], &SIZES[..5]),
             Row::Links => (&[4, 8], &[64 * MIB]),
@@ -46,21 +64,22 @@ impl Row {
         let collectives: &[_] = match self {
             Row::Collectives => &[Barrier, Broadcast, AllGather, ReduceScatter, AllToAll, PingPong],
             Row::Start => &[Barrier],
+            Row::Patterns | Row::PatternsCrowd => &[PingPong],
             _ => &[AllReduce],
         };
         let dtypes: &[_] =
             if self == Row::Halves { &[Dtype::Bf16, Dtype::F16] } else { &[Dtype::F32] };
         let transports: &[_] = match self {
             Row::Links => &[Transport::Tcp],
-            Row::Start | Row::Shared => &[Transport::Shm],
+            Row::Start | Row::Shared | Row::Limit => &[Transport::Shm],
             _ => &[Transport::Shm, Transport::Tcp],
         };
-        // Fewer batches away from the main figures keep the whole table to about ten minutes.
+        // Fewer batches away from the main figures keep the whole table short.
         let batches = args.batches.unwrap_or(match self {
-            Row::Pair | Row::Shared | Row::Halves => 9,
+            Row::Pair | Row::Limit | Row::Shared | Row::Halves => 9,
             Row::Crowd | Row::Collectives => 5,
             Row::Scale => 3,
-            Row::Links | Row::Start | Row::Memory => 1,
+            Row::Links | Row::Start | Row::Memory | Row::Patterns | Row::PatternsCrowd => 1,
         });
         let mut sizes = if args.sizes.is_empty() { sizes } else { &args.sizes }.to_vec();
         sizes.sort_unstable();

@@ -58,7 +58,7 @@ pub fn main(args: Args) -> Result<()> {
         wanted.push("python3-venv");
     }
     optional(packages::install(&wanted))?;
-    for peer in Peer::ALL {
+    for peer in Peer::TESTED {
         optional(peer.install())?;
     }
     if args.full && listed.lines().any(|test| test.starts_with("nextest::")) {
