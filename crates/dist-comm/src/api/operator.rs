@@ -59,9 +59,11 @@ impl<T: Element> Resolve<T> for Op {
 }
 
 impl<T: Pod, F: Fn(T, T) -> T + Sync> Resolve<T> for F {
-    fn resolve(&self, _: Caller<'_>, _: usize) -> Resolved<'_> {
+    fn resolve(&self, caller: Caller<'_>, _: usize) -> Resolved<'_> {
         let reducer = match size_of::<T>() {
-            1..=MAX_USER_ELEMENT => Ok(Reducer::User(UserOp::new(self))),
+            1..=MAX_USER_ELEMENT => {
+                Ok(Reducer::User(UserOp::new(self).in_order(caller.settings.order)))
+            }
             size => Err(format!(
                 "an operator's elements have 1 to {MAX_USER_ELEMENT} bytes, but these have {size}"
             )),

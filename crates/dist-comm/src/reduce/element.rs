@@ -61,6 +61,12 @@ impl Dtype {
         }
     }
 
+    /// Whether it is a float or a complex number, whose sums depend on their order.
+    pub(crate) fn is_floating(self) -> bool {
+        use Dtype::*;
+        matches!(self, F16 | Bf16 | F32 | F64 | ComplexF32 | ComplexF64)
+    }
+
     /// The inverse of `as u8`.
     pub(crate) fn from_code(code: u8) -> Option<Dtype> {
         Self::ALL.get(usize::from(code).checked_sub(1)?).copied()

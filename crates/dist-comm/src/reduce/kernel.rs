@@ -1,4 +1,4 @@
-//! Reduces any number of arrays, element by element, in the order of the pairwise tree.
+//! Reduces any number of arrays, element by element, by the pairwise tree or in ascending order.
 //!
 //! Up to two operands (four, for float sums) take a single pass. More are reduced a *tile* at a
 //! time: a tile is a short buffer on the stack for one subtree's partial results. Tiles stay in the
@@ -122,9 +122,24 @@ impl Kernel {
         // SAFETY: the caller's promise, unchanged.
         unsafe {
             if !self.reduce_fused(count, 0, operands, operand, target) {
-                self.reduce_tiled(count, operands, operand, target);
+                self.reduce_tiled(count, operands, operand, target, false);
             }
         }
+    }
+
+    /// [`reduce`](Self::reduce) by the fold `((0+1)+2)+3` rather than the tree.
+    ///
+    /// # Safety
+    /// As [`Kernel::reduce`], with two or more operands.
+    pub(super) unsafe fn reduce_ascending(
+        &self,
+        count: usize,
+        operands: usize,
+        operand: Operands,
+        target: Target,
+    ) {
+        // SAFETY: the caller's promise, unchanged.
+        unsafe { self.reduce_tiled(count, operands, operand, target, true) }
     }
 
     /// Reduces operands `first..first + len` if a single pass can, and returns whether it did.
@@ -174,6 +189,7 @@ impl Kernel {
         operands: usize,
         operand: Operands,
         target: Target,
+        is_ascending: bool,
     ) {
         let mut scratch = MaybeUninit::<Tiles>::uninit();
         // Descending into a right subtree keeps one more tile in use, for the left one's result,
@@ -193,9 +209,15 @@ impl Kernel {
             let target = Target { ptr: target.ptr.wrapping_add(offset), copy, ..target };
             let count = tile_len.min(count - at);
             let tree = TileTree { kernel: self, operand: &shifted, count, tile_bytes };
+            let tiles = scratch.as_mut_ptr().cast();
             // SAFETY: the shifted pointers have `count` elements left, and the scratch
-            // has `tiles` tiles of at least that many partial results.
-            unsafe { tree.join(0, operands, scratch.as_mut_ptr().cast(), target) };
+            // has `1 + log2(operands)` tiles of at least that many partial results.
+            unsafe {
+                match is_ascending {
+                    true => tree.fold(operands, tiles, target),
+                    false => tree.join(0, operands, tiles, target),
+                }
+            }
             at += count;
         }
     }
@@ -229,9 +251,9 @@ impl Kernel {
     }
 }
 
-type Operands<'a> = &'a dyn Fn(usize) -> Operand;
+pub(super) type Operands<'a> = &'a dyn Fn(usize) -> Operand;
 
-/// Evaluates the pairwise tree over one tile's length of every operand.
+/// Evaluates a reduction over one tile's length of every operand.
 ///
 /// Its methods are safe to call when the operands and the target are as
 /// [`Kernel::reduce`] asks, and `tiles` starts `1 + log2(len)` free tiles. The
@@ -252,8 +274,35 @@ impl TileTree<'_> {
         // SAFETY: the left subtree's result takes the first tile, and the right
         // subtree, which has at most half the operands, gets all the others.
         unsafe {
-            let mut left = self.subtree(first, left_len, tiles);
-            let mut right = self.subtree(first + left_len, len - left_len, next_tiles);
+            let left = self.subtree(first, left_len, tiles);
+            let right = self.subtree(first + left_len, len - left_len, next_tiles);
+            self.combine(left, right, tiles, target);
+        }
+    }
+
+    /// Reduces the first `len` operands, two or more, into `target` from left to right.
+    unsafe fn fold(&self, len: usize, tiles: *mut u8, target: Target) {
+        let running = Target { ptr: tiles, copy: ptr::null_mut(), partial: true };
+        let mut left = (self.operand)(0);
+        for index in 1..len {
+            let into = if index + 1 == len { target } else { running };
+            // SAFETY: the running result is in the first tile, and no operand is in the second.
+            unsafe { self.combine(left, (self.operand)(index), tiles, into) };
+            left = Operand { ptr: tiles, partial: true };
+        }
+    }
+
+    /// Reduces two values of any width. If `left` is in a tile it is the first, and `right` the second.
+    unsafe fn combine(
+        &self,
+        mut left: Operand,
+        mut right: Operand,
+        tiles: *mut u8,
+        target: Target,
+    ) {
+        let next_tiles = tiles.wrapping_add(self.tile_bytes);
+        // SAFETY: a value that needs widening is raw, so it lies outside the tiles, and its tile is free.
+        unsafe {
             match (self.kernel.is_wide(left), self.kernel.is_wide(right)) {
                 (false, true) => left = self.widen(left, tiles),
                 (true, false) => right = self.widen(right, next_tiles),

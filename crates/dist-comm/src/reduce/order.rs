@@ -10,4 +10,8 @@ pub enum Order {
     Tree,
     /// Whatever order is fastest. All ranks still get the same bits as each other.
     Any,
+    /// The fold from rank 0 upwards, `((r0+r1)+r2)+r3`, for matching the bits of a program that sums
+    /// in a loop. Like the tree's, its bits depend on the inputs alone. GPUs, MLX's ring and logical
+    /// shards refuse it wherever the order could change a result.
+    Ascending,
 }

@@ -5,6 +5,7 @@
 
 use bytemuck::Pod;
 
+use super::kernel::Operands;
 use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
 
 /// The largest element of a user's operator. Every backend can stage at least one of these.
@@ -22,14 +23,29 @@ pub(crate) enum Reducer<'a> {
 /// An operator with its types erased.
 #[derive(Clone, Copy)]
 pub(crate) struct UserOp<'a> {
-    size: usize,
+    /// No wider than this, so that `is_ascending` makes a [`Reducer`] no larger.
+    size: u32,
+    is_ascending: bool,
     operator: &'a (dyn Sync + 'a),
-    reduce: unsafe fn(*const (), usize, usize, &dyn Fn(usize) -> Operand, Target),
+    reduce: unsafe fn(&UserOp<'_>, usize, usize, Operands, Target),
 }
 
 impl<'a> UserOp<'a> {
     pub(crate) fn new<T: Pod, F: Fn(T, T) -> T + Sync>(operator: &'a F) -> Self {
-        Self { size: size_of::<T>(), operator, reduce: reduce_user::<T, F> }
+        let size = u32::try_from(size_of::<T>()).expect("the API limits an element's size");
+        Self { size, is_ascending: false, operator, reduce: reduce_user::<T, F> }
+    }
+
+    /// A user's operator follows the tree unless `order` is the ascending one.
+    pub(crate) fn in_order(self, order: Order) -> Self {
+        Self { is_ascending: order == Order::Ascending, ..self }
+    }
+
+    /// # Safety
+    /// The operator is an `F`.
+    unsafe fn operator<F>(&self) -> &F {
+        // SAFETY: the caller's promise.
+        unsafe { &*std::ptr::from_ref(self.operator).cast() }
     }
 }
 
@@ -39,7 +55,7 @@ impl Reducer<'_> {
     pub(crate) fn raw_size(&self) -> usize {
         match self {
             Self::BuiltIn(kernel, _) => kernel.raw_size(),
-            Self::User(op) => op.size,
+            Self::User(op) => op.size as usize,
         }
     }
 
@@ -47,7 +63,7 @@ impl Reducer<'_> {
     pub(crate) fn partial_size(&self) -> usize {
         match self {
             Self::BuiltIn(kernel, _) => kernel.partial_size(),
-            Self::User(op) => op.size,
+            Self::User(op) => op.size as usize,
         }
     }
 
@@ -56,7 +72,16 @@ impl Reducer<'_> {
         matches!(self, Self::BuiltIn(kernel, order) if kernel.order_free() || *order == Order::Any)
     }
 
-    /// Reduces `count` elements of each operand by the pairwise tree.
+    /// Whether operands must be folded from left to right, since the tree could give other bits.
+    #[inline]
+    pub(crate) fn is_ascending(&self) -> bool {
+        match self {
+            Self::BuiltIn(kernel, order) => *order == Order::Ascending && !kernel.order_free(),
+            Self::User(op) => op.is_ascending,
+        }
+    }
+
+    /// Reduces `count` elements of each operand, by the pairwise tree or in ascending order.
     ///
     /// # Safety
     /// As for [`Kernel::reduce`]: every pointer is valid for `count` elements of its width, and a target
@@ -70,18 +95,14 @@ impl Reducer<'_> {
         target: Target,
     ) {
         match self {
+            // SAFETY: the caller's promise. On up to three operands the tree is the ascending fold.
+            Self::BuiltIn(kernel, _) if operands > 3 && self.is_ascending() => unsafe {
+                kernel.reduce_ascending(count, operands, &operand, target)
+            },
             // SAFETY: the caller's promise.
             Self::BuiltIn(kernel, _) => unsafe { kernel.reduce(count, operands, operand, target) },
             // SAFETY: the caller's promise, and `new` paired this function with this operator.
-            Self::User(op) => unsafe {
-                (op.reduce)(
-                    std::ptr::from_ref(op.operator).cast(),
-                    count,
-                    operands,
-                    &operand,
-                    target,
-                )
-            },
+            Self::User(op) => unsafe { (op.reduce)(op, count, operands, &operand, target) },
         }
     }
 }
@@ -131,16 +152,16 @@ impl Reducer<'_> {
 }
 
 /// # Safety
-/// As for [`Reducer::reduce`], and `operator` points to an `F`.
+/// As for [`Reducer::reduce`], and the operator of `op` is an `F`.
 unsafe fn reduce_user<T: Pod, F: Fn(T, T) -> T>(
-    operator: *const (),
+    op: &UserOp<'_>,
     count: usize,
     operands: usize,
-    operand: &dyn Fn(usize) -> Operand,
+    operand: Operands,
     target: Target,
 ) {
     // SAFETY: the caller's promise.
-    let operator = unsafe { &*operator.cast::<F>() };
+    let operator = unsafe { op.operator::<F>() };
     let pair = (operands == 2 && target.copy.is_null()).then(|| [operand(0).ptr, operand(1).ptr]);
     if let Some([_, right]) = pair.filter(|[left, _]| *left == target.ptr) {
         // The usual case over links. One pointer for the left operand and the target lets the compiler
@@ -157,7 +178,10 @@ unsafe fn reduce_user<T: Pod, F: Fn(T, T) -> T>(
     for index in 0..count {
         // SAFETY: `index` is in range, and any bytes are a valid `T`.
         let leaf = |which| unsafe { operand(which).ptr.cast::<T>().add(index).read_unaligned() };
-        let value = tree(0, operands, &leaf, operator);
+        let value = match op.is_ascending {
+            true => (1..operands).map(leaf).fold(leaf(0), operator),
+            false => tree(0, operands, &leaf, operator),
+        };
         for place in [target.ptr, target.copy].into_iter().filter(|place| !place.is_null()) {
             // SAFETY: `index` is in range, and this element of every operand has been read.
             unsafe { place.cast::<T>().add(index).write_unaligned(value) };

@@ -127,6 +127,7 @@ const HAS_ROOT: u8 = 4;
 const ANY_ORDER: u8 = 8;
 const REFUSED: u8 = 16;
 const HAS_SHARDS: u8 = 32;
+const ASCENDING: u8 = 64;
 const USER_OP: u8 = u8::MAX;
 
 impl Fingerprint {
@@ -168,7 +169,11 @@ impl Fingerprint {
     /// `None` stands for an operator of the user's.
     #[inline]
     pub(crate) fn op(self, op: Option<Op>, order: Order) -> Self {
-        let order = if order == Order::Any { ANY_ORDER } else { 0 };
+        let order = match order {
+            Order::Tree => 0,
+            Order::Any => ANY_ORDER,
+            Order::Ascending => ASCENDING,
+        };
         Self { op: op.map_or(USER_OP, |op| op as u8), flags: self.flags | order, ..self }
     }
 
@@ -179,6 +184,10 @@ impl Fingerprint {
 
     pub(crate) fn is(&self, kind: Kind) -> bool {
         self.kind == kind as u8
+    }
+
+    pub(crate) fn is_ascending(&self) -> bool {
+        self.has(ASCENDING)
     }
 
     /// The element type and the operator, if both are built in.
@@ -215,6 +224,7 @@ impl fmt::Display for Fingerprint {
             Op::from_code(self.op).map(|op| op.to_string()),
             (self.op == USER_OP).then(|| "user operator".to_owned()),
             self.has(ANY_ORDER).then(|| "any order".to_owned()),
+            self.has(ASCENDING).then(|| "ascending order".to_owned()),
             self.has(HAS_ROOT).then(|| format!("root {}", self.root)),
             self.has(HAS_SHARDS).then(|| format!("{} shards", self.root)),
             self.has(REFUSED).then(|| "refused for its arguments".to_owned()),

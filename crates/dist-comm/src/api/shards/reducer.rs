@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
-use crate::reduce::{Op, Order, Plain, Writable, bytes_of};
+use crate::reduce::{Op, Order, Plain, Reducer, Writable, bytes_of};
 use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
@@ -43,13 +43,18 @@ pub struct ShardReducer<T, O = Op> {
 impl Communicator {
     /// Prepares reductions over `shards`. It makes no collective call, so after a
     /// [`shrink`](Self::shrink) or a merge each rank simply asks the new communicator for another.
+    ///
+    /// Shards always follow the tree. On a handle with [`Order::Ascending`], a reduction whose result
+    /// could depend on the order is refused.
     pub fn shard_reducer<T: Plain, O: Operator<T>>(
         &self,
         shards: Shards,
         op: O,
     ) -> ShardReducer<T, O> {
+        let order =
+            if self.settings.order == Order::Any { Order::Tree } else { self.settings.order };
         let (communicator, (len, partials, spare, element)) =
-            (self.with_order(Order::Tree), Default::default());
+            (self.with_order(order), Default::default());
         ShardReducer { communicator, shards, op, len, partials, spare, element }
     }
 }
@@ -66,7 +71,7 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     /// If every shard has its value, or this one has another length than the first.
     pub fn add(&mut self, value: &[T]) -> Result<()> {
         let (own, shard) = (self.shards(), self.next_shard());
-        let reducer = self.op.resolve(self.communicator.caller(), self.shards.count()).reducer;
+        let reducer = self.resolve().reducer;
         let reducer = if shard == own.end {
             Err(format!("this rank's shards, {own:?}, have all been added"))
         } else {
@@ -101,7 +106,7 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     #[track_caller]
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
-        let Resolved { op, reducer } = self.op.resolve(world.caller(), count);
+        let Resolved { op, reducer } = self.resolve();
         let fingerprint =
             Fingerprint::of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
         let reducer = match self.next_shard() {
@@ -127,6 +132,15 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
         self.len = None;
         self.spare.extend(self.partials.drain(..).map(|(_, buffer)| buffer));
         result
+    }
+
+    fn resolve(&self) -> Resolved<'_> {
+        let mut resolved = self.op.resolve(self.communicator.caller(), self.shards.count());
+        if resolved.reducer.as_ref().is_ok_and(Reducer::is_ascending) {
+            let reason = "logical shards are reduced by the tree, and have no ascending order";
+            resolved.reducer = Err(reason.to_owned());
+        }
+        resolved
     }
 
     fn next_shard(&self) -> usize {

@@ -59,6 +59,9 @@ impl MlxRing {
         let fingerprint = call.fingerprint;
         if [Kind::AllReduce, Kind::Any, Kind::All].into_iter().any(|kind| fingerprint.is(kind)) {
             match fingerprint.reduction() {
+                Some((dtype, _)) if dtype.is_floating() && fingerprint.is_ascending() => {
+                    return Err(unsupported(fingerprint));
+                }
                 Some((dtype, Op::Sum | Op::Max | Op::Min)) if dtype != Dtype::ComplexF64 => {}
                 _ => return Err(unsupported(fingerprint)),
             }

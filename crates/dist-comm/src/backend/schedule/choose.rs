@@ -27,6 +27,7 @@ pub(super) struct Reduction {
     /// Whether partial results fit in the user's buffer.
     pub fits_in_place: bool,
     pub is_order_free: bool,
+    pub is_ascending: bool,
 }
 
 /// All lengths are in bytes. `chunk` and `message_cost` are fields so that the simulator can scale
@@ -44,6 +45,7 @@ impl Reduction {
             element_size,
             fits_in_place: reducer.partial_size() == element_size,
             is_order_free: reducer.is_order_free(),
+            is_ascending: reducer.is_ascending(),
         }
     }
 
@@ -121,9 +123,14 @@ impl<'a> Chooser<'a> {
     }
 
     fn chain(&self, len: usize, reduction: Reduction) -> Option<Chain> {
-        // A chain keeps many blocks in progress, each with its own scratch, so they are short.
-        let (chunk, is_order_free) = (reduction.elements(self.chunk / 4), reduction.is_order_free);
-        self.prefers_neighbours(len).then_some(Chain { size: self.size(), chunk, is_order_free })
+        // A chain keeps two blocks for each rank in progress, each with its own scratch, so they are
+        // short.
+        let size = self.size();
+        let chunk = reduction.elements((self.chunk / 4).min(BLOCK_SCRATCH / (4 * size)));
+        // Every other algorithm follows the tree, which is the ascending fold only on up to three ranks.
+        let is_needed = reduction.is_ascending && size > 3;
+        let is_ascending = reduction.is_ascending || reduction.is_order_free;
+        (is_needed || self.prefers_neighbours(len)).then_some(Chain { size, chunk, is_ascending })
     }
 
     fn striped(&self, reduction: Reduction) -> Striped<'a> {

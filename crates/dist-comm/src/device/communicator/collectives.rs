@@ -16,14 +16,15 @@ use super::consistency::CallType;
 use super::session::{Issuer, Work};
 use crate::device::kernel::Variant;
 use crate::device::nccl::{NcclReduction, Operation, Transfer};
-use crate::reduce::{Element, Op};
+use crate::reduce::{Element, Op, Order};
 use crate::types::{Call, Fingerprint, Kind, Result};
 
 /// The error says why the call is refused.
 type Checked<T> = Result<T, String>;
 
 /// Reductions take every element type and operator that the host's do. Under
-/// [`Order::Tree`](crate::Order::Tree), the default, their bits are the host's too.
+/// [`Order::Tree`], the default, their bits are the host's too. Under
+/// [`Order::Ascending`], sums, means and products of floats are refused.
 impl DeviceComm {
     /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
     #[track_caller]
@@ -221,6 +222,13 @@ impl DeviceComm {
     }
 
     fn variant<T: Element>(&self, op: Op) -> Checked<Variant> {
+        let needs_order = T::DTYPE.is_floating() && matches!(op, Op::Sum | Op::Mean | Op::Product);
+        if needs_order && self.order == Order::Ascending {
+            return Err(format!(
+                "GPUs have no {op} of {} in ascending order; use the tree order, or reduce on the host",
+                T::DTYPE
+            ));
+        }
         Variant::new(T::DTYPE, op, self.size())
     }
 

@@ -1,5 +1,5 @@
 //! Reductions along a chain, in which only neighbours in rank order talk. They serve ranks that are
-//! cabled as a ring.
+//! cabled as a ring, and the ascending order on any ranks.
 //!
 //! A block travels from the first rank to the last. To keep the tree order, it travels as the
 //! values of the complete subtrees over the ranks so far, one for each set bit in the number of
@@ -17,8 +17,9 @@ pub(crate) struct Chain {
     pub size: usize,
     /// The most elements in one block.
     pub chunk: usize,
-    /// Whether any order will do. If so, a single partial result travels instead of the subtrees.
-    pub is_order_free: bool,
+    /// Whether to fold from left to right. If so, a single partial result travels instead of the
+    /// subtrees.
+    pub is_ascending: bool,
 }
 
 impl Chain {
@@ -108,7 +109,7 @@ impl Chain {
     fn subtrees(self, ranks: usize) -> impl Iterator<Item = usize> {
         let bits = (0..usize::BITS).rev().map(move |bit| ranks & 1 << bit);
         let sizes =
-            bits.filter(move |_| !self.is_order_free).chain(self.is_order_free.then_some(ranks));
+            bits.filter(move |_| !self.is_ascending).chain(self.is_ascending.then_some(ranks));
         sizes.filter(|&leaves| leaves > 0)
     }
 }
