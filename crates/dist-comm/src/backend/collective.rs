@@ -71,7 +71,7 @@ pub(crate) enum Compound<'a> {
     },
 }
 
-/// A buffer divided among the ranks, in rank order.
+/// A buffer divided among the ranks.
 #[derive(Clone, Debug)]
 pub(crate) enum Parts {
     Even(usize),
@@ -80,19 +80,20 @@ pub(crate) enum Parts {
         rank: usize,
         len: usize,
     },
-    /// Where each rank's part ends.
-    Ends(Vec<usize>),
+    /// Where each rank's part lies: in any order, maybe with gaps, and apart if they are written.
+    Ranges(Vec<Range<usize>>),
 }
 
 impl Parts {
     pub(crate) const NONE: Self = Self::Even(0);
 
+    /// Parts that lie one after another.
     pub(crate) fn of_lengths(lengths: impl Iterator<Item = usize>) -> Self {
-        let ends = lengths.scan(0, |end, len| {
+        let ranges = lengths.scan(0, |end, len| {
             *end += len;
-            Some(*end)
+            Some(*end - len..*end)
         });
-        Self::Ends(ends.collect())
+        Self::Ranges(ranges.collect())
     }
 
     /// [`of`](Self::of), counted in elements rather than bytes.
@@ -106,9 +107,7 @@ impl Parts {
         match *self {
             Self::Even(len) => rank * len..(rank + 1) * len,
             Self::Only { rank: owner, len } => 0..if rank == owner { len } else { 0 },
-            Self::Ends(ref ends) => {
-                rank.checked_sub(1).map_or(0, |before| ends[before])..ends[rank]
-            }
+            Self::Ranges(ref ranges) => ranges[rank].clone(),
         }
     }
 
@@ -125,7 +124,7 @@ impl Parts {
     pub(crate) fn longest(&self) -> usize {
         match self {
             Self::Even(len) | Self::Only { len, .. } => *len,
-            Self::Ends(ends) => (0..ends.len()).map(|rank| self.of(rank).len()).max().unwrap_or(0),
+            Self::Ranges(ranges) => ranges.iter().map(Range::len).max().unwrap_or(0),
         }
     }
 }

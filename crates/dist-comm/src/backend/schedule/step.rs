@@ -48,7 +48,8 @@ pub(super) enum Step {
 /// A block is a series of *stages*, the same number for every rank and block. Both ends of a
 /// transfer are in the same stage and in the same order, and a step depends only on transfers of
 /// earlier stages. So a schedule cannot deadlock even if the network buffers nothing. (`doubling`
-/// has one exception, and explains why it is safe.)
+/// has one exception, and explains why it is safe.) The two ends may cut a stage's bytes into different
+/// transfers, as they do when ranks keep an all-gather's parts in different places.
 pub(super) struct Schedule<'a> {
     pub blocks: usize,
     /// The depth of the pipeline: how many blocks may be in progress at once.

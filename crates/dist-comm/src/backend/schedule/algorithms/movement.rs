@@ -50,11 +50,18 @@ pub(crate) fn broadcast(
 
 /// Bruck's all-gather, in log N rounds. In each, a rank doubles the run of parts that it has.
 pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
-    // The parts of `ranks` ranks from `first` on, which wrap around into a second span.
+    // The parts of `ranks` ranks from `first` on, with those that are adjacent in memory joined. A peer
+    // that keeps its parts elsewhere cuts the same bytes differently, which a stream allows.
     let spans = move |first: usize, ranks: usize| {
-        let (first, wrapped) = (first % size, (first % size + ranks).saturating_sub(size));
-        let tail = parts.of(first).start..parts.of(first + ranks - wrapped - 1).end;
-        [tail, 0..parts.of(wrapped).start].map(|range| Area::Output.at(range))
+        let parts = (first..first + ranks).map(move |rank| parts.of(rank % size));
+        let mut parts = parts.filter(|part| !part.is_empty()).peekable();
+        std::iter::from_fn(move || {
+            let mut run = parts.next()?;
+            while let Some(part) = parts.next_if(|part| part.start == run.end) {
+                run.end = part.end;
+            }
+            Some(Area::Output.at(run))
+        })
     };
     let generate = move |_, block: &mut Block| {
         let rank = block.rank;
@@ -63,12 +70,12 @@ pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
         for distance in distances(size) {
             let ranks = distance.min(size - distance);
             let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
-            spans(from, ranks).into_iter().for_each(|span| _ = block.receive(from, span));
+            spans(from, ranks).for_each(|span| _ = block.receive(from, span));
             if distance == 1 {
                 block.send(to, input);
                 block.copy(input, own);
             } else {
-                spans(rank, ranks).into_iter().for_each(|span| block.send(to, span));
+                spans(rank, ranks).for_each(|span| block.send(to, span));
             }
             block.next_stage();
             block.wait();

@@ -72,22 +72,30 @@ impl PeerIo for SimulatedIo<'_> {
 }
 
 impl Network {
+    /// Moves the bytes that the first send and the first receive of `pair` have in common, as a stream does.
     fn deliver(&mut self, pair: (usize, usize)) {
         let [sends, receives] = self.queues.get_mut(&pair).unwrap();
-        let ((send, from, round), (receive, into, _)) =
-            (sends.pop_front().unwrap(), receives.pop_front().unwrap());
+        let matched = sends.len().min(receives.len());
+        let ((_, from, round), (_, into, _)) = (sends[0], receives[0]);
+        let len = from.len.min(into.len);
+        // SAFETY: both executors keep their regions valid until they see these requests complete,
+        // and both are suspended now.
+        unsafe { std::ptr::copy_nonoverlapping(from.ptr, into.ptr, len) };
+        for (queue, round) in [(&mut *sends, 0), (&mut *receives, round + 1)] {
+            let (request, region, _) = &mut queue[0];
+            *region = Region { ptr: region.ptr.wrapping_add(len), len: region.len - len };
+            if region.len == 0 {
+                self.completed.insert(*request, round);
+                queue.pop_front();
+            }
+        }
+        // The rest of the longer end may meet a transfer that is posted already.
+        if sends.len().min(receives.len()) == matched {
+            self.matched.push(pair);
+        }
         if sends.is_empty() && receives.is_empty() {
             self.queues.remove(&pair);
         }
-        assert_eq!(
-            from.len, into.len,
-            "the two ends of a transfer from rank {} to rank {} differ",
-            pair.0, pair.1
-        );
-        // SAFETY: both executors keep their regions valid until they see these requests complete,
-        // and both are suspended now.
-        unsafe { std::ptr::copy_nonoverlapping(from.ptr, into.ptr, from.len) };
-        self.completed.extend([(send, 0), (receive, round + 1)]);
     }
 }
 

@@ -191,6 +191,63 @@ proptest! {
     }
 
     #[test]
+    fn ascending_reductions_and_scans_are_the_plain_fold(case in cases(), is_rooted: bool, is_inclusive: bool) {
+        let (reducer, size) = (Reducer::User(UserOp::new(&mix).in_order(Order::Ascending)), case.size());
+        let fold = |ranks: usize, len: usize| {
+            let at = |index| (0..ranks as u64).map(|rank| mix(rank, index)).reduce(mix).unwrap();
+            (0..len as u64).map(at).collect::<Vec<_>>()
+        };
+        let (root, total) = (is_rooted.then(|| case.some_rank(1)), fold(size, case.count));
+        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root });
+        for (rank, output) in outputs.into_iter().enumerate() {
+            let expected = if root.is_none_or(|root| root == rank) { &total } else { &case.input(rank, case.count) };
+            prop_assert_eq!(&output, expected);
+        }
+
+        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Scan { data: cast_slice_mut(data), reducer, is_inclusive });
+        for (rank, output) in outputs.into_iter().enumerate() {
+            prop_assert_eq!(output, fold((rank + usize::from(is_inclusive)).max(1), case.count));
+        }
+
+        let counts = || (0..size).map(|rank| case.count_between(0, rank).min(9));
+        let len = counts().sum();
+        let buffers = counts().enumerate().map(|(rank, count)| (case.input(rank, len), vec![0u64; count])).collect();
+        let outputs = case.run(buffers, |_, (input, output)| Collective::ReduceScatter {
+            input: cast_slice(input),
+            output: cast_slice_mut(output),
+            parts: parts(counts()),
+            reducer,
+        });
+        prop_assert!(outputs.into_iter().flat_map(|(_, output)| output).eq(fold(size, len)));
+    }
+
+    /// Ranks rotate their parts differently and leave different gaps, so they join different parts into
+    /// one transfer.
+    #[test]
+    fn all_gathers_follow_each_ranks_own_displacements(case in cases()) {
+        let (case, size) = (&case, case.size());
+        let own = |rank| case.input(rank, case.count_between(rank, 0));
+        let place = |rank: usize| {
+            let (mut values, mut ranges) = (Vec::new(), vec![0..0; size]);
+            for from in (0..size).map(|place| (place + case.some_rank(rank as u64)) % size) {
+                values.extend(mix(rank as u64, from as u64).is_multiple_of(3).then_some(0));
+                let start = values.len();
+                values.extend(own(from));
+                ranges[from] = start * WORD..values.len() * WORD;
+            }
+            (values, Parts::Ranges(ranges))
+        };
+        let placed: Vec<_> = (0..size).map(place).collect();
+        let buffers = (0..size).map(|rank| (own(rank), vec![0u64; placed[rank].0.len()])).collect();
+        let outputs = case.run(buffers, |rank, (input, output)| Collective::AllGather {
+            input: cast_slice(input),
+            output: cast_slice_mut(output),
+            parts: placed[rank].1.clone(),
+        });
+        prop_assert!((0..size).all(|rank| outputs[rank].1 == placed[rank].0));
+    }
+
+    #[test]
     fn broadcasts_reach_everyone(case in cases()) {
         case.check_broadcast();
     }
