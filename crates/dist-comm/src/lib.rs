@@ -50,13 +50,14 @@ pub use api::{
     OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter,
     StepAgreement, TagFilter,
 };
+pub use api::{Pattern, SliceOp};
 pub use availability::{check_backend, is_available};
 pub use control::job_status;
 pub use dist_env;
 pub use dist_rdzv;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use reduce::{Dtype, Element, Op, Order, Plain, vector_level};
+pub use reduce::{Dtype, Element, Located, Op, Order, Plain, vector_level};
 pub use transport::TransportKind as Transport;
 #[doc(hidden)]
 pub use transport::rdma::probe as probe_rdma;

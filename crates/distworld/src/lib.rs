@@ -48,6 +48,7 @@ pub use dist_comm::{
     Result, Root, Samples, ShardReducer, Shards, SharedBuffer, SourceFilter, Status, StepAgreement,
     TagFilter, Transport, bf16, check_backend, f16, is_available,
 };
+pub use dist_comm::{Located, Pattern, SliceOp};
 pub use dist_env::{
     Backend, Endpoint, Error as EnvironmentError, Key, Launcher, ParseError, Rendezvous,
 };

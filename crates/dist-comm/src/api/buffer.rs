@@ -43,14 +43,14 @@ impl Communicator {
     /// otherwise on those that lack it. The communicator stays usable.
     #[track_caller]
     pub fn allocate<T: Plain>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let (caller, fingerprint) =
-            (self.caller(), Fingerprint::of::<T>(Kind::Allocate).count(len));
+        let (caller, element) = (self.caller(), self.settings.element::<T>());
+        let fingerprint = Fingerprint::new(Kind::Allocate).element(element).count(len);
         let fits =
             |bytes: &usize| *bytes <= isize::MAX as usize / 2 && align_of::<T>() <= MAX_ALIGNMENT;
-        let bytes = len.checked_mul(size_of::<T>()).filter(fits);
+        let bytes = len.checked_mul(element.size).filter(fits);
         let mut shared = None;
         let work = bytes.map(|len| Collective::Allocate { len, slice: &mut shared });
-        let refusal = || format!("no buffer can hold {len} elements of {} bytes", size_of::<T>());
+        let refusal = || format!("no buffer can hold {len} elements of {} bytes", element.size);
         self.block_on(caller.run(fingerprint, work.ok_or_else(refusal)))?;
         let private = || match Mapping::private(bytes.unwrap_or(0).max(1)) {
             Ok(memory) => Ok(SegmentSlice { memory: Arc::new(memory), offset: 0 }),
@@ -59,7 +59,7 @@ impl Communicator {
         let call = caller.call(Kind::Allocate);
         let slice =
             shared.unwrap_or_else(private).map_err(|kind| self.comm().error(kind, Some(call)))?;
-        Ok(SharedBuffer { slice, len, element: PhantomData })
+        Ok(SharedBuffer { slice, len: element.slice_len::<T>(len), element: PhantomData })
     }
 }
 

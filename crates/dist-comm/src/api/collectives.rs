@@ -2,11 +2,13 @@
 
 use std::panic::Location;
 
+use super::arguments::Buffer;
+use super::arguments::Division::{Counts, Even};
 use super::operator::sealed::Resolved;
 use super::{Communicator, Operator};
 use crate::backend::Collective;
-use crate::reduce::{Dtype, Op, Plain, Writable};
-use crate::types::{Fingerprint, Kind, Result};
+use crate::reduce::{Dtype, Op, Plain, Writable, bytes_of};
+use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Reductions. By default they follow [`Order::Tree`](crate::Order::Tree), so their bits depend on
 /// the inputs alone.
@@ -14,9 +16,11 @@ impl Communicator {
     /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
     #[track_caller]
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        let Resolved { op, reducer } = op.resolve(self.caller(), self.size());
-        let fingerprint =
-            Fingerprint::of::<T>(Kind::AllReduce).count(data.len()).op(op, self.settings.order);
+        let (fingerprint, reducer) = op.resolve(self.caller(), self.size()).in_place(
+            Kind::AllReduce,
+            data,
+            self.settings.order,
+        );
         let mut data = Writable::new(data);
         let work =
             reducer.map(|reducer| Collective::Reduce { data: data.bytes(), reducer, root: None });
@@ -27,12 +31,8 @@ impl Communicator {
     /// `bytes` need not be aligned. Ranks may mix the two forms.
     #[track_caller]
     pub fn all_reduce_bytes(&self, bytes: &mut [u8], dtype: Dtype, op: Op) -> Result<()> {
-        let Resolved { op, mut reducer } = self.caller().built_in(dtype, op, self.size());
-        let fingerprint = Fingerprint::new(Kind::AllReduce).element(dtype.into());
-        let fingerprint = fingerprint.count(bytes.len() / dtype.size()).op(op, self.settings.order);
-        if !bytes.len().is_multiple_of(dtype.size()) {
-            reducer = Err(format!("{} bytes are no whole number of {dtype} elements", bytes.len()));
-        }
+        let resolved = self.caller().built_in(dtype, op, self.size());
+        let (fingerprint, reducer) = resolved.in_place(Kind::AllReduce, bytes, self.settings.order);
         let work = reducer.map(|reducer| Collective::Reduce { data: bytes, reducer, root: None });
         self.comm().run_blocking(fingerprint, Location::caller(), work)
     }
@@ -57,7 +57,7 @@ impl Communicator {
         output: &mut [T],
         op: impl Operator<T>,
     ) -> Result<()> {
-        self.block_on(self.caller().reduce_scatter(input, None, output, &op))
+        self.block_on(self.caller().reduce_scatter(input, Even, output, &op))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements.
@@ -69,7 +69,7 @@ impl Communicator {
         output: &mut [T],
         op: impl Operator<T>,
     ) -> Result<()> {
-        self.block_on(self.caller().reduce_scatter(input, Some(counts), output, &op))
+        self.block_on(self.caller().reduce_scatter(input, Counts(counts), output, &op))
     }
 
     /// Replaces `data` with the reduction over ranks 0 to this one. A mean is over those ranks.
@@ -82,6 +82,43 @@ impl Communicator {
     #[track_caller]
     pub fn exclusive_scan<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
         self.block_on(self.caller().scan(data, &op, false))
+    }
+
+    /// Replaces `right` with the element-wise reduction of `left` and `right`, with the bits that a
+    /// reduction over two ranks would give. It involves no other rank.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let mut total = [10, 20];
+    /// world.reduce_local(&[1, 2], &mut total, dist_comm::Op::Sum)?;
+    /// assert_eq!(total, [11, 22]);
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the lengths differ, or the operator is not defined for the elements.
+    pub fn reduce_local<T: Plain>(
+        &self,
+        left: &[T],
+        right: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
+        let Resolved { element, reducer, .. } = op.resolve(self.caller(), 2);
+        let operands = [
+            Buffer::new("left operand", left, element),
+            Buffer::new("right operand", right, element),
+        ];
+        let checked = operands.into_iter().try_for_each(Buffer::check_whole).and_then(|()| {
+            match operands.map(|operand| operand.count) {
+                [left, right] if left == right => reducer,
+                [left, right] => Err(format!(
+                    "the left operand has {left} elements, but the right one has {right}"
+                )),
+            }
+        });
+        let reducer = checked.map_err(ErrorKind::InvalidArgument)?;
+        reducer.combine_into_right(bytes_of(left), Writable::new(right).bytes());
+        Ok(())
     }
 
     /// Whether `flag` is true on any rank.
@@ -99,7 +136,8 @@ impl Communicator {
     }
 }
 
-/// Collectives that only move data. Parts lie one after another, in rank order.
+/// Collectives that only move data. Parts lie one after another, in rank order; for other
+/// places see [`exchange`](Self::exchange).
 impl Communicator {
     /// Returns once every rank has called it.
     #[track_caller]
@@ -117,13 +155,14 @@ impl Communicator {
     /// [`broadcast`](Self::broadcast) when only `root` knows the length. The others' `data` is replaced.
     #[track_caller]
     pub fn broadcast_vec<T: Plain>(&self, data: &mut Vec<T>, root: usize) -> Result<()> {
-        self.block_on(self.caller().broadcast_vec(Kind::BroadcastVec, data, root))
+        let element = self.settings.element::<T>();
+        self.block_on(self.caller().broadcast_vec_of(element, Kind::BroadcastVec, data, root))
     }
 
     /// Gives every rank all ranks' `input`. `output` is `size()` times as long.
     #[track_caller]
     pub fn all_gather<T: Plain>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.block_on(self.caller().all_gather(input, output, None))
+        self.block_on(self.caller().all_gather(input, output, Even))
     }
 
     /// [`all_gather`](Self::all_gather) in which rank `r` gives `counts[r]` elements.
@@ -134,13 +173,13 @@ impl Communicator {
         output: &mut [T],
         counts: &[usize],
     ) -> Result<()> {
-        self.block_on(self.caller().all_gather(input, output, Some(counts)))
+        self.block_on(self.caller().all_gather(input, output, Counts(counts)))
     }
 
     /// Gives `root` all ranks' `input`. Only the root's `output` is used.
     #[track_caller]
     pub fn gather<T: Plain>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
-        self.block_on(self.caller().gather(input, output, None, root))
+        self.block_on(self.caller().gather(input, output, Even, root))
     }
 
     /// [`gather`](Self::gather) in which rank `r` gives `counts[r]` elements. Only the root's `counts` are used.
@@ -152,13 +191,13 @@ impl Communicator {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.block_on(self.caller().gather(input, output, Some(counts), root))
+        self.block_on(self.caller().gather(input, output, Counts(counts), root))
     }
 
     /// Gives each rank its part of `root`'s `input`. Only the root's `input` is used.
     #[track_caller]
     pub fn scatter<T: Plain>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
-        self.block_on(self.caller().scatter(input, None, output, root))
+        self.block_on(self.caller().scatter(input, Even, output, root))
     }
 
     /// [`scatter`](Self::scatter) in which rank `r` gets `counts[r]` elements. Only the root's `counts` are used.
@@ -170,13 +209,13 @@ impl Communicator {
         output: &mut [T],
         root: usize,
     ) -> Result<()> {
-        self.block_on(self.caller().scatter(input, Some(counts), output, root))
+        self.block_on(self.caller().scatter(input, Counts(counts), output, root))
     }
 
     /// Sends part `r` of `input` to rank `r`, and puts what rank `r` sends in part `r` of `output`.
     #[track_caller]
     pub fn all_to_all<T: Plain>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.block_on(self.caller().all_to_all(input, output, None))
+        self.block_on(self.caller().all_to_all(input, output, [Even; 2]))
     }
 
     /// [`all_to_all`](Self::all_to_all) with parts of any lengths. A count that differs between a
@@ -189,6 +228,10 @@ impl Communicator {
         output: &mut [T],
         output_counts: &[usize],
     ) -> Result<()> {
-        self.block_on(self.caller().all_to_all(input, output, Some([input_counts, output_counts])))
+        self.block_on(self.caller().all_to_all(
+            input,
+            output,
+            [input_counts, output_counts].map(Counts),
+        ))
     }
 }

@@ -1,12 +1,17 @@
 //! Describes each collective: its fingerprint, which all ranks must agree on, and its work in bytes.
+//!
+//! A user's buffers hold the elements that the handle's settings say. The library's own traffic, which
+//! goes through `all_gather_as` and `broadcast_vec`, holds those of its Rust type.
+
+use std::ops::Range;
 
 use super::Operator;
-use super::arguments::Checked;
+use super::arguments::{Buffer, Checked, Division};
 use super::caller::Caller;
 use super::operator::sealed::Resolved;
 use crate::backend::{Collective, Parts};
 use crate::reduce::{Plain, Writable, bytes_of};
-use crate::types::{Fingerprint, Kind, Result};
+use crate::types::{ElementType, Fingerprint, Kind, Result};
 
 impl Caller<'_> {
     pub(super) fn barrier(self) -> impl Future<Output = Result<()>> {
@@ -14,22 +19,39 @@ impl Caller<'_> {
     }
 
     pub(super) async fn broadcast<T: Plain>(self, data: &mut [T], root: usize) -> Result<()> {
-        self.broadcast_as(Fingerprint::of::<T>(Kind::Broadcast).count(data.len()), data, root).await
+        let buffer = Buffer::new("buffer", data, self.settings.element::<T>());
+        let fingerprint =
+            Fingerprint::new(Kind::Broadcast).element(buffer.element).count(buffer.count);
+        self.broadcast_as(fingerprint, data, root, buffer.check_whole()).await
     }
 
-    /// The length, and then the elements.
+    /// A broadcast of the library's own data, as part of the call `kind`.
     pub(super) async fn broadcast_vec<T: Plain>(
         self,
         kind: Kind,
         data: &mut Vec<T>,
         root: usize,
     ) -> Result<()> {
-        let (fingerprint, mut len) = (Fingerprint::of::<T>(kind), [data.len()]);
-        self.broadcast_as(fingerprint, &mut len, root).await?;
-        if data.len() != len[0] {
-            *data = self.allocate_vec(kind, len[0])?;
+        self.broadcast_vec_of(ElementType::of::<T>(), kind, data, root).await
+    }
+
+    /// The count, and then the elements.
+    pub(super) async fn broadcast_vec_of<T: Plain>(
+        self,
+        element: ElementType,
+        kind: Kind,
+        data: &mut Vec<T>,
+        root: usize,
+    ) -> Result<()> {
+        let buffer = Buffer::new("buffer", data, element);
+        let (fingerprint, mut count) = (Fingerprint::new(kind).element(element), [buffer.count]);
+        let checked = if self.rank() == root { buffer.check_whole() } else { Ok(()) };
+        self.broadcast_as(fingerprint, &mut count, root, checked).await?;
+        let len = element.slice_len::<T>(count[0]);
+        if data.len() != len {
+            *data = self.allocate_vec(kind, len)?;
         }
-        self.broadcast_as(fingerprint.count(data.len()), data, root).await
+        self.broadcast_as(fingerprint.count(count[0]), data, root, Ok(())).await
     }
 
     async fn broadcast_as<T: Plain>(
@@ -37,10 +59,11 @@ impl Caller<'_> {
         fingerprint: Fingerprint,
         data: &mut [T],
         root: usize,
+        checked: Checked<()>,
     ) -> Result<()> {
         let mut data = Writable::new(data);
-        let work =
-            self.check_root(root).map(|()| Collective::Broadcast { data: data.bytes(), root });
+        let checked = self.check_root(root).and(checked);
+        let work = checked.map(|()| Collective::Broadcast { data: data.bytes(), root });
         self.run(fingerprint.root(root), work).await
     }
 
@@ -52,14 +75,13 @@ impl Caller<'_> {
         op: &impl Operator<T>,
         root: Option<usize>,
     ) -> Result<()> {
-        let Resolved { op, reducer } = op.resolve(self, self.size());
-        let fingerprint =
-            Fingerprint::of::<T>(kind).count(data.len()).op(op, self.settings.order).root(root);
+        let (fingerprint, reducer) =
+            op.resolve(self, self.size()).in_place(kind, data, self.settings.order);
         let mut data = Writable::new(data);
         let (data, reducer) =
             (data.bytes(), root.map_or(Ok(()), |root| self.check_root(root)).and(reducer));
-        self.run(fingerprint, reducer.map(|reducer| Collective::Reduce { data, reducer, root }))
-            .await
+        let work = reducer.map(|reducer| Collective::Reduce { data, reducer, root });
+        self.run(fingerprint.root(root), work).await
     }
 
     pub(super) async fn scan<T: Plain>(
@@ -68,32 +90,27 @@ impl Caller<'_> {
         op: &impl Operator<T>,
         is_inclusive: bool,
     ) -> Result<()> {
-        let Resolved { op, reducer } =
-            op.resolve(self, (self.rank() + usize::from(is_inclusive)).max(1));
+        let resolved = op.resolve(self, (self.rank() + usize::from(is_inclusive)).max(1));
         let kind = if is_inclusive { Kind::Scan } else { Kind::ExclusiveScan };
-        let fingerprint = Fingerprint::of::<T>(kind).count(data.len()).op(op, self.settings.order);
+        let (fingerprint, reducer) = resolved.in_place(kind, data, self.settings.order);
         let mut data = Writable::new(data);
         let work =
             reducer.map(|reducer| Collective::Scan { data: data.bytes(), reducer, is_inclusive });
         self.run(fingerprint, work).await
     }
 
-    /// With no `counts`, every rank gets an equal part.
     pub(super) async fn reduce_scatter<T: Plain>(
         self,
         input: &[T],
-        counts: Option<&[usize]>,
+        division: Division<'_>,
         output: &mut [T],
         op: &impl Operator<T>,
     ) -> Result<()> {
-        let Resolved { op, reducer } = op.resolve(self, self.size());
-        let fingerprint = fingerprint_of_counts::<T>(
-            [Kind::ReduceScatter, Kind::ReduceScatterV],
-            output.len(),
-            counts,
-        )
-        .op(op, self.settings.order);
-        let parts = self.divide::<T>(("input", input.len()), counts, ("output", output.len()));
+        let Resolved { op, element, reducer } = op.resolve(self, self.size());
+        let [whole, own] = Buffer::input_and_output(input, output, element);
+        let kinds = [Kind::ReduceScatter, Kind::ReduceScatterV];
+        let fingerprint = fingerprint_of_counts(kinds, own, division).op(op, self.settings.order);
+        let parts = self.divide(whole, division, own);
         let (input, mut output) = (bytes_of(input), Writable::new(output));
         let output = output.bytes();
         let work = parts.and_then(|parts| {
@@ -106,14 +123,14 @@ impl Caller<'_> {
         self,
         input: &[T],
         output: &mut [T],
-        counts: Option<&[usize]>,
+        division: Division<'_>,
     ) -> Result<()> {
-        let fingerprint =
-            fingerprint_of_counts::<T>([Kind::AllGather, Kind::AllGatherV], input.len(), counts);
-        self.all_gather_as(fingerprint, input, output, counts).await
+        let [own, whole] = self.buffers(input, output);
+        let fingerprint = fingerprint_of_counts([Kind::AllGather, Kind::AllGatherV], own, division);
+        self.run_all_gather(fingerprint, input, output, self.divide(whole, division, own)).await
     }
 
-    /// An all-gather that is part of another call, and goes by that call's name.
+    /// An all-gather of the library's own data that is part of another call, and goes by that call's name.
     pub(super) async fn all_gather_as<T: Plain>(
         self,
         fingerprint: Fingerprint,
@@ -121,7 +138,18 @@ impl Caller<'_> {
         output: &mut [T],
         counts: Option<&[usize]>,
     ) -> Result<()> {
-        let parts = self.divide::<T>(("output", output.len()), counts, ("input", input.len()));
+        let [own, whole] = Buffer::input_and_output(input, output, ElementType::of::<T>());
+        let parts = self.divide(whole, counts.map_or(Division::Even, Division::Counts), own);
+        self.run_all_gather(fingerprint, input, output, parts).await
+    }
+
+    async fn run_all_gather<T: Plain>(
+        self,
+        fingerprint: Fingerprint,
+        input: &[T],
+        output: &mut [T],
+        parts: Checked<Parts>,
+    ) -> Result<()> {
         let (input, mut output) = (bytes_of(input), Writable::new(output));
         let output = output.bytes();
         self.run(fingerprint, parts.map(|parts| Collective::AllGather { input, output, parts }))
@@ -132,54 +160,54 @@ impl Caller<'_> {
         self,
         input: &[T],
         output: &mut [T],
-        counts: Option<&[usize]>,
+        division: Division<'_>,
         root: usize,
     ) -> Result<()> {
-        let parts =
-            self.divide_at::<T>(root, ("output", output.len()), counts, ("input", input.len()));
-        let (even, parts) =
-            (counts.is_none().then_some(input.len()), parts.map(|(whole, own)| (own, whole)));
-        self.exchange([Kind::Gather, Kind::GatherV], even, Some(root), input, output, parts).await
+        let [own, whole] = self.buffers(input, output);
+        let parts = self.divide_at(root, whole, division, own).map(|(whole, own)| (own, whole));
+        let (kinds, even) =
+            ([Kind::Gather, Kind::GatherV], division.is_even().then_some(own.count));
+        self.run_exchange(kinds, even, Some(root), input, output, parts).await
     }
 
     pub(super) async fn scatter<T: Plain>(
         self,
         input: &[T],
-        counts: Option<&[usize]>,
+        division: Division<'_>,
         output: &mut [T],
         root: usize,
     ) -> Result<()> {
-        let parts =
-            self.divide_at::<T>(root, ("input", input.len()), counts, ("output", output.len()));
-        let even = counts.is_none().then_some(output.len());
-        self.exchange([Kind::Scatter, Kind::ScatterV], even, Some(root), input, output, parts).await
+        let [whole, own] = self.buffers(input, output);
+        let parts = self.divide_at(root, whole, division, own);
+        let (kinds, even) =
+            ([Kind::Scatter, Kind::ScatterV], division.is_even().then_some(own.count));
+        self.run_exchange(kinds, even, Some(root), input, output, parts).await
     }
 
-    /// `counts` has those of the input and those of the output.
+    /// The divisions of the input and of the output are both even, or neither is.
     pub(super) async fn all_to_all<T: Plain>(
         self,
         input: &[T],
         output: &mut [T],
-        counts: Option<[&[usize]; 2]>,
+        [sends, receives]: [Division<'_>; 2],
     ) -> Result<()> {
-        let each = input.len() / self.size();
-        let parts = |name, len, side: usize| match counts {
-            Some(counts) => self.varying::<T>((name, len), counts[side]),
-            None if !input.len().is_multiple_of(self.size()) => Err(format!(
-                "the input has {} elements, which {} ranks cannot share evenly",
-                input.len(),
-                self.size()
-            )),
-            None => self.even::<T>((name, len), each),
-        };
-        let parts = parts("input", input.len(), 0)
-            .and_then(|sends| Ok((sends, parts("output", output.len(), 1)?)));
-        let even = counts.is_none().then_some(each);
-        self.exchange([Kind::AllToAll, Kind::AllToAllV], even, None, input, output, parts).await
+        let ([from, into], size) = (self.buffers(input, output), self.size());
+        let each = from.count / size;
+        let parts = from.check_whole().and_then(|()| {
+            if sends.is_even() && !from.count.is_multiple_of(size) {
+                let count = from.count;
+                return Err(format!(
+                    "the input has {count} elements, which {size} ranks cannot share evenly"
+                ));
+            }
+            Ok((self.parts(from, sends, each)?, self.parts(into, receives, each)?))
+        });
+        let (kinds, even) = ([Kind::AllToAll, Kind::AllToAllV], sends.is_even().then_some(each));
+        self.run_exchange(kinds, even, None, input, output, parts).await
     }
 
     /// `even` is the count of every part, if all have the same. `parts` has the sends and the receives.
-    async fn exchange<T: Plain>(
+    async fn run_exchange<T: Plain>(
         self,
         kinds: [Kind; 2],
         even: Option<usize>,
@@ -188,12 +216,13 @@ impl Caller<'_> {
         output: &mut [T],
         parts: Checked<(Parts, Parts)>,
     ) -> Result<()> {
+        let element = self.settings.element::<T>();
         let fingerprint = even.map_or_else(
-            || Fingerprint::of::<T>(kinds[1]),
-            |count| Fingerprint::of::<T>(kinds[0]).count(count),
+            || Fingerprint::new(kinds[1]),
+            |count| Fingerprint::new(kinds[0]).count(count),
         );
         let (input, mut output, longest) =
-            (bytes_of(input), Writable::new(output), even.map(|count| count * size_of::<T>()));
+            (bytes_of(input), Writable::new(output), even.map(|count| count * element.size));
         let output = output.bytes();
         let work = parts.map(|(sends, receives)| Collective::Exchange {
             input,
@@ -202,18 +231,26 @@ impl Caller<'_> {
             receives,
             longest,
         });
-        self.run(fingerprint.root(root), work).await
+        self.run(fingerprint.element(element).root(root), work).await
+    }
+
+    fn buffers<T: Plain>(&self, input: &[T], output: &[T]) -> [Buffer; 2] {
+        Buffer::input_and_output(input, output, self.settings.element::<T>())
     }
 }
 
-/// The fingerprint of a call in which every rank knows every count.
-fn fingerprint_of_counts<T: Plain>(
+/// The fingerprint of a call in which every rank knows every count. Where a rank keeps the parts is no
+/// concern of the others.
+fn fingerprint_of_counts(
     [even, varying]: [Kind; 2],
-    own: usize,
-    counts: Option<&[usize]>,
+    own: Buffer,
+    division: Division,
 ) -> Fingerprint {
-    counts.map_or_else(
-        || Fingerprint::of::<T>(even).count(own),
-        |counts| Fingerprint::of::<T>(varying).digest(bytes_of(counts)),
-    )
+    let of_counts = |counts: &[usize]| Fingerprint::new(varying).digest(bytes_of(counts));
+    let fingerprint = match division {
+        Division::Even => Fingerprint::new(even).count(own.count),
+        Division::Counts(counts) => of_counts(counts),
+        Division::Ranges(ranges) => of_counts(&ranges.iter().map(Range::len).collect::<Vec<_>>()),
+    };
+    fingerprint.element(own.element)
 }

@@ -162,12 +162,9 @@ impl InterCommunicator {
     pub fn all_reduce<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
         let (both, caller) = (&self.both, self.both.caller());
         let [first, second] = both.group().sides().map(|side| op.resolve(caller, side.len()));
-        let fingerprint = Fingerprint::of::<T>(Kind::AllReduce)
-            .count(data.len())
-            .op(first.op, both.settings.order);
+        let (fingerprint, first) = first.in_place(Kind::AllReduce, data, both.settings.order);
         let mut data = Writable::new(data);
-        let (data, reducers) =
-            (data.bytes(), first.reducer.and_then(|first| Ok([first, second.reducer?])));
+        let (data, reducers) = (data.bytes(), first.and_then(|first| Ok([first, second.reducer?])));
         let work = reducers
             .map(|reducers| Collective::Compound(Box::new(Compound::Across { data, reducers })));
         both.block_on(caller.run(fingerprint, work))

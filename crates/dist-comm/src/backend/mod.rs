@@ -12,6 +12,7 @@
 
 mod collective;
 mod count_check;
+mod large_elements;
 mod messages;
 mod mlx_ring;
 mod protocol;
@@ -84,6 +85,9 @@ pub(crate) async fn run_collective(
         }
         Collective::Exchange { longest: None, .. } => {
             Box::pin(count_check::check_counts(backend, group, call, work)).await?
+        }
+        _ if large_elements::is_needed(work) => {
+            return Box::pin(large_elements::run(backend, group, call, work)).await;
         }
         _ => {}
     }

@@ -8,6 +8,7 @@ use std::fmt;
 /// |---|---|
 /// | Integers, `bool` | All but `Mean` |
 /// | Floats | `Sum`, `Product`, `Min`, `Max`, `Mean` |
+/// | [`Located`](crate::Located) integers and floats | `Min`, `Max` |
 /// | Complex | `Sum`, `Product`, `Mean` |
 ///
 /// Any other pair is refused. The variants' numbers are no part of the API.

@@ -6,9 +6,11 @@
 use bytemuck::Pod;
 
 use super::kernel::Operands;
+use super::slices::reduce_runs;
 use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
 
-/// The largest element of a user's operator. Every backend can stage at least one of these.
+/// The largest element that a user's function takes by value. Every backend can stage at least one of
+/// these.
 pub(crate) const MAX_USER_ELEMENT: usize = 2048;
 
 // With a one-byte tag the compiler moves this in unaligned pieces, and each of those loads stalls on the
@@ -27,13 +29,43 @@ pub(crate) struct UserOp<'a> {
     size: u32,
     is_ascending: bool,
     operator: &'a (dyn Sync + 'a),
-    reduce: unsafe fn(&UserOp<'_>, usize, usize, Operands, Target),
+    reduce: ReduceFn,
 }
+
+/// [`Reducer::reduce`] for one type of operator.
+type ReduceFn = unsafe fn(&UserOp<'_>, usize, usize, Operands, Target);
 
 impl<'a> UserOp<'a> {
     pub(crate) fn new<T: Pod, F: Fn(T, T) -> T + Sync>(operator: &'a F) -> Self {
-        let size = u32::try_from(size_of::<T>()).expect("the API limits an element's size");
-        Self { size, is_ascending: false, operator, reduce: reduce_user::<T, F> }
+        Self::erased(size_of::<T>(), operator, reduce_user::<T, F>)
+    }
+
+    /// An operator that works in place, on elements of `len` values each.
+    pub(crate) fn on_slices<T: Pod, F: Fn(&mut [T], &[T]) + Sync>(
+        len: usize,
+        operator: &'a F,
+    ) -> Self {
+        Self::erased(len * size_of::<T>(), operator, |op, count, operands, operand, target| {
+            let len = op.size as usize / size_of::<T>();
+            // SAFETY: this function is paired with an `F`, and its caller makes the promise of
+            // `Reducer::reduce`.
+            unsafe {
+                reduce_runs(
+                    op.operator::<F>(),
+                    len,
+                    op.is_ascending,
+                    count,
+                    operands,
+                    operand,
+                    target,
+                )
+            }
+        })
+    }
+
+    fn erased(size: usize, operator: &'a (dyn Sync + 'a), reduce: ReduceFn) -> Self {
+        let size = u32::try_from(size).expect("the API limits an element's size");
+        Self { size, is_ascending: false, operator, reduce }
     }
 
     /// A user's operator follows the tree unless `order` is the ascending one.
@@ -121,6 +153,16 @@ impl Reducer<'_> {
     /// Replaces the raw elements in `left` with their reduction with those in `right`.
     pub(crate) fn combine(&self, left: &mut [u8], right: &[u8]) {
         self.reduce_slices((left, false), true, (right, false));
+    }
+
+    /// Replaces the raw elements in `right` with the reduction of those in `left` with them.
+    pub(crate) fn combine_into_right(&self, left: &[u8], right: &mut [u8]) {
+        assert_eq!(left.len(), right.len());
+        let target = Target { ptr: right.as_mut_ptr(), copy: std::ptr::null_mut(), partial: false };
+        let operand = |index| Operand { ptr: [left.as_ptr(), target.ptr][index], partial: false };
+        // SAFETY: both slices hold this many elements, and are borrowed apart. The target is the right
+        // operand exactly.
+        unsafe { self.reduce(left.len() / self.raw_size(), 2, operand, target) };
     }
 
     /// Replaces the partial results in `left` with their reduction with `right`.

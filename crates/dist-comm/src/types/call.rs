@@ -65,14 +65,30 @@ call_kinds! {
 /// How the elements of a buffer are described to peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ElementType {
-    /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone.
+    /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone. With `LOCATED`
+    /// set, each value of that type comes with an index.
     code: u8,
     pub size: usize,
 }
 
+const LOCATED: u8 = 0x80;
+
 impl ElementType {
     pub(crate) fn of<T: 'static>() -> Self {
-        Dtype::of::<T>().map_or(Self { code: 0, size: size_of::<T>() }, Self::from)
+        Dtype::of::<T>().map_or(Self::opaque(size_of::<T>()), Self::from)
+    }
+
+    pub(crate) fn opaque(size: usize) -> Self {
+        Self { code: 0, size }
+    }
+
+    pub(crate) fn located(dtype: Dtype, size: usize) -> Self {
+        Self { code: dtype as u8 | LOCATED, size }
+    }
+
+    /// The length of a slice of `T` that holds `count` of these. It saturates.
+    pub(crate) fn slice_len<T>(self, count: usize) -> usize {
+        count.saturating_mul(self.size.checked_div(size_of::<T>()).unwrap_or(1))
     }
 
     pub(crate) fn encode(self) -> u64 {
@@ -89,9 +105,20 @@ impl ElementType {
 
     /// Such as `12 x f32`.
     pub(crate) fn describe(self, count: impl fmt::Display) -> String {
-        match Dtype::from_code(self.code) {
-            Some(dtype) => format!("{count} x {dtype}"),
-            None => format!("{count} x {}-byte elements", self.size),
+        match Dtype::from_code(self.code & !LOCATED) {
+            Some(_) => format!("{count} x {self}"),
+            None => format!("{count} x {self} elements"),
+        }
+    }
+}
+
+/// Such as `f32`, `located f32` or `24-byte`.
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Dtype::from_code(self.code & !LOCATED) {
+            Some(dtype) if self.code & LOCATED != 0 => write!(f, "located {dtype}"),
+            Some(dtype) => write!(f, "{dtype}"),
+            None => write!(f, "{}-byte", self.size),
         }
     }
 }

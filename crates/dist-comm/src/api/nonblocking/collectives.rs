@@ -3,7 +3,8 @@
 use super::{Nonblocking, OutputBuffer};
 #[cfg(doc)]
 use crate::api::Communicator;
-use crate::api::{Operator, Request};
+use crate::api::arguments::Division::{Counts, Even};
+use crate::api::{Operator, Pattern, Request};
 use crate::reduce::Plain;
 use crate::types::Kind;
 
@@ -79,7 +80,7 @@ impl<'env> Nonblocking<'env> {
     {
         start!(self, (input, output), |caller| caller.reduce_scatter(
             input.as_ref(),
-            None,
+            Even,
             output.as_mut(),
             &op
         ))
@@ -101,7 +102,7 @@ impl<'env> Nonblocking<'env> {
         let counts = counts.to_vec();
         start!(self, (input, output), |caller| caller.reduce_scatter(
             input.as_ref(),
-            Some(&counts),
+            Counts(&counts),
             output.as_mut(),
             &op
         ))
@@ -117,7 +118,7 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.all_gather(
             input.as_ref(),
             output.as_mut(),
-            None
+            Even
         ))
     }
 
@@ -137,7 +138,7 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.all_gather(
             input.as_ref(),
             output.as_mut(),
-            Some(&counts)
+            Counts(&counts)
         ))
     }
 
@@ -151,7 +152,7 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.gather(
             input.as_ref(),
             output.as_mut(),
-            None,
+            Even,
             root
         ))
     }
@@ -173,7 +174,7 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.gather(
             input.as_ref(),
             output.as_mut(),
-            Some(&counts),
+            Counts(&counts),
             root
         ))
     }
@@ -187,7 +188,7 @@ impl<'env> Nonblocking<'env> {
     {
         start!(self, (input, output), |caller| caller.scatter(
             input.as_ref(),
-            None,
+            Even,
             output.as_mut(),
             root
         ))
@@ -209,7 +210,7 @@ impl<'env> Nonblocking<'env> {
         let counts = counts.to_vec();
         start!(self, (input, output), |caller| caller.scatter(
             input.as_ref(),
-            Some(&counts),
+            Counts(&counts),
             output.as_mut(),
             root
         ))
@@ -225,7 +226,7 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.all_to_all(
             input.as_ref(),
             output.as_mut(),
-            None
+            [Even; 2]
         ))
     }
 
@@ -246,7 +247,27 @@ impl<'env> Nonblocking<'env> {
         start!(self, (input, output), |caller| caller.all_to_all(
             input.as_ref(),
             output.as_mut(),
-            Some([&sends, &receives])
+            [Counts(&sends), Counts(&receives)]
+        ))
+    }
+
+    /// Starts [`Communicator::exchange`].
+    #[track_caller]
+    pub fn exchange<T: Plain, A, B>(
+        &self,
+        input: A,
+        mut output: B,
+        pattern: &Pattern,
+    ) -> Request<(A, B)>
+    where
+        A: AsRef<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
+    {
+        let pattern = pattern.clone();
+        start!(self, (input, output), |caller| caller.exchange(
+            input.as_ref(),
+            output.as_mut(),
+            &pattern
         ))
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::api::arguments::{Buffer, Checked};
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
@@ -71,14 +72,16 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     /// If every shard has its value, or this one has another length than the first.
     pub fn add(&mut self, value: &[T]) -> Result<()> {
         let (own, shard) = (self.shards(), self.next_shard());
-        let reducer = self.resolve().reducer;
+        let Resolved { element, reducer, .. } =
+            Self::resolve(&self.op, &self.communicator, self.shards);
+        let buffer = Buffer::new("value", value, element);
         let reducer = if shard == own.end {
             Err(format!("this rank's shards, {own:?}, have all been added"))
         } else {
-            self.check_len("value", value.len()).and(reducer)
+            self.check_len("value", buffer).and(reducer)
         };
         let reducer = reducer.map_err(ErrorKind::InvalidArgument)?;
-        self.len = Some(value.len());
+        self.len = Some(buffer.count);
 
         // The subtrees that are whole now begin as before, and the last ends with this shard.
         let whole: Vec<_> = subtrees(self.shards.count(), own.start..shard + 1).collect();
@@ -106,12 +109,15 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     #[track_caller]
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
-        let Resolved { op, reducer } = self.resolve();
-        let fingerprint =
-            Fingerprint::of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
+        let Resolved { op, element, reducer } = Self::resolve(&self.op, world, self.shards);
+        let buffer = Buffer::new("output", output, element);
+        let fingerprint = Fingerprint::new(Kind::AllReduceShards)
+            .element(element)
+            .count(buffer.count)
+            .shards(count);
         let reducer = match self.next_shard() {
             shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
-            _ => self.check_len("output", output.len()).and(reducer),
+            _ => self.check_len("output", buffer).and(reducer),
         };
         let buffers: Vec<_> = self.partials.iter().map(|(_, buffer)| &buffer[..]).collect();
         let mut output = Writable::new(output);
@@ -134,8 +140,8 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
         result
     }
 
-    fn resolve(&self) -> Resolved<'_> {
-        let mut resolved = self.op.resolve(self.communicator.caller(), self.shards.count());
+    fn resolve<'a>(op: &'a O, communicator: &Communicator, shards: Shards) -> Resolved<'a> {
+        let mut resolved = op.resolve(communicator.caller(), shards.count());
         if resolved.reducer.as_ref().is_ok_and(Reducer::is_ascending) {
             let reason = "logical shards are reduced by the tree, and have no ascending order";
             resolved.reducer = Err(reason.to_owned());
@@ -147,7 +153,9 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
         self.partials.last().map_or(self.shards().start, |(leaves, _)| leaves.end)
     }
 
-    fn check_len(&self, name: &str, len: usize) -> Result<(), String> {
+    fn check_len(&self, name: &str, buffer: Buffer) -> Checked<()> {
+        buffer.check_whole()?;
+        let len = buffer.count;
         match self.len.filter(|&first| first != len) {
             Some(first) => Err(format!(
                 "the {name} has {len} elements, but the first shard's value had {first}"
