@@ -136,6 +136,8 @@ fn what_mlx_lacks_is_unsupported_and_the_ring_goes_on() {
             world.all_reduce(&mut four, Op::Mean),
             world.all_reduce(&mut four, |a: f32, b: f32| a + b),
             world.all_reduce(&mut [Complex::new(0.0f64, 0.0)], Op::Sum),
+            world.with_order(distworld::Order::Ascending).all_reduce(&mut four, Op::Sum),
+            world.all_reduce(&mut [distworld::Located::new(1.0f32, 0)], Op::Min),
             world.scan(&mut four, Op::Sum),
             world.all_gather_v(&one, &mut four, &[1; 4]),
             world.all_to_all_v(&[0.0; 4], &[1; 4], &mut four, &[1; 4]),

@@ -2,12 +2,15 @@
 
 mod buffers;
 mod collectives;
+mod displacements;
+mod dtypes;
 mod errors;
 mod faults;
 mod groups;
 mod messages;
 mod model;
 mod nonblocking;
+mod operators;
 mod shards;
 mod shrink;
 mod strangers;

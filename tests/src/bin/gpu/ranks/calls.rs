@@ -269,6 +269,9 @@ pub fn refusals(me: &Rank) -> Result {
     assert_refused(gpus.broadcast(&mut four, 2, stream), "root 2 is no rank");
     assert_refused(gpus.reduce(&mut four, Op::Sum, usize::MAX, stream), "is no rank");
     assert_refused(gpus.all_reduce(&mut four, Op::Mean, stream), "mean is not defined for i32");
+    let (ascending, mut floats) =
+        (gpus.with_order(Order::Ascending), stream.alloc_zeros::<f32>(4)?);
+    assert_refused(ascending.all_reduce(&mut floats, Op::Sum, stream), "in ascending order");
     assert_refused(gpus.send(&three, 2, stream), "there is no rank 2");
     assert_refused(gpus.send(&three, *rank, stream), "sends to itself");
     let uneven = gpus.transfers(stream).send(&three, *rank).recv(&mut four, *rank);
