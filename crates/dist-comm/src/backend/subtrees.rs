@@ -176,17 +176,13 @@ impl<'a> TreeReduction<'a> {
 
         scratch.result.resize(own_len * raw, 0);
         if own_len > 0 {
-            let mut partials = scratch.received.chunks_mut(own_len * wide);
-            let leaves = self.forest.subtrees.iter().map(|(leaves, _)| leaves);
-            let total = if reducer.is_ascending() {
-                // Logical shards refuse this order, so every subtree here is a single leaf.
-                let first = partials.next().expect("a forest has a leaf");
-                partials.for_each(|right| reducer.accumulate(first, right, true));
-                first
-            } else {
-                reduce_node(0..self.forest.leaves, &mut leaves.zip(partials).peekable(), reducer)
-            };
-            reducer.finish(total, &mut scratch.result);
+            let partials = scratch.received.chunks_mut(own_len * wide);
+            let mut partials =
+                self.forest.subtrees.iter().map(|(leaves, _)| leaves).zip(partials).peekable();
+            reducer.finish(
+                reduce_node(0..self.forest.leaves, &mut partials, reducer),
+                &mut scratch.result,
+            );
         }
         let parts = Parts::of_lengths((0..size).map(|rank| stripe(rank).len() * raw));
         let mut gather = Collective::AllGather { input: &scratch.result, output, parts };
