@@ -110,7 +110,7 @@ mod tests {
         let reducer = Reducer::User(UserOp::on_slices(2, &append));
         for [left_offset, right_offset] in [[0, 0], [0, 1], [1, 0], [3, 5]] {
             let mut memory = [[0u64; 5]; 2];
-            let [left, right] = memory.each_mut().map(|words| bytemuck::bytes_of_mut(words));
+            let [left, right] = memory.each_mut().map(bytemuck::bytes_of_mut);
             let (left, right) = (&mut left[left_offset..][..32], &mut right[right_offset..][..32]);
             left.copy_from_slice(bytemuck::bytes_of(&[1u64, 2, 3, 4]));
             right.copy_from_slice(bytemuck::bytes_of(&[5u64, 6, 7, 8]));
