@@ -7,7 +7,7 @@ use std::time::Duration;
 
 #[cfg(feature = "nccl")]
 use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
-use dist_comm::{Communicator, Order, Result};
+use dist_comm::{Communicator, Dtype, Order, Result};
 use dist_env::Launcher;
 use dist_spawn::Member;
 
@@ -158,6 +158,12 @@ impl Comm {
     #[must_use]
     pub fn with_partial_receives(&self) -> Self {
         self.view((**self).with_partial_receives())
+    }
+
+    /// See [`Communicator::with_dtype`].
+    #[must_use]
+    pub fn with_dtype(&self, dtype: Dtype) -> Self {
+        self.view((**self).with_dtype(dtype))
     }
 
     /// The same group, through another handle to its communicator.

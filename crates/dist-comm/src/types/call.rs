@@ -65,15 +65,31 @@ call_kinds! {
 /// How the elements of a buffer are described to peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ElementType {
-    /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone.
+    /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone. With `LOCATED`
+    /// set, each value of that type comes with an index.
     code: u8,
     pub size: usize,
 }
 
+const LOCATED: u8 = 0x80;
+
 impl ElementType {
     #[inline]
     pub(crate) fn of<T: 'static>() -> Self {
-        Dtype::of::<T>().map_or(Self { code: 0, size: size_of::<T>() }, Self::from)
+        Dtype::of::<T>().map_or(Self::opaque(size_of::<T>()), Self::from)
+    }
+
+    pub(crate) fn opaque(size: usize) -> Self {
+        Self { code: 0, size }
+    }
+
+    pub(crate) fn located(dtype: Dtype, size: usize) -> Self {
+        Self { code: dtype as u8 | LOCATED, size }
+    }
+
+    /// The length of a slice of `T` that holds `count` of these. It saturates.
+    pub(crate) fn slice_len<T>(self, count: usize) -> usize {
+        count.saturating_mul(self.size.checked_div(size_of::<T>()).unwrap_or(1))
     }
 
     #[inline]
@@ -92,9 +108,20 @@ impl ElementType {
 
     /// Such as `12 x f32`.
     pub(crate) fn describe(self, count: impl fmt::Display) -> String {
-        match Dtype::from_code(self.code) {
-            Some(dtype) => format!("{count} x {dtype}"),
-            None => format!("{count} x {}-byte elements", self.size),
+        match Dtype::from_code(self.code & !LOCATED) {
+            Some(_) => format!("{count} x {self}"),
+            None => format!("{count} x {self} elements"),
+        }
+    }
+}
+
+/// Such as `f32`, `located f32` or `24-byte`.
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Dtype::from_code(self.code & !LOCATED) {
+            Some(dtype) if self.code & LOCATED != 0 => write!(f, "located {dtype}"),
+            Some(dtype) => write!(f, "{dtype}"),
+            None => write!(f, "{}-byte", self.size),
         }
     }
 }
@@ -130,6 +157,7 @@ const HAS_ROOT: u8 = 4;
 const ANY_ORDER: u8 = 8;
 const REFUSED: u8 = 16;
 const HAS_SHARDS: u8 = 32;
+const ASCENDING: u8 = 64;
 const USER_OP: u8 = u8::MAX;
 
 impl Fingerprint {
@@ -171,7 +199,11 @@ impl Fingerprint {
     /// `None` stands for an operator of the user's.
     #[inline]
     pub(crate) fn op(self, op: Option<Op>, order: Order) -> Self {
-        let order = if order == Order::Any { ANY_ORDER } else { 0 };
+        let order = match order {
+            Order::Tree => 0,
+            Order::Any => ANY_ORDER,
+            Order::Ascending => ASCENDING,
+        };
         Self { op: op.map_or(USER_OP, |op| op as u8), flags: self.flags | order, ..self }
     }
 
@@ -182,6 +214,10 @@ impl Fingerprint {
 
     pub(crate) fn is(&self, kind: Kind) -> bool {
         self.kind == kind as u8
+    }
+
+    pub(crate) fn is_ascending(&self) -> bool {
+        self.has(ASCENDING)
     }
 
     /// The element type and the operator, if both are built in.
@@ -218,6 +254,7 @@ impl fmt::Display for Fingerprint {
             Op::from_code(self.op).map(|op| op.to_string()),
             (self.op == USER_OP).then(|| "user operator".to_owned()),
             self.has(ANY_ORDER).then(|| "any order".to_owned()),
+            self.has(ASCENDING).then(|| "ascending order".to_owned()),
             self.has(HAS_ROOT).then(|| format!("root {}", self.root)),
             self.has(HAS_SHARDS).then(|| format!("{} shards", self.root)),
             self.has(REFUSED).then(|| "refused for its arguments".to_owned()),

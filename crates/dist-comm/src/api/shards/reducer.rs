@@ -4,10 +4,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::api::arguments::{Buffer, Checked};
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
-use crate::reduce::{Op, Order, Plain, Writable, bytes_of};
+use crate::reduce::{Op, Order, Plain, Reducer, Writable, bytes_of};
 use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
 /// Reduces one value per logical shard by the pairwise tree on shard index, so that the result has
@@ -43,13 +44,18 @@ pub struct ShardReducer<T, O = Op> {
 impl Communicator {
     /// Prepares reductions over `shards`. It makes no collective call, so after a
     /// [`shrink`](Self::shrink) or a merge each rank simply asks the new communicator for another.
+    ///
+    /// Shards always follow the tree. On a handle with [`Order::Ascending`], a reduction whose result
+    /// could depend on the order is refused.
     pub fn shard_reducer<T: Plain, O: Operator<T>>(
         &self,
         shards: Shards,
         op: O,
     ) -> ShardReducer<T, O> {
+        let order =
+            if self.settings.order == Order::Any { Order::Tree } else { self.settings.order };
         let (communicator, (len, partials, spare, element)) =
-            (self.with_order(Order::Tree), Default::default());
+            (self.with_order(order), Default::default());
         ShardReducer { communicator, shards, op, len, partials, spare, element }
     }
 }
@@ -66,14 +72,16 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     /// If every shard has its value, or this one has another length than the first.
     pub fn add(&mut self, value: &[T]) -> Result<()> {
         let (own, shard) = (self.shards(), self.next_shard());
-        let reducer = self.op.resolve(self.communicator.caller(), self.shards.count()).reducer;
+        let Resolved { element, reducer, .. } =
+            Self::resolve(&self.op, &self.communicator, self.shards);
+        let buffer = Buffer::new("value", value, element);
         let reducer = if shard == own.end {
             Err(format!("this rank's shards, {own:?}, have all been added"))
         } else {
-            self.check_len("value", value.len()).and(reducer)
+            self.check_len("value", buffer).and(reducer)
         };
         let reducer = reducer.map_err(ErrorKind::InvalidArgument)?;
-        self.len = Some(value.len());
+        self.len = Some(buffer.count);
 
         // The subtrees that are whole now begin as before, and the last ends with this shard.
         let whole: Vec<_> = subtrees(self.shards.count(), own.start..shard + 1).collect();
@@ -101,12 +109,15 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     #[track_caller]
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
-        let Resolved { op, reducer } = self.op.resolve(world.caller(), count);
-        let fingerprint =
-            Fingerprint::of::<T>(Kind::AllReduceShards).count(output.len()).shards(count);
+        let Resolved { op, element, reducer } = Self::resolve(&self.op, world, self.shards);
+        let buffer = Buffer::new("output", output, element);
+        let fingerprint = Fingerprint::new(Kind::AllReduceShards)
+            .element(element)
+            .count(buffer.count)
+            .shards(count);
         let reducer = match self.next_shard() {
             shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
-            _ => self.check_len("output", output.len()).and(reducer),
+            _ => self.check_len("output", buffer).and(reducer),
         };
         let buffers: Vec<_> = self.partials.iter().map(|(_, buffer)| &buffer[..]).collect();
         let mut output = Writable::new(output);
@@ -129,11 +140,22 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
         result
     }
 
+    fn resolve<'a>(op: &'a O, communicator: &Communicator, shards: Shards) -> Resolved<'a> {
+        let mut resolved = op.resolve(communicator.caller(), shards.count());
+        if resolved.reducer.as_ref().is_ok_and(Reducer::is_ascending) {
+            let reason = "logical shards are reduced by the tree, and have no ascending order";
+            resolved.reducer = Err(reason.to_owned());
+        }
+        resolved
+    }
+
     fn next_shard(&self) -> usize {
         self.partials.last().map_or(self.shards().start, |(leaves, _)| leaves.end)
     }
 
-    fn check_len(&self, name: &str, len: usize) -> Result<(), String> {
+    fn check_len(&self, name: &str, buffer: Buffer) -> Checked<()> {
+        buffer.check_whole()?;
+        let len = buffer.count;
         match self.len.filter(|&first| first != len) {
             Some(first) => Err(format!(
                 "the {name} has {len} elements, but the first shard's value had {first}"
