@@ -76,3 +76,11 @@ pub fn join<R: Send + 'static>(
     );
     ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
 }
+
+/// Runs `work` on two ranks, in shared memory and then on TCP.
+pub fn on_a_pair(work: impl Fn(Communicator) + Clone + Send + Sync + 'static) {
+    for layout in [Layout::Shm, Layout::Tcp] {
+        println!("{layout:?}");
+        run(layout, 2, work.clone());
+    }
+}

@@ -3,3 +3,4 @@
 #[cfg(target_os = "linux")]
 mod limits;
 mod results;
+mod unfinished;

@@ -83,3 +83,14 @@ fn the_workers_example_counts_primes() {
     let job = run(example("workers").args(["100000", "-n", "3"]));
     job.assert_success().assert_stdout("9592 primes below 100000");
 }
+
+#[test]
+fn the_server_outlives_a_stalled_worker_and_a_killed_one() {
+    for backend in ["shm", "tcp"] {
+        let job = run(example("server").arg("--deadline=2000").env("DIST_BACKEND", backend));
+        job.assert_success().assert_stdout("worker 2 was lost").assert_stdout("died");
+        let count = |text| job.stdout.lines().filter(|line| line.contains(text)).count();
+        assert_eq!((count("primes below"), count("no answer")), (7, 1), "{job}");
+        assert!(count("2262 primes below 20000") + count("4203 primes below 40000") > 0, "{job}");
+    }
+}

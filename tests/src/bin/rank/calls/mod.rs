@@ -8,6 +8,7 @@ mod program;
 mod replay;
 #[cfg(target_os = "linux")]
 mod seccomp;
+mod unfinished;
 
 use distworld::{Communicator, Op, Order};
 
@@ -25,6 +26,7 @@ pub const SCENARIOS: &[Scenario] = &[
     ("calls-memory", |_| memory::within_limit(memory::every_call)),
     ("calls-flood", |_| memory::within_limit(memory::flood)),
     ("calls-huge", |_| on_world(memory::beyond_31_bits)),
+    ("calls-unfinished", |args| unfinished::run(&join()?, args)),
 ];
 
 fn on_world(body: impl FnOnce(&Communicator) -> Outcome) -> Outcome {
