@@ -1,33 +1,25 @@
-//! One communicator's state in one process: how it forms, fails and closes.
+//! One communicator's state in one process: how it fails and closes.
 //!
 //! A communicator that has failed stays failed, and keeps its first cause. Closing counts as a failure
 //! with the cause [`ErrorKind::Closed`].
 
 mod collectives;
 mod diagnostics;
+mod form;
 mod messages;
 mod shrink;
 mod wait;
 
-use std::pin::pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
 
 use collectives::CallQueue;
-use crossbeam_channel::{Receiver, TryRecvError};
-use wait::Awaiting;
 
 use super::ProcessState;
-use crate::backend::{Backend, Collective, OpResult};
 use crate::control::{Command, Event, Runtime};
 use crate::link::Closing;
-use crate::progress::until;
 use crate::types::{Call, Cause, Error, ErrorKind, ExitReason, Group, ProcessId};
 use crate::util::lock;
-
-/// How long a rank that could not form a communicator waits for its neighbours to connect.
-const NEIGHBOUR_GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct CommState {
     pub group: Group,
@@ -40,54 +32,6 @@ pub(crate) struct CommState {
 }
 
 impl CommState {
-    /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
-    /// group comes from. Collective. It ends with the backend's barrier, so if it succeeds the other members
-    /// have formed the communicator too. If not, the communicator has failed.
-    pub(crate) fn form(
-        process: &Arc<ProcessState>,
-        group: Group,
-        call: Call,
-        limit: Option<Duration>,
-    ) -> (Arc<Self>, Result<(), ErrorKind>) {
-        let (context, rank, size) = (group.context, group.rank, group.size());
-        let (splits, failure, queue, shrinks) = Default::default();
-        let comm =
-            Arc::new(Self { group, process: process.clone(), splits, failure, queue, shrinks });
-        lock(&process.comms).insert(context, Arc::downgrade(&comm));
-        process.control.send(Command::Replay(context));
-        comm.check_members();
-
-        lock(&comm.queue).running = Some(call);
-        let result = comm.block_on(async {
-            comm.wait(&call, Awaiting::Everyone, limit, pin!(comm.start_backend(&call))).await
-        });
-        match result {
-            Ok(()) => tracing::debug!(rank, size, by = %call, "formed a communicator"),
-            // A neighbour that is still joining has no connection on which to hear the cause. If this
-            // process left now, that neighbour would find it gone, and blame it.
-            Err(_) => _ = comm.when_connected().recv_timeout(NEIGHBOUR_GRACE),
-        }
-        (comm, result)
-    }
-
-    async fn start_backend(&self, call: &Call) -> OpResult {
-        let connected = self.when_connected();
-        let mut backend = Box::new(self.process.protocol.open_backend(&self.group).await?);
-        // Until the neighbours are connected, nobody would notice if this process died.
-        until(|| (connected.try_recv() == Err(TryRecvError::Disconnected)).then_some(())).await;
-        backend.run(&self.group, call, &mut Collective::Barrier).await?;
-        let mut queue = lock(&self.queue);
-        (queue.backend, queue.running) = (Some(backend), None);
-        Ok(())
-    }
-
-    /// A channel that disconnects once the control thread is connected to all its neighbours.
-    fn when_connected(&self) -> Receiver<()> {
-        let (sender, receiver) = crossbeam_channel::bounded(0);
-        self.process.control.send(Command::NotifyWhenConnected(sender));
-        receiver
-    }
-
     /// Runs an operation to its end on this thread.
     #[inline]
     pub(crate) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
@@ -158,18 +102,6 @@ impl CommState {
     pub(super) fn on_fatal_exit(&self, process: ProcessId, reason: &ExitReason) {
         if let Some(rank) = self.group.rank_of(process) {
             self.fail_local(reason.blame(self.group.peer(rank)));
-        }
-    }
-
-    /// Catches up with the failures that came before the process knew of this communicator.
-    pub(super) fn check_members(&self) {
-        if let Some(fatal_error) = self.process.fatal_error.get() {
-            self.fail_local(fatal_error.clone());
-        }
-        for member in &self.group.members {
-            if let Some(reason) = member.exit_reason.get().filter(|reason| reason.is_fatal()) {
-                self.on_fatal_exit(member.id, reason);
-            }
         }
     }
 

@@ -1,0 +1,81 @@
+//! How a communicator comes to be.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, TryRecvError};
+
+use super::CommState;
+use super::wait::Awaiting;
+use crate::backend::{Backend, Collective, OpResult};
+use crate::control::Command;
+use crate::progress::until;
+use crate::runtime::ProcessState;
+use crate::types::{Call, ErrorKind, Group};
+use crate::util::lock;
+
+/// How long a rank that could not form a communicator waits for its neighbours to connect.
+const NEIGHBOUR_GRACE: Duration = Duration::from_secs(1);
+
+impl CommState {
+    /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
+    /// group comes from. Collective. It ends with the backend's barrier, so if it succeeds the other members
+    /// have formed the communicator too. If not, the communicator has failed.
+    pub(crate) fn form(
+        process: &Arc<ProcessState>,
+        group: Group,
+        call: Call,
+        limit: Option<Duration>,
+    ) -> (Arc<Self>, Result<(), ErrorKind>) {
+        let (context, rank, size) = (group.context, group.rank, group.size());
+        let (splits, failure, queue, shrinks) = Default::default();
+        let comm =
+            Arc::new(Self { group, process: process.clone(), splits, failure, queue, shrinks });
+        lock(&process.comms).insert(context, Arc::downgrade(&comm));
+        process.control.send(Command::Replay(context));
+        comm.check_members();
+
+        lock(&comm.queue).running = Some(call);
+        let result = comm.block_on(async {
+            comm.wait(&call, Awaiting::Everyone, limit, pin!(comm.start_backend(&call))).await
+        });
+        match result {
+            Ok(()) => tracing::debug!(rank, size, by = %call, "formed a communicator"),
+            // A neighbour that is still joining has no connection on which to hear the cause. If this
+            // process left now, that neighbour would find it gone, and blame it.
+            Err(_) => _ = comm.when_connected().recv_timeout(NEIGHBOUR_GRACE),
+        }
+        (comm, result)
+    }
+
+    async fn start_backend(&self, call: &Call) -> OpResult {
+        let connected = self.when_connected();
+        let mut backend = Box::new(self.process.protocol.open_backend(&self.group).await?);
+        // Until the neighbours are connected, nobody would notice if this process died.
+        until(|| (connected.try_recv() == Err(TryRecvError::Disconnected)).then_some(())).await;
+        backend.run(&self.group, call, &mut Collective::Barrier).await?;
+        let mut queue = lock(&self.queue);
+        (queue.backend, queue.running) = (Some(backend), None);
+        Ok(())
+    }
+
+    /// A channel that disconnects once the control thread is connected to all its neighbours.
+    fn when_connected(&self) -> Receiver<()> {
+        let (sender, receiver) = crossbeam_channel::bounded(0);
+        self.process.control.send(Command::NotifyWhenConnected(sender));
+        receiver
+    }
+
+    /// Catches up with the failures that came before the process knew of this communicator.
+    pub(crate) fn check_members(&self) {
+        if let Some(fatal_error) = self.process.fatal_error.get() {
+            self.fail_local(fatal_error.clone());
+        }
+        for member in &self.group.members {
+            if let Some(reason) = member.exit_reason.get().filter(|reason| reason.is_fatal()) {
+                self.on_fatal_exit(member.id, reason);
+            }
+        }
+    }
+}
