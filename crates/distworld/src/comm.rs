@@ -53,7 +53,7 @@ impl Comm {
         Arc::downgrade(&self.member)
     }
 
-    pub(crate) fn subgroup(&self, derived: Communicator) -> Self {
+    pub(crate) fn wrap(&self, derived: Communicator) -> Self {
         Self {
             #[cfg(feature = "nccl")]
             device_comm_cache: DeviceCommCache::default(),
@@ -120,19 +120,19 @@ impl Comm {
     /// See [`Communicator::split`].
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
-        Ok((**self).split(colour, key)?.map(|derived| self.subgroup(derived)))
+        Ok((**self).split(colour, key)?.map(|derived| self.wrap(derived)))
     }
 
     /// See [`Communicator::split_by_host`].
     #[track_caller]
     pub fn split_by_host(&self) -> Result<Self> {
-        Ok(self.subgroup((**self).split_by_host()?))
+        Ok(self.wrap((**self).split_by_host()?))
     }
 
     /// See [`Communicator::duplicate`].
     #[track_caller]
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(Self { has_world_layout: self.has_world_layout, ..self.subgroup((**self).duplicate()?) })
+        Ok(Self { has_world_layout: self.has_world_layout, ..self.wrap((**self).duplicate()?) })
     }
 
     /// See [`Communicator::with_order`].
@@ -147,13 +147,25 @@ impl Comm {
     /// [`default_group`](crate::default_group) never return it.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
-        Ok(self.subgroup((**self).shrink()?))
+        Ok(self.wrap((**self).shrink()?))
     }
 
     /// See [`Communicator::mesh`].
     #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
-        Ok((**self).mesh(axes)?.map(|derived| self.subgroup(derived)))
+        Ok((**self).mesh(axes)?.map(|derived| self.wrap(derived)))
+    }
+
+    /// See [`Communicator::periodic_mesh`].
+    #[track_caller]
+    pub fn periodic_mesh(&self, axes: &[(&str, usize, bool)]) -> Result<Mesh> {
+        Ok((**self).periodic_mesh(axes)?.map(|derived| self.wrap(derived)))
+    }
+
+    /// See [`Communicator::subgroup`].
+    #[track_caller]
+    pub fn subgroup(&self, ranks: &[usize], tag: u32) -> Result<Self> {
+        Ok(self.wrap((**self).subgroup(ranks, tag)?))
     }
 }
 

@@ -60,7 +60,7 @@ impl InterComm {
     /// See [`InterCommunicator::merge`].
     #[track_caller]
     pub fn merge(&self, is_last: bool) -> Result<Comm> {
-        Ok(self.world.subgroup(self.inner.merge(is_last)?))
+        Ok(self.world.wrap(self.inner.merge(is_last)?))
     }
 
     /// The children's processes, on the root that started them: to wait for, kill or detach.

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `shm` | Ranks that all share memory. It has collectives of its own, in one segment. |
 //! | `schedule` | Any other ranks. It runs generated steps over the links. |
+//! | `deferred` | A split whose ranks all share memory: `schedule` at first, and `shm` once it is worth a segment. |
 //! | `mlx_ring` | A process in a ring of MLX's, which has no links. |
 //!
 //! [`Protocol`] chooses among them, from facts that all ranks share, and also routes messages. The
@@ -12,6 +13,7 @@
 
 mod collective;
 mod count_check;
+mod deferred;
 mod messages;
 mod mlx_ring;
 mod protocol;
@@ -20,6 +22,8 @@ mod shm;
 mod subtrees;
 
 pub(crate) use collective::{Collective, Compound, Parts};
+#[cfg(test)]
+pub(crate) use deferred::LACKS_MEMORY;
 pub(crate) use messages::Messages;
 pub(crate) use mlx_ring::MlxRing;
 pub(crate) use protocol::{Native, Protocol};
@@ -47,6 +51,7 @@ pub(crate) trait Backend {
 pub(crate) enum AnyBackend {
     Shm(shm::ShmBackend),
     Schedule(schedule::ScheduleBackend),
+    Deferred(deferred::DeferredBackend),
     MlxRing(std::sync::Arc<MlxRing>),
 }
 
@@ -56,14 +61,21 @@ impl Backend for AnyBackend {
         match self {
             Self::Shm(backend) => backend.try_fast_path(group, call, work),
             Self::Schedule(backend) => backend.try_fast_path(group, call, work),
+            Self::Deferred(backend) => backend.try_fast_path(group, call, work),
             Self::MlxRing(backend) => backend.try_fast_path(group, call, work),
         }
     }
 
     #[inline]
     async fn run(&mut self, group: &Group, call: &Call, work: &mut Collective<'_>) -> OpResult {
+        if let Self::Deferred(backend) = self
+            && backend.has_earned_segment(work)
+        {
+            *self = Box::pin(backend.attach(group, call)).await?;
+        }
         match self {
             Self::Shm(backend) => backend.run(group, call, work).await,
+            Self::Deferred(backend) => backend.run(group, call, work).await,
             Self::Schedule(backend) => backend.run(group, call, work).await,
             Self::MlxRing(backend) => Box::pin(backend.run(group, call, work)).await,
         }

@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::deferred::DeferredBackend;
 use super::messages::Messages;
 use super::schedule::ScheduleBackend;
 use super::shm::ShmBackend;
@@ -37,18 +38,32 @@ impl Protocol {
         }
     }
 
-    /// Makes a new communicator's backend. Collective.
+    /// Makes a new communicator's backend, with its segment if it is to have one. Collective.
     pub(crate) async fn open_backend(&self, group: &Group) -> OpResult<AnyBackend> {
-        Ok(match (self, self.transport(group)) {
+        match self.backend(group) {
+            AnyBackend::Deferred(DeferredBackend { control, doorbell, .. }) => {
+                ShmBackend::new(group, control, doorbell).await.map(AnyBackend::Shm)
+            }
+            backend => Ok(backend),
+        }
+    }
+
+    /// Makes a backend that needs nothing of the other ranks or of the system until its first call.
+    pub(crate) fn backend(&self, group: &Group) -> AnyBackend {
+        match (self, self.transport(group)) {
             (
-                Self::Native(Native { control, doorbell: Some(doorbell), .. }),
+                Self::Native(Native { links, control, doorbell: Some(doorbell) }),
                 TransportKind::Shm,
-            ) => AnyBackend::Shm(ShmBackend::new(group, control.clone(), doorbell.clone()).await?),
+            ) => AnyBackend::Deferred(DeferredBackend::new(
+                links.clone(),
+                control.clone(),
+                doorbell.clone(),
+            )),
             (Self::Native(it), _) => {
                 AnyBackend::Schedule(ScheduleBackend::new(group, it.links.clone()))
             }
             (Self::MlxRing(ring), _) => AnyBackend::MlxRing(ring.clone()),
-        })
+        }
     }
 
     pub(crate) fn transport(&self, group: &Group) -> TransportKind {

@@ -30,6 +30,8 @@ pub(crate) struct InstanceId {
 pub(super) enum EventKey {
     Exited(ProcessId, std::mem::Discriminant<ExitReason>),
     Failed(ContextId),
+    /// A shrink must know of every process that withdrew, not only of the first.
+    Withdrew(ContextId, ProcessId),
     Waiting(ContextId, Fingerprint),
     Paxos(InstanceId, (std::mem::Discriminant<PaxosMessage>, usize, usize)),
     Aborted(ProcessId),
@@ -39,6 +41,7 @@ impl Event {
     pub(super) fn key(&self) -> EventKey {
         match self {
             Self::Exited(id, reason) => EventKey::Exited(*id, std::mem::discriminant(reason)),
+            Self::Failed(context, Cause::Withdrew(id, _)) => EventKey::Withdrew(*context, *id),
             Self::Failed(context, _) => EventKey::Failed(*context),
             Self::Waiting(context, report) => EventKey::Waiting(*context, report.fingerprint),
             Self::Paxos(instance, message) => EventKey::Paxos(*instance, message.key()),
@@ -46,7 +49,12 @@ impl Event {
         }
     }
 
-    pub(super) fn is_about(&self, context: ContextId) -> bool {
-        matches!(self, Self::Failed(id, _) | Self::Waiting(id, _) | Self::Paxos(InstanceId { old: id, .. }, _) if *id == context)
+    /// The communicator that it is about, if it is about one.
+    pub(super) fn subject(&self) -> Option<ContextId> {
+        match self {
+            Self::Failed(context, _) | Self::Waiting(context, _) => Some(*context),
+            Self::Paxos(instance, _) => Some(instance.old),
+            Self::Exited(..) | Self::Aborted(..) => None,
+        }
     }
 }

@@ -5,14 +5,38 @@
 //! without end.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex};
 
 use super::event::{Event, EventKey};
-use crate::types::ProcessId;
-use crate::util::{BoundedMap, IdMap};
+use crate::types::{ContextId, ProcessId};
+use crate::util::{BoundedMap, IdMap, lock};
 
 const KEYS_PER_EVENT: usize = 16;
 
+/// How many of the recent events are about each communicator. Any thread may read it.
+#[derive(Default)]
+pub(super) struct Subjects(Mutex<IdMap<ContextId, usize>>);
+
+impl Subjects {
+    pub(super) fn contains(&self, context: ContextId) -> bool {
+        lock(&self.0).contains_key(&context)
+    }
+
+    fn add(&self, context: ContextId) {
+        *lock(&self.0).entry(context).or_default() += 1;
+    }
+
+    fn remove(&self, context: ContextId) {
+        match lock(&self.0).entry(context) {
+            Entry::Occupied(count) if *count.get() == 1 => _ = count.remove(),
+            entry => _ = entry.and_modify(|count| *count -= 1),
+        }
+    }
+}
+
 pub(super) struct EventLog {
+    subjects: Arc<Subjects>,
     keys: BoundedMap<EventKey, ()>,
     /// Oldest first.
     recent: VecDeque<Event>,
@@ -25,9 +49,9 @@ pub(super) struct EventLog {
 }
 
 impl EventLog {
-    pub(super) fn new(processes: usize) -> Self {
+    pub(super) fn new(processes: usize, subjects: Arc<Subjects>) -> Self {
         let (keys, (recent, added_at)) = (BoundedMap::new(0), Default::default());
-        let mut log = Self { keys, recent, capacity: 0, recorded: 0, added_at };
+        let mut log = Self { subjects, keys, recent, capacity: 0, recorded: 0, added_at };
         log.reserve(processes);
         log
     }
@@ -50,7 +74,12 @@ impl EventLog {
     pub(super) fn record(&mut self, event: &Event) -> bool {
         let is_new = self.keys.insert(event.key(), ());
         if is_new {
-            self.recent.drain(..(self.recent.len() + 1).saturating_sub(self.capacity));
+            let expired =
+                self.recent.drain(..(self.recent.len() + 1).saturating_sub(self.capacity));
+            expired.filter_map(|old| old.subject()).for_each(|old| self.subjects.remove(old));
+            if let Some(context) = event.subject() {
+                self.subjects.add(context);
+            }
             self.recent.push_back(event.clone());
             self.recorded += 1;
         }
@@ -77,12 +106,27 @@ impl EventLog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::ExitReason;
+    use crate::types::{Cause, ExitReason};
+
+    #[test]
+    fn a_communicator_is_a_subject_while_an_event_about_it_is_kept() {
+        let (subjects, context) = (Arc::<Subjects>::default(), ContextId(1));
+        let mut log = EventLog::new(2, Arc::clone(&subjects));
+        for id in 0..2 {
+            log.record(&Event::Failed(context, Cause::Withdrew(ProcessId(id), String::new())));
+        }
+        for number in 0..log.capacity as u64 {
+            assert!(subjects.contains(context) && !subjects.contains(ContextId(2)));
+            log.record(&Event::Exited(ProcessId(number), ExitReason::Left));
+        }
+        assert!(!subjects.contains(context));
+    }
 
     #[test]
     fn replayed_events_are_duplicates_and_a_spawned_peer_gets_none_from_before_it() {
         let event = |number| Event::Exited(ProcessId(number), ExitReason::Left);
-        let (mut small, mut large) = (EventLog::new(2), EventLog::new(200));
+        let (mut small, mut large) =
+            (EventLog::new(2, Arc::default()), EventLog::new(200, Arc::default()));
         for number in 0..5000 {
             assert!(small.record(&event(number)) && large.record(&event(number)));
         }

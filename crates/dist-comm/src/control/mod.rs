@@ -21,9 +21,11 @@
 //! | `connection`, `handshake` | Messages on a socket, and authentication |
 //! | `overlay` | Which peers are neighbours, and what is sent to them |
 //! | `event`, `event_log` | The events, and which of them are duplicates |
+//! | `closed` | What is remembered of closed communicators |
 //! | `consensus` | Paxos, for `shrink` |
 //! | `status_query`, `job_status` | Asking where every rank is, and wording the result |
 
+mod closed;
 mod connection;
 mod connection_manager;
 mod consensus;
@@ -46,9 +48,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use closed::ClosedComms;
 pub(crate) use consensus::{Decision, PaxosMessage, PeerStatus, ShrinkRequest};
 use crossbeam_channel::Sender;
 pub(crate) use event::{Event, InstanceId};
+use event_log::Subjects;
 pub(crate) use handshake::Secret;
 pub use job_status::job_status;
 use serde::{Deserialize, Serialize};
@@ -58,7 +62,7 @@ pub(crate) use status_query::{CommStatus, Statuses};
 use crate::link::Links;
 use crate::transport::{LocalEnd, Owner};
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
-use crate::util::{BoundedMap, IdMap, lock};
+use crate::util::{IdMap, lock};
 
 /// Changes whenever anything that travels between ranks does.
 pub(crate) const PROTOCOL_VERSION: u8 = 2;
@@ -105,8 +109,6 @@ pub(crate) trait Runtime: Owner {
     /// Applies an event to the communicators that it concerns. If it shows that a peer made another
     /// call than this rank did, returns that mismatch.
     fn on_event(&self, event: &Event) -> Option<Cause>;
-    /// Fails this communicator if one of its members has failed.
-    fn check_members(&self, context: ContextId);
     /// Whether any open communicator has this process.
     fn has_member(&self, process: ProcessId) -> bool;
     fn statuses(&self) -> Vec<CommStatus>;
@@ -141,11 +143,13 @@ pub(crate) struct Setup {
 /// The handle of a process's control thread. With no thread running, commands are dropped.
 #[derive(Default)]
 pub(crate) struct Control {
-    /// Shared memory that a communicator's rank 0 has sent, until this rank maps it.
-    pub segments: Mutex<IdMap<ContextId, Arc<OwnedFd>>>,
-    /// For each communicator that this process has closed: its rank there, and how many collectives
-    /// it made. A peer that waits in a later collective can then be told that it waits in vain.
-    pub closed: Mutex<BoundedMap<ContextId, (usize, u64)>>,
+    /// Shared memory that a communicator's rank 0 has sent, until this rank maps it. It is an error
+    /// if this process had no descriptor free for it.
+    pub segments: Mutex<IdMap<ContextId, io::Result<Arc<OwnedFd>>>>,
+    pub closed: Mutex<ClosedComms>,
+    subjects: Arc<Subjects>,
+    #[cfg(test)]
+    pub commands_sent: std::sync::atomic::AtomicUsize,
     started: OnceLock<(Sender<Command>, mio::Waker, JoinParameters)>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -174,7 +178,19 @@ impl Control {
         self.started.get().map(|(.., parameters)| parameters)
     }
 
+    /// Sends [`Command::Replay`], but only if a logged event is about `context`.
+    ///
+    /// Call it after the change that the events must see. The thread logs an event before it
+    /// applies it, so an event that is not logged yet will see that change with no replay.
+    pub(crate) fn replay(&self, context: ContextId) {
+        if self.subjects.contains(context) {
+            self.send(Command::Replay(context));
+        }
+    }
+
     pub(crate) fn send(&self, command: Command) {
+        #[cfg(test)]
+        self.commands_sent.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         if let Some((commands, waker, _)) = self.started.get()
             && commands.send(command).is_ok()
         {

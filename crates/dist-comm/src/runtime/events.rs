@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ProcessState;
 use crate::control::{CommStatus, Event, PaxosMessage, Runtime};
 use crate::transport::{Owner, Transport};
-use crate::types::{Cause, ContextId, ErrorKind, Member, ProcessId};
+use crate::types::{Cause, ErrorKind, Member, ProcessId};
 
 impl Runtime for ProcessState {
     fn on_event(&self, event: &Event) -> Option<Cause> {
@@ -23,10 +23,6 @@ impl Runtime for ProcessState {
             _ => {}
         }
         None
-    }
-
-    fn check_members(&self, context: ContextId) {
-        self.comm(context).inspect(|comm| comm.check_members());
     }
 
     fn has_member(&self, process: ProcessId) -> bool {

@@ -10,7 +10,7 @@ pub(crate) mod join;
 mod membership;
 mod process;
 
-pub(crate) use comm::CommState;
+pub(crate) use comm::{CommState, Lineage};
 pub(crate) use membership::Membership;
 pub use membership::leave_all;
 pub(crate) use process::ProcessState;

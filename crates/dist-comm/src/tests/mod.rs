@@ -1,6 +1,7 @@
 //! Tests that need both whole worlds and the crate's insides. Ranks are threads.
 
 mod backends;
+mod forming;
 mod link_faults;
 
 use std::net::{Ipv4Addr, TcpListener};

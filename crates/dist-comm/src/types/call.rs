@@ -60,6 +60,7 @@ call_kinds! {
     Probe "probe",
     SendRecv "send_recv",
     DeviceInit "device_init",
+    Subgroup "subgroup",
 }
 
 /// How the elements of a buffer are described to peers.
@@ -208,10 +209,12 @@ impl Fingerprint {
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let element = self.element_type();
+        let hashed = if self.is(Kind::Subgroup) { "ranks" } else { "sizes" };
         let parts = [
             self.has(HAS_COUNT).then(|| element.describe(self.count)),
             (!self.has(HAS_COUNT) && element.size > 0).then(|| element.describe_any_count()),
-            self.has(HAS_DIGEST).then(|| format!("sizes that hash to {:08x}", self.count as u32)),
+            self.has(HAS_DIGEST)
+                .then(|| format!("{hashed} that hash to {:08x}", self.count as u32)),
             Op::from_code(self.op).map(|op| op.to_string()),
             (self.op == USER_OP).then(|| "user operator".to_owned()),
             self.has(ANY_ORDER).then(|| "any order".to_owned()),

@@ -17,13 +17,15 @@ pub(crate) struct Group {
     pub members: Vec<Arc<Member>>,
     /// Set in an intercommunicator.
     pub first_side_size: Option<usize>,
+    /// Set in a subgroup's meeting: each member's rank in the parent, by which errors name it.
+    parent_ranks: Option<Vec<usize>>,
     ranks: IdMap<ProcessId, usize>,
 }
 
 impl Group {
     pub(crate) fn new(context: ContextId, rank: usize, members: Vec<Arc<Member>>) -> Self {
         let ranks = members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
-        Self { context, rank, members, first_side_size: None, ranks }
+        Self { context, rank, members, first_side_size: None, parent_ranks: None, ranks }
     }
 
     /// The group of a newly joined world.
@@ -35,6 +37,17 @@ impl Group {
     pub(crate) fn select(&self, context: ContextId, ranks: &[usize]) -> Self {
         let rank = ranks.iter().position(|&rank| rank == self.rank).unwrap_or(0);
         Self::new(context, rank, ranks.iter().map(|&rank| self.members[rank].clone()).collect())
+    }
+
+    /// Like [`select`](Self::select), for the *meeting* of a subgroup: a communicator that users never
+    /// see, on which the members make the one collective that forms the subgroup.
+    pub(crate) fn select_meeting(&self, context: ContextId, ranks: Vec<usize>) -> Self {
+        let selected = self.select(context, &ranks);
+        Self { parent_ranks: Some(ranks), ..selected }
+    }
+
+    pub(crate) fn is_meeting(&self) -> bool {
+        self.parent_ranks.is_some()
     }
 
     #[inline]
@@ -69,11 +82,15 @@ impl Group {
         let is_remote = !self.local().contains(&rank) && rank < self.size();
         let side = if is_remote { self.remote() } else { self.local() };
         let first = if side.contains(&rank) { side.start } else { 0 };
-        Peer { rank: rank - first, host: host.into(), is_remote }
+        let in_parent = self.parent_ranks.as_ref().and_then(|ranks| ranks.get(rank).copied());
+        Peer { rank: in_parent.unwrap_or(rank - first), host: host.into(), is_remote }
     }
 
     /// The reverse of [`peer`](Self::peer).
     pub(crate) fn member(&self, peer: &Peer) -> Option<&Member> {
+        if let Some(ranks) = &self.parent_ranks {
+            return ranks.iter().position(|&it| it == peer.rank).map(|rank| &*self.members[rank]);
+        }
         let mut side = if peer.is_remote { self.remote() } else { self.local() };
         side.nth(peer.rank).map(|rank| &*self.members[rank])
     }

@@ -23,6 +23,8 @@ pub(crate) enum Derived {
     Buffer,
     /// The intercommunicator between a spawned world and its parents.
     WithParents,
+    /// The communicator on which a subgroup's members meet. It has a digest of them and their tag.
+    Meeting(u64),
 }
 
 impl ProcessId {
@@ -41,6 +43,7 @@ impl ContextId {
             Derived::Shrink => [1, 0],
             Derived::Buffer => [2, 0],
             Derived::WithParents => [3, 0],
+            Derived::Meeting(members) => [4, members],
         };
         Self(digest(bytemuck::bytes_of(&[self.0, kind, detail, count])))
     }

@@ -2,10 +2,11 @@
 
 use dist_comm::{Communicator, ErrorKind, Op, Transport};
 
+use crate::errors::assert_mismatch;
 use crate::world::{Layout, everywhere, run};
 
 /// The world ranks of a group's members.
-fn members(world: &Communicator, group: &Communicator) -> Vec<usize> {
+pub fn members(world: &Communicator, group: &Communicator) -> Vec<usize> {
     let mut ranks = vec![0; group.size()];
     group.all_gather(&[world.rank()], &mut ranks).unwrap();
     assert_eq!(ranks[group.rank()], world.rank());
@@ -122,5 +123,84 @@ fn a_call_that_needs_a_closed_rank_names_it() {
             );
         }
         world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_closed_rank_is_named_after_thousands_of_later_communicators() {
+    // More than a process remembers.
+    const LATER: usize = 4200;
+    run(Layout::Shm, 2, |world| {
+        let alone = world.split(Some(world.rank()), 0).unwrap().unwrap();
+        let copy = world.duplicate().unwrap();
+        if world.rank() == 1 {
+            copy.close();
+        }
+        for _ in 0..LATER {
+            drop((world.duplicate(), alone.duplicate(), world.subgroup(&[0, 1], 0)));
+        }
+        if world.rank() == 0 {
+            let error = copy.barrier().unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::PeerLeft { .. }), "{error}");
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_slow_rank_finds_what_was_sent_on_communicators_that_are_long_closed() {
+    everywhere(&[2], |world| {
+        let mut kept = Vec::new();
+        for number in 0..200 {
+            let copy = world.duplicate().unwrap();
+            match world.rank() {
+                0 => copy.send(&[number], 1, 0).unwrap(),
+                _ => kept.push((number, copy)),
+            }
+        }
+        for (number, copy) in kept.into_iter().rev() {
+            let mut got = [0];
+            copy.recv(&mut got, 0, 0).unwrap();
+            assert_eq!(got, [number]);
+        }
+    });
+}
+
+/// On shared memory, each series of calls crosses the point at which its communicator gets a segment.
+#[test]
+fn results_hold_while_a_communicator_changes_its_backend() {
+    everywhere(&[3], |world| {
+        let rank = world.rank();
+        let copy = world.duplicate().unwrap();
+        let calls = copy.nonblocking();
+        let sums: Vec<_> = (0..80).map(|it| calls.all_reduce(vec![it + rank], Op::Sum)).collect();
+        for (number, sum) in sums.into_iter().enumerate() {
+            assert_eq!(sum.wait().unwrap(), [3 * number + 3]);
+        }
+
+        // Only two of the ranks know that this call is large.
+        let (copy, mut sends, mut receives) = (world.duplicate().unwrap(), [0; 3], [0; 3]);
+        (sends[2], receives[1]) = (usize::from(rank == 1) << 20, usize::from(rank == 2) << 20);
+        let mut output = vec![0u8; receives[1]];
+        copy.all_to_all_v(&vec![7; sends[2]], &sends, &mut output, &receives).unwrap();
+        assert!(output.iter().all(|&byte| byte == 7));
+        assert_eq!(members(&world, &copy), [0, 1, 2]);
+    });
+}
+
+#[test]
+fn ranks_that_disagree_at_the_call_that_earns_a_segment_get_a_mismatch() {
+    everywhere(&[3], |world| {
+        for (earlier, odd_rank, odd, usual) in
+            [(0, 0, 1 << 20, 8), (0, 2, 1 << 20, 8), (0, 1, 8, 1 << 20), (63, 2, 9, 8)]
+        {
+            let copy = world.duplicate().unwrap();
+            (0..earlier).for_each(|_| copy.barrier().unwrap());
+            world.barrier().unwrap();
+            let len = if world.rank() == odd_rank { odd } else { usual };
+            let error = copy.all_reduce(&mut vec![0u8; len], Op::Sum).unwrap_err();
+            assert_mismatch(&error, ["all_reduce"; 2]);
+            assert!(error.to_string().contains(&format!("({odd} x u8")), "{error}");
+        }
     });
 }

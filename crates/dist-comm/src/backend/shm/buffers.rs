@@ -101,7 +101,7 @@ impl Allocations {
                 send_memory(control, group, context, fd);
                 Ok(memory)
             }
-            Ok(None) => Mapping::attach(&*receive_memory(control, group, context).await?, total),
+            Ok(None) => receive_memory(control, group, context, total).await?,
         };
         let offset = group.rank * stride;
         let memory = memory.and_then(|memory| memory.protect_outside(offset..offset + stride));

@@ -14,6 +14,7 @@ mod reductions;
 mod round;
 mod segment;
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -48,24 +49,39 @@ impl ShmBackend {
         control: Arc<Control>,
         doorbell: Arc<Doorbell>,
     ) -> OpResult<Self> {
-        let layout = Layout::new(group.size());
+        let len = Self::segment_len(group);
         let memory = if group.rank == 0 {
-            let (memory, fd) = Mapping::create(layout.total)
+            let (memory, fd) = Mapping::create(len)
                 .map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
             send_memory(&control, group, group.context, fd);
             memory
         } else {
-            Mapping::attach(&*receive_memory(&control, group, group.context).await?, layout.total)
+            receive_memory(&control, group, group.context, len)
+                .await?
                 .map_err(|cause| ErrorKind::system("map shared memory", cause))?
         };
+        Ok(Self::in_segment(memory, group, control, doorbell))
+    }
+
+    pub(super) fn segment_len(group: &Group) -> usize {
+        Layout::new(group.size()).total
+    }
+
+    /// `memory` is new, is mapped by every rank, and has [`segment_len`](Self::segment_len) bytes.
+    pub(super) fn in_segment(
+        memory: Mapping,
+        group: &Group,
+        control: Arc<Control>,
+        doorbell: Arc<Doorbell>,
+    ) -> Self {
         let state = round::State {
-            segment: Segment { memory, layout },
+            segment: Segment { memory, layout: Layout::new(group.size()) },
             lockstep: Lockstep::new(group.rank, group.size()),
             doorbell,
             is_oversubscribed: group.members.iter().any(|member| member.is_oversubscribed),
             is_published: false,
         };
-        Ok(Self { state, allocations: Allocations::default(), control })
+        Self { state, allocations: Allocations::default(), control }
     }
 }
 
@@ -163,23 +179,26 @@ impl Backend for ShmBackend {
 }
 
 /// On rank 0: sends memory that it has made to the other ranks, under the name `context`.
-fn send_memory(control: &Control, group: &Group, context: ContextId, memory: OwnedFd) {
+pub(super) fn send_memory(control: &Control, group: &Group, context: ContextId, memory: OwnedFd) {
     let with = group.members[1..].iter().map(|member| member.id).collect();
     control.send(Command::ShareSegment { context, memory, with });
 }
 
-async fn receive_memory(
+/// On the other ranks: waits for that memory, and maps `len` bytes of it. The inner error is this
+/// process's own.
+pub(super) async fn receive_memory(
     control: &Control,
     group: &Group,
     context: ContextId,
-) -> OpResult<Arc<OwnedFd>> {
-    until(|| {
+    len: usize,
+) -> OpResult<io::Result<Mapping>> {
+    let received = until(|| {
         // Read before the look for the memory: rank 0 may send it and then exit.
         let gone = group.members[0].has_exited();
         let gone = gone.then_some(Err(OpError::PeerGone { rank: 0, link: LinkError::Closed }));
         lock(&control.segments).remove(&context).map(Ok).or(gone)
-    })
-    .await
+    });
+    Ok(received.await?.and_then(|memory| Mapping::attach(&memory, len)))
 }
 
 /// An empty call takes one round too, because the ranks must still compare fingerprints.

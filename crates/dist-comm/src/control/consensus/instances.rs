@@ -10,7 +10,7 @@ use super::PeerStatus::{Dead, Suspect};
 use super::{Decision, Paxos, PaxosMessage};
 use crate::control::{Control, Event, InstanceId};
 use crate::progress::ProgressEngine;
-use crate::types::{Cause, ExitReason, Member};
+use crate::types::{Cause, ContextId, ExitReason, Member, ProcessId};
 use crate::util::lock;
 
 /// A call of `shrink`.
@@ -52,8 +52,18 @@ impl Instances {
             it.paxos.on_message(message);
             return None;
         }
-        let &(rank, _) = lock(&control.closed).get(&instance.old)?;
+        let (rank, _) = lock(&control.closed).get(instance.old)?;
         Some(Event::Paxos(instance, PaxosMessage::Out { rank, status: Dead }))
+    }
+
+    /// `process` never formed the communicator `context`, so a shrink of it must not wait for that
+    /// process. It cannot say so with an `Out` message, because it does not know its rank there.
+    pub(crate) fn on_withdrawal(&mut self, context: ContextId, process: ProcessId) {
+        for it in self.0.iter_mut().filter(|it| it.request.instance.old == context) {
+            if let Some(rank) = it.request.members.iter().position(|member| member.id == process) {
+                it.paxos.mark(rank, Dead);
+            }
+        }
     }
 
     /// Sends callers their decisions. Returns the events to gossip.
@@ -101,7 +111,7 @@ impl Instance {
             // count it as a member. So to them, this rank closes that communicator at once.
             let rank = (0..self.request.rank).filter(|rank| !left_out.contains(rank)).count();
             let context = self.request.instance.new;
-            lock(&control.closed).insert(context, (rank, 0));
+            lock(&control.closed).insert(context, rank, 0);
             events.push(Event::Failed(context, Cause::Exited(rank, ExitReason::Left)));
         }
         self.paxos.chosen.is_none()

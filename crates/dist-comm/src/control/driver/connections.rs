@@ -69,10 +69,8 @@ impl Driver {
                 self.overlay.neighbours.insert(token, neighbour);
                 self.read_neighbour(token);
             }
-            Purpose::Segment(context) if lock(&self.control.closed).contains(&context) => {}
-            Purpose::Segment(context) => {
-                drop(lock(&self.control.segments).insert(context, memory?))
-            }
+            Purpose::Segment(context) if lock(&self.control.closed).get(context).is_some() => {}
+            Purpose::Segment(context) => drop(lock(&self.control.segments).insert(context, memory)),
             Purpose::Link => {
                 let rank = self.local.me.world_rank;
                 tracing::debug!(rank, peer = peer.world_rank, "opened a link");

@@ -26,8 +26,7 @@ impl Driver {
 
     /// Carries out [`Command::Replay`](crate::control::Command::Replay).
     pub(super) fn replay(&mut self, context: ContextId) {
-        self.runtime.check_members(context);
-        let events = self.log.select(|event| event.is_about(context));
+        let events = self.log.select(|event| event.subject() == Some(context));
         events.into_iter().for_each(|event| self.apply(event));
     }
 
@@ -63,10 +62,13 @@ impl Driver {
         match event {
             Event::Exited(process, _) if process == self.local.me.id => self.fence(),
             Event::Exited(process, reason) => self.on_exit(process, &reason),
+            Event::Failed(context, Cause::Withdrew(process, _)) => {
+                self.consensus.on_withdrawal(context, process)
+            }
             Event::Failed(..) => {}
             Event::Waiting(context, report) => {
                 // If this process closed the communicator before that call, the rank waits in vain.
-                let closed = lock(&self.control.closed).get(&context).copied();
+                let closed = lock(&self.control.closed).get(context);
                 let left_early = closed.filter(|(_, made)| *made < report.seq);
                 let left_early = left_early.map(|(rank, _)| Cause::Exited(rank, ExitReason::Left));
                 if let Some(cause) = mismatch.or(left_early) {
@@ -107,6 +109,9 @@ impl Driver {
             return self.deferred_exits.push((process, reason.clone()));
         }
         let _ = member.exit_reason.set(reason.clone());
+        // A new communicator registers itself, and then reads its members' exit reasons. One that did
+        // both since this event was applied has seen neither the event nor the reason.
+        self.runtime.on_event(&Event::Exited(process, reason.clone()));
         self.progress_links();
         self.local.progress.wake_all();
     }

@@ -62,7 +62,10 @@ impl Driver {
     ) -> io::Result<Self> {
         Ok(Self {
             connections: ConnectionManager::new(&mut setup, poll.registry().try_clone()?)?,
-            log: EventLog::new(setup.members.len() + setup.parents.len()),
+            log: EventLog::new(
+                setup.members.len() + setup.parents.len(),
+                Arc::clone(&control.subjects),
+            ),
             overlay: Overlay::new(setup.members, setup.local.me.world_rank),
             queries: StatusQueries::new(setup.local.me.id),
             consensus: Instances::default(),

@@ -1,4 +1,8 @@
-//! How a communicator comes to be.
+//! How a communicator comes to be, and how the control thread learns that it has come or gone.
+//!
+//! Joining, splitting, spawning, merging and shrinking differ in where the group comes from, and in
+//! whether its members are known to be running and connected. Those of a split have just made a
+//! collective together, so forming it involves no peer, no other thread and no system call.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,23 +23,25 @@ use crate::util::lock;
 const NEIGHBOUR_GRACE: Duration = Duration::from_secs(1);
 
 impl CommState {
-    /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
-    /// group comes from. Collective. It ends with the backend's barrier, so if it succeeds the other members
-    /// have formed the communicator too. If not, the communicator has failed.
+    /// Forms a communicator whose members have just made a collective together. A peer may use it before
+    /// this rank has formed it: the links keep what that peer sends.
+    pub(crate) fn form_locally(process: &Arc<ProcessState>, group: Group) -> Arc<Self> {
+        let backend = Box::new(process.protocol.backend(&group));
+        let comm = Self::register(process, group);
+        lock(&comm.queue).backend = Some(backend);
+        comm
+    }
+
+    /// Forms any other communicator. Collective. It ends with the backend's barrier, so if it succeeds the
+    /// other members have formed the communicator too. If not, the communicator has failed.
     pub(crate) fn form(
         process: &Arc<ProcessState>,
         group: Group,
         call: Call,
         limit: Option<Duration>,
     ) -> (Arc<Self>, Result<(), ErrorKind>) {
-        let (context, rank, size) = (group.context, group.rank, group.size());
-        let (splits, failure, queue, shrinks) = Default::default();
-        let comm =
-            Arc::new(Self { group, process: process.clone(), splits, failure, queue, shrinks });
-        lock(&process.comms).insert(context, Arc::downgrade(&comm));
-        process.control.send(Command::Replay(context));
-        comm.check_members();
-
+        let (rank, size) = (group.rank, group.size());
+        let comm = Self::register(process, group);
         lock(&comm.queue).running = Some(call);
         let result = comm.block_on(async {
             comm.wait(&call, Awaiting::Everyone, limit, pin!(comm.start_backend(&call))).await
@@ -47,6 +53,36 @@ impl CommState {
             Err(_) => _ = comm.when_connected().recv_timeout(NEIGHBOUR_GRACE),
         }
         (comm, result)
+    }
+
+    /// The one constructor. The communicator has no backend yet.
+    fn register(process: &Arc<ProcessState>, group: Group) -> Arc<Self> {
+        let context = group.context;
+        let (children, failure, queue, shrinks) = Default::default();
+        let comm =
+            Arc::new(Self { group, process: process.clone(), children, failure, queue, shrinks });
+        lock(&process.comms).insert(context, Arc::downgrade(&comm));
+        process.control.replay(context);
+        comm.check_members();
+        comm
+    }
+
+    /// The last step of closing. From here on, the control thread answers the peers that wait for this rank.
+    pub(super) fn unregister(&self) {
+        let (Self { group, process, .. }, context) = (self, self.group.context);
+        // No peer can wait in vain if there is none, nor in a meeting, whose one call this rank has made.
+        if group.size() > 1 && !group.is_meeting() {
+            let entered = lock(&self.queue).entered;
+            lock(&process.control.closed).insert(context, group.rank, entered);
+        }
+        lock(&process.comms).remove(&context);
+        lock(&process.control.segments).remove(&context);
+        process.control.replay(context);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn has_segment(&self) -> bool {
+        matches!(lock(&self.queue).backend.as_deref(), Some(crate::backend::AnyBackend::Shm(_)))
     }
 
     async fn start_backend(&self, call: &Call) -> OpResult {
@@ -68,7 +104,7 @@ impl CommState {
     }
 
     /// Catches up with the failures that came before the process knew of this communicator.
-    pub(crate) fn check_members(&self) {
+    fn check_members(&self) {
         if let Some(fatal_error) = self.process.fatal_error.get() {
             self.fail_local(fatal_error.clone());
         }

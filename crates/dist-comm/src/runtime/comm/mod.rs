@@ -3,6 +3,7 @@
 //! A communicator that has failed stays failed, and keeps its first cause. Closing counts as a failure
 //! with the cause [`ErrorKind::Closed`].
 
+mod children;
 mod collectives;
 mod diagnostics;
 mod form;
@@ -10,9 +11,9 @@ mod messages;
 mod shrink;
 mod wait;
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use children::Lineage;
 use collectives::CallQueue;
 
 use super::ProcessState;
@@ -24,8 +25,7 @@ use crate::util::lock;
 pub(crate) struct CommState {
     pub group: Group,
     pub process: Arc<ProcessState>,
-    /// How many splits have been called on it.
-    pub splits: AtomicU64,
+    children: Mutex<children::Children>,
     failure: OnceLock<ErrorKind>,
     queue: Mutex<CallQueue>,
     shrinks: shrink::Shrinks,
@@ -120,10 +120,6 @@ impl CommState {
         links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
         drop(links);
         self.fail_local(ErrorKind::Closed);
-        let entered = lock(&self.queue).entered;
-        lock(&process.control.closed).insert(context, (self.group.rank, entered));
-        lock(&process.comms).remove(&context);
-        lock(&process.control.segments).remove(&context);
-        process.control.send(Command::Replay(context));
+        self.unregister();
     }
 }
