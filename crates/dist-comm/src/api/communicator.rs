@@ -169,7 +169,7 @@ impl Communicator {
     /// Pending sends and collectives get up to the peer timeout to finish. When a process has closed or
     /// dropped its last communicator, or exits, it leaves the job gracefully.
     pub fn close(&self) {
-        self.handle.close();
+        self.handle.close(true);
     }
 
     /// Ends every process of the job with exit status `code`. No destructor runs.
@@ -215,11 +215,11 @@ impl Communicator {
 }
 
 impl Handle {
-    fn close(&self) {
+    fn close(&self, is_in_use: bool) {
         let Some(membership) = lock(&self.membership).take() else { return };
         let comm = Arc::clone(&self.comm);
         let close = move || {
-            comm.close();
+            comm.close(is_in_use);
             drop(membership);
         };
         if Task::is_current() {
@@ -234,7 +234,8 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.close();
+        // A blocking call borrows the handle, so only a request can still be using the communicator.
+        self.close(Arc::strong_count(&self.comm) > 1);
     }
 }
 

@@ -66,7 +66,7 @@ impl Communicator {
                 gather.as_mut().poll(task)
             }))
         };
-        meeting.close();
+        meeting.close(false);
         if let Err(error) = met {
             let error = refuse(error.kind().clone());
             parent.withdraw(context, error.kind());

@@ -106,7 +106,8 @@ impl CommState {
     }
 
     /// Ends this rank's part. What it has begun is finished first, unless the thread is unwinding.
-    pub(crate) fn close(&self) {
+    /// If it `is_in_use`, another thread may be asleep in one of its calls, and is woken.
+    pub(crate) fn close(&self, is_in_use: bool) {
         let (process, context) = (&self.process, self.group.context);
         if std::thread::panicking() {
             self.fail_by_panic();
@@ -119,7 +120,11 @@ impl CommState {
         let is_orderly = self.failure.set(ErrorKind::Closed).is_ok();
         links.close(context, if is_orderly { Closing::Orderly } else { Closing::AfterFailure });
         drop(links);
-        self.fail_local(ErrorKind::Closed);
+        process.protocol.on_failure();
+        if is_in_use {
+            process.progress.wake_all();
+        }
+        process.progress.wake_if_needed();
         self.unregister();
     }
 }
