@@ -113,12 +113,17 @@ fn a_member_that_never_calls_or_lists_other_ranks_is_named_by_the_timeout() {
 
 #[test]
 fn a_member_that_has_left_is_named() {
-    everywhere(&[4], |world| {
+    let is_over = Arc::new(Barrier::new(3));
+    everywhere(&[4], move |world| {
         if world.rank() == 1 {
             let error = world.subgroup(&[3, 1], 0).unwrap_err();
             let is_named =
                 matches!(error.kind(), ErrorKind::PeerLeft { peer, .. } if peer.rank == 3);
             assert!(is_named, "{error}");
+        }
+        // Ranks 0 and 2 stay, since only they can tell rank 1 that rank 3 left gracefully.
+        if world.rank() != 3 {
+            is_over.wait();
         }
     });
 }

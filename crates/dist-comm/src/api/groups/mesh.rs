@@ -91,7 +91,7 @@ impl<C> Mesh<C> {
     /// # let world = dist_comm::Communicator::alone();
     /// let ring = world.periodic_mesh(&[("x", world.size(), true)])?;
     /// let (Some(source), Some(dest)) = ring.shift("x", 1)? else { unreachable!("a ring has no edge") };
-    /// let mut from_left = [0];
+    /// let mut from_left = [0usize];
     /// world.send_recv(&[world.rank()], dest, 0, &mut from_left, source, 0)?;
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
