@@ -169,7 +169,7 @@ impl Communicator {
     /// Pending sends and collectives get up to the peer timeout to finish. When a process has closed or
     /// dropped its last communicator, or exits, it leaves the job gracefully.
     pub fn close(&self) {
-        self.handle.close();
+        self.handle.close(true);
     }
 
     /// Fails the communicator on every rank, which ends all waits on it. Any thread may call this, and it
@@ -226,11 +226,11 @@ impl Communicator {
 }
 
 impl Handle {
-    fn close(&self) {
+    fn close(&self, is_in_use: bool) {
         let Some(membership) = lock(&self.membership).take() else { return };
         let comm = Arc::clone(&self.comm);
         let close = move || {
-            comm.close();
+            comm.close(is_in_use);
             drop(membership);
         };
         if is_in_callback() {
@@ -245,7 +245,8 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.close();
+        // A blocking call borrows the handle, so only a request can still be using the communicator.
+        self.close(Arc::strong_count(&self.comm) > 1);
     }
 }
 

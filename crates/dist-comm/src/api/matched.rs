@@ -7,7 +7,7 @@ use super::caller::Caller;
 use super::{Communicator, SourceFilter, TagFilter};
 use crate::link::{Claim, Delivery, MessageBuf, Mode};
 use crate::reduce::Plain;
-use crate::types::{Kind, NULL_PEER, RecvSpec, Result, Status};
+use crate::types::{Kind, RecvSpec, Result, Status};
 
 /// A message that [`Communicator::probe_matched`] has set aside, and that no other receive can take.
 /// Dropping it puts it back in its place.
@@ -38,13 +38,9 @@ impl Communicator {
         tag: impl Into<TagFilter>,
     ) -> Result<Message> {
         let spec = Caller::recv_spec(source, tag);
-        let probe = self.caller().message_call::<u8>(
-            Kind::Probe,
-            Mode::MatchedProbe,
-            MessageBuf::NONE,
-            spec,
-        )?;
-        Ok(self.message(self.comm().recv(probe, None)?, spec))
+        let mut found = Delivery::none(spec.tag);
+        self.comm().recv(&self.caller().probe_call(Mode::MatchedProbe, spec), None, &mut found)?;
+        Ok(self.message(found))
     }
 
     /// Sets a matching message aside, if one has arrived.
@@ -56,19 +52,13 @@ impl Communicator {
         tag: impl Into<TagFilter>,
     ) -> Result<Option<Message>> {
         let spec = Caller::recv_spec(source, tag);
-        let probe = self.caller().message_call::<u8>(
-            Kind::Probe,
-            Mode::MatchedProbe,
-            MessageBuf::NONE,
-            spec,
-        )?;
-        let found = self.comm().try_claim(probe)?;
-        Ok((found.is_some() || spec.source == Some(NULL_PEER)).then(|| self.message(found, spec)))
+        let (probe, mut found) =
+            (self.caller().probe_call(Mode::MatchedProbe, spec), Delivery::none(spec.tag));
+        Ok(self.comm().try_claim(&probe, &mut found)?.then(|| self.message(found)))
     }
 
-    fn message(&self, found: Option<Delivery>, spec: RecvSpec) -> Message {
-        let status = Caller::status(found.as_ref(), spec);
-        Message { communicator: self.clone(), status, claim: found.map(|it| it.claim) }
+    fn message(&self, Delivery { status, claim, .. }: Delivery) -> Message {
+        Message { communicator: self.clone(), status, claim }
     }
 }
 
@@ -82,10 +72,15 @@ impl Message {
     #[track_caller]
     pub fn recv<T: Plain>(mut self, buffer: &mut [T]) -> Result<Status> {
         let (caller, spec) = (self.communicator.caller(), self.spec());
+        caller.check_message::<T>(Kind::Recv, size_of_val(buffer))?;
         // SAFETY: a blocking call returns only once the links have let go of its buffer.
         let receive =
-            caller.recv_call::<T>(Kind::Recv, unsafe { MessageBuf::to_fill(buffer) }, spec)?;
-        Ok(Caller::status(caller.comm.recv(receive, self.claim.take())?.as_ref(), spec))
+            caller.recv_call::<T>(Kind::Recv, unsafe { MessageBuf::to_fill(buffer) }, spec);
+        let mut delivery = Delivery::none(spec.tag);
+        caller
+            .comm
+            .recv(&receive, self.claim.take().as_ref(), &mut delivery)
+            .map(|()| delivery.status)
     }
 
     pub(super) fn spec(&self) -> RecvSpec {

@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicBool;
 
 use super::caller::Caller;
 use super::{SourceFilter, TagFilter};
-use crate::link::{Delivery, MessageBuf, Mode};
-use crate::reduce::Plain;
-use crate::runtime::{BareMessage, MessageCall};
-use crate::types::{ElementType, ErrorKind, Kind, RecvSpec, Result, Status};
+use crate::link::{Key, MessageBuf, Mode, Post};
+use crate::reduce::{Dtype, Plain};
+use crate::runtime::BareMessage;
+use crate::types::{Error, ErrorKind, Kind, RecvSpec, Result, Status};
 
 impl<'a> Caller<'a> {
     #[inline]
@@ -18,12 +18,6 @@ impl<'a> Caller<'a> {
         RecvSpec { source: source.into().0, tag: tag.into().0 }
     }
 
-    /// With no `delivery`, the source was the null peer.
-    #[inline]
-    pub(super) fn status(delivery: Option<&Delivery>, spec: RecvSpec) -> Status {
-        delivery.map_or(Status::of_null_peer(spec.tag), |it| it.envelope.status())
-    }
-
     #[inline(always)]
     pub(super) fn send_call<T: Plain>(
         self,
@@ -31,8 +25,8 @@ impl<'a> Caller<'a> {
         buffer: MessageBuf,
         dest: usize,
         tag: u32,
-    ) -> Result<MessageCall<'a>> {
-        self.message_call::<T>(
+    ) -> Post<'a> {
+        self.post::<T>(
             kind,
             self.send_mode(),
             buffer,
@@ -46,44 +40,54 @@ impl<'a> Caller<'a> {
         kind: Kind,
         buffer: MessageBuf,
         spec: RecvSpec,
-    ) -> Result<MessageCall<'a>> {
-        self.message_call::<T>(kind, self.recv_mode(), buffer, spec)
+    ) -> Post<'a> {
+        self.post::<T>(kind, self.recv_mode(), buffer, spec)
     }
 
     #[inline(always)]
-    pub(super) fn message_call<T: Plain>(
+    pub(super) fn probe_call(self, mode: Mode, spec: RecvSpec) -> Post<'a> {
+        self.post::<u8>(Kind::Probe, mode, MessageBuf::NONE, spec)
+    }
+
+    #[inline(always)]
+    pub(super) fn post<T: Plain>(
         self,
         kind: Kind,
         mode: Mode,
         buffer: MessageBuf,
-        RecvSpec { source: peer, tag }: RecvSpec,
-    ) -> Result<MessageCall<'a>> {
-        let (element, timeout) =
-            (self.message_element::<T>(kind, buffer.len())?, self.settings.timeout());
-        Ok(MessageCall {
+        spec: RecvSpec,
+    ) -> Post<'a> {
+        let (group, RecvSpec { source: rank, tag }) = (&self.comm.group, spec);
+        Post {
+            context: group.context,
+            mode,
+            rank,
+            peer: rank.and_then(|rank| group.members.get(rank)),
+            key: Key::new(rank, tag),
+            element: self.settings.element::<T>().encode(),
+            buffer,
             kind,
             site: self.site,
-            mode,
-            peer,
-            tag,
-            element,
-            buffer,
-            timeout,
+            timeout: self.settings.timeout(),
             scope: None,
-        })
+        }
     }
 
-    /// The type of the elements in a buffer of so many `bytes`.
+    /// Refuses a buffer of so many `bytes` that ends within an element of the handle's type.
     #[inline(always)]
-    fn message_element<T: Plain>(self, kind: Kind, bytes: usize) -> Result<ElementType> {
-        let element = self.settings.element::<T>();
+    pub(super) fn check_message<T: Plain>(self, kind: Kind, bytes: usize) -> Result<()> {
         match self.settings.dtype {
-            Some(dtype) if !bytes.is_multiple_of(element.size) => {
-                let reason = format!("{bytes} bytes are no whole number of {dtype} elements");
-                Err(self.comm.refusal(ErrorKind::InvalidArgument(reason), self.call(kind)))
+            Some(dtype) if !bytes.is_multiple_of(self.settings.element::<T>().size) => {
+                Err(self.refuse_message(kind, bytes, dtype))
             }
-            _ => Ok(element),
+            _ => Ok(()),
         }
+    }
+
+    #[cold]
+    fn refuse_message(self, kind: Kind, bytes: usize, dtype: Dtype) -> Error {
+        let reason = format!("{bytes} bytes are no whole number of {dtype} elements");
+        self.comm.refusal(ErrorKind::InvalidArgument(reason), self.call(kind))
     }
 
     #[inline]
@@ -109,7 +113,7 @@ impl<'a> Caller<'a> {
         dest: usize,
         tag: u32,
     ) -> Result<()> {
-        self.message_element::<T>(kind, size_of_val(data))?;
+        self.check_message::<T>(kind, size_of_val(data))?;
         self.bare(kind).send(data, dest, tag, self.send_mode()).await
     }
 
@@ -120,7 +124,8 @@ impl<'a> Caller<'a> {
         spec: RecvSpec,
         cancel: Option<&AtomicBool>,
     ) -> Result<Status> {
-        let element = self.message_element::<T>(kind, size_of_val(buffer))?;
+        self.check_message::<T>(kind, size_of_val(buffer))?;
+        let element = self.settings.element::<T>();
         self.bare(kind).recv(buffer, (spec, self.recv_mode(), element), cancel).await
     }
 

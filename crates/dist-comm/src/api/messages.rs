@@ -6,10 +6,10 @@ use std::task::Poll;
 
 use super::Communicator;
 use super::caller::Caller;
-use crate::link::{MessageBuf, Mode};
+use crate::link::{Delivery, MessageBuf, Mode};
 use crate::progress::{poll_once, until};
 use crate::reduce::Plain;
-use crate::types::{Kind, NULL_PEER, RecvSpec, Result, Status};
+use crate::types::{Kind, RecvSpec, Result, Status};
 
 /// Receives from whichever rank sends first.
 pub const ANY_SOURCE: SourceFilter = SourceFilter(None);
@@ -47,7 +47,7 @@ impl From<u32> for TagFilter {
 }
 
 /// Messages. Those from one sender that match one receive arrive in the order in which they were
-/// sent. A `source` is a rank or [`ANY_SOURCE`], either end may be [`NULL_PEER`], and a receive's `tag` is a number or [`ANY_TAG`].
+/// sent. A `source` is a rank or [`ANY_SOURCE`], either end may be [`NULL_PEER`](crate::NULL_PEER), and a receive's `tag` is a number or [`ANY_TAG`].
 impl Communicator {
     /// Sends `data` to rank `dest`, which may be this one. Returns when `data` may be used again.
     ///
@@ -60,9 +60,10 @@ impl Communicator {
         if caller.has_bare_messages() {
             return self.block_on(Box::pin(caller.send_bare(Kind::Send, data, dest, tag)));
         }
+        caller.check_message::<T>(Kind::Send, size_of_val(data))?;
         // SAFETY: a blocking call returns only once the links have let go of its buffer.
-        let buffer = unsafe { MessageBuf::to_send(data) };
-        caller.comm.send(caller.send_call::<T>(Kind::Send, buffer, dest, tag)?)
+        let data = unsafe { MessageBuf::to_send(data) };
+        caller.comm.send(&caller.send_call::<T>(Kind::Send, data, dest, tag))
     }
 
     /// Receives a message into `buffer`. A message of another length or type is a mismatch; use
@@ -80,10 +81,12 @@ impl Communicator {
         if caller.has_bare_messages() {
             return self.block_on(Box::pin(caller.recv_bare(Kind::Recv, buffer, spec, None)));
         }
+        caller.check_message::<T>(Kind::Recv, size_of_val(buffer))?;
         // SAFETY: as in `send`.
-        let receive =
-            caller.recv_call::<T>(Kind::Recv, unsafe { MessageBuf::to_fill(buffer) }, spec)?;
-        Ok(Caller::status(caller.comm.recv(receive, None)?.as_ref(), spec))
+        let (buffer, mut delivery) =
+            (unsafe { MessageBuf::to_fill(buffer) }, Delivery::none(spec.tag));
+        caller.comm.recv(&caller.recv_call::<T>(Kind::Recv, buffer, spec), None, &mut delivery)?;
+        Ok(delivery.status)
     }
 
     /// Receives a message of any length.
@@ -94,11 +97,11 @@ impl Communicator {
         tag: impl Into<TagFilter>,
     ) -> Result<(Vec<T>, Status)> {
         let (spec, buffer) = (Caller::recv_spec(source, tag), MessageBuf::to_allocate::<T>());
-        let receive = self.caller().message_call::<T>(Kind::Recv, Mode::Receive, buffer, spec)?;
-        let delivery = self.comm().recv(receive, None)?;
-        let status = Caller::status(delivery.as_ref(), spec);
+        let receive = self.caller().post::<T>(Kind::Recv, Mode::Receive, buffer, spec);
+        let mut delivery = Delivery::none(spec.tag);
+        self.comm().recv(&receive, None, &mut delivery)?;
         // SAFETY: the buffer is the one from `to_allocate` above, and its receive is over.
-        Ok((delivery.map_or(Vec::new(), |it| unsafe { it.buffer.into_vec() }), status))
+        Ok((delivery.buffer.map_or(Vec::new(), |it| unsafe { it.into_vec() }), delivery.status))
     }
 
     /// Sends and receives at once, so that a ring of these calls cannot deadlock.
@@ -117,11 +120,14 @@ impl Communicator {
         if caller.has_bare_messages() {
             return send_recv_bare(caller, (data, dest, send_tag), buffer, spec);
         }
+        caller.check_message::<S>(Kind::SendRecv, size_of_val(data))?;
+        caller.check_message::<R>(Kind::SendRecv, size_of_val(buffer))?;
         // SAFETY: as in `send`.
         let (data, buffer) = unsafe { (MessageBuf::to_send(data), MessageBuf::to_fill(buffer)) };
-        let send = caller.send_call::<S>(Kind::SendRecv, data, dest, send_tag)?;
-        let receive = caller.recv_call::<R>(Kind::SendRecv, buffer, spec)?;
-        Ok(Caller::status(caller.comm.send_recv(send, receive)?.as_ref(), spec))
+        let send = caller.send_call::<S>(Kind::SendRecv, data, dest, send_tag);
+        let receive = caller.recv_call::<R>(Kind::SendRecv, buffer, spec);
+        let mut delivery = Delivery::none(spec.tag);
+        caller.comm.send_recv(&send, &receive, &mut delivery).map(|()| delivery.status)
     }
 
     /// Sends `data`, and replaces it with the message that is received. It takes a copy meanwhile.
@@ -147,9 +153,9 @@ impl Communicator {
         tag: impl Into<TagFilter>,
     ) -> Result<Status> {
         let spec = Caller::recv_spec(source, tag);
-        let probe =
-            self.caller().message_call::<u8>(Kind::Probe, Mode::Probe, MessageBuf::NONE, spec)?;
-        Ok(Caller::status(self.comm().recv(probe, None)?.as_ref(), spec))
+        let (probe, mut delivery) =
+            (self.caller().probe_call(Mode::Probe, spec), Delivery::none(spec.tag));
+        self.comm().recv(&probe, None, &mut delivery).map(|()| delivery.status)
     }
 
     /// Describes a matching message if one has arrived.
@@ -160,14 +166,8 @@ impl Communicator {
         source: impl Into<SourceFilter>,
         tag: impl Into<TagFilter>,
     ) -> Result<Option<Status>> {
-        let (source, tag) = (source.into(), tag.into());
-        if source.0 == Some(NULL_PEER) {
-            return self.probe(source, tag).map(Some);
-        }
-        let found = self
-            .comm()
-            .try_probe(Caller::recv_spec(source, tag), self.caller().call(Kind::Probe))?;
-        Ok(found.map(|envelope| envelope.status()))
+        self.comm()
+            .try_probe(&self.caller().probe_call(Mode::Probe, Caller::recv_spec(source, tag)))
     }
 }
 

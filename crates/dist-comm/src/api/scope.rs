@@ -1,10 +1,11 @@
 //! Nonblocking calls on borrowed buffers. A scope ends, by returning or by unwinding, only when all its
 //! calls are over, because until then any thread may read or write those buffers.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-use super::request::ScopeTasks;
+use super::request::{Innermost, ScopeTasks};
 use super::{Communicator, Nonblocking};
 use crate::link::{Failure, ScopeId};
 use crate::progress::until;
@@ -43,13 +44,21 @@ impl Communicator {
     /// # Errors
     /// That of `work`, or else that of a call whose request was dropped.
     pub fn scope<'env, R>(&self, work: impl FnOnce(&Nonblocking<'env>) -> Result<R>) -> Result<R> {
+        // SAFETY: the copy is never dropped, and `self` is borrowed for as long as it exists.
+        let communicator = unsafe { std::ptr::read(self) };
         // SAFETY: `WaitForAll` waits for every call before this returns, and `work` only borrows it.
-        let scope = unsafe { Nonblocking::new(self, Some(ScopeState::default())) };
-        let (comm, state) = (self.comm(), scope.scope.as_ref().expect("it was just given one"));
+        let scope = unsafe { Nonblocking::new(communicator, Some(ScopeState::default())) };
+        let scope = Borrowed(ManuallyDrop::new(scope));
+        let (comm, state) = (self.comm(), scope.0.scope.as_ref().expect("it was just given one"));
         let mut unclaimed = None;
         let value = {
-            let _wait = WaitForAll { comm, state, unclaimed: &mut unclaimed };
-            work(&scope).inspect_err(|_| state.cancel_receives(comm))
+            let _wait = WaitForAll {
+                comm,
+                state,
+                outer: Innermost::enter(&state.id),
+                unclaimed: &mut unclaimed,
+            };
+            work(&scope.0).inspect_err(|_| state.cancel_receives(comm))
         }?;
         if let Some(failure) = unclaimed {
             let error = comm.request_error(*failure);
@@ -58,6 +67,17 @@ impl Communicator {
             return Err(error);
         }
         state.tasks.get().and_then(|tasks| lock(&tasks.first_error).take()).map_or(Ok(value), Err)
+    }
+}
+
+/// A scope's calls, whose handle to the communicator is a copy that counts as no reference. Counting it
+/// would be a noticeable part of a small halo exchange.
+struct Borrowed<'env>(ManuallyDrop<Nonblocking<'env>>);
+
+impl Drop for Borrowed<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.scope = None;
     }
 }
 
@@ -77,6 +97,7 @@ impl ScopeState {
 struct WaitForAll<'a> {
     comm: &'a CommState,
     state: &'a ScopeState,
+    outer: Innermost,
     /// Gets the first failure of a send or receive that nobody waited for.
     unclaimed: &'a mut Option<Box<Failure>>,
 }
@@ -89,11 +110,19 @@ impl Drop for WaitForAll<'_> {
         let guard = AbortOnUnwind;
         let (process, tasks, mut number) =
             (&self.comm.process, self.state.tasks.get(), self.state.id.get());
+        let dropped = self.outer.leave();
+        let mut unreleased = dropped.as_ref().map(|(_, request)| *request);
         let mut is_over = || {
-            if number != 0
-                && let Some(unclaimed) = process.with_links(|links| links.poll_scope(number))
-            {
-                (*self.unclaimed, number) = (unclaimed, 0);
+            if number != 0 {
+                let polled = process.with_links(|links| {
+                    unreleased.take().inspect(|&request| links.release(request, false, || None));
+                    links.poll_scope(number).ok_or_else(|| links.take_released())
+                });
+                match polled {
+                    Ok(unclaimed) => (*self.unclaimed, number) = (unclaimed, 0),
+                    Err(released) if released.is_empty() => {}
+                    Err(released) => process.drop_released(released),
+                }
             }
             let has_tasks = || tasks.is_some_and(|tasks| tasks.pending.load(Ordering::Acquire) > 0);
             if has_tasks() {

@@ -3,8 +3,9 @@
 //! It is fixed when the process joins. It decides which calls exist, which backend a communicator
 //! gets, and what carries its messages.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use super::deferred::DeferredBackend;
 use super::schedule::ScheduleBackend;
 use super::shm::ShmBackend;
 use super::{AnyBackend, MlxRing, OpResult, mlx_ring};
@@ -14,6 +15,7 @@ use crate::progress::{Doorbell, Interest};
 use crate::reduce::{Dtype, Kernel, Op, Order, Reducer};
 use crate::transport::{TransportKind, classify};
 use crate::types::{Call, ErrorKind, Group};
+use crate::util::SpinLock;
 
 pub(crate) enum Protocol {
     Native(Native),
@@ -22,7 +24,7 @@ pub(crate) enum Protocol {
 
 /// What distworld's own protocol runs on.
 pub(crate) struct Native {
-    pub links: Arc<Mutex<Links>>,
+    pub links: Arc<SpinLock<Links>>,
     pub control: Arc<Control>,
     /// A process that can have no peers has none.
     pub doorbell: Option<Arc<Doorbell>>,
@@ -34,18 +36,32 @@ impl Protocol {
         self.bare_messages().map_or(Vec::new(), MlxRing::interests)
     }
 
-    /// Makes a new communicator's backend. Collective.
+    /// Makes a new communicator's backend, with its segment if it is to have one. Collective.
     pub(crate) async fn open_backend(&self, group: &Group) -> OpResult<AnyBackend> {
-        Ok(match (self, self.transport(group)) {
+        match self.backend(group) {
+            AnyBackend::Deferred(DeferredBackend { control, doorbell, .. }) => {
+                ShmBackend::new(group, control, doorbell).await.map(AnyBackend::Shm)
+            }
+            backend => Ok(backend),
+        }
+    }
+
+    /// Makes a backend that needs nothing of the other ranks or of the system until its first call.
+    pub(crate) fn backend(&self, group: &Group) -> AnyBackend {
+        match (self, self.transport(group)) {
             (
-                Self::Native(Native { control, doorbell: Some(doorbell), .. }),
+                Self::Native(Native { links, control, doorbell: Some(doorbell) }),
                 TransportKind::Shm,
-            ) => AnyBackend::Shm(ShmBackend::new(group, control.clone(), doorbell.clone()).await?),
+            ) => AnyBackend::Deferred(DeferredBackend::new(
+                links.clone(),
+                control.clone(),
+                doorbell.clone(),
+            )),
             (Self::Native(it), _) => {
                 AnyBackend::Schedule(ScheduleBackend::new(group, it.links.clone()))
             }
             (Self::MlxRing(ring), _) => AnyBackend::MlxRing(ring.clone()),
-        })
+        }
     }
 
     pub(crate) fn transport(&self, group: &Group) -> TransportKind {

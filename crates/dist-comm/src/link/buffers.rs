@@ -6,15 +6,14 @@
 //! [`Links::close`](super::Links::close) has released all the buffers of its communicator.
 
 use std::slice;
-use std::sync::Mutex;
 
 use super::{Closing, Links};
 use crate::types::ContextId;
-use crate::util::lock;
+use crate::util::SpinLock;
 
 /// Drop guard. If an operation is dropped halfway, this closes its communicator's channels, so that
 /// the links keep no pointer to its buffers. The communicator cannot be used afterwards.
-pub(crate) struct PostedBuffersGuard<'a>(pub &'a Mutex<Links>, pub ContextId);
+pub(crate) struct PostedBuffersGuard<'a>(pub &'a SpinLock<Links>, pub ContextId);
 
 impl PostedBuffersGuard<'_> {
     /// To be called once the links have reported that all the operation's transfers are complete.
@@ -25,7 +24,7 @@ impl PostedBuffersGuard<'_> {
 
 impl Drop for PostedBuffersGuard<'_> {
     fn drop(&mut self) {
-        lock(self.0).close(self.1, Closing::AfterFailure);
+        self.0.lock().close(self.1, Closing::AfterFailure);
     }
 }
 

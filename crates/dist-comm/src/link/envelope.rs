@@ -37,12 +37,14 @@ impl Key {
     /// This key, with wildcards where `pattern` has them.
     #[inline]
     pub(super) fn under(self, pattern: u8) -> Self {
-        Self(self.0 & [0, TAG, !TAG, !0][usize::from(pattern & 3)])
+        let (tag, rank) =
+            (if pattern & 1 == 0 { 0 } else { TAG }, if pattern & 2 == 0 { 0 } else { !TAG });
+        Self(self.0 & (tag | rank))
     }
 
     #[inline]
     pub(super) fn accepts(self, message: Self) -> bool {
-        message.under(self.pattern()) == self
+        message == self || message.under(self.pattern()) == self
     }
 }
 

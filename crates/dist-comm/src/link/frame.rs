@@ -27,14 +27,21 @@ pub(super) enum FrameKind {
     Stream(Fingerprint),
     /// Only raises the stream's limit.
     WindowUpdate,
-    /// A whole eager message. `window` is the credit that its sender started with.
-    Eager { envelope: Envelope, window: u32 },
+    Eager(Eager),
     /// Request to send: announces a message whose data stays for now with the request `send`.
-    Rts { envelope: Envelope, send: u32 },
+    Rts {
+        envelope: Envelope,
+        send: u32,
+    },
     /// Clear to send: a receive has matched the RTS of `send`, which the receiver knows as `message`.
-    Cts { send: u32, message: u32 },
+    Cts {
+        send: u32,
+        message: u32,
+    },
     /// The next piece of that message.
-    Data { message: u32 },
+    Data {
+        message: u32,
+    },
     /// Only returns credit for eager messages.
     CreditReturn,
     /// Asks for a `Close` when the receiver closes the communicator, or at once if it already has.
@@ -43,14 +50,24 @@ pub(super) enum FrameKind {
     /// channel.
     Close,
     /// Announces a line that sends messages. The payload is its file's path.
-    Site { line: u32 },
+    Site {
+        line: u32,
+    },
+}
+
+/// A whole eager message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Eager {
+    pub envelope: Envelope,
+    /// The credit that its sender started with.
+    pub window: u32,
 }
 
 /// The encoded form. It is in the host's byte order, since ranks whose byte orders differ refuse
 /// each other when they join.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Header {
+pub(super) struct Header {
     kind_and_len: u64,
     context: u64,
     credit: u64,
@@ -59,10 +76,11 @@ struct Header {
 
 /// An envelope's site shares a word with its element type, whose size is far below 2^40.
 const SITE_SHIFT: u32 = 48;
+const EAGER: u32 = 3;
 
 impl Frame {
     #[inline(always)]
-    pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
+    pub(super) fn encode(&self) -> Header {
         let words = |Envelope { key, element, site, .. }, last| {
             let address = pair(key.tag().unwrap_or(0), key.rank().unwrap_or(0) as u32);
             [address, element | u64::from(site) << SITE_SHIFT, last]
@@ -71,7 +89,7 @@ impl Frame {
         let (kind, detail) = match self.kind {
             FrameKind::Stream(fingerprint) => (1, bytemuck::cast(fingerprint)),
             FrameKind::WindowUpdate => (2, [0; 3]),
-            FrameKind::Eager { envelope, window } => (3, words(envelope, window.into())),
+            FrameKind::Eager(Eager { envelope, window }) => (EAGER, words(envelope, window.into())),
             FrameKind::Rts { envelope, send } => {
                 // The detail is full, and returned credit needs only half of its word.
                 credit = pair(credit as u32, send);
@@ -85,33 +103,23 @@ impl Frame {
             FrameKind::Site { line } => (10, [pair(line, 0), 0, 0]),
         };
         let (kind_and_len, context) = (pair(kind, self.len as u32), self.context.0);
-        bytemuck::cast(Header { kind_and_len, context, credit, detail })
+        Header { kind_and_len, context, credit, detail }
     }
 
-    #[inline(always)]
-    pub(super) fn decode(bytes: &[u8; HEADER_LEN]) -> Result<Self, LinkError> {
-        let Header { kind_and_len, context, mut credit, detail } = bytemuck::cast(*bytes);
+    pub(super) fn decode(header: Header) -> Result<Self, LinkError> {
+        let Header { kind_and_len, context, mut credit, detail } = header;
         let ((kind, len), (low, high)) = (halves(kind_and_len), halves(detail[0]));
-        let envelope = |bytes| Envelope {
-            key: Key::new(Some(high as usize), Some(low)),
-            element: detail[1] & ((1 << SITE_SHIFT) - 1),
-            bytes,
-            site: (detail[1] >> SITE_SHIFT) as u16,
-        };
         let len = len as usize;
         let (kind, lengths) = match kind {
             1 => (FrameKind::Stream(bytemuck::cast(detail)), 1..=MAX_PAYLOAD),
             2 => (FrameKind::WindowUpdate, 0..=0),
-            3 => {
-                let window = detail[2] as u32;
-                (FrameKind::Eager { envelope: envelope(len), window }, 0..=MAX_PAYLOAD)
-            }
+            EAGER => (FrameKind::Eager(header.eager()), 0..=MAX_PAYLOAD),
             4 => {
                 let bytes = usize::try_from(detail[2])
                     .map_err(|_| LinkError::Protocol("a message too long to address"))?;
                 let (returned, send) = halves(credit);
                 credit = returned.into();
-                (FrameKind::Rts { envelope: envelope(bytes), send }, 0..=0)
+                (FrameKind::Rts { envelope: header.envelope(bytes), send }, 0..=0)
             }
             5 => (FrameKind::Cts { send: low, message: high }, 0..=0),
             6 => (FrameKind::Data { message: high }, 1..=MAX_PAYLOAD),
@@ -123,6 +131,33 @@ impl Frame {
         };
         require(lengths.contains(&len), "a frame of impossible length")?;
         Ok(Self { context: ContextId(context), len, credit, kind })
+    }
+}
+
+impl Header {
+    #[inline(always)]
+    pub(super) fn of(bytes: &[u8; HEADER_LEN]) -> Self {
+        bytemuck::cast(*bytes)
+    }
+
+    /// Its communicator, credit and message, if it is the usual kind. The length is not checked.
+    #[inline(always)]
+    pub(super) fn as_eager(&self) -> Option<(ContextId, u64, Eager)> {
+        (self.kind_and_len as u32 == EAGER)
+            .then(|| (ContextId(self.context), self.credit, self.eager()))
+    }
+
+    #[inline(always)]
+    fn eager(&self) -> Eager {
+        let (_, len) = halves(self.kind_and_len);
+        Eager { envelope: self.envelope(len as usize), window: self.detail[2] as u32 }
+    }
+
+    #[inline(always)]
+    fn envelope(&self, bytes: usize) -> Envelope {
+        let ((tag, rank), word) = (halves(self.detail[0]), self.detail[1]);
+        let (element, site) = (word & ((1 << SITE_SHIFT) - 1), (word >> SITE_SHIFT) as u16);
+        Envelope { key: Key::new(Some(rank as usize), Some(tag)), element, bytes, site }
     }
 }
 

@@ -8,7 +8,7 @@ use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::frame::{Frame, HEADER_LEN};
+use super::frame::{Frame, HEADER_LEN, Header};
 use super::message_channel::MAX_WINDOW;
 use super::{Closing, Key, Links, MessageBuf, Mode, Notice, Post, RecvBuf, Route, SendBuf};
 use crate::transport::Tcp;
@@ -18,8 +18,8 @@ const UNTOUCHED: u8 = 0xa5;
 
 /// A script of local calls, mixed with what a peer sends.
 pub fn link_frames(mut script: &[u8]) {
-    if let Some(Ok(frame)) = script.first_chunk::<HEADER_LEN>().map(Frame::decode) {
-        assert_eq!(Frame::decode(&frame.encode()), Ok(frame));
+    if let Some(Ok(frame)) = script.first_chunk::<HEADER_LEN>().map(Header::of).map(Frame::decode) {
+        assert_eq!(Frame::decode(frame.encode()), Ok(frame));
     }
     let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
     [&ours, &theirs]
@@ -55,6 +55,7 @@ pub fn link_frames(mut script: &[u8]) {
         let post = |mode, key, ptr: *mut u8| Post {
             context: route.context,
             mode,
+            rank: Some(0),
             peer: Some(&peer),
             key,
             element: element.encode(),
@@ -88,12 +89,12 @@ pub fn link_frames(mut script: &[u8]) {
             4 => {
                 let mode = if b & 2 == 0 { Mode::Send } else { Mode::SynchronousSend };
                 let send = post(mode, Key::new(Some(0), Some(tag)), allocate(len));
-                sends.extend(links.send(&peer, route, send, b & 4 == 0).ok().flatten());
+                sends.extend(links.send(&peer, route, &send, b & 4 == 0).ok().flatten());
             }
             5 => {
                 let mode = if b & 4 == 0 { Mode::Receive } else { Mode::PartialReceive };
                 let key = Key::new(None, (b & 2 == 0).then_some(tag));
-                receives.push(links.receive(post(mode, key, allocate(len)), None));
+                receives.push(links.receive(&post(mode, key, allocate(len)), None));
             }
             6 => drop(theirs.write(&vec![!UNTOUCHED; len])),
             _ if a < 200 => drop(std::io::copy(&mut theirs, &mut std::io::sink())),

@@ -9,10 +9,11 @@
 use slab::Slab;
 
 use super::queue::{Entry, PostedQueue, UnexpectedQueue};
-use super::requests::{Interruption, Mode, Post, Request, RequestId, Requests, Stalled, State};
+use super::request::{Interruption, Mode, Post, Request, RequestId, State};
+use super::requests::{Requests, Stalled};
 use super::{Envelope, Key, LinkError};
 use crate::types::{ContextId, ElementType, ProcessId};
-use crate::util::{IdMap, IdSet};
+use crate::util::{IdSet, SmallMap};
 
 /// A message of up to this many bytes needs no allocation of its own.
 const SHORT: usize = 24;
@@ -32,12 +33,14 @@ pub(super) struct Message {
 /// Where a message's bytes are.
 pub(super) enum Body {
     Short([u8; SHORT]),
-    /// The first `filled` have come. `data` is empty until there are any.
+    /// The first `filled` have come. `data` is empty until there are any. If a receive matches before the
+    /// rest have, it gets them all at the end, so that one which is dropped again has cost no copy.
     Buffered {
         data: Vec<u8>,
         filled: usize,
+        receive: Option<RequestId>,
     },
-    /// Likewise, in the buffer of its receive.
+    /// The first `filled` are in the buffer of its receive.
     Receiving {
         receive: RequestId,
         filled: usize,
@@ -83,7 +86,7 @@ pub(super) struct Queues {
 pub(super) struct Matcher {
     pub requests: Requests,
     pub messages: Slab<Message>,
-    pub queues: IdMap<ContextId, Queues>,
+    pub queues: SmallMap<ContextId, Queues>,
     /// The messages that are in no queue, because they are being received or have been claimed.
     pub taken: IdSet<u32>,
     /// The order of the last receive or message.
@@ -92,16 +95,27 @@ pub(super) struct Matcher {
 
 impl Body {
     /// For a message none of whose bytes have come.
-    pub(super) const EMPTY: Self = Self::Buffered { data: Vec::new(), filled: 0 };
+    pub(super) const EMPTY: Self = Self::Buffered { data: Vec::new(), filled: 0, receive: None };
 
     #[inline]
     pub(super) fn copy_of(bytes: &[u8]) -> Self {
         let mut short = [0; SHORT];
         match short.get_mut(..bytes.len()) {
             Some(room) => room.copy_from_slice(bytes),
-            None => return Self::Buffered { data: bytes.to_vec(), filled: bytes.len() },
+            None => {
+                return Self::Buffered { data: bytes.to_vec(), filled: bytes.len(), receive: None };
+            }
         }
         Self::Short(short)
+    }
+
+    /// The receive that waits for the rest of it.
+    pub(super) fn receive(&self) -> Option<RequestId> {
+        match *self {
+            Self::Buffered { receive, .. } => receive,
+            Self::Receiving { receive, .. } => Some(receive),
+            _ => None,
+        }
     }
 }
 
@@ -117,8 +131,11 @@ impl Message {
 
 impl Request {
     /// Whether this receive can take the message. An empty message has no elements to be of a wrong type.
-    #[inline]
-    fn fits(&self, &Envelope { element, bytes, .. }: &Envelope) -> bool {
+    #[inline(always)]
+    pub(super) fn fits(&self, &Envelope { element, bytes, .. }: &Envelope) -> bool {
+        if (element, bytes) == (self.element, self.buffer.len()) {
+            return true;
+        }
         let is_whole = || bytes.is_multiple_of(ElementType::decode(element).size);
         let has_room = match self.mode {
             Mode::Probe | Mode::MatchedProbe => return true,
@@ -153,18 +170,15 @@ impl Matcher {
     #[inline(always)]
     pub(super) fn post(
         &mut self,
-        post: Post<'_>,
+        post: &Post<'_>,
         is_closed: impl FnOnce() -> bool,
     ) -> (RequestId, Reply) {
         let (context, key, order) = (post.context, post.key, self.next_order());
         let id = self.requests.insert(post, State::Posted, order);
-        let queues = match self.queues.get_mut(&context) {
-            Some(queues) => queues,
-            None if is_closed() => {
-                self.requests.fail(id, None);
-                return (id, Reply::None);
-            }
-            None => self.queues.entry(context).or_default(),
+        let make = || (!is_closed()).then(Queues::default);
+        let Some(queues) = self.queues.get_or_try_insert(context, make) else {
+            self.requests.fail(id, None);
+            return (id, Reply::None);
         };
         let Some(found) = queues.unexpected.find(key) else {
             queues.posted.push(Entry { key, order, id: id.0 });
@@ -180,9 +194,9 @@ impl Matcher {
 
     /// Starts to receive a claimed message. If it does not fit, it stays out of the queue, since the
     /// mismatch fails its communicator.
-    pub(super) fn post_claimed(&mut self, post: Post<'_>, claim: Claim) -> (RequestId, Reply) {
+    pub(super) fn post_claimed(&mut self, post: &Post<'_>, claim: &Claim) -> (RequestId, Reply) {
         let id = self.requests.insert(post, State::Matched, 0);
-        let Some(&Message { from, envelope, .. }) = self.claimed(&claim) else {
+        let Some(&Message { from, envelope, .. }) = self.claimed(claim) else {
             self.requests.fail(id, None);
             return (id, Reply::None);
         };
@@ -215,7 +229,7 @@ impl Matcher {
         holds_credit: bool,
     ) -> (Reply, bool) {
         let order = self.next_order();
-        let queues = self.queues.entry(context).or_default();
+        let queues = self.queues.get_or_insert(context, Queues::default);
         let receive = take_receive(&mut queues.posted, &mut self.requests, from, &envelope);
         if let Some(id) = receive
             && let request = &mut self.requests[id]
@@ -226,18 +240,22 @@ impl Matcher {
             request.buffer.bytes_mut().copy_from_slice(bytes);
             self.requests.succeed(id);
             let reply = if holds_credit { Reply::Credit(from, bytes.len()) } else { Reply::None };
-            return (reply, !queues.posted.has_listed());
+            return (reply, !queues.posted.has_fresh());
         }
-        let body = Body::copy_of(bytes);
-        let message = Message { context, from, envelope, order, holds_credit, body };
-        let id = self.messages.insert(message) as u32;
-        match receive {
-            Some(receive) => (self.bind(receive, id), true),
-            None => {
-                queues.unexpected.push(Entry { key: envelope.key, order, id });
-                (Reply::None, false)
-            }
-        }
+        let message = Message { context, from, envelope, order, holds_credit, body: Body::EMPTY };
+        (self.keep(message, bytes, receive), receive.is_some())
+    }
+
+    /// The rest of [`arrive_whole`](Self::arrive_whole), for a message that must be stored.
+    #[inline(never)]
+    fn keep(&mut self, mut message: Message, bytes: &[u8], receive: Option<RequestId>) -> Reply {
+        message.body = Body::copy_of(bytes);
+        let (context, entry) = (message.context, message.entry(self.messages.vacant_key() as u32));
+        self.messages.insert(message);
+        receive.map(|receive| self.bind(receive, entry.id)).unwrap_or_else(|| {
+            self.queues.get_or_insert(context, Queues::default).unexpected.push(entry);
+            Reply::None
+        })
     }
 
     /// Takes a message whose bytes are yet to come. Returns its id.
@@ -251,17 +269,18 @@ impl Matcher {
         let order = self.next_order();
         let message = Message { context, from, envelope, order, holds_credit, body };
         let id = self.messages.insert(message) as u32;
-        (id, self.offer(id, UnexpectedQueue::push))
+        (id, self.offer(id))
     }
 
-    /// Gives a message that is in no queue to the earliest posted receive, or else to `enqueue`.
-    pub(super) fn offer(&mut self, id: u32, enqueue: fn(&mut UnexpectedQueue, Entry)) -> Reply {
+    /// Gives a message that is in no queue to the earliest posted receive, or else queues it.
+    fn offer(&mut self, id: u32) -> Reply {
         let message = &self.messages[id as usize];
-        let Queues { posted, unexpected } = self.queues.entry(message.context).or_default();
+        let Queues { posted, unexpected } =
+            self.queues.get_or_insert(message.context, Queues::default);
         match take_receive(posted, &mut self.requests, message.from, &message.envelope) {
             Some(receive) => self.bind(receive, id),
             None => {
-                enqueue(unexpected, message.entry(id));
+                unexpected.push(message.entry(id));
                 Reply::None
             }
         }
@@ -269,7 +288,7 @@ impl Matcher {
 
     /// Joins a receive and a message that fit each other, and that are in no queue.
     #[inline]
-    fn bind(&mut self, receive: RequestId, id: u32) -> Reply {
+    pub(super) fn bind(&mut self, receive: RequestId, id: u32) -> Reply {
         let (request, message) = (&mut self.requests[receive], &mut self.messages[id as usize]);
         request.adopt(message.from, &message.envelope, message.order);
         (request.state, request.message) = (State::Matched, id);
@@ -287,7 +306,14 @@ impl Matcher {
                 request.buffer.bytes_mut().copy_from_slice(&data[..bytes]);
                 bytes
             }
-            Body::Buffered { ref data, filled } => {
+            Body::Buffered { filled, receive: ref mut waiting, .. }
+                if (1..bytes).contains(&filled) =>
+            {
+                *waiting = Some(receive);
+                self.taken.insert(id);
+                return reply;
+            }
+            Body::Buffered { ref data, filled, .. } => {
                 request.buffer.bytes_mut()[..filled].copy_from_slice(&data[..filled]);
                 filled
             }
@@ -345,11 +371,11 @@ impl Matcher {
         let Message { envelope: Envelope { bytes, .. }, body, .. } =
             &mut self.messages[id as usize];
         let (whole, filled, receive) = match body {
-            Body::Buffered { data, filled } => {
+            Body::Buffered { data, filled, receive } => {
                 if data.is_empty() {
                     *data = vec![0; *bytes];
                 }
-                (&mut data[..], filled, None)
+                (&mut data[..], filled, *receive)
             }
             Body::Receiving { receive, filled } => {
                 (self.requests[*receive].buffer.bytes_mut(), filled, Some(*receive))
@@ -359,9 +385,13 @@ impl Matcher {
         let read = read(&mut whole[*filled..][..most])?;
         *filled += read;
         let reply = receive.filter(|_| *filled == *bytes).map(|receive| {
+            let message = self.messages.remove(id as usize);
+            if let Body::Buffered { data, .. } = &message.body {
+                self.requests[receive].buffer.bytes_mut().copy_from_slice(data);
+            }
             self.requests.succeed(receive);
             self.taken.remove(&id);
-            self.messages.remove(id as usize).credit()
+            message.credit()
         });
         Ok((read, reply))
     }
@@ -387,7 +417,12 @@ fn take_receive(
 
 /// Returns whether a request takes the message that it has matched. If not, the request is ended.
 #[inline(always)]
-fn meet(requests: &mut Requests, id: RequestId, from: ProcessId, envelope: &Envelope) -> bool {
+pub(super) fn meet(
+    requests: &mut Requests,
+    id: RequestId,
+    from: ProcessId,
+    envelope: &Envelope,
+) -> bool {
     let request = &mut requests[id];
     if !request.fits(envelope) {
         requests.interrupt(id, Interruption::Mismatch(from, *envelope));

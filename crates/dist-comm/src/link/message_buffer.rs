@@ -20,8 +20,24 @@ pub(crate) struct MessageBuf {
 struct Class {
     /// Set if the memory is allocated here, with the alignment of this element.
     allocated: Option<Layout>,
-    /// Set if the memory may be written. It zeroes the elements whose bytes are no valid value.
+    is_writable: bool,
+    /// Zeroes the elements whose bytes are no valid value, if a type has such bytes.
     validate: Option<unsafe fn(*mut u8, usize)>,
+}
+
+impl Class {
+    #[inline(always)]
+    fn writable<T: Plain, const IS_ALLOCATED: bool>() -> &'static Self {
+        const fn of<T>(is_allocated: bool, validate: Option<unsafe fn(*mut u8, usize)>) -> Class {
+            let allocated = if is_allocated { Some(Layout::new::<T>()) } else { None };
+            Class { allocated, is_writable: true, validate }
+        }
+        if Writable::<T>::accepts_any_bytes() {
+            const { &of::<T>(IS_ALLOCATED, None) }
+        } else {
+            const { &of::<T>(IS_ALLOCATED, Some(validate::<T>)) }
+        }
+    }
 }
 
 // SAFETY: it stands for a slice or a `Vec` of `Plain` elements, which are `Send` and `Sync`.
@@ -29,8 +45,11 @@ unsafe impl Send for MessageBuf {}
 
 impl MessageBuf {
     /// For a probe. It has no memory, and only keeps the length of the message.
-    pub(crate) const NONE: Self =
-        Self { ptr: ptr::null_mut(), len: 0, class: &Class { allocated: None, validate: None } };
+    pub(crate) const NONE: Self = Self {
+        ptr: ptr::null_mut(),
+        len: 0,
+        class: &Class { allocated: None, is_writable: false, validate: None },
+    };
 
     /// # Safety
     /// `data` must stay valid, and unwritten, while it is posted: see the module's header.
@@ -44,15 +63,14 @@ impl MessageBuf {
     /// `buffer` must stay valid, and unused by anyone else, while it is posted.
     #[inline]
     pub(crate) unsafe fn to_fill<T: Plain>(buffer: *mut [T]) -> Self {
-        let class = const { &Class { allocated: None, validate: Some(validate::<T>) } };
+        let class = Class::writable::<T, false>();
         Self { ptr: buffer.cast(), len: buffer.len() * size_of::<T>(), class }
     }
 
     /// Takes a message of any length, and then becomes a `Vec<T>`.
     #[inline]
     pub(crate) fn to_allocate<T: Plain>() -> Self {
-        let class =
-            const { &Class { allocated: Some(Layout::new::<T>()), validate: Some(validate::<T>) } };
+        let class = Class::writable::<T, true>();
         Self { ptr: ptr::dangling_mut::<T>().cast(), len: 0, class }
     }
 
@@ -64,6 +82,13 @@ impl MessageBuf {
         // SAFETY: `resize` allocated a whole number of `T`s, or nothing, with the alignment of `T`.
         // They began as zeros, and `validate` ran when the receive ended.
         unsafe { Vec::from_raw_parts(this.ptr.cast(), count, count) }
+    }
+
+    /// Stands for the same memory as `other`, which is as its constructor made it.
+    #[inline]
+    pub(super) fn point_to(&mut self, other: &Self) {
+        assert!(other.len == 0 || !other.is_allocated());
+        (self.ptr, self.len, self.class) = (other.ptr, other.len, other.class);
     }
 
     /// Whether any of its bytes lie at these addresses.
@@ -85,6 +110,9 @@ impl MessageBuf {
     /// Makes it hold exactly `len` bytes. Returns false if they cannot be had.
     #[inline]
     pub(super) fn resize(&mut self, len: usize) -> bool {
+        if len == self.len {
+            return true;
+        }
         if len > self.len && !self.ptr.is_null() {
             return self.allocate(len).is_some();
         }
@@ -113,8 +141,8 @@ impl MessageBuf {
     /// The bytes of a receive. [`validate`](Self::validate) must follow before its caller sees them.
     #[inline]
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(self.class.validate.is_some());
-        // SAFETY: a class that validates is that of `to_fill` or `to_allocate`, whose memory nobody
+        assert!(self.class.is_writable);
+        // SAFETY: a writable class is that of `to_fill` or `to_allocate`, whose memory nobody
         // else uses. `&mut self` makes this slice the only reference to it.
         unsafe { slice::from_raw_parts_mut(self.ptr, self.len) }
     }

@@ -10,9 +10,10 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{FrameKind, MAX_PAYLOAD};
+use super::frame::{Eager, FrameKind, MAX_PAYLOAD};
 use super::matcher::Reply;
-use super::requests::{Mode, RequestId, Requests, State};
+use super::request::{Mode, RequestId, State};
+use super::requests::Requests;
 use super::sites::Sites;
 use super::{Envelope, Key, LinkError, Route, SendBuf, require};
 use crate::types::{ContextId, ProcessId};
@@ -114,7 +115,7 @@ impl MessageChannel {
     /// The frame of an eager message. [`consume_credit`](Self::consume_credit) must follow if it is sent.
     #[inline]
     pub(super) fn eager(&self, envelope: Envelope) -> FrameKind {
-        FrameKind::Eager { envelope, window: self.window as u32 }
+        FrameKind::Eager(Eager { envelope, window: self.window as u32 })
     }
 
     #[inline]

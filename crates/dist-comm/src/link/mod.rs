@@ -20,8 +20,8 @@
 //! | File | Job |
 //! |---|---|
 //! | `stream` | Collectives: what they call, and their flow control |
-//! | `messages` | Tagged messages: what sends, receives and probes call |
-//! | `requests`, `scopes` | The table of those that are under way |
+//! | `posting`, `polling` | Tagged messages: what sends, receives and probes call, and then their handles |
+//! | `request`, `requests`, `scopes` | The table of those that are under way |
 //! | `matcher`, `queue`, `envelope` | Pairs messages with receives |
 //! | `withdrawal`, `sweep` | Ends requests that will not complete |
 //! | `message_channel` | The eager and rendezvous protocols, and their credit |
@@ -40,10 +40,12 @@ pub(crate) mod fuzz;
 mod matcher;
 mod message_buffer;
 mod message_channel;
-mod messages;
 mod peer_link;
+mod polling;
+mod posting;
 mod queue;
 mod reader;
+mod request;
 mod requests;
 mod scopes;
 mod shutdown;
@@ -65,15 +67,18 @@ pub(crate) use envelope::{Envelope, Key};
 pub(crate) use matcher::Claim;
 pub(crate) use message_buffer::MessageBuf;
 pub(crate) use message_channel::MAX_WAITING_SENDS;
-pub(crate) use messages::{Delivery, Outcome, TooManySends};
-pub(crate) use requests::{Failure, Interruption, Mode, Notice, Post, RequestId, Stalled, Summary};
+pub(crate) use posting::TooManySends;
+pub(crate) use request::{
+    Delivery, Failure, Interruption, Mode, Outcome, Post, RequestId, Summary,
+};
+pub(crate) use requests::{Notice, Stalled};
 pub(crate) use scopes::ScopeId;
 pub(crate) use sweep::Waiting;
 
 use crate::progress::{Interest, activity};
 use crate::transport::{LinkError, Transport};
 use crate::types::{ContextId, Group, Member, ProcessId};
-use crate::util::{BoundedMap, IdMap};
+use crate::util::{BoundedMap, SmallMap};
 use matcher::Matcher;
 use message_channel::MessageChannel;
 use peer_link::{Link, State};
@@ -118,20 +123,38 @@ struct Channel {
     is_ready: bool,
 }
 
-type Channels = IdMap<ContextId, Channel>;
+type Channels = SmallMap<ContextId, Channel>;
 
 /// What all links share.
 struct SharedLinkState {
     matcher: Matcher,
     /// The communicators that this process has closed. Frames that still arrive for them are
     /// discarded.
-    closed: BoundedMap<ContextId, Closing>,
+    closed: Closed,
     dial: Dialer,
     /// The peers whose links may hold frames back: see `burst`.
     held: Vec<ProcessId>,
     is_sweep_due: bool,
     next_sweep: Instant,
     has_reported_unreceived: bool,
+}
+
+/// Both maps forget their oldest entries. A communicator that all its ranks have closed moves to the
+/// second, so that a loop of short-lived ones pushes out none that a peer may still ask about.
+#[derive(Default)]
+struct Closed {
+    recent: BoundedMap<ContextId, Closing>,
+    retired: BoundedMap<ContextId, Closing>,
+}
+
+impl Closed {
+    fn get(&self, context: &ContextId) -> Option<&Closing> {
+        self.recent.get(context).or_else(|| self.retired.get(context))
+    }
+
+    fn contains(&self, context: &ContextId) -> bool {
+        self.get(context).is_some()
+    }
 }
 
 impl SharedLinkState {
@@ -168,16 +191,16 @@ pub(crate) enum Closing {
 /// All the links of a process.
 pub(crate) struct Links {
     own: ProcessId,
-    links: IdMap<ProcessId, Link>,
+    links: SmallMap<ProcessId, Link>,
     shared: SharedLinkState,
     opened: Receiver<Opened>,
 }
 
 /// The link to `peer`, made if need be. This is not a method of [`Links`], so that callers can
 /// borrow its other fields meanwhile.
-#[inline]
-fn link_to<'a>(links: &'a mut IdMap<ProcessId, Link>, peer: &Arc<Member>) -> &'a mut Link {
-    links.entry(peer.id).or_insert_with(|| Link::new(Arc::clone(peer)))
+#[inline(always)]
+fn link_to<'a>(links: &'a mut SmallMap<ProcessId, Link>, peer: &Arc<Member>) -> &'a mut Link {
+    links.get_or_insert(peer.id, || Link::new(Arc::clone(peer)))
 }
 
 /// Fails with `violation`, which describes what the peer sent, unless the protocol `was_followed`.
@@ -195,14 +218,14 @@ impl Links {
     ) -> Self {
         let shared = SharedLinkState {
             matcher: Matcher::new(stalled),
-            closed: BoundedMap::default(),
+            closed: Closed::default(),
             dial,
             held: Vec::new(),
             is_sweep_due: false,
             next_sweep: Instant::now(),
             has_reported_unreceived: false,
         };
-        Self { own, links: IdMap::default(), shared, opened }
+        Self { own, links: SmallMap::default(), shared, opened }
     }
 
     /// Moves what can be moved to and from `peer`. Returns why the link has ended, if it has.
@@ -265,7 +288,13 @@ impl Links {
         {
             self.shared.report_unreceived(&link.peer, &link.sites, envelope);
         }
-        self.shared.closed.insert(context, closing);
+        self.shared.closed.recent.insert(context, closing);
+    }
+
+    /// Every rank has closed this communicator, so only frames that are on their way can still come.
+    pub(crate) fn retire(&mut self, context: ContextId) {
+        let Closed { recent, retired } = &mut self.shared.closed;
+        recent.remove(&context).map(|closing| retired.insert(context, closing));
     }
 
     /// Forgets a process that has exited, and is in no open communicator.

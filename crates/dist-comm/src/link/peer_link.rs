@@ -1,7 +1,6 @@
 //! One link: a transport to the peer, opened when there is first something to write, and a channel
 //! on it for each communicator.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::burst::Burst;
@@ -45,10 +44,8 @@ impl Link {
         context: ContextId,
         shared: &SharedLinkState,
     ) -> Option<&mut Channel> {
-        let channel = match self.channels.entry(context) {
-            Entry::Vacant(_) if shared.closed.contains(&context) => return None,
-            entry => entry.or_default(),
-        };
+        let make = || (!shared.closed.contains(&context)).then(Channel::default);
+        let channel = self.channels.get_or_try_insert(context, make)?;
         self.writer.mark_ready(context, channel);
         Some(channel)
     }

@@ -38,6 +38,7 @@ pub(super) struct Queue<const IS_POSTED: bool> {
     /// A bit for each pattern of wildcards among the index's keys. A receive is indexed under its own
     /// key, and a message under each pattern that receives have asked for.
     patterns: u8,
+    was_found_in_index: bool,
 }
 
 /// The order and id of each key's entries. Most keys have one, which a hash lookup finds.
@@ -60,22 +61,38 @@ impl<const IS_POSTED: bool> Queue<IS_POSTED> {
         self.add_to_index(entry);
     }
 
-    /// Whether there are entries that no search has passed over.
+    /// Whether there are entries that the next search is likely to be for: those that none has passed over,
+    /// and the indexed ones too if the last search found one of them.
     #[inline]
-    pub(super) fn has_listed(&self) -> bool {
-        !self.list.is_empty()
+    pub(super) fn has_fresh(&self) -> bool {
+        !self.list.is_empty() || self.was_found_in_index
     }
 
     /// The id of the earliest entry that matches `key`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, key: Key) -> Option<u32> {
+        match self.list.front() {
+            _ if self.patterns != 0 => self.search(key),
+            Some(first) if !Self::matches(first, key) => self.search(key),
+            first => first.map(|first| first.id),
+        }
+    }
+
+    #[inline(always)]
+    fn matches(entry: &Entry, key: Key) -> bool {
+        if IS_POSTED { entry.key.accepts(key) } else { key.accepts(entry.key) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, key: Key) -> Option<u32> {
         if !self.index.earliest.is_empty()
             && let found @ Some(_) = self.find_indexed(key)
         {
+            self.was_found_in_index = true;
             return found;
         }
-        let is_match =
-            |it: &Entry| if IS_POSTED { it.key.accepts(key) } else { key.accepts(it.key) };
+        self.was_found_in_index = false;
+        let is_match = |entry: &Entry| Self::matches(entry, key);
         match self.list.iter().take(NEAR).find(|entry| is_match(entry)) {
             None if self.list.len() > NEAR => {
                 self.index_while(|entry| !is_match(entry));
@@ -86,7 +103,7 @@ impl<const IS_POSTED: bool> Queue<IS_POSTED> {
     }
 
     /// Removes the entry that has this key and order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, key: Key, order: u64) {
         if self.list.pop_front_if(|entry| entry.order == order).is_none() {
             self.remove_inner(key, order);
@@ -101,6 +118,7 @@ impl<const IS_POSTED: bool> Queue<IS_POSTED> {
         indexed.into_iter().chain(self.list).map(|entry| entry.id).collect()
     }
 
+    #[inline(never)]
     fn remove_inner(&mut self, key: Key, order: u64) {
         match self.list.binary_search_by_key(&order, |entry| entry.order) {
             Ok(place) if place.min(self.list.len() - place) <= NEAR => {
@@ -113,7 +131,7 @@ impl<const IS_POSTED: bool> Queue<IS_POSTED> {
         }
         self.index_keys(key).for_each(|key| self.index.remove(key, order));
         if self.index.earliest.is_empty() {
-            self.patterns = 0;
+            (self.patterns, self.was_found_in_index) = (0, false);
         }
     }
 
@@ -129,6 +147,7 @@ impl<const IS_POSTED: bool> Queue<IS_POSTED> {
         keys.filter_map(|key| self.index.earliest.get(&key)).min().map(|&(_, id)| id)
     }
 
+    #[inline(never)]
     fn index_while(&mut self, is_passed: impl Fn(&Entry) -> bool) {
         while let Some(entry) = self.list.pop_front_if(|entry| is_passed(entry)) {
             self.add_to_index(entry);

@@ -1,12 +1,11 @@
 //! The receiving direction of a link: reads frames from the transport, acts on each header, and
 //! reads each payload straight to its destination.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::frame::{Frame, FrameKind, HEADER_LEN};
+use super::frame::{Eager, Frame, FrameKind, HEADER_LEN, Header};
 use super::matcher::{Body, Reply};
-use super::requests::RequestId;
+use super::request::RequestId;
 use super::sites::Sites;
 use super::writer::Writer;
 use super::{Channels, Closing, LinkError, SharedLinkState, require};
@@ -63,33 +62,41 @@ impl Reader {
     /// Stopping there lets the transfer's owner use the bytes while they are in cache, and post its next
     /// buffer before more bytes are read. It goes on while the transport has buffered bytes, since those
     /// would wake no parked thread.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(
         &mut self,
         transport: &mut dyn Transport,
         link: &mut ReadContext<'_>,
     ) -> Result<(), LinkError> {
-        let (mut reads, mut is_enough) = (0, false);
-        while !(is_enough || reads >= MAX_READS) || transport.has_buffered() {
-            reads += 1;
+        let mut reads_left = MAX_READS;
+        while reads_left > 0 || transport.has_buffered() {
             let is_between_frames = self.header_read == 0 && self.payload.is_none();
             let next = if is_between_frames { transport.peek()? } else { None };
-            if let Some((header, rest)) = next.and_then(<[u8]>::split_first_chunk) {
-                let frame = Frame::decode(header)?;
-                let whole =
-                    rest.get(..frame.len).filter(|_| matches!(frame.kind, FrameKind::Eager { .. }));
-                is_enough |= self.on_header(frame, whole, link)?;
-                let len = HEADER_LEN + whole.map_or(0, <[u8]>::len);
-                transport.consume(len);
-            } else if next.is_some_and(<[u8]>::is_empty) {
-                break;
-            } else {
-                let (read, is_complete) = self.read_piece(transport, link)?;
-                if read == 0 {
-                    break;
+            let is_enough = match next.map(<[u8]>::split_first_chunk) {
+                _ if next.is_some_and(<[u8]>::is_empty) => break,
+                // Most frames are short messages, which are taken from where they lie.
+                Some(Some((header, rest)))
+                    if let Some((context, credit, eager)) = Header::of(header).as_eager()
+                        && let Some(bytes) = rest.get(..eager.envelope.bytes)
+                        && let Some(channel) = link.channels.get_mut(&context) =>
+                {
+                    let (sender, messages) = ((context, link.peer.id), &mut channel.messages);
+                    messages.on_credit(credit);
+                    messages.on_eager(bytes.len(), eager.window)?;
+                    let (reply, is_enough) =
+                        link.shared.matcher.arrive_whole(sender, eager.envelope, bytes, true);
+                    if messages.reply(reply) {
+                        link.writer.mark_ready(context, channel);
+                    }
+                    transport.consume(HEADER_LEN + eager.envelope.bytes);
+                    is_enough
                 }
-                is_enough |= is_complete;
-            }
+                _ => match self.read_piece(transport, link)? {
+                    (0, _) => break,
+                    (_, is_complete) => is_complete,
+                },
+            };
+            reads_left = if is_enough { 0 } else { reads_left.saturating_sub(1) };
             activity::mark_wakeup();
         }
         Ok(())
@@ -110,52 +117,12 @@ impl Reader {
         }
         let read = transport.read(&mut self.header[self.header_read..])?;
         self.header_read = (self.header_read + read) % HEADER_LEN;
-        if read == 0 || self.header_read > 0 {
-            return Ok((read, false));
+        if read > 0 && self.header_read == 0 {
+            let frame @ Frame { context, len, .. } = Frame::decode(Header::of(&self.header))?;
+            let destination = on_header(frame, link)?;
+            self.payload = (len > 0).then_some(Payload { context, left: len, destination });
         }
-        let frame = Frame::decode(&self.header)?;
-        Ok((read, self.on_header(frame, (frame.len == 0).then_some(&[]), link)?))
-    }
-
-    /// Acts on a header, and decides where its payload goes. `whole` is an eager message's payload, if
-    /// that is at hand. Returns whether enough has been read for now.
-    #[inline(always)]
-    fn on_header(
-        &mut self,
-        Frame { context, len, credit, kind }: Frame,
-        whole: Option<&[u8]>,
-        link: &mut ReadContext<'_>,
-    ) -> Result<bool, LinkError> {
-        let (sender, channels) = ((context, link.peer.id), link.channels.len());
-        let channel = match link.channels.entry(context) {
-            Entry::Occupied(channel) => Some(channel.into_mut()),
-            Entry::Vacant(_) if link.shared.closed.contains(&context) => None,
-            Entry::Vacant(place) => {
-                require(channels < MAX_CHANNELS, "too many communicators")?;
-                Some(place.insert(Default::default()))
-            }
-        };
-        let matcher = &mut link.shared.matcher;
-        let destination = match (kind, channel) {
-            (FrameKind::Eager { envelope, window }, Some(channel)) => {
-                channel.messages.on_credit(credit);
-                channel.messages.on_eager(len, window)?;
-                if let Some(bytes) = whole {
-                    let (reply, is_enough) = matcher.arrive_whole(sender, envelope, bytes, true);
-                    if channel.messages.reply(reply) {
-                        link.writer.mark_ready(context, channel);
-                    }
-                    return Ok(is_enough);
-                }
-                // Its bytes have yet to come, so there is nothing to reply.
-                Destination::Message(matcher.arrive(sender, envelope, Body::EMPTY, true).0)
-            }
-            _ => on_other_header(Frame { context, len, credit, kind }, link)?,
-        };
-        if len > 0 && whole.is_none() {
-            self.payload = Some(Payload { context, left: len, destination });
-        }
-        Ok(false)
+        Ok((read, false))
     }
 
     /// Discards the rest of the current frame if it belongs to `context`.
@@ -168,22 +135,24 @@ impl Reader {
     }
 }
 
-/// Any header but that of an eager message on an open communicator.
-#[inline(never)]
-fn on_other_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, LinkError> {
+/// Acts on a header, and decides where its payload goes.
+fn on_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, LinkError> {
     let Frame { context, len, credit, kind } = frame;
     let site = |line| Destination::Site { path: vec![0; len], line };
     if let (FrameKind::Site { line }, 0) = (kind, len) {
         link.sites.on_announced(&[], line)?;
     }
-    let Some(channel) = link.channels.get_mut(&context) else {
+    let has_room = link.channels.len() < MAX_CHANNELS;
+    let make = || (has_room && !link.shared.closed.contains(&context)).then(Default::default);
+    let Some(channel) = link.channels.get_or_try_insert(context, make) else {
         match (kind, link.shared.closed.get(&context)) {
+            (_, None) => return Err(LinkError::Protocol("too many communicators")),
             (FrameKind::Site { line }, _) => return Ok(site(line)),
             (FrameKind::CloseQuery, Some(Closing::Orderly | Closing::Quiet)) => {
                 link.writer.queue_close(context)
             }
             (
-                FrameKind::Eager { envelope, .. } | FrameKind::Rts { envelope, .. },
+                FrameKind::Eager(Eager { envelope, .. }) | FrameKind::Rts { envelope, .. },
                 Some(Closing::Orderly),
             ) => {
                 link.shared.report_unreceived(link.peer, link.sites, envelope);
@@ -202,6 +171,16 @@ fn on_other_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destinati
     match kind {
         FrameKind::Stream(call) => return Ok(Destination::Stream(call)),
         FrameKind::Site { line } => return Ok(site(line)),
+        FrameKind::Eager(Eager { envelope, window }) => {
+            messages.on_eager(len, window)?;
+            // Until its bytes have come, there is nothing to reply.
+            if len > 0 {
+                return Ok(Destination::Message(
+                    matcher.arrive(sender, envelope, Body::EMPTY, true).0,
+                ));
+            }
+            messages.reply(matcher.arrive_whole(sender, envelope, &[], true).0);
+        }
         FrameKind::Data { message } => {
             require(matcher.awaits_data(message, sender, len), "bytes that were not asked for")?;
             return Ok(Destination::Message(message));

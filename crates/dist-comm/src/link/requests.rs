@@ -9,136 +9,19 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
-
-use super::scopes::{ScopeId, Scopes};
-use super::{Envelope, Key, LinkError, MessageBuf};
+use super::request::{Request, State};
+use super::scopes::Scopes;
+use super::{
+    Claim, Delivery, Envelope, Failure, Interruption, MessageBuf, Mode, Outcome, Post, RequestId,
+    Summary,
+};
 use crate::progress::activity;
-use crate::types::{Call, ContextId, ErrorKind, Kind, Member, ProcessId, Site};
-use crate::util::{IdMap, lock};
-
-/// Names a request until its outcome is taken, or it is released.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct RequestId(pub(super) u32);
-
-/// What a request does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
-    Send,
-    /// A send that completes only once a receive has matched it.
-    SynchronousSend,
-    /// A receive whose message must fill its buffer, unless that is yet to be allocated.
-    Receive,
-    /// A receive whose message may be shorter than its buffer.
-    PartialReceive,
-    /// Learns a message's envelope, and leaves the message to a receive.
-    Probe,
-    /// Learns a message's envelope, and keeps the message from all other receives.
-    MatchedProbe,
-}
-
-/// A send, a receive or a probe, as its caller describes it.
-pub(crate) struct Post<'a> {
-    pub context: ContextId,
-    pub mode: Mode,
-    /// `None` for a receive from any rank.
-    pub peer: Option<&'a Arc<Member>>,
-    /// The peer's rank, and the tag.
-    pub key: Key,
-    /// An encoded `ElementType`.
-    pub element: u64,
-    pub buffer: MessageBuf,
-    pub kind: Kind,
-    pub site: Site,
-    pub timeout: Option<Duration>,
-    pub scope: Option<&'a ScopeId>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
-    /// A receive in the posted queue.
-    Posted,
-    /// A receive whose message is on its way.
-    Matched,
-    /// A send that waits for its turn on the link, or is being written.
-    Sending,
-    AwaitingCts,
-    /// It has let go of its buffer, and a [`Notice::Interrupted`] asks the runtime for its error.
-    Interrupted,
-    Succeeded,
-    Failed,
-}
-
-pub(super) struct Request {
-    pub context: ContextId,
-    pub state: State,
-    pub mode: Mode,
-    /// Meaningless while the key has no rank.
-    pub peer: ProcessId,
-    /// A receive's key, element and order are its own until it matches, and then its message's.
-    pub key: Key,
-    pub element: u64,
-    pub order: u64,
-    pub buffer: MessageBuf,
-    /// What a receive has matched, and the site in that message's envelope.
-    pub message: u32,
-    pub message_site: u16,
-    pub kind: Kind,
-    pub site: Site,
-    /// 0 outside a scope.
-    pub scope: u32,
-    /// In nanoseconds since the table was made; 0 for none.
-    deadline: u64,
-    /// The tick of the process's clock at which a sweep first saw it; 0 before that.
-    pub first_seen: u32,
-    pub waker: Option<Waker>,
-    /// Its handle is gone, so nobody will take its outcome.
-    pub is_detached: bool,
-    /// Its caller has given up on it, so its error is of no interest.
-    pub is_abandoned: bool,
-    pub is_listed_as_stalled: bool,
-}
-
-/// Why a request cannot complete.
-pub(crate) enum Interruption {
-    /// The first matching message has another type or length. It stays in the queue.
-    Mismatch(ProcessId, Envelope),
-    /// Nothing more will come from this rank.
-    PeerGone(usize, LinkError),
-    /// A receive or a probe has outlasted this timeout of its own.
-    TimedOut(Duration),
-    OutOfMemory,
-}
-
-/// What errors say of a request.
-#[derive(Clone, Copy)]
-pub(crate) struct Summary {
-    pub id: RequestId,
-    pub context: ContextId,
-    pub mode: Mode,
-    pub key: Key,
-    pub element: u64,
-    /// The length of its buffer, unless any length will do.
-    pub bytes: Option<usize>,
-    pub call: Call,
-}
-
-/// How a request failed.
-#[derive(Clone)]
-pub(crate) struct Failure {
-    /// `None` stands for the failure of its communicator.
-    pub kind: Option<ErrorKind>,
-    pub request: Summary,
-}
+use crate::types::{ContextId, ErrorKind, Member, Site};
+use crate::util::{IdMap, SmallMap, lock};
 
 /// Work that the links leave to the runtime.
 pub(crate) enum Notice {
     Wake(Waker),
-    /// A detached request has ended. Drop what owned its buffer, and then call `Links::leave_scope`.
-    Release {
-        owner: Box<dyn Send>,
-        scope: u32,
-    },
     /// Call `Links::fail` once the error is known. `since` is for the runtime's use.
     Interrupted {
         request: Summary,
@@ -147,7 +30,7 @@ pub(crate) enum Notice {
     },
     /// A request has outlasted a limit that fails its communicator: the job's, or a send's own.
     TimedOut(Summary, Duration),
-    /// A detached request has failed.
+    /// A detached request has failed. Call `Links::on_reported` afterwards.
     Unclaimed {
         failure: Failure,
         is_scoped: bool,
@@ -165,13 +48,19 @@ pub(crate) enum Notice {
 pub(crate) type Stalled = Arc<Mutex<Vec<(RequestId, ContextId, String)>>>;
 
 pub(super) struct Requests {
-    slots: Slab<Request>,
+    /// A request is written in its slot and read there, and never moved.
+    slots: Vec<Request>,
+    vacant: Vec<RequestId>,
     /// How many are not over.
     pub pending: usize,
     /// How many of those are sends, for each communicator that has any.
-    pub sends: IdMap<ContextId, usize>,
+    pub sends: SmallMap<ContextId, usize>,
     pub scopes: Scopes,
     pub notices: Vec<Notice>,
+    /// What owned the buffers of detached requests that have ended, each with its scope.
+    pub released: Vec<(Box<dyn Send>, u32)>,
+    /// How many [`Notice::Unclaimed`] the runtime has yet to finish with.
+    pub unreported: usize,
     pub stalled: Stalled,
     // What few requests have is kept beside the slots, so that the rest stay small.
     errors: IdMap<RequestId, ErrorKind>,
@@ -181,89 +70,53 @@ pub(super) struct Requests {
     epoch: Instant,
 }
 
-impl Mode {
-    #[inline]
-    pub(crate) fn is_send(self) -> bool {
-        matches!(self, Self::Send | Self::SynchronousSend)
-    }
-}
-
-impl Request {
-    #[inline]
-    pub(super) fn is_over(&self) -> bool {
-        matches!(self.state, State::Succeeded | State::Failed)
-    }
-
-    /// Whether it holds its buffer, and waits for a peer.
-    pub(super) fn is_waiting(&self) -> bool {
-        !self.is_over() && self.state != State::Interrupted
-    }
-
-    /// The message of a receive that has matched one.
-    #[inline]
-    pub(super) fn envelope(&self) -> Envelope {
-        let (key, element, site) = (self.key, self.element, self.message_site);
-        Envelope { key, element, bytes: self.buffer.len(), site }
-    }
-
-    pub(super) fn has_deadline(&self) -> bool {
-        self.deadline != 0
-    }
-
-    pub(super) fn summary(&self, id: RequestId) -> Summary {
-        let Self { context, mode, key, element, .. } = *self;
-        let bytes = (!self.buffer.is_allocated()).then_some(self.buffer.len());
-        Summary {
-            id,
-            context,
-            mode,
-            key,
-            element,
-            bytes,
-            call: Call::unnumbered(self.kind, self.site),
-        }
-    }
-}
-
 impl Requests {
     pub(super) fn new(stalled: Stalled) -> Self {
-        let (slots, pending, sends, scopes, notices, errors, owners, deadlines) =
+        let (slots, vacant, pending, sends, scopes, notices, released, unreported) =
             Default::default();
-        let epoch = Instant::now();
-        Self { slots, pending, sends, scopes, notices, stalled, errors, owners, deadlines, epoch }
+        let ((errors, owners, deadlines), epoch) = (Default::default(), Instant::now());
+        Self {
+            slots,
+            vacant,
+            pending,
+            sends,
+            scopes,
+            notices,
+            released,
+            unreported,
+            stalled,
+            errors,
+            owners,
+            deadlines,
+            epoch,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn insert(&mut self, post: Post<'_>, state: State, order: u64) -> RequestId {
-        let Post { context, mode, peer, key, element, buffer, kind, site, timeout, scope } = post;
-        let (id, peer) = (RequestId(self.slots.vacant_key() as u32), peer.map(|peer| peer.id));
-        let deadline = timeout.map_or(0, |timeout| self.add_deadline(id, timeout));
-        self.slots.insert(Request {
-            context,
-            state,
-            mode,
-            peer: peer.unwrap_or_default(),
-            key,
-            element,
-            order,
-            buffer,
-            message: 0,
-            message_site: 0,
-            kind,
-            site,
-            scope: scope.map_or(0, |scope| self.scopes.enter(scope, peer)),
-            deadline,
-            first_seen: 0,
-            waker: None,
-            is_detached: false,
-            is_abandoned: false,
-            is_listed_as_stalled: false,
-        });
+    pub(super) fn insert(&mut self, post: &Post<'_>, state: State, order: u64) -> RequestId {
+        let id = self.vacant.pop().unwrap_or_else(|| self.grow(post.site));
+        let deadline = post.timeout.map_or(0, |timeout| self.add_deadline(id, timeout));
+        let peer = post.peer.map(|peer| peer.id);
+        let scope = post.scope.map_or(0, |scope| self.scopes.enter(scope, peer));
+        // A vacant slot has no waker, and its buffer owns nothing.
+        let slot = &mut self.slots[id.0 as usize];
+        (slot.context, slot.state, slot.mode) = (post.context, state, post.mode);
+        (slot.peer, slot.key, slot.element) = (peer.unwrap_or_default(), post.key, post.element);
+        (slot.order, slot.kind, slot.site) = (order, post.kind, post.site);
+        (slot.scope, slot.deadline, slot.first_seen) = (scope, deadline, 0);
+        (slot.is_detached, slot.is_abandoned, slot.is_listed_as_stalled) = (false, false, false);
+        slot.buffer.point_to(&post.buffer);
         self.pending += 1;
-        if mode.is_send() {
-            *self.sends.entry(context).or_default() += 1;
+        if post.mode.is_send() {
+            *self.sends.get_or_insert(post.context, || 0) += 1;
         }
         id
+    }
+
+    #[cold]
+    fn grow(&mut self, site: Site) -> RequestId {
+        self.slots.push(Request::vacant(site));
+        RequestId(self.slots.len() as u32 - 1)
     }
 
     /// For an id that a peer gave.
@@ -272,7 +125,8 @@ impl Requests {
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (RequestId, &mut Request)> {
-        self.slots.iter_mut().map(|(index, request)| (RequestId(index as u32), request))
+        let all = (0..).map(RequestId).zip(&mut self.slots);
+        all.filter(|(_, request)| request.state != State::Vacant)
     }
 
     /// The waiting requests that `is_wanted` accepts. It takes time for every slot.
@@ -287,17 +141,17 @@ impl Requests {
 
     /// How many slots a pass over the table visits, at most.
     pub(super) fn capacity(&self) -> usize {
-        self.slots.capacity()
+        self.slots.len()
     }
 
     /// Gives back the memory of a burst that is over.
     pub(super) fn trim(&mut self) {
-        if self.slots.is_empty() && self.slots.capacity() > 1 << 14 {
-            self.slots = Slab::new();
+        if self.vacant.len() == self.slots.len() && self.slots.len() > 1 << 14 {
+            (self.slots, self.vacant) = Default::default();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn succeed(&mut self, id: RequestId) {
         self.end(id, State::Succeeded);
     }
@@ -312,15 +166,18 @@ impl Requests {
     /// The caller has removed the request from every queue.
     pub(super) fn interrupt(&mut self, id: RequestId, why: Interruption) {
         self[id].state = State::Interrupted;
+        self[id].buffer.validate();
         self.notices.push(Notice::Interrupted { request: self[id].summary(id), why, since: None });
         activity::mark_wakeup();
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, id: RequestId, state: State) {
         let request = &mut self.slots[id.0 as usize];
-        request.state = state;
-        request.buffer.validate();
+        // An interrupted request has let go of its buffer, which may have been freed since.
+        if std::mem::replace(&mut request.state, state) != State::Interrupted {
+            request.buffer.validate();
+        }
         self.pending -= 1;
         activity::mark_wakeup();
         let (scope, is_detached) = (request.scope, request.is_detached);
@@ -334,12 +191,13 @@ impl Requests {
             if !self.owners.is_empty()
                 && let Some(owner) = self.owners.remove(&id)
             {
-                return self.notices.push(Notice::Release { owner, scope });
+                return self.released.push((owner, scope));
             }
         }
         self.scopes.leave(scope);
     }
 
+    #[inline(never)]
     fn end_extras(&mut self, id: RequestId) {
         let request = &mut self.slots[id.0 as usize];
         if request.mode.is_send()
@@ -361,23 +219,54 @@ impl Requests {
 
     /// Removes a request that is over.
     #[inline(always)]
-    pub(super) fn take(&mut self, id: RequestId) -> Result<Request, Box<Failure>> {
-        let request = self.slots.remove(id.0 as usize);
-        if request.state == State::Succeeded {
-            return Ok(request);
+    pub(super) fn take(&mut self, id: RequestId, into: &mut Delivery) -> Outcome {
+        let request = &mut self.slots[id.0 as usize];
+        if request.state != State::Succeeded {
+            return Err(self.take_failure(id));
         }
-        Err(Box::new(Failure { kind: self.errors.remove(&id), request: request.summary(id) }))
+        into.status = request.envelope().status();
+        if request.buffer.is_allocated() {
+            into.buffer = Some(std::mem::replace(&mut request.buffer, MessageBuf::NONE));
+        } else if request.mode == Mode::MatchedProbe {
+            into.claim = Some(Claim { message: request.message, order: request.order });
+        }
+        self.vacate(id);
+        Ok(())
+    }
+
+    #[cold]
+    fn take_failure(&mut self, id: RequestId) -> Box<Failure> {
+        self.scopes.on_failure_taken(self[id].scope);
+        let failure = Failure { kind: self.errors.remove(&id), request: self[id].summary(id) };
+        self.vacate(id);
+        Box::new(failure)
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, id: RequestId) {
+        let request = &mut self.slots[id.0 as usize];
+        request.state = State::Vacant;
+        if request.buffer.is_allocated() {
+            request.buffer = MessageBuf::NONE;
+        }
+        self.vacant.push(id);
     }
 
     /// Removes a request that is over, and whose outcome nobody will take.
-    #[inline]
+    #[inline(always)]
     pub(super) fn forget(&mut self, id: RequestId) {
+        if self[id].state == State::Succeeded { self.vacate(id) } else { self.forget_failure(id) }
+    }
+
+    #[cold]
+    fn forget_failure(&mut self, id: RequestId) {
         let Request { scope, is_abandoned, .. } = self[id];
-        if let Err(failure) = self.take(id)
-            && !is_abandoned
-        {
-            let is_scoped = self.scopes.report(scope, &failure);
-            self.notices.push(Notice::Unclaimed { failure: *failure, is_scoped });
+        let failure = *self.take_failure(id);
+        let is_scoped = !is_abandoned && self.scopes.report(scope, &failure);
+        // A request that failed as its communicator had brings no news.
+        if !is_abandoned && failure.kind.is_some() {
+            self.unreported += 1;
+            self.notices.push(Notice::Unclaimed { failure, is_scoped });
         }
     }
 
@@ -388,6 +277,11 @@ impl Requests {
         if let Some(owner) = owner {
             self.owners.insert(id, owner);
         }
+    }
+
+    pub(super) fn remove_deadline(&mut self, id: RequestId) {
+        let deadline = std::mem::take(&mut self[id].deadline);
+        self.deadlines.remove(&(deadline, id));
     }
 
     #[cold]

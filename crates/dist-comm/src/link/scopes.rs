@@ -2,9 +2,6 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use slab::Slab;
-use smallvec::SmallVec;
-
 use super::Failure;
 use crate::types::ProcessId;
 
@@ -31,25 +28,33 @@ pub(super) struct Scope {
     /// The requests that are not over, or whose buffer's owner is yet to be dropped.
     pub pending: usize,
     /// Whom its requests wait for, unless it `needs_all_links`.
-    pub peers: SmallVec<[ProcessId; MOST_PEERS]>,
+    pub peers: Vec<ProcessId>,
     pub needs_all_links: bool,
-    pub has_failed_requests: bool,
+    /// The requests that have failed, and are still in the table.
+    pub failed: usize,
     /// The first failure that nobody waited for.
     pub unclaimed: Option<Box<Failure>>,
 }
 
-/// A scope's number is one more than its key.
 #[derive(Default)]
-pub(super) struct Scopes(Slab<Scope>);
+pub(super) struct Scopes {
+    /// A scope's number is one more than its index. One that has ended leaves its entry for the next.
+    entries: Vec<Scope>,
+    vacant: Vec<u32>,
+}
 
 impl Scopes {
     /// Counts a request with `peer`, or with any rank. Returns the scope's number.
     #[inline]
     pub(super) fn enter(&mut self, id: &ScopeId, peer: Option<ProcessId>) -> u32 {
         if id.get() == 0 {
-            id.0.store(self.0.insert(Scope::default()) as u32 + 1, Ordering::Relaxed);
+            let number = self.vacant.pop().unwrap_or_else(|| {
+                self.entries.push(Scope::default());
+                self.entries.len() as u32
+            });
+            id.0.store(number, Ordering::Relaxed);
         }
-        let scope = &mut self.0[id.get() as usize - 1];
+        let scope = &mut self.entries[id.get() as usize - 1];
         scope.pending += 1;
         match peer {
             Some(peer) if scope.peers.contains(&peer) => {}
@@ -61,7 +66,7 @@ impl Scopes {
 
     #[inline]
     pub(super) fn get(&mut self, number: u32) -> Option<&mut Scope> {
-        self.0.get_mut(number.checked_sub(1)? as usize)
+        self.entries.get_mut(number.checked_sub(1)? as usize)
     }
 
     #[inline]
@@ -73,7 +78,13 @@ impl Scopes {
 
     pub(super) fn on_failed(&mut self, number: u32) {
         if let Some(scope) = self.get(number) {
-            scope.has_failed_requests = true;
+            scope.failed += 1;
+        }
+    }
+
+    pub(super) fn on_failure_taken(&mut self, number: u32) {
+        if let Some(scope) = self.get(number) {
+            scope.failed -= 1;
         }
     }
 
@@ -84,8 +95,13 @@ impl Scopes {
         self.get(number).map(keep).is_some()
     }
 
+    /// Ends a scope. Returns how many failed requests it leaves in the table, and its unclaimed failure.
     #[inline]
-    pub(super) fn remove(&mut self, number: u32) -> Scope {
-        self.0.remove(number as usize - 1)
+    pub(super) fn remove(&mut self, number: u32) -> (usize, Option<Box<Failure>>) {
+        let scope = &mut self.entries[number as usize - 1];
+        scope.peers.clear();
+        scope.needs_all_links = false;
+        self.vacant.push(number);
+        (std::mem::take(&mut scope.failed), scope.unclaimed.take())
     }
 }

@@ -3,7 +3,7 @@
 
 use super::{LinkError, require};
 use crate::types::Site;
-use crate::util::IdMap;
+use crate::util::SmallMap;
 
 /// Messages from lines beyond this many carry [`UNKNOWN`].
 const MAX_SITES: usize = 4096;
@@ -14,7 +14,7 @@ pub(super) const UNKNOWN: u16 = u16::MAX;
 #[derive(Default)]
 pub(super) struct Sites {
     /// By the address of the `Location`.
-    announced: IdMap<usize, u16>,
+    announced: SmallMap<usize, u16>,
     heard: Vec<String>,
 }
 
@@ -28,7 +28,8 @@ impl Sites {
 
     /// Numbers a site, and returns the payload of the frame that must announce it next.
     pub(super) fn announce(&mut self, site: Site) -> &'static [u8] {
-        self.announced.insert(std::ptr::from_ref(site).addr(), self.announced.len() as u16);
+        let number = self.announced.len() as u16;
+        self.announced.get_or_insert(std::ptr::from_ref(site).addr(), || number);
         let path = site.file().as_bytes();
         &path[path.len().saturating_sub(MAX_PATH)..]
     }

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::requests::{Interruption, Notice, RequestId, State, Summary};
+use super::request::{Interruption, RequestId, State, Summary};
+use super::requests::{Notice, Requests};
 use super::{LinkError, Links, link_to};
-use crate::progress::TICK;
+use crate::progress::{TICK, activity};
 use crate::types::{ContextId, ErrorKind, Member, ProcessId};
 use crate::util::{IdMap, lock};
 
@@ -19,7 +20,7 @@ const PER_SLOT: Duration = Duration::from_micros(1);
 pub(crate) struct Waiting {
     /// The one that has waited longest, and for how many ticks of the process's clock.
     pub oldest: (Summary, u32),
-    /// How long the oldest of those that have no deadline of their own has waited.
+    /// How long the oldest has waited of those to which the job's timeout applies.
     pub unlimited: Option<u32>,
 }
 
@@ -32,7 +33,8 @@ impl Links {
 
     /// Whether anything is left that needs a thread's attention, now or later.
     pub(crate) fn has_work(&self) -> bool {
-        self.shared.matcher.requests.pending > 0 || !self.shared.matcher.requests.notices.is_empty()
+        let Requests { pending, notices, released, .. } = &self.shared.matcher.requests;
+        *pending + notices.len() + released.len() + self.shared.held.len() > 0
     }
 
     /// Interrupts the requests whose deadline has passed, and gives all notices.
@@ -73,6 +75,9 @@ impl Links {
                 request.first_seen = tick;
             }
             let waited = tick.saturating_sub(request.first_seen);
+            let is_discarded =
+                request.is_abandoned && request.is_detached && !request.mode.is_send();
+            let is_unlimited = !(request.has_deadline() || is_discarded);
             let oldest = || (request.summary(id), waited);
             let waiting = found
                 .entry((request.context, request.key.rank()))
@@ -80,7 +85,7 @@ impl Links {
             if waited > waiting.oldest.1 {
                 waiting.oldest = oldest();
             }
-            waiting.unlimited = waiting.unlimited.max((!request.has_deadline()).then_some(waited));
+            waiting.unlimited = waiting.unlimited.max(is_unlimited.then_some(waited));
         }
         found.into_values().collect()
     }
@@ -133,19 +138,28 @@ impl Links {
         }
     }
 
-    fn interrupt_receive(&mut self, id: RequestId, why: Interruption) {
+    #[cold]
+    pub(super) fn interrupt_receive(&mut self, id: RequestId, why: Interruption) {
         let matcher = &mut self.shared.matcher;
         let (context, reply) = (matcher.requests[id].context, matcher.withdraw(id));
         matcher.requests.interrupt(id, why);
         self.reply(context, reply);
     }
 
-    /// How many sends are not over, on one communicator.
-    pub(crate) fn pending_sends(&self, context: ContextId) -> usize {
-        self.shared.matcher.requests.sends.get(&context).copied().unwrap_or(0)
+    /// Whether a communicator's sends are all over, and the errors of dropped ones reported.
+    pub(crate) fn is_flushed(&mut self, context: ContextId) -> bool {
+        self.flush_held();
+        let requests = &self.shared.matcher.requests;
+        requests.unreported == 0 && !requests.sends.contains_key(&context)
     }
 
-    /// One of them.
+    /// See [`Notice::Unclaimed`].
+    pub(crate) fn on_reported(&mut self) {
+        self.shared.matcher.requests.unreported -= 1;
+        activity::mark_wakeup();
+    }
+
+    /// One of the sends that are not over.
     pub(crate) fn a_pending_send(&mut self, context: ContextId) -> Option<Summary> {
         let mut requests = self.shared.matcher.requests.iter_mut();
         let found =

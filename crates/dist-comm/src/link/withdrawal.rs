@@ -1,10 +1,13 @@
 //! Ends requests early: when their caller takes them back, their peer goes, or their communicator closes.
 
-use super::matcher::{Body, Claim, Matcher, Message, Queues, Reply};
-use super::queue::UnexpectedQueue;
-use super::requests::{Interruption, Mode, RequestId, State};
+use super::matcher::{Body, Claim, Matcher, Message, Queues, Reply, meet};
+use super::queue::Entry;
+use super::request::{Interruption, Mode, RequestId, State};
 use super::{Envelope, LinkError};
 use crate::types::{ContextId, ProcessId};
+
+/// How many posted receives that it does not fit a message passes over when it is put back.
+const MOST_PASSED: usize = 64;
 
 impl Matcher {
     /// Undoes all that a receive has done, so that it holds neither a place in the queue nor a message.
@@ -21,10 +24,15 @@ impl Matcher {
             State::Matched => {
                 let (message, bytes) = (request.message, request.buffer.bytes());
                 let body = &mut self.messages[message as usize].body;
-                if let Body::Receiving { filled, .. } = *body {
-                    let mut data = vec![0; bytes.len()];
-                    data[..filled].copy_from_slice(&bytes[..filled]);
-                    *body = Body::Buffered { data, filled };
+                match *body {
+                    Body::Receiving { filled: 0, .. } => *body = Body::EMPTY,
+                    Body::Receiving { filled, .. } => {
+                        let mut data = vec![0; bytes.len()];
+                        data[..filled].copy_from_slice(&bytes[..filled]);
+                        *body = Body::Buffered { data, filled, receive: None };
+                    }
+                    Body::Buffered { ref mut receive, .. } => *receive = None,
+                    _ => {}
                 }
                 self.put_back(message)
             }
@@ -53,9 +61,35 @@ impl Matcher {
         if self.claimed(&claim).is_some() { self.put_back(claim.message) } else { Reply::None }
     }
 
-    fn put_back(&mut self, message: u32) -> Reply {
-        self.taken.remove(&message);
-        self.offer(message, UnexpectedQueue::insert)
+    /// Gives a message to the earliest posted receive that it fits, or else its old place in the queue. A
+    /// receive that it does not fit was posted for a later message, so that is no mismatch.
+    fn put_back(&mut self, id: u32) -> Reply {
+        self.taken.remove(&id);
+        let (message, requests) = (&self.messages[id as usize], &mut self.requests);
+        let Queues { posted, unexpected } =
+            self.queues.get_or_insert(message.context, Queues::default);
+        let (mut passed, mut taker) = (Vec::new(), None);
+        while taker.is_none()
+            && passed.len() < MOST_PASSED
+            && let Some(found) = posted.find(message.envelope.key).map(RequestId)
+        {
+            let entry =
+                Entry { key: requests[found].key, order: requests[found].order, id: found.0 };
+            posted.remove(entry.key, entry.order);
+            if !requests[found].fits(&message.envelope) {
+                passed.push(entry);
+            } else if meet(requests, found, message.from, &message.envelope) {
+                taker = Some(found);
+            }
+        }
+        passed.into_iter().for_each(|entry| posted.insert(entry));
+        match taker {
+            Some(receive) => self.bind(receive, id),
+            None => {
+                unexpected.insert(message.entry(id));
+                Reply::None
+            }
+        }
     }
 
     /// Nothing more will pass between this process and `peer`, on one communicator or on all. Interrupts
@@ -72,8 +106,8 @@ impl Matcher {
             self.requests.select(|it| it.mode.is_send() && is_affected(it.context, it.peer));
         self.messages.retain(|id, message| match message.body {
             _ if !is_affected(message.context, message.from) => true,
-            Body::Receiving { receive, .. } => {
-                ended.push(receive);
+            ref body if body.receive().is_some() => {
+                ended.extend(body.receive());
                 self.taken.remove(&(id as u32));
                 false
             }
@@ -102,9 +136,7 @@ impl Matcher {
             ended.extend(posted.into_ids().into_iter().map(RequestId));
             let taken = self.taken.extract_if(|&id| self.messages[id as usize].context == context);
             for id in Vec::from_iter(taken) {
-                if let Body::Receiving { receive, .. } = self.messages.remove(id as usize).body {
-                    ended.push(receive);
-                }
+                ended.extend(self.messages.remove(id as usize).body.receive());
             }
             for id in unexpected.into_ids() {
                 let Message { from, envelope, .. } = self.messages.remove(id as usize);

@@ -7,7 +7,8 @@
 use std::collections::VecDeque;
 
 use super::frame::{Frame, FrameKind};
-use super::requests::{RequestId, Requests};
+use super::request::RequestId;
+use super::requests::Requests;
 use super::sites::Sites;
 use super::{Channel, Channels, SendBuf};
 use crate::progress::activity;
@@ -16,10 +17,12 @@ use crate::types::ContextId;
 
 /// Bounds one call of `flush`, so that a long send to a fast reader cannot keep the caller in it.
 const MAX_WRITES: usize = 64;
-/// Up to this length, copying a payload is cheaper than a write of its own.
-pub(super) const SHORT_PAYLOAD: usize = 4096;
+/// Up to this length, copying a payload is cheaper than a system call of its own.
+pub(super) const SHORT_PAYLOAD: usize = 16 << 10;
+/// The same, where a write is no system call.
+const TINY_PAYLOAD: usize = 512;
 /// Staging ends once it has this many bytes.
-pub(super) const BATCH: usize = 32 << 10;
+pub(super) const BATCH: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Writer {
@@ -27,6 +30,7 @@ pub(super) struct Writer {
     ready: VecDeque<ContextId>,
     /// Closed communicators for which a `Close` frame has yet to be written.
     closes: VecDeque<ContextId>,
+    is_write_costly: bool,
     staged: Vec<u8>,
     staged_written: usize,
     long_payload: Option<(ContextId, SendBuf)>,
@@ -105,9 +109,10 @@ impl Writer {
 
     fn stage(&mut self, frame: Frame, payload: SendBuf) {
         let header = frame.encode();
+        let header = bytemuck::bytes_of(&header);
         self.framed += (header.len() + payload.len()) as u64;
-        self.staged.extend_from_slice(&header);
-        if payload.len() <= SHORT_PAYLOAD {
+        self.staged.extend_from_slice(header);
+        if payload.len() <= if self.is_write_costly { SHORT_PAYLOAD } else { TINY_PAYLOAD } {
             self.staged.extend_from_slice(payload.bytes());
         } else {
             self.long_payload = Some((frame.context, payload));
@@ -117,6 +122,7 @@ impl Writer {
     /// Writes until the transport is full, nothing is left, or [`MAX_WRITES`] have been made.
     pub(super) fn flush(&mut self, transport: &mut dyn Transport, link: &mut WriteContext<'_>) {
         let mut writes = 0;
+        self.is_write_costly = transport.is_write_costly();
         while self.has_output(link) && writes < MAX_WRITES {
             writes += 1;
             let staged = &self.staged[self.staged_written..];

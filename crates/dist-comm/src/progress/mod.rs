@@ -219,7 +219,10 @@ impl Backoff {
     fn pause(&mut self) {
         self.pauses += 1;
         if self.pauses <= self.spins {
-            std::hint::spin_loop();
+            // A pause can take as long as a short message does, so the first polls go without.
+            if self.pauses > SPINS / 4 {
+                std::hint::spin_loop();
+            }
         } else {
             self.is_spent =
                 self.yielding_since.get_or_insert_with(Instant::now).elapsed() >= self.yield_for;

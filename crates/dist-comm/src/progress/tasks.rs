@@ -58,10 +58,7 @@ impl Tasks {
 
     /// Polls every task once.
     pub(crate) fn poll_all(&self) {
-        // A task that polled the others would be polled by them in turn, ever deeper.
-        if !is_in_callback() {
-            self.pending().iter().for_each(|task| _ = task.poll());
-        }
+        self.pending().iter().for_each(|task| _ = task.poll());
     }
 
     pub(crate) fn pending(&self) -> SmallVec<[Arc<dyn Task>; 4]> {

@@ -35,15 +35,20 @@ impl<'a, T: Plain> Writable<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), size_of_val(self.0)) }
     }
 
+    /// Whether `T` is `Pod`.
+    #[inline(always)]
+    pub(crate) fn accepts_any_bytes() -> bool {
+        TypeId::of::<T>() == TypeId::of::<T::Bits>()
+    }
+
     /// Zeroes the elements that are no valid `T`.
     ///
     /// # Safety
     /// The `len` elements at `start` must be initialized, and the caller's to write.
     #[inline]
     pub(crate) unsafe fn validate(start: *mut T, len: usize) {
-        // Any bytes are a valid `Pod`. The optimiser would remove the loop, but a debug build would
-        // not.
-        if TypeId::of::<T>() == TypeId::of::<T::Bits>() {
+        // The optimiser would remove the loop, but a debug build would not.
+        if Self::accepts_any_bytes() {
             return;
         }
         for element in (0..len).map(|index| start.wrapping_add(index)) {

@@ -11,7 +11,7 @@ mod membership;
 mod process;
 mod upkeep;
 
-pub(crate) use comm::{BareMessage, CommState, MessageCall, Terms, Turn};
+pub(crate) use comm::{BareMessage, CommState, Lineage, Terms, Turn};
 pub(crate) use membership::Membership;
 pub use membership::leave_all;
 pub(crate) use process::ProcessState;

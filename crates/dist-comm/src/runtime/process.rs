@@ -15,6 +15,7 @@ use crate::link::{Links, Opened, Stalled};
 use crate::progress::{Doorbell, ProgressEngine, activity, until};
 use crate::sys;
 use crate::types::{ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer};
+use crate::util::SpinLock;
 use crate::util::{IdMap, lock, notify};
 
 pub(crate) struct ProcessState {
@@ -23,7 +24,7 @@ pub(crate) struct ProcessState {
     pub progress: Arc<ProgressEngine>,
     pub protocol: Protocol,
     pub control: Arc<Control>,
-    pub links: Arc<Mutex<Links>>,
+    pub links: Arc<SpinLock<Links>>,
     /// New transports wait here for the links, whose lock the control thread must never wait for.
     pub(super) opened: Sender<Opened>,
     pub(super) stalled: Stalled,
@@ -50,7 +51,7 @@ impl ProcessState {
         let dialer = Arc::clone(&control);
         let dial = Box::new(move |peer| dialer.send(Command::OpenLink(peer)));
         let stalled = Stalled::default();
-        let links = Arc::new(Mutex::new(Links::new(me.id, dial, queue, Arc::clone(&stalled))));
+        let links = Arc::new(SpinLock::new(Links::new(me.id, dial, queue, Arc::clone(&stalled))));
         let native =
             Native { links: links.clone(), control: control.clone(), doorbell: doorbell.clone() };
         Arc::new_cyclic(|this| Self {
@@ -99,7 +100,7 @@ impl ProcessState {
             if reason == ExitReason::Left {
                 let (comms, end) = (self.comms(), Instant::now() + self.options.peer_timeout);
                 comms.iter().for_each(|comm| comm.flush(end));
-                comms.iter().for_each(|comm| comm.close_links());
+                comms.iter().for_each(|comm| comm.close_links(true));
                 // What arrives now will never be received, which is worth a warning.
                 self.with_links(Links::drain_all);
             }
@@ -107,10 +108,10 @@ impl ProcessState {
             if reason == ExitReason::Died {
                 self.control.send(Command::Kill);
             } else {
-                lock(&self.links).shutdown_write();
+                self.links.lock().shutdown_write();
                 self.control.send(Command::Leave(reason));
                 let end = Instant::now() + self.options.peer_timeout;
-                self.wait_until(end, || !lock(&self.links).has_unacked());
+                self.wait_until(end, || !self.links.lock().has_unacked());
             }
             self.control.join();
             for socket in [LocalSocket::Listener, LocalSocket::Doorbell] {

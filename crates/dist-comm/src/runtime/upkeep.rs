@@ -10,20 +10,29 @@ use std::time::Instant;
 use super::ProcessState;
 use crate::link::{Closing, Links, Notice};
 use crate::progress::{Interest, Reactor, TICK, contain};
-use crate::util::{lock, notify};
+use crate::util::notify;
 
 impl ProcessState {
     /// Works on the links, and then does what that has made necessary.
     #[inline(always)]
     pub(crate) fn with_links<T>(&self, work: impl FnOnce(&mut Links) -> T) -> T {
         let (result, needs_upkeep) = self.progress.under_lock(|| {
-            let mut links = lock(&self.links);
+            let mut links = self.links.lock();
             (work(&mut links), links.needs_upkeep())
         });
-        if needs_upkeep {
+        if needs_upkeep || self.is_sweep_due.load(Ordering::Relaxed) {
             self.upkeep();
         }
         result
+    }
+
+    /// Drops the buffers of detached requests that have ended. Only a wait does this, since a caller that
+    /// merely posts may hold a lock that their destructors take.
+    pub(crate) fn drop_released(&self, released: Vec<(Box<dyn Send>, u32)>) {
+        for (owner, scope) in released {
+            contain(|| drop(owner));
+            self.with_links(|links| links.leave_scope(scope));
+        }
     }
 
     #[cold]
@@ -33,13 +42,13 @@ impl ProcessState {
         // Acting on a notice may leave another, such as the waker of the request that it has failed.
         let mut postponed = Vec::new();
         loop {
-            let notices = self.progress.under_lock(|| lock(&self.links).take_notices(now));
+            let notices = self.progress.under_lock(|| self.links.lock().take_notices(now));
             if notices.is_empty() {
                 break;
             }
             postponed.extend(notices.into_iter().filter_map(|notice| self.on_notice(notice)));
         }
-        postponed.into_iter().for_each(|notice| lock(&self.links).postpone(notice));
+        postponed.into_iter().for_each(|notice| self.links.lock().postpone(notice));
         self.progress.wake_if_needed();
     }
 
@@ -47,10 +56,6 @@ impl ProcessState {
     fn on_notice(&self, mut notice: Notice) -> Option<Notice> {
         match notice {
             Notice::Wake(waker) => _ = contain(|| waker.wake()),
-            Notice::Release { owner, scope } => {
-                contain(|| drop(owner));
-                lock(&self.links).leave_scope(scope);
-            }
             Notice::Interrupted { ref request, ref why, ref mut since } => {
                 let since = *since.get_or_insert(self.progress.clock.now());
                 let kind = match self.comm(request.context).map(|it| it.judge(request, why, since))
@@ -58,21 +63,19 @@ impl ProcessState {
                     Some(None) => return Some(notice),
                     kind => kind.flatten(),
                 };
-                lock(&self.links).fail(request.id, kind);
+                self.links.lock().fail(request.id, kind);
             }
             Notice::TimedOut(request, timeout) => {
                 self.comm(request.context)?.time_out(&request, timeout);
-                lock(&self.links).close(request.context, Closing::AfterFailure);
+                self.links.lock().close(request.context, Closing::AfterFailure);
             }
             Notice::Unclaimed { failure, is_scoped } => {
-                let comm = self.comm(failure.request.context)?;
-                // A request that failed as its communicator had brings no news, and a scope reports its own.
-                if failure.kind.is_some() && !is_scoped {
-                    let call = comm.describe_request(&failure.request);
-                    contain(|| comm.on_unclaimed(&comm.request_error(failure), Some(call)));
-                } else if let Some(kind) = failure.kind {
-                    comm.on_unclaimed(&kind.into(), None);
+                if let Some(comm) = self.comm(failure.request.context) {
+                    // A scope returns the error itself.
+                    let call = (!is_scoped).then(|| comm.describe_request(&failure.request));
+                    contain(|| comm.on_unclaimed(&comm.request_error(failure), call));
                 }
+                self.links.lock().on_reported();
             }
             Notice::Unreceived { sender, envelope, location } => notify(format_args!(
                 "rank {} closed a communicator and never received the message with tag {} that rank {} sent{}",
@@ -88,7 +91,7 @@ impl ProcessState {
     fn sweep(&self, now: Instant) {
         let is_forced = self.is_sweep_due.swap(false, Ordering::Acquire);
         let tick = (self.progress.clock.now().as_millis() / TICK.as_millis()) as u32 + 1;
-        let mut links = lock(&self.links);
+        let mut links = self.links.lock();
         let all = links.sweep(now, tick, is_forced);
         let all = Vec::from_iter(all.iter().map(|it| (it, self.comm(it.oldest.0.context))));
         // This comes first, since what follows may end the requests that it names.
@@ -114,13 +117,16 @@ impl ProcessState {
 impl Reactor for Weak<ProcessState> {
     fn progress_all(&self, will_park: bool) -> Vec<Interest> {
         let Some(process) = self.upgrade() else { return Vec::new() };
-        let mut interests = lock(&process.links).progress_all(will_park);
+        let mut links = process.links.lock();
+        let (mut interests, released) = (links.progress_all(will_park), links.take_released());
+        drop(links);
+        process.drop_released(released);
         interests.extend(process.protocol.interests());
         process.upkeep();
         interests
     }
 
     fn has_work(&self) -> bool {
-        self.upgrade().is_some_and(|process| lock(&process.links).has_work())
+        self.upgrade().is_some_and(|process| process.links.lock().has_work())
     }
 }

@@ -1,16 +1,48 @@
 //! Copies to and from shared memory that another core has just used. A *line* is a cache line.
 
-/// Like `copy_from_slice`, but with a vector loop for long copies. The C library switches to `rep
-/// movsb` above about 2 KiB, which is several times slower when the lines are in another core's
-/// cache.
+/// Like `copy_from_slice`, but chooses for itself how to make a long copy. The C library's choice is
+/// several times slower when the lines are in another core's cache: on Intel's processors it is `rep
+/// movsb`, and on AMD's a vector loop.
 #[inline]
 pub(crate) fn copy_shared(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if from.len() >= 2048 && std::arch::is_x86_feature_detected!("avx2") {
+        if prefers_string_copy() {
+            return copy_string(to, from);
+        }
         // SAFETY: AVX2 was just detected.
         return unsafe { copy_avx2(to, from) };
     }
     to.copy_from_slice(from);
+}
+
+/// Whether this is AMD's Zen 5 or later, where `rep movsb` overwrites a line without fetching it from the
+/// other core first. On Zen 3 and 4 it is very slow for some pairs of addresses.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn prefers_string_copy() -> bool {
+    use std::arch::x86_64::__cpuid;
+
+    static PREFERS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let (vendor, version) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+        vendor == *b"Auth" && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x1a
+    });
+    *PREFERS
+}
+
+#[cfg(target_arch = "x86_64")]
+fn copy_string(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    // SAFETY: it copies exactly the one slice to the other, upwards, since Rust keeps the direction flag clear.
+    unsafe {
+        std::arch::asm!(
+            "rep movsb",
+            inout("rdi") to.as_mut_ptr() => _,
+            inout("rsi") from.as_ptr() => _,
+            inout("rcx") to.len() => _,
+            options(nostack, preserves_flags),
+        );
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -93,6 +125,19 @@ fn swap_avx2(taken: &mut [u8], shared: &mut [u8], given: &[u8]) {
 #[cfg(target_arch = "x86_64")]
 const AHEAD: usize = 512;
 
+/// Starts to fetch the lines of `len` bytes that will soon be read.
+#[inline]
+pub(crate) fn prefetch(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch changes nothing and cannot fault, and every x86-64 has this one.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
+}
+
 /// Starts to fetch the lines of `len` bytes that will soon be written.
 #[inline]
 pub(crate) fn prefetch_for_write(start: *const u8, len: usize) {
@@ -131,9 +176,18 @@ mod tests {
     fn copies_at_every_alignment() {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();
         for offset in 0..70 {
-            let copies = [super::copy_shared, super::copy_non_temporal];
-            for (len, copy) in
-                [0, 1, 2047, 2048, 4099].into_iter().flat_map(|len| copies.map(|copy| (len, copy)))
+            let mut copies: Vec<fn(&mut [u8], &[u8])> =
+                vec![super::copy_shared, super::copy_non_temporal];
+            // `copy_shared` takes only one of these on any processor.
+            #[cfg(target_arch = "x86_64")]
+            if std::arch::is_x86_feature_detected!("avx2") {
+                copies.push(super::copy_string);
+                // SAFETY: AVX2 was just detected.
+                copies.push(|to, from| unsafe { super::copy_avx2(to, from) });
+            }
+            for (len, copy) in [0, 1, 2047, 2048, 4099]
+                .into_iter()
+                .flat_map(|len| copies.iter().map(move |copy| (len, copy)))
             {
                 let mut to = vec![0xff; 5000];
                 copy(&mut to[offset..][..len], &from[3..][..len]);

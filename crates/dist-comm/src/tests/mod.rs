@@ -1,6 +1,7 @@
 //! Tests that need both whole worlds and the crate's insides. Ranks are threads.
 
 mod backends;
+mod forming;
 mod link_faults;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -70,7 +71,7 @@ fn the_fault_hook_sees_each_message_once_and_a_short_send_is_born_complete() {
         let calls = SEEN.get();
         for number in 0..SENDS {
             let _request = world.nonblocking().send([number], peer, 1);
-            assert!(!lock(links).has_work(), "a send is pending");
+            assert!(!links.lock().has_work(), "a send is pending");
         }
         for number in 0..SENDS {
             let mut got = [0];

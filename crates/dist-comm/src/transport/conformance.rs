@@ -149,7 +149,7 @@ fn whole_writes_and_peeks_see_the_same_stream_as_plain_ones([mut writer, mut rea
     assert!(reader.transport.peek().unwrap().is_none_or(<[u8]>::is_empty));
     let stream = pattern(300, 5);
     for part in stream.chunks(100) {
-        if !writer.transport.write_whole(&part[..4], &part[4..]) {
+        if !writer.transport.write_whole(&[bytemuck::pod_read_unaligned(&part[..8])], &part[8..]) {
             writer.write_all(part);
         }
     }

@@ -82,7 +82,7 @@ pub(crate) trait Transport: Send {
     }
 
     /// Writes all of `head` and `body`, or nothing. A transport may always decline.
-    fn write_whole(&mut self, _head: &[u8], _body: &[u8]) -> bool {
+    fn write_whole(&mut self, _head: &[u64], _body: &[u8]) -> bool {
         false
     }
 

@@ -1,12 +1,14 @@
 //! A map that forgets its oldest entries, so that peers cannot make this process remember without limit.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::hash::Hash;
+
+use super::IdMap;
 
 pub(crate) struct BoundedMap<K, V> {
     capacity: usize,
     order: VecDeque<K>,
-    entries: HashMap<K, V>,
+    entries: IdMap<K, V>,
 }
 
 impl<K: Copy + Eq + Hash, V> Default for BoundedMap<K, V> {
@@ -17,7 +19,7 @@ impl<K: Copy + Eq + Hash, V> Default for BoundedMap<K, V> {
 
 impl<K: Copy + Eq + Hash, V> BoundedMap<K, V> {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self { capacity, order: VecDeque::new(), entries: HashMap::new() }
+        Self { capacity, order: VecDeque::new(), entries: IdMap::default() }
     }
 
     /// Returns false, and keeps the old value, if `key` is known.
@@ -35,6 +37,13 @@ impl<K: Copy + Eq + Hash, V> BoundedMap<K, V> {
         true
     }
 
+    /// It takes longer the older the entry is.
+    pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
+        let value = self.entries.remove(key)?;
+        self.order.iter().rposition(|other| other == key).map(|index| self.order.remove(index));
+        Some(value)
+    }
+
     pub(crate) fn grow_to(&mut self, capacity: usize) {
         self.capacity = self.capacity.max(capacity);
     }
@@ -45,5 +54,21 @@ impl<K: Copy + Eq + Hash, V> BoundedMap<K, V> {
 
     pub(crate) fn get(&self, key: &K) -> Option<&V> {
         self.entries.get(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_entries_that_stay_push_out_the_oldest() {
+        let mut map = super::BoundedMap::new(4);
+        map.insert(0, "first");
+        for key in 1..100 {
+            assert!(map.insert(key, "brief") && map.remove(&key).is_some());
+        }
+        (1..4).for_each(|key| assert!(map.insert(key, "lasting")));
+        assert_eq!(map.get(&0), Some(&"first"));
+        map.insert(4, "lasting");
+        assert_eq!((map.get(&0), map.entries.len()), (None, 4));
     }
 }

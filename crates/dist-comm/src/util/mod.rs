@@ -2,12 +2,16 @@
 
 mod bounded_map;
 mod hash;
+mod small_map;
+mod spin_lock;
 
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bounded_map::BoundedMap;
 pub(crate) use hash::{IdMap, IdSet, digest};
+pub(crate) use small_map::SmallMap;
+pub(crate) use spin_lock::{SpinLock, SpinLockGuard};
 
 /// Locks `mutex` even if a thread panicked while it held it, because closing a communicator must
 /// still work during unwinding.

@@ -10,7 +10,6 @@ use crate::api::caller::Caller;
 use crate::api::{Message, Request, SourceFilter, TagFilter};
 use crate::link::{Claim, Delivery, MessageBuf, Mode};
 use crate::reduce::Plain;
-use crate::runtime::MessageCall;
 use crate::types::{ErrorKind, Kind, RecvSpec, Status};
 
 impl<'env> Nonblocking<'env> {
@@ -32,12 +31,14 @@ impl<'env> Nonblocking<'env> {
         }
         // SAFETY: the request keeps `data` for as long as it is posted.
         let lend = |data: &mut A| unsafe { MessageBuf::to_send((*data).as_ref()) };
-        let post = |buffer| {
-            let message = caller.send_call::<T>(Kind::Send, buffer, dest, tag)?;
-            caller.comm.start_send(MessageCall { scope: self.scope_id(), ..message }, false)
+        let post = |buffer: MessageBuf, _| {
+            caller.check_message::<T>(Kind::Send, buffer.len())?;
+            let mut post = caller.send_call::<T>(Kind::Send, buffer, dest, tag);
+            post.scope = self.scope_id();
+            caller.comm.start_send(&post, false)
         };
         // SAFETY: `post` names this scope, and `lend` borrows from `data`.
-        unsafe { Request::post(self, data, lend, post, |_, _| ()) }
+        unsafe { Request::post(self, false, data, lend, post, |_, _| ()) }
     }
 
     /// Starts [`Communicator::recv`].
@@ -95,17 +96,21 @@ impl<'env> Nonblocking<'env> {
         kind: Kind,
         spec: RecvSpec,
     ) -> Request<(Vec<T>, Status)> {
-        let post = |buffer| {
-            let message = caller.message_call::<T>(kind, Mode::Receive, buffer, spec)?;
-            caller.comm.start_recv(MessageCall { scope: self.scope_id(), ..message }, None)
+        let post = |buffer, dropped| {
+            let mut post = caller.post::<T>(kind, Mode::Receive, buffer, spec);
+            post.scope = self.scope_id();
+            caller.comm.start_recv(&post, None, dropped)
         };
-        let finish = |value: &mut (Vec<T>, Status), delivery: Delivery| {
+        let finish = |value: &mut (Vec<T>, Status), delivery: &mut Delivery| {
             // SAFETY: the buffer is the one from `to_allocate` below, and its receive is over.
-            *value = (unsafe { delivery.buffer.into_vec() }, delivery.envelope.status());
+            value.0 = delivery.buffer.take().map_or(Vec::new(), |it| unsafe { it.into_vec() });
+            value.1 = delivery.status;
         };
         let value = (Vec::new(), Status::of_null_peer(spec.tag));
         // SAFETY: `post` names this scope, and no memory of the caller's is lent.
-        unsafe { Request::post(self, value, |_| MessageBuf::to_allocate::<T>(), post, finish) }
+        unsafe {
+            Request::post(self, true, value, |_| MessageBuf::to_allocate::<T>(), post, finish)
+        }
     }
 
     /// A `claim` is taken only once nothing can refuse the call.
@@ -120,14 +125,16 @@ impl<'env> Nonblocking<'env> {
         let caller = self.communicator.caller();
         // SAFETY: the request keeps the buffer, and does not touch it, for as long as it is posted.
         let lend = |(buffer, _): &mut (B, Status)| unsafe { MessageBuf::to_fill(buffer.as_mut()) };
-        let post = |buffer| {
-            let message = caller.recv_call::<T>(Kind::Recv, buffer, spec)?;
-            let message = MessageCall { scope: self.scope_id(), ..message };
-            caller.comm.start_recv(message, claim.and_then(Option::take))
+        let post = |buffer: MessageBuf, dropped| {
+            caller.check_message::<T>(Kind::Recv, buffer.len())?;
+            let mut post = caller.recv_call::<T>(Kind::Recv, buffer, spec);
+            post.scope = self.scope_id();
+            caller.comm.start_recv(&post, claim.and_then(Option::take).as_ref(), dropped)
         };
-        let finish =
-            |value: &mut (B, Status), delivery: Delivery| value.1 = delivery.envelope.status();
+        let finish = |value: &mut (B, Status), delivery: &mut Delivery| value.1 = delivery.status;
         // SAFETY: `post` names this scope, and `lend` borrows from `buffer`.
-        unsafe { Request::post(self, (buffer, Status::of_null_peer(spec.tag)), lend, post, finish) }
+        unsafe {
+            Request::post(self, true, (buffer, Status::of_null_peer(spec.tag)), lend, post, finish)
+        }
     }
 }

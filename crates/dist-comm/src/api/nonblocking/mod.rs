@@ -60,9 +60,10 @@ impl Communicator {
     /// let gradient = request.wait()?;
     /// # Ok::<(), dist_comm::Error>(())
     /// ```
+    #[inline]
     pub fn nonblocking(&self) -> Nonblocking<'static> {
         // SAFETY: the lifetime is `'static`.
-        unsafe { Nonblocking::new(self, None) }
+        unsafe { Nonblocking::new(self.clone(), None) }
     }
 }
 
@@ -84,8 +85,8 @@ impl<'env> Nonblocking<'env> {
     /// # Safety
     /// Either `'env` is `'static`, or the calls of `scope` are all over before it ends.
     #[inline]
-    pub(super) unsafe fn new(communicator: &Communicator, scope: Option<ScopeState>) -> Self {
-        Self { communicator: communicator.clone(), scope, invariant: PhantomData }
+    pub(super) unsafe fn new(communicator: Communicator, scope: Option<ScopeState>) -> Self {
+        Self { communicator, scope, invariant: PhantomData }
     }
 
     /// Starts a collective.
@@ -127,7 +128,7 @@ impl<'env> Nonblocking<'env> {
     }
 
     #[inline]
-    fn scope_id(&self) -> Option<&ScopeId> {
+    pub(super) fn scope_id(&self) -> Option<&ScopeId> {
         self.scope.as_ref().map(|scope| &scope.id)
     }
 

@@ -1,17 +1,17 @@
 //! Waiting for several requests at once.
 
-use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
 use sealed::{Sealed, View};
 use smallvec::SmallVec;
 
 use super::{Request, State};
+use crate::api::communicator::Handle;
 use crate::link::Links;
 use crate::progress::{activity, until};
 use crate::runtime::ProcessState;
 use crate::types::LONGEST_TIMEOUT;
-use crate::util::lock;
+use crate::util::SpinLockGuard;
 
 /// A thread can sleep on the connections of only one joined world. If its requests are from several, it
 /// looks at the others this often.
@@ -26,12 +26,12 @@ impl<R: AnyRequest> AnyRequest for Option<R> {}
 impl<R: AnyRequest + ?Sized> AnyRequest for &R {}
 
 mod sealed {
+    use crate::api::communicator::Handle;
     use crate::link::RequestId;
-    use crate::runtime::ProcessState;
 
     pub struct View<'a> {
         /// `None` if it is over.
-        pub(super) process: Option<&'a ProcessState>,
+        pub(super) handle: Option<&'a Handle>,
         /// Set if the links must be asked whether it is over.
         pub(super) message: Option<RequestId>,
     }
@@ -45,11 +45,11 @@ impl<T> Sealed for Request<T> {
     #[inline]
     fn view(&self) -> Option<View<'_>> {
         let (handle, message) = match &self.0 {
-            State::Message(message) => (Some(&message.handle), Some(message.id)),
+            State::Message(message) => (Some(&*message.handle), Some(message.id)),
             State::Task(task) if !task.is_done() => (Some(&task.handle), None),
             _ => (None, None),
         };
-        Some(View { process: handle.map(|handle| &*handle.comm.process), message })
+        Some(View { handle: handle.map(|handle| &**handle), message })
     }
 }
 
@@ -130,8 +130,13 @@ fn wait_until<R: AnyRequest>(
         return;
     }
     let mut processes = SmallVec::<[&ProcessState; 1]>::new();
-    for process in requests.iter().filter_map(|request| request.view()?.process) {
-        if !processes.iter().any(|known| std::ptr::eq(*known, process)) {
+    let mut last = std::ptr::null();
+    for handle in requests.iter().filter_map(|request| request.view()?.handle) {
+        let is_new = !std::ptr::eq(std::mem::replace(&mut last, handle), handle);
+        if is_new
+            && let process = &*handle.comm.process
+            && !processes.iter().any(|known| std::ptr::eq(*known, process))
+        {
             processes.push(process);
         }
     }
@@ -176,19 +181,22 @@ pub(super) fn over<R: AnyRequest>(requests: &[R], most: usize) -> SmallVec<[usiz
     found
 }
 
-/// Tells `visit` whether each request is over, while it returns true. A run of requests of one process
+/// Tells `visit` whether each request is over, while it returns true. A run of requests of one communicator
 /// takes its lock once.
 #[inline]
 fn scan<R: AnyRequest>(requests: &[R], mut visit: impl FnMut(usize, bool) -> bool) {
-    let mut locked: Option<(&ProcessState, MutexGuard<'_, Links>)> = None;
+    let mut locked: Option<(&Handle, SpinLockGuard<'_, Links>)> = None;
     for (index, request) in requests.iter().enumerate() {
         let is_over = match request.view() {
             None => continue,
-            Some(View { process: Some(process), message: Some(id) }) => {
-                locked.take_if(|(other, _)| !std::ptr::eq(*other, process));
-                locked.get_or_insert_with(|| (process, lock(&process.links))).1.is_over(id)
+            Some(View { handle: Some(handle), message: Some(id) }) => {
+                locked.take_if(|(other, _)| !std::ptr::eq(*other, handle));
+                locked
+                    .get_or_insert_with(|| (handle, handle.comm.process.links.lock()))
+                    .1
+                    .is_over(id)
             }
-            Some(view) => view.process.is_none(),
+            Some(view) => view.handle.is_none(),
         };
         if !visit(index, is_over) {
             return;

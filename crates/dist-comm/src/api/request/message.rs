@@ -10,20 +10,21 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Request, State};
+use super::{Request, State, dropped};
 use crate::api::communicator::Handle;
 use crate::api::nonblocking::Nonblocking;
-use crate::link::{Delivery, Links, MessageBuf, Outcome, RequestId};
-use crate::progress::until;
+use crate::link::{Delivery, Links, MessageBuf, RequestId};
 use crate::types::Result;
 
 pub(super) struct PostedMessage<T> {
-    pub handle: Arc<Handle>,
+    pub handle: ManuallyDrop<Arc<Handle>>,
     pub id: RequestId,
+    /// For `dropped`: the number of a receive's scope, or 0.
+    scope: u16,
     is_boxed: bool,
     place: Place<T>,
     /// Adds what was delivered to the request's value.
-    finish: fn(&mut T, Delivery),
+    finish: fn(&mut T, &mut Delivery),
 }
 
 /// Moving a `Box` or a `&mut` asserts that nothing else points to its target. Moving this does not.
@@ -119,6 +120,7 @@ unsafe impl<T> Send for Owner<T> {}
 
 impl<T: Send> Request<T> {
     /// Posts the buffer that `lend` finds in `value`. `post` gives `None` if the call is complete at once.
+    /// If it `is_receive`, it may be given a dropped request, which it releases if it gives a new one.
     ///
     /// # Safety
     /// `post` must post it in the scope of `calls`, if they have one. What `lend` gives must be borrowed
@@ -127,10 +129,11 @@ impl<T: Send> Request<T> {
     #[track_caller]
     pub(in crate::api) unsafe fn post<'env>(
         calls: &Nonblocking<'env>,
+        is_receive: bool,
         value: T,
         lend: impl Fn(&mut T) -> MessageBuf,
-        post: impl FnOnce(MessageBuf) -> Result<Option<RequestId>>,
-        finish: fn(&mut T, Delivery),
+        post: impl FnOnce(MessageBuf, Option<RequestId>) -> Result<Option<RequestId>>,
+        finish: fn(&mut T, &mut Delivery),
     ) -> Self
     where
         T: 'env,
@@ -145,13 +148,28 @@ impl<T: Send> Request<T> {
         };
         // Should `post` unwind, the links may have the buffer, so it is leaked.
         let held = ManuallyDrop::new(held);
-        match post(buffer) {
+        let scope = calls.scope_id().filter(|_| is_receive);
+        let mut earlier = scope.and_then(dropped::take);
+        let posted = post(buffer, earlier.as_ref().map(|(_, id)| *id));
+        if let Some((handle, id)) = earlier.take_if(|_| !matches!(posted, Ok(Some(_)))) {
+            release::<()>(&handle, id, None, false);
+        }
+        match posted {
             Ok(Some(id)) => {
-                let handle = Arc::clone(calls.handle());
+                let handle =
+                    earlier.map_or_else(|| Arc::clone(calls.handle()), |(handle, _)| handle);
+                let scope = scope.map_or(0, |scope| dropped::on_posted(scope, &handle));
+                let handle = ManuallyDrop::new(handle);
                 // SAFETY: `held` is never dropped or used again.
                 let (is_boxed, place) = (held.is_boxed, unsafe { std::ptr::read(&held.place) });
-                let request =
-                    Self(State::Message(PostedMessage { handle, id, is_boxed, place, finish }));
+                let request = Self(State::Message(PostedMessage {
+                    handle,
+                    id,
+                    scope,
+                    is_boxed,
+                    place,
+                    finish,
+                }));
                 let comm = &calls.handle().comm;
                 comm.check_background(comm.process.progress.watch());
                 request
@@ -190,19 +208,15 @@ impl<T> PostedMessage<T> {
 
     #[inline]
     pub(super) fn wait(self) -> Result<T> {
-        // If anything unwinds while the links are polled, dropping `self` releases the request. Once its
-        // outcome has been taken nothing can, since upkeep does not.
-        let poll = || self.with_links(|links| links.poll(self.id));
-        let outcome: Outcome = match poll() {
-            Some(outcome) => outcome,
-            None => self.handle.comm.block_on(until(poll)),
-        };
+        let mut delivery = Delivery::none(None);
+        // If this unwinds, dropping `self` releases the request.
+        let outcome = self.handle.comm.wait_for_posted(self.id, &mut delivery);
         let finish = self.finish;
         let (handle, held) = self.into_parts();
-        handle.comm.process.progress.after_poll(false);
         // SAFETY: the request is over.
         let mut value = unsafe { held.into_inner() };
-        finish(&mut value, outcome.map_err(|failure| handle.comm.request_error(*failure))?);
+        outcome.map_err(|failure| handle.comm.request_error(*failure))?;
+        finish(&mut value, &mut delivery);
         Ok(value)
     }
 
@@ -225,7 +239,7 @@ impl<T> PostedMessage<T> {
     pub(super) fn discard(self) {
         let id = self.id;
         let (handle, held) = self.into_parts();
-        release(&handle, id, held, true);
+        release(&handle, id, Some(held), true);
     }
 
     /// The caller must keep the value from being dropped while the links use its buffer.
@@ -234,7 +248,7 @@ impl<T> PostedMessage<T> {
         let this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped or used again.
         let (handle, place) =
-            unsafe { (std::ptr::read(&this.handle), std::ptr::read(&this.place)) };
+            unsafe { (std::ptr::read(&*this.handle), std::ptr::read(&this.place)) };
         (handle, Held { is_boxed: this.is_boxed, place })
     }
 }
@@ -242,23 +256,23 @@ impl<T> PostedMessage<T> {
 impl<T> Drop for PostedMessage<T> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: `place` has no destructor, and is not used again.
-        let held = Held { is_boxed: self.is_boxed, place: unsafe { std::ptr::read(&self.place) } };
-        release(&self.handle, self.id, held, false);
+        // SAFETY: neither field has a destructor, or is used again.
+        let (handle, place) =
+            unsafe { (ManuallyDrop::take(&mut self.handle), std::ptr::read(&self.place)) };
+        if self.is_boxed || mem::needs_drop::<T>() {
+            release(&handle, self.id, Some(Held { is_boxed: self.is_boxed, place }), false);
+        } else if let Some((handle, id)) = dropped::keep(self.scope, (handle, self.id)) {
+            release::<()>(&handle, id, None, false);
+        }
     }
 }
 
 /// Tells the links that a request has no handle any more, and drops its value unless they need it.
-#[inline]
-fn release<T>(handle: &Handle, id: RequestId, held: Held<T>, is_discarded: bool) {
-    let needs_owner = held.is_boxed || mem::needs_drop::<T>();
-    let mut held = ManuallyDrop::new(Some(held));
+#[inline(never)]
+fn release<T>(handle: &Handle, id: RequestId, held: Option<Held<T>>, is_discarded: bool) {
+    let mut held = ManuallyDrop::new(held);
     let owner = || {
         let held = held.take()?;
-        if !needs_owner {
-            mem::forget(held);
-            return None;
-        }
         let owner: Box<dyn Send + '_> = Box::new(Owner(held));
         // SAFETY: only the lifetime changes. Either `T` is `'static`, or the request is in a scope that
         // `T` outlives, which does not end before the links have dropped this.

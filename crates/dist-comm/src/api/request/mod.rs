@@ -1,6 +1,7 @@
 //! The handle of a nonblocking call. A send or a receive is a slot in the links' table (`message`), and
 //! any other call is a task (`task`).
 
+mod dropped;
 mod many;
 mod message;
 mod task;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+pub(super) use dropped::Innermost;
 pub use many::{AnyRequest, wait_some};
 use message::PostedMessage;
 use task::RunningTask;
@@ -135,7 +137,7 @@ impl<T> Request<T> {
     fn handle(&self) -> Option<&Arc<Handle>> {
         match &self.0 {
             State::Ready(_) => None,
-            State::Message(message) => Some(&message.handle),
+            State::Message(message) => Some(&*message.handle),
             State::Task(task) => Some(&task.handle),
         }
     }

@@ -1,15 +1,13 @@
 //! Carries the executor's transfers over the real links.
 
-use std::sync::Mutex;
-
 use super::executor::{PeerIo, Region, Transfer};
 use crate::backend::OpError;
 use crate::link::{Links, PostedBuffersGuard, RecvBuf, Route, SendBuf};
 use crate::types::{Fingerprint, Group};
-use crate::util::lock;
+use crate::util::SpinLock;
 
 pub(super) struct LinkIo<'a> {
-    links: &'a Mutex<Links>,
+    links: &'a SpinLock<Links>,
     group: &'a Group,
     route: Route,
     call: Fingerprint,
@@ -18,7 +16,7 @@ pub(super) struct LinkIo<'a> {
 }
 
 impl<'a> LinkIo<'a> {
-    pub(super) fn new(links: &'a Mutex<Links>, group: &'a Group, call: Fingerprint) -> Self {
+    pub(super) fn new(links: &'a SpinLock<Links>, group: &'a Group, call: Fingerprint) -> Self {
         let guard = PostedBuffersGuard(links, group.context);
         Self { links, group, route: Route::of(group), call, guard }
     }
@@ -41,7 +39,7 @@ impl<'a> LinkIo<'a> {
 impl PeerIo for LinkIo<'_> {
     unsafe fn post(&mut self, peer: usize, is_receive: bool, Region { ptr, len }: Region) -> u64 {
         let (peer, route) = (&self.group.members[peer], self.route);
-        let mut links = lock(self.links);
+        let mut links = self.links.lock();
         if is_receive {
             // SAFETY: the caller keeps the region until the transfer is over or `self` is dropped,
             // and dropping `self` drops `guard`, which takes the region back.
@@ -53,7 +51,7 @@ impl PeerIo for LinkIo<'_> {
     }
 
     fn advance(&mut self, transfers: &mut Vec<Transfer>) -> Result<(), OpError> {
-        let mut links = lock(self.links);
+        let mut links = self.links.lock();
         if self.retire(&links, transfers)? {
             return Ok(());
         }

@@ -13,7 +13,7 @@ mod simulator;
 mod step;
 mod topology;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use choose::{Chooser, Reduction};
 use executor::{Executor, PeerIo, Workspace};
@@ -24,15 +24,16 @@ use super::{Backend, Collective, OpResult};
 use crate::link::Links;
 use crate::transport::is_cabled_ring;
 use crate::types::{Call, Group};
+use crate::util::SpinLock;
 
 pub(crate) struct ScheduleBackend {
-    links: Arc<Mutex<Links>>,
+    links: Arc<SpinLock<Links>>,
     topology: Topology,
     workspace: Workspace,
 }
 
 impl ScheduleBackend {
-    pub(super) fn new(group: &Group, links: Arc<Mutex<Links>>) -> Self {
+    pub(super) fn new(group: &Group, links: Arc<SpinLock<Links>>) -> Self {
         let hosts: Vec<_> = group.members.iter().map(|member| member.host).collect();
         let topology = match is_cabled_ring(&group.members) {
             true => Topology::cabled_ring(hosts.len()),

@@ -18,6 +18,8 @@ use crate::types::{Call, Fingerprint, Group, LocalSocket};
 
 /// How often to look for the peers before a real wait begins: for about a microsecond or two.
 const SPINS: u32 = 64;
+/// So many looks come before those, with no pause between. A pause can take as long as a cache line's trip.
+const EAGER_SPINS: u32 = 256;
 /// With two ranks, a payload above this size goes in the staging buffer and not in the slot. This rank
 /// has just read that buffer, so its lines are in its CPU's cache already.
 const LONG_PAYLOAD: usize = 2048;
@@ -63,7 +65,7 @@ impl<'a> RoundView<'a> {
     #[inline(always)]
     pub(super) fn new(state: &'a mut State, group: &'a Group, call: &Call) -> Self {
         let State { segment, lockstep, doorbell, is_oversubscribed, is_published } = state;
-        let spins = if *is_oversubscribed { 0 } else { SPINS };
+        let spins = if *is_oversubscribed { 0 } else { EAGER_SPINS + SPINS };
         Self { segment, group, lockstep, doorbell, call: call.fingerprint, spins, is_published }
     }
 
@@ -109,8 +111,12 @@ impl<'a> RoundView<'a> {
         lockstep.publish(*segment);
         let is_late = lockstep.missing(*segment).is_some();
         lockstep.wake_sleepers(*segment, |sleeper| wake(doorbell, group, sleeper));
-        let has_all_come =
-            |_| lockstep.missing(*segment).inspect(|_| std::hint::spin_loop()).is_none();
+        let has_all_come = |spin| {
+            if spin > EAGER_SPINS {
+                std::hint::spin_loop();
+            }
+            lockstep.missing(*segment).is_none()
+        };
         !is_late || (0..*spins).any(has_all_come)
     }
 

@@ -70,9 +70,7 @@ impl Driver {
                 self.read_neighbour(token);
             }
             Purpose::Segment(context) if lock(&self.control.closed).contains(&context) => {}
-            Purpose::Segment(context) => {
-                drop(lock(&self.control.segments).insert(context, memory?))
-            }
+            Purpose::Segment(context) => drop(lock(&self.control.segments).insert(context, memory)),
             Purpose::Link => {
                 let rank = self.local.me.world_rank;
                 tracing::debug!(rank, peer = peer.world_rank, "opened a link");
@@ -142,7 +140,7 @@ impl Driver {
     /// Frees all that is kept for the spawned peers that have exited and are in no open
     /// communicator.
     pub(super) fn retire_rings(&mut self) {
-        let Ok(mut links) = self.links.try_lock() else { return };
+        let Some(mut links) = self.links.try_lock() else { return };
         for peer in self.overlay.retire(|peer| self.runtime.has_member(peer)) {
             self.connections.remove(peer);
             self.log.remove_peer(peer);

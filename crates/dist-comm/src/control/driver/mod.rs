@@ -5,7 +5,7 @@ mod connections;
 mod gossip;
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
@@ -22,6 +22,7 @@ use crate::progress::{TICK, activity};
 use crate::sys;
 use crate::transport::LocalEnd;
 use crate::types::{ErrorKind, ExitReason, ProcessId};
+use crate::util::SpinLock;
 
 /// The longest that a leaving process waits for its neighbours to close their connections, which
 /// shows that they have read its `Exited` event.
@@ -29,7 +30,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Driver {
     local: Arc<LocalEnd>,
-    links: Arc<Mutex<Links>>,
+    links: Arc<SpinLock<Links>>,
     runtime: Arc<dyn Runtime>,
     control: Arc<Control>,
     poll: mio::Poll,
@@ -62,7 +63,10 @@ impl Driver {
     ) -> io::Result<Self> {
         Ok(Self {
             connections: ConnectionManager::new(&mut setup, poll.registry().try_clone()?)?,
-            log: EventLog::new(setup.members.len() + setup.parents.len()),
+            log: EventLog::new(
+                setup.members.len() + setup.parents.len(),
+                Arc::clone(&control.subjects),
+            ),
             overlay: Overlay::new(setup.members, setup.local.me.world_rank),
             queries: StatusQueries::new(setup.local.me.id),
             consensus: Instances::default(),
@@ -203,7 +207,7 @@ impl Driver {
     /// Makes progress on the links, for the peers that would otherwise wait for this process's next
     /// call: those that are shutting down gracefully, and those that have sent a `CloseQuery`.
     fn progress_links(&self) {
-        let Ok(mut links) = self.links.try_lock() else { return };
+        let Some(mut links) = self.links.try_lock() else { return };
         let has_drained = links.drain_exited();
         links.progress_all(false);
         drop(links);

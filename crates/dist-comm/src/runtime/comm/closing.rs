@@ -53,9 +53,9 @@ impl CommState {
         let (process, context) = (&self.process, self.group.context);
         let is_flushed = || {
             // In this order, since a task that ends adds the next one of its queue to the tasks.
-            (self.failure().is_some() || lock(&self.queue).unfinished() == 0)
+            (self.failure().is_some() || self.queue.lock().unfinished() == 0)
                 && !process.progress.tasks.pending().iter().any(|task| task.is_owed_on(context))
-                && process.with_links(|links| links.pending_sends(context) == 0)
+                && process.with_links(|links| links.is_flushed(context))
         };
         let is_done = is_flushed()
             || process.wait_until(end, || {
@@ -65,7 +65,7 @@ impl CommState {
         let given_up = (!is_done).then(|| {
             let send = process.with_links(|links| links.a_pending_send(context));
             let send = send.map(|send| self.describe_request(&send));
-            let call = send.or_else(|| lock(&self.queue).running.map(|call| call.to_string()))?;
+            let call = send.or_else(|| self.queue.lock().running.map(|call| call.to_string()))?;
             let limit = process.options.peer_timeout;
             Some(format!(
                 "gave up {call}, which no peer had matched after {limit:.1?}; wait for its request, or \
@@ -83,8 +83,9 @@ impl CommState {
         }
     }
 
-    /// Fails it as closed, and has the links forget it.
-    pub(crate) fn close_links(&self) {
+    /// Fails it as closed, and has the links forget it. If it `is_in_use`, threads that are asleep in its
+    /// calls are woken.
+    pub(crate) fn close_links(&self, is_in_use: bool) {
         let is_quiet = self.unclaimed.is_quiet.load(Ordering::Relaxed);
         // A pending call that sees the failure closes the links as after one, which tells no peer. So the
         // failure is set under the links' lock, to make sure that an orderly close comes first.
@@ -97,8 +98,9 @@ impl CommState {
             );
             is_orderly
         });
-        if is_orderly {
+        if is_orderly && is_in_use {
             self.end_waits();
         }
+        self.process.protocol.on_failure();
     }
 }

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::num::NonZeroU64;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::CommState;
@@ -19,7 +19,7 @@ use crate::backend::{AnyBackend, Backend, Collective, run_collective};
 use crate::control::Command;
 use crate::progress::{Task, until, yield_now};
 use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
-use crate::util::lock;
+use crate::util::SpinLockGuard;
 
 /// How many of its last collectives a rank remembers.
 pub(super) const RECENT: usize = 16;
@@ -118,7 +118,7 @@ impl CommState {
         Terms { site, timeout, turn }: Terms,
         work: &mut Collective<'_>,
     ) -> Result<Option<QueueGuard<'_>>> {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         let call = queue.number(fingerprint, site, turn);
         let ticket = turn.map_or(queue.next_ticket, |turn| turn.ticket);
         if self.failure().is_none() {
@@ -174,7 +174,7 @@ impl CommState {
         if self.process.protocol.bare_messages().is_some() {
             return Some(make(None));
         }
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         queue.entered += 1;
         let ticket = self.take_ticket(&mut queue, timeout);
         let task = make(NonZeroU64::new(queue.entered).map(|seq| Turn { seq, ticket }));
@@ -187,36 +187,42 @@ impl CommState {
 
     /// Serves the next ticket, after a task that had a [`Turn`].
     pub(crate) fn end_turn(&self) {
-        self.serve_next(lock(&self.queue));
+        self.serve_next(self.queue.lock());
     }
 
     #[inline]
-    fn serve_next(&self, mut queue: MutexGuard<'_, CallQueue>) {
+    fn serve_next(&self, mut queue: SpinLockGuard<'_, CallQueue>) {
         queue.serving += 1;
         let serving = queue.serving;
         if queue.deadlines.pop_front_if(|(ticket, ..)| *ticket < serving).is_some() {
             self.has_deadlines.store(!queue.deadlines.is_empty(), Ordering::Relaxed);
         }
         if queue.next_ticket > serving {
-            if let Some((_, task)) = queue.waiting.pop_front_if(|(ticket, _)| *ticket == serving) {
-                self.process.progress.tasks.add(task);
-            }
+            let next = queue.waiting.pop_front_if(|(ticket, _)| *ticket == serving);
+            let has_task = next.map(|(_, task)| self.process.progress.tasks.add(task)).is_some();
             drop(queue);
             self.process.progress.wake_all();
+            if has_task {
+                self.check_background(self.process.progress.watch());
+            }
         }
     }
 
     /// After a failure no ticket is served any more, and each task only has to find that out.
     pub(super) fn start_all_waiting(&self) {
-        let waiting = take(&mut lock(&self.queue).waiting);
-        waiting.into_iter().for_each(|(_, task)| self.process.progress.tasks.add(task));
+        let waiting = take(&mut self.queue.lock().waiting);
+        for (_, task) in waiting {
+            self.process.progress.tasks.add(task);
+            // The communicator has failed already, so a failure to start the thread adds nothing.
+            let _ = self.process.progress.watch();
+        }
     }
 
     /// The next deadline of any collective in the queue, and the timeout that it came from.
     #[inline]
     pub(super) fn next_deadline(&self) -> Option<(Instant, Duration)> {
         let next =
-            || lock(&self.queue).deadlines.front().map(|&(_, when, timeout)| (when, timeout));
+            || self.queue.lock().deadlines.front().map(|&(_, when, timeout)| (when, timeout));
         self.has_deadlines.load(Ordering::Relaxed).then(next)?
     }
 
@@ -224,7 +230,7 @@ impl CommState {
     /// stay in step, and if only some do, the rest get a mismatch and do not pair it with a later call.
     #[cold]
     pub(crate) fn refuse(&self, fingerprint: Fingerprint, terms: Terms, reason: String) -> Error {
-        let call = lock(&self.queue).number(fingerprint.refused(), terms.site, terms.turn);
+        let call = self.queue.lock().number(fingerprint.refused(), terms.site, terms.turn);
         self.process.control.send(Command::Replay(self.group.context));
         self.refusal(ErrorKind::InvalidArgument(reason), call)
     }
@@ -263,8 +269,11 @@ impl QueueGuard<'_> {
         let (comm, call, limit) = (self.comm, self.call, self.limit);
         let has_turn = until(|| {
             if self.backend.is_none() {
-                comm.process.progress.tasks.poll_all();
-                self.backend = lock(&comm.queue).take_backend(self.ticket, call);
+                // Where tasks themselves wait here, each would poll all the others, ever deeper.
+                if comm.process.protocol.bare_messages().is_none() {
+                    comm.process.progress.tasks.poll_all();
+                }
+                self.backend = comm.queue.lock().take_backend(self.ticket, call);
             }
             (self.backend.is_some() || comm.failure().is_some()).then_some(())
         });
@@ -285,7 +294,7 @@ impl Drop for QueueGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         let Some(backend) = self.backend.take() else { return };
-        let mut queue = lock(&self.comm.queue);
+        let mut queue = self.comm.queue.lock();
         (queue.backend, queue.running) = (Some(backend), None);
         if self.has_succeeded {
             queue.last_finished = Some(self.call);

@@ -25,14 +25,14 @@ impl CallQueue {
 impl CommState {
     /// The mismatch, if this rank's collective of the same number is another than the reported one.
     pub(crate) fn find_mismatch(&self, theirs: &CallReport) -> Option<Cause> {
-        let own = lock(&self.queue).find(theirs.seq)?;
+        let own = self.queue.lock().find(theirs.seq)?;
         let reports = || [theirs.clone(), CallReport::new(self.group.rank, &own)];
         (own.fingerprint != theirs.fingerprint).then(|| Cause::mismatch(reports()))
     }
 
     /// Fails the communicator on this rank, for a cause that all its ranks are told.
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         if self.failure().is_none() && cause.is_ahead_of(queue.entered) {
             queue.mismatch.get_or_insert(PendingMismatch::Open(cause.clone()));
         }
@@ -44,7 +44,7 @@ impl CommState {
     /// Words a pending mismatch again, once this rank has made the collective that it is about.
     pub(super) fn resolve_mismatch(&self, kind: ErrorKind) -> ErrorKind {
         let ErrorKind::Mismatch { .. } = kind else { return kind };
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         match &queue.mismatch {
             Some(PendingMismatch::Open(cause)) if !cause.is_ahead_of(queue.entered) => {
                 let kind = cause.explain(&self.group, |seq| queue.find(seq));
@@ -63,7 +63,7 @@ impl CommState {
         &self,
         own_call: impl Fn(u32) -> Option<Call>,
     ) -> Option<Call> {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         let Some(PendingMismatch::Open(cause @ Cause::Mismatch(sides))) = &queue.mismatch else {
             return None;
         };
@@ -75,7 +75,7 @@ impl CommState {
 
     pub(crate) fn status(&self) -> CommStatus {
         const MOST_LISTED: usize = 4;
-        let (queue, requests) = (lock(&self.queue), lock(&self.process.stalled));
+        let (queue, requests) = (self.queue.lock(), lock(&self.process.stalled));
         let requests = requests.iter().filter(|(_, context, _)| *context == self.group.context);
         let stalled = queue.stalled.iter().chain(requests.map(|(.., description)| description));
         let waiting = queue.running.iter().map(Call::to_string).chain(stalled.cloned());
@@ -93,7 +93,7 @@ impl CommState {
 
     /// This rank's last collectives, oldest first, each on a new line.
     pub(crate) fn recent_calls(&self) -> String {
-        let mut calls: Vec<_> = lock(&self.queue).recent.into_iter().flatten().collect();
+        let mut calls: Vec<_> = self.queue.lock().recent.into_iter().flatten().collect();
         calls.sort_unstable_by_key(|call| call.seq);
         let line =
             |call: &Call| format!("\n  #{} {} at {}", call.seq, call.fingerprint, call.location());

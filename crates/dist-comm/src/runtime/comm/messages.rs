@@ -1,40 +1,19 @@
 //! A communicator's sends, receives and probes. Unlike collectives they take no number and wait in no
 //! queue: each checks its rank and is posted to the links, blocking or not.
-
-use std::time::Duration;
+//!
+//! A call is passed by reference, and what it receives is written to the caller's [`Delivery`]. Moving
+//! either would cost as much as matching the message does.
 
 use super::CommState;
 use crate::link::{
-    Claim, Closing, Delivery, Envelope, Failure, Key, Links, MAX_WAITING_SENDS, MessageBuf, Mode,
-    Outcome, Post, RequestId, Route, ScopeId, TooManySends,
+    Claim, Closing, Delivery, Envelope, Failure, Links, MAX_WAITING_SENDS, Outcome, Post,
+    RequestId, Route, TooManySends,
 };
 use crate::progress::until;
-use crate::types::{Call, ElementType, Error, ErrorKind, Kind, NULL_PEER, RecvSpec, Result, Site};
-
-/// A send, a receive or a probe, as the user made it.
-pub(crate) struct MessageCall<'a> {
-    pub kind: Kind,
-    pub site: Site,
-    pub mode: Mode,
-    /// `None` is a wildcard.
-    pub peer: Option<usize>,
-    pub tag: Option<u32>,
-    pub element: ElementType,
-    pub buffer: MessageBuf,
-    pub timeout: Option<Duration>,
-    pub scope: Option<&'a ScopeId>,
-}
-
-impl MessageCall<'_> {
-    #[inline]
-    fn call(&self) -> Call {
-        Call::unnumbered(self.kind, self.site)
-    }
-}
+use crate::types::{Call, Error, ErrorKind, NULL_PEER, Result, Status};
 
 impl CommState {
     /// Also fails if the communicator has.
-    #[inline]
     pub(crate) fn check_rank(&self, peer: Option<usize>, call: &Call) -> Result<()> {
         let (peer, size) = (peer.unwrap_or(0), self.group.size());
         if (peer < size || peer == NULL_PEER) && self.failure().is_none() {
@@ -44,168 +23,179 @@ impl CommState {
         Err(self.refusal(ErrorKind::InvalidArgument(reason), *call))
     }
 
-    /// Every message call begins with this. It gives `None` for the null peer.
+    /// Every message call begins with this. It gives false for the null peer.
     #[inline(always)]
-    fn begin<'a>(&'a self, message: MessageCall<'a>) -> Result<Option<Post<'a>>> {
+    fn begin(&self, post: &Post<'_>) -> Result<bool> {
         self.process.inject_fault();
-        self.check_rank(message.peer, &message.call())?;
-        if let Some(ring) = self.process.protocol.bare_messages() {
-            return Err(self.refusal(ring.refuse("a message of unknown length"), message.call()));
+        let is_plain = (post.peer.is_some() || post.rank.is_none())
+            && self.failure().is_none()
+            && self.process.protocol.bare_messages().is_none();
+        if is_plain { Ok(true) } else { self.begin_unusual(post) }
+    }
+
+    #[cold]
+    fn begin_unusual(&self, post: &Post<'_>) -> Result<bool> {
+        self.check_rank(post.rank, &post.call())?;
+        match self.process.protocol.bare_messages() {
+            Some(ring) => {
+                Err(self.refusal(ring.refuse("a message of unknown length"), post.call()))
+            }
+            None => Ok(false),
         }
-        let MessageCall { kind, site, mode, peer, tag, element, buffer, timeout, scope } = message;
-        let (context, key, element) = (self.group.context, Key::new(peer, tag), element.encode());
-        let peer = match peer {
-            Some(NULL_PEER) => return Ok(None),
-            peer => peer.map(|rank| &self.group.members[rank]),
-        };
-        Ok(Some(Post { context, mode, peer, key, element, buffer, kind, site, timeout, scope }))
     }
 
     #[inline(always)]
     fn send_on(
         &self,
         links: &mut Links,
-        post: Post<'_>,
+        post: &Post<'_>,
         will_wait: bool,
     ) -> Result<Option<RequestId>, TooManySends> {
-        let peer = post.peer.unwrap_or(&self.process.me);
-        links.send(peer, Route::of(&self.group), post, will_wait)
+        links.send(post.peer.unwrap_or(&self.process.me), Route::of(&self.group), post, will_wait)
     }
 
     /// Posts a send. Gives `None` if it is complete already.
-    #[inline(always)]
-    pub(crate) fn start_send(
-        &self,
-        message: MessageCall<'_>,
-        will_wait: bool,
-    ) -> Result<Option<RequestId>> {
-        let (call, dest) = (message.call(), message.peer);
-        let Some(post) = self.begin(message)? else { return Ok(None) };
+    pub(crate) fn start_send(&self, post: &Post<'_>, will_wait: bool) -> Result<Option<RequestId>> {
+        if !self.begin(post)? {
+            return Ok(None);
+        }
         let posted = self.process.with_links(|links| self.send_on(links, post, will_wait));
-        posted.map_err(|TooManySends| self.too_many_sends(dest, call))
+        posted.map_err(|TooManySends| self.too_many_sends(post))
     }
 
-    /// Posts a receive, of the claimed message if there is one. Gives `None` for the null peer.
-    #[inline(always)]
+    /// Posts a receive, of the claimed message if there is one, and releases the `dropped` request. Gives
+    /// `None` for the null peer, and does neither.
     pub(crate) fn start_recv(
         &self,
-        message: MessageCall<'_>,
-        claim: Option<Claim>,
+        post: &Post<'_>,
+        claim: Option<&Claim>,
+        dropped: Option<RequestId>,
     ) -> Result<Option<RequestId>> {
-        Ok(self
-            .begin(message)?
-            .map(|post| self.process.with_links(|links| links.receive(post, claim))))
+        if !self.begin(post)? {
+            return Ok(None);
+        }
+        Ok(Some(self.process.with_links(|links| {
+            dropped.inspect(|&dropped| links.release(dropped, false, || None));
+            links.receive(post, claim)
+        })))
     }
 
-    #[inline(always)]
-    pub(crate) fn send(&self, message: MessageCall<'_>) -> Result<()> {
-        let request = self.start_send(message, true)?;
+    #[inline]
+    pub(crate) fn send(&self, post: &Post<'_>) -> Result<()> {
+        let request = self.start_send(post, true)?;
         self.process.progress.after_poll(false);
-        request.map_or(Ok(()), |request| self.wait_for(request).map(drop))
+        request.map_or(Ok(()), |request| self.wait_for(request, None, &mut Delivery::none(None)))
     }
 
-    /// Receives or probes. Gives `None` for the null peer.
-    #[inline(always)]
+    /// Receives or probes. The null peer delivers nothing.
     pub(crate) fn recv(
         &self,
-        message: MessageCall<'_>,
-        claim: Option<Claim>,
-    ) -> Result<Option<Delivery>> {
-        let Some(post) = self.begin(message)? else { return Ok(None) };
-        let polled = self.process.with_links(|links| {
+        post: &Post<'_>,
+        claim: Option<&Claim>,
+        into: &mut Delivery,
+    ) -> Result<()> {
+        if !self.begin(post)? {
+            return Ok(());
+        }
+        let (request, outcome) = self.process.with_links(|links| {
             let request = links.receive(post, claim);
-            links.poll(request).ok_or(request)
+            (request, links.poll(request, into))
         });
-        self.finish(polled).map(Some)
+        self.finish(request, outcome, into)
     }
 
-    /// Gives `None` if the source is the null peer.
-    #[inline(always)]
     pub(crate) fn send_recv(
         &self,
-        send: MessageCall<'_>,
-        receive: MessageCall<'_>,
-    ) -> Result<Option<Delivery>> {
+        send: &Post<'_>,
+        receive: &Post<'_>,
+        into: &mut Delivery,
+    ) -> Result<()> {
         // Both are checked first, so that a bad source does not leave the message sent.
-        let (call, dest) = (send.call(), send.peer);
-        let (send, receive) = (self.begin(send)?, self.begin(receive)?);
-        let (send, receive) = self
-            .process
-            .with_links(|links| {
-                let send = send.map_or(Ok(None), |post| self.send_on(links, post, true))?;
-                let receive = receive.map(|post| links.receive(post, None));
-                let poll =
-                    |request| send.is_none().then(|| links.poll(request)).flatten().ok_or(request);
-                Ok((send, receive.map(poll)))
-            })
-            .map_err(|TooManySends| self.too_many_sends(dest, call))?;
-        if let Some(send) = send {
-            let guard =
-                receive.as_ref().and_then(|it| it.as_ref().err()).map(|&id| Blocked(self, id));
+        let (has_dest, has_source) = (self.begin(send)?, self.begin(receive)?);
+        let mut outcome = None;
+        let posted = self.process.with_links(|links| {
+            let sending = if has_dest { self.send_on(links, send, true)? } else { None };
+            let receiving = has_source.then(|| links.receive(receive, None));
+            outcome = receiving.filter(|_| sending.is_none()).and_then(|it| links.poll(it, into));
+            Ok((sending, receiving))
+        });
+        let (sending, receiving) = posted.map_err(|TooManySends| self.too_many_sends(send))?;
+        if let Some(sending) = sending {
             // If the send fails, dropping the guard takes the receive back.
-            self.wait_for(send)?;
+            let guard = receiving.map(|request| Blocked(self, request));
+            self.wait_for(sending, receiving, &mut Delivery::none(None))?;
             std::mem::forget(guard);
         }
-        receive.map(|polled| self.finish(polled)).transpose()
+        receiving.map_or(Ok(()), |request| self.finish(request, outcome, into))
     }
 
-    /// Describes a message that has arrived, if there is one. `source` is not the null peer.
-    #[inline]
-    pub(crate) fn try_probe(
-        &self,
-        RecvSpec { source, tag }: RecvSpec,
-        call: Call,
-    ) -> Result<Option<Envelope>> {
-        self.process.inject_fault();
-        self.check_rank(source, &call)?;
-        if let Some(ring) = self.process.protocol.bare_messages() {
-            return Err(self.refusal(ring.refuse("a message of unknown length"), call));
+    /// Describes a message that has arrived, if there is one.
+    pub(crate) fn try_probe(&self, post: &Post<'_>) -> Result<Option<Status>> {
+        if !self.begin(post)? {
+            return Ok(Some(Status::of_null_peer(post.key.tag())));
         }
-        let (peer, key) = (source.map(|rank| &self.group.members[rank]), Key::new(source, tag));
-        let found = self.process.with_links(|links| links.try_probe(self.group.context, peer, key));
+        let found = self.process.with_links(|links| links.try_probe(post));
         self.process.progress.after_poll(found.is_none());
-        Ok(found)
+        Ok(found.as_ref().map(Envelope::status))
     }
 
-    /// Claims a message that has arrived, if there is one.
-    pub(crate) fn try_claim(&self, message: MessageCall<'_>) -> Result<Option<Delivery>> {
-        let Some(post) = self.begin(message)? else { return Ok(None) };
-        let outcome = self.process.with_links(|links| {
-            links.try_probe(post.context, post.peer, post.key)?;
-            let request = links.receive(post, None);
-            Some(links.poll(request).ok_or(request))
-        });
-        self.process.progress.after_poll(outcome.is_none());
-        outcome.map(|polled| self.finish(polled)).transpose()
-    }
-
-    /// Ends a blocking call, whose first poll gave an outcome or left a request.
-    #[inline(always)]
-    fn finish(&self, polled: Result<Outcome, RequestId>) -> Result<Delivery> {
-        match polled {
-            Ok(outcome) => {
-                self.process.progress.after_poll(false);
-                outcome.map_err(|failure| self.request_error(*failure))
-            }
-            Err(request) => self.wait_for(request),
+    /// Claims a message that has arrived. Returns whether there was one, as there is from the null peer.
+    pub(crate) fn try_claim(&self, post: &Post<'_>, into: &mut Delivery) -> Result<bool> {
+        if !self.begin(post)? {
+            return Ok(true);
         }
+        let polled = self.process.with_links(|links| {
+            let request = links.try_probe(post).map(|_| links.receive(post, None))?;
+            Some((request, links.poll(request, into)))
+        });
+        self.process.progress.after_poll(polled.is_none());
+        polled.map_or(Ok(false), |(request, outcome)| {
+            self.finish(request, outcome, into).map(|()| true)
+        })
     }
 
-    /// Waits for a request that has no handle, and removes it.
+    /// Ends a blocking call, whose first poll may have given its outcome.
+    #[inline(always)]
+    fn finish(
+        &self,
+        request: RequestId,
+        outcome: Option<Outcome>,
+        into: &mut Delivery,
+    ) -> Result<()> {
+        let Some(outcome) = outcome else { return self.wait_for(request, None, into) };
+        self.process.progress.after_poll(false);
+        outcome.map_err(|failure| self.request_error(*failure))
+    }
+
+    /// Waits for a request that has no handle, and removes it. The request `beside` it advances too.
     #[inline(never)]
-    pub(crate) fn wait_for(&self, request: RequestId) -> Result<Delivery> {
-        let (guard, mut has_logged) = (Blocked(self, request), false);
+    fn wait_for(
+        &self,
+        request: RequestId,
+        beside: Option<RequestId>,
+        into: &mut Delivery,
+    ) -> Result<()> {
+        let (guard, mut has_stalled, mut has_logged) = (Blocked(self, request), false, false);
         let outcome = self.block_on(until(|| {
-            let polled = self
-                .process
-                .with_links(|it| it.poll(request).ok_or_else(|| it.has_stalled(request)));
-            if matches!(polled, Err(true)) && !std::mem::replace(&mut has_logged, true) {
+            if has_stalled && !std::mem::replace(&mut has_logged, true) {
                 tracing::trace!(rank = self.group.rank, "waiting for a message");
             }
-            polled.ok()
+            self.process.with_links(|links| {
+                beside.map(|other| links.advance(other));
+                has_stalled = links.has_stalled(request);
+                links.poll(request, into)
+            })
         }));
         std::mem::forget(guard);
         outcome.map_err(|failure| self.request_error(*failure))
+    }
+
+    /// Waits for a request that has a handle, and removes it. If this unwinds, the request is still there.
+    pub(crate) fn wait_for_posted(&self, request: RequestId, into: &mut Delivery) -> Outcome {
+        let mut poll = || self.process.with_links(|links| links.poll(request, into));
+        let outcome = poll().unwrap_or_else(|| self.block_on(until(poll)));
+        self.process.progress.after_poll(false);
+        outcome
     }
 
     #[cold]
@@ -221,13 +211,13 @@ impl CommState {
     }
 
     #[cold]
-    fn too_many_sends(&self, dest: Option<usize>, call: Call) -> Error {
+    fn too_many_sends(&self, post: &Post<'_>) -> Error {
         let reason = format!(
             "{MAX_WAITING_SENDS} sends to {} are waiting for their receives, which is the limit on one \
              communicator; wait for some of them first",
-            self.group.peer(dest.unwrap_or(0))
+            self.group.peer(post.rank.unwrap_or(0))
         );
-        self.refusal(ErrorKind::InvalidArgument(reason), call)
+        self.refusal(ErrorKind::InvalidArgument(reason), post.call())
     }
 }
 

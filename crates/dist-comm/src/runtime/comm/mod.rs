@@ -1,47 +1,40 @@
-//! One communicator's state in one process: how it forms, fails and closes.
+//! One communicator's state in one process: how it fails and closes.
 //!
 //! A communicator that has failed stays failed, and keeps its first cause. Closing counts as a failure
 //! with the cause [`ErrorKind::Closed`].
 
 mod bare_messages;
+mod children;
 mod closing;
 mod collectives;
 mod diagnostics;
+mod form;
 mod messages;
 mod requests;
 mod shrink;
 mod wait;
 
-use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use bare_messages::BareMessage;
+pub(crate) use children::Lineage;
 use closing::Unclaimed;
 use collectives::CallQueue;
 pub(crate) use collectives::{Terms, Turn};
-use crossbeam_channel::{Receiver, TryRecvError};
-pub(crate) use messages::MessageCall;
-use wait::Awaiting;
 
 use super::ProcessState;
-use crate::backend::{Backend, Collective, OpResult};
 use crate::control::{Command, Event, Runtime};
-use crate::progress::until;
 use crate::types::{Call, Cause, Error, ErrorKind, ExitReason, Group, ProcessId};
-use crate::util::lock;
-
-/// How long a rank that could not form a communicator waits for its neighbours to connect.
-const NEIGHBOUR_GRACE: Duration = Duration::from_secs(1);
+use crate::util::SpinLock;
 
 pub(crate) struct CommState {
     pub group: Group,
     pub process: Arc<ProcessState>,
-    /// How many splits have been called on it.
-    pub splits: AtomicU64,
+    children: Mutex<children::Children>,
     failure: OnceLock<ErrorKind>,
-    queue: Mutex<CallQueue>,
+    queue: SpinLock<CallQueue>,
     /// Whether any collective in the queue has a deadline of its own.
     has_deadlines: AtomicBool,
     shrinks: shrink::Shrinks,
@@ -49,62 +42,6 @@ pub(crate) struct CommState {
 }
 
 impl CommState {
-    /// The one constructor: joining, splitting, spawning, merging and shrinking differ only in where the
-    /// group comes from. Collective. It ends with the backend's barrier, so if it succeeds the other members
-    /// have formed the communicator too. If not, the communicator has failed.
-    pub(crate) fn form(
-        process: &Arc<ProcessState>,
-        group: Group,
-        call: Call,
-        limit: Option<Duration>,
-    ) -> (Arc<Self>, Result<(), ErrorKind>) {
-        let (context, rank, size) = (group.context, group.rank, group.size());
-        let (splits, failure, queue, has_deadlines, shrinks, unclaimed) = Default::default();
-        let comm = Arc::new(Self {
-            group,
-            process: process.clone(),
-            splits,
-            failure,
-            queue,
-            has_deadlines,
-            shrinks,
-            unclaimed,
-        });
-        lock(&process.comms).insert(context, Arc::downgrade(&comm));
-        process.control.send(Command::Replay(context));
-        comm.check_members();
-
-        lock(&comm.queue).running = Some(call);
-        let result = comm.block_on(async {
-            comm.wait(&call, Awaiting::Everyone, limit, pin!(comm.start_backend(&call))).await
-        });
-        match result {
-            Ok(()) => tracing::debug!(rank, size, by = %call, "formed a communicator"),
-            // A neighbour that is still joining has no connection on which to hear the cause. If this
-            // process left now, that neighbour would find it gone, and blame it.
-            Err(_) => _ = comm.when_connected().recv_timeout(NEIGHBOUR_GRACE),
-        }
-        (comm, result)
-    }
-
-    async fn start_backend(&self, call: &Call) -> OpResult {
-        let connected = self.when_connected();
-        let mut backend = Box::new(self.process.protocol.open_backend(&self.group).await?);
-        // Until the neighbours are connected, nobody would notice if this process died.
-        until(|| (connected.try_recv() == Err(TryRecvError::Disconnected)).then_some(())).await;
-        backend.run(&self.group, call, &mut Collective::Barrier).await?;
-        let mut queue = lock(&self.queue);
-        (queue.backend, queue.running) = (Some(backend), None);
-        Ok(())
-    }
-
-    /// A channel that disconnects once the control thread is connected to all its neighbours.
-    fn when_connected(&self) -> Receiver<()> {
-        let (sender, receiver) = crossbeam_channel::bounded(0);
-        self.process.control.send(Command::NotifyWhenConnected(sender));
-        receiver
-    }
-
     /// Runs an operation to its end on this thread.
     #[inline]
     pub(crate) fn block_on<T>(&self, operation: impl Future<Output = T>) -> T {
@@ -201,31 +138,15 @@ impl CommState {
         }
     }
 
-    /// Catches up with the failures that came before the process knew of this communicator.
-    pub(super) fn check_members(&self) {
-        if let Some(fatal_error) = self.process.fatal_error.get() {
-            self.fail_local(fatal_error.clone());
-        }
-        for member in &self.group.members {
-            if let Some(reason) = member.exit_reason.get().filter(|reason| reason.is_fatal()) {
-                self.on_fatal_exit(member.id, reason);
-            }
-        }
-    }
-
     /// Ends this rank's part. What it has begun is finished first, unless the thread is unwinding.
-    pub(crate) fn close(&self) {
-        let (process, context) = (&self.process, self.group.context);
+    /// If it `is_in_use`, another thread may be asleep in one of its calls, and is woken.
+    pub(crate) fn close(&self, is_in_use: bool) {
         if std::thread::panicking() {
             self.fail_by_panic();
         } else {
-            self.flush(Instant::now() + process.options.peer_timeout);
+            self.flush(Instant::now() + self.process.options.peer_timeout);
         }
-        self.close_links();
-        let entered = lock(&self.queue).entered;
-        lock(&process.control.closed).insert(context, (self.group.rank, entered));
-        lock(&process.comms).remove(&context);
-        lock(&process.control.segments).remove(&context);
-        process.control.send(Command::Replay(context));
+        self.close_links(is_in_use);
+        self.unregister();
     }
 }

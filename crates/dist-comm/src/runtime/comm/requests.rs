@@ -8,7 +8,6 @@ use super::wait::STALL;
 use crate::link::{Envelope, Interruption, Links, Mode, Summary, Waiting};
 use crate::progress::TICK;
 use crate::types::{Cause, ElementType, ErrorKind, ProcessId};
-use crate::util::lock;
 
 impl CommState {
     /// The error of an interrupted request. `None` while the control plane may yet explain what it saw,
@@ -92,7 +91,7 @@ impl CommState {
     fn mismatch(&self, request: &Summary, sender: ProcessId, envelope: Envelope) -> Cause {
         let (status, expected) = (envelope.status(), ElementType::decode(request.element));
         let sent = ElementType::decode(envelope.element).describe(status.count);
-        let sent_at = lock(&self.process.links).location(sender, envelope.site);
+        let sent_at = self.process.links.lock().location(sender, envelope.site);
         let count = request.bytes.map(|bytes| bytes.checked_div(expected.size).unwrap_or(0));
         let expected =
             count.map_or(expected.describe_any_count(), |count| expected.describe(count));

@@ -12,7 +12,6 @@ use crate::control::{
 };
 use crate::progress::until;
 use crate::types::{Call, Cause, Derived, ErrorKind, Group};
-use crate::util::lock;
 
 /// A rank may shrink a communicator that has not failed. The others then get this long to finish their
 /// calls and follow, before the communicator is failed to make them.
@@ -86,7 +85,7 @@ impl CommState {
         let request = ShrinkRequest { instance, rank, members, deadline, decision };
         process.control.send(Command::Shrink(request));
         let description = call.to_string();
-        lock(&self.queue).stalled.push(description.clone());
+        self.queue.lock().stalled.push(description.clone());
         let decision = self.block_on(until(|| {
             if self.failure().is_none() && clock.now() >= start + REVOKE_AFTER {
                 self.fail(Cause::Failed(rank, REVOKED.into()));
@@ -96,7 +95,7 @@ impl CommState {
                 decision => Some(decision.ok()),
             }
         }));
-        lock(&self.queue).stalled.retain(|other| *other != description);
+        self.queue.lock().stalled.retain(|other| *other != description);
         match decision {
             Some(Decision::Continue { left_out }) => Ok(left_out),
             Some(Decision::LeftOut) => Err(ErrorKind::LeftOut),

@@ -103,7 +103,7 @@ impl Transport for Shm {
 
     fn close(&mut self) {}
 
-    fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+    fn write_whole(&mut self, head: &[u64], body: &[u8]) -> bool {
         self.rings.write_whole(head, body)
     }
 
@@ -152,13 +152,23 @@ impl Shared for Mapped {
         self.doorbell.ring(&self.peer_doorbell);
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn put(&self, offset: usize, head: &[u8], body: &[u8]) {
         let len = head.len() + body.len();
         // SAFETY: `at` checks the range, and the caller promises that the peer does not use it.
         let record = unsafe { slice::from_raw_parts_mut(self.memory.at(offset, len), len) };
         let (for_head, for_body) = record.split_at_mut(head.len());
-        for_head.copy_from_slice(head);
+        match (bytemuck::try_cast_slice::<u8, u64>(head), bytemuck::try_cast_slice_mut(for_head)) {
+            // A header has just been stored word by word, and wider loads would stall on those stores.
+            (Ok(words), Ok(places)) if words.len() < 8 => {
+                for (place, &word) in places.iter_mut().zip(words) {
+                    // SAFETY: `place` is a valid reference. The write is volatile only to keep the
+                    // compiler from turning the loop back into `memcpy`.
+                    unsafe { std::ptr::write_volatile::<u64>(place, word) };
+                }
+            }
+            _ => copy_shared(for_head, head),
+        }
         copy_shared(for_body, body);
     }
 
@@ -166,6 +176,11 @@ impl Shared for Mapped {
     unsafe fn get(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: `at` checks the range, and the caller promises that the peer does not write it.
         unsafe { slice::from_raw_parts(self.memory.at(offset, len), len) }
+    }
+
+    #[inline]
+    fn prefetch(&self, offset: usize, len: usize) {
+        sys::prefetch(self.memory.at(offset, len), len);
     }
 
     #[inline]

@@ -15,8 +15,10 @@ const INLINE: usize = LINE - 8;
 const RECORDS: u32 = 256;
 /// A longer write is cut into several records, so that the reader can copy one while the next is filled.
 pub(super) const MAX_RECORD: usize = 16 << 10;
-/// After a record of up to this length, the lines for another like it are fetched ahead of time.
-const PREPARED: usize = 4096;
+/// So much of a record's data is fetched ahead of time. The processor finds a longer run by itself.
+const PREPARED: usize = 17 * LINE;
+/// After a record of up to this length, a waiting reader watches the data of the next too.
+const EXPECTED: usize = 4 * LINE;
 
 // Offsets in a ring. The prefetcher fetches cache lines in pairs, so words that different sides write
 // are two lines apart.
@@ -56,6 +58,9 @@ pub(super) trait Shared {
 
     /// A hint that these bytes will soon be written.
     fn prepare(&self, _offset: usize, _len: usize) {}
+
+    /// A hint that these bytes will soon be read.
+    fn prefetch(&self, _offset: usize, _len: usize) {}
 }
 
 /// One end. It accesses control words and the first word of each line only atomically, and other
@@ -111,7 +116,8 @@ impl<M: Shared> Rings<M> {
 
     /// Writes the bytes as one record, if there is room for that.
     #[inline]
-    pub(super) fn write_whole(&mut self, head: &[u8], body: &[u8]) -> bool {
+    pub(super) fn write_whole(&mut self, head: &[u64], body: &[u8]) -> bool {
+        let head: &[u8] = bytemuck::cast_slice(head);
         let len = head.len() + body.len();
         if len == 0 || self.room_for(len) != len {
             return false;
@@ -121,7 +127,8 @@ impl<M: Shared> Rings<M> {
         // The fence in `wake` waits until this core owns the lines that it has written. Asking early for
         // those of a later record spares that record the wait. The next one's first line is left alone,
         // since the reader is watching it.
-        self.memory.prepare(Self::line(self.outgoing, self.written.after(0)), LINE);
+        let later = Cursor { record: self.written.record.wrapping_add(4), ..self.written };
+        self.memory.prepare(Self::line(self.outgoing, later), LINE);
         if (INLINE + 1..=PREPARED).contains(&len) && len <= self.until_wrap(self.written) {
             self.memory.prepare(self.place(self.outgoing, self.written, len), len);
         }
@@ -157,22 +164,36 @@ impl<M: Shared> Rings<M> {
     }
 
     /// What is left of the next record, or nothing if none has come.
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&mut self) -> Result<&[u8], LinkError> {
         if self.taken == 0 {
             let word = self.memory.load(Self::line(self.incoming, self.read), Ordering::Acquire);
             if (word >> 32) as u32 != self.read.record.wrapping_add(1) {
+                // The next record is often like the last. If so, its bytes then arrive with its number.
+                if self.record_len <= EXPECTED {
+                    self.prefetch_data();
+                }
                 return Ok(&[]);
             }
             self.record_len = word as u32 as usize;
             if self.record_len == 0 || self.record_len > INLINE.max(self.until_wrap(self.read)) {
                 return Err(LinkError::Protocol("a record of impossible length"));
             }
+            self.prefetch_data();
         }
         let place = self.place(self.incoming, self.read, self.record_len);
         // SAFETY: an Acquire load saw the record's number, so by the invariant its bytes are complete.
         // They stay unchanged until `consume`, which ends this borrow.
         Ok(unsafe { self.memory.get(place + self.taken, self.record_len - self.taken) })
+    }
+
+    /// Starts to fetch all the first lines of a record's data at once, and not as each is needed.
+    #[inline(always)]
+    fn prefetch_data(&self) {
+        if self.record_len > INLINE {
+            let len = self.record_len.min(PREPARED).min(self.until_wrap(self.read));
+            self.memory.prefetch(self.place(self.incoming, self.read, self.record_len), len);
+        }
     }
 
     /// Takes the first `len` of the bytes that `peek` has just shown.
