@@ -105,7 +105,7 @@ fn play(world: &Communicator, orders: &Communicator, steps: &[Step]) {
                     start_send(world, order);
                 } else {
                     orders.send(&order, from, 0).unwrap();
-                    (0..2).for_each(|_| drop(orders.recv(&mut [0u8; 0], from, 0).unwrap()));
+                    (0..2).for_each(|_| _ = orders.recv(&mut [0u8; 0], from, 0).unwrap());
                 }
                 model.arrive(Sent { number, source: from, tag, len });
             }

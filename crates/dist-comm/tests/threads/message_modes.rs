@@ -98,7 +98,7 @@ fn threads_that_probe_for_a_match_each_receive_the_message_that_they_saw() {
             let message = world.probe_matched(ANY_SOURCE, ANY_TAG).unwrap();
             let mut data = vec![0usize; message.status().count];
             match index % 2 {
-                0 => drop(message.recv(&mut data).unwrap()),
+                0 => _ = message.recv(&mut data).unwrap(),
                 _ => data = world.nonblocking().recv_matched(data, message).wait().unwrap().0,
             }
             assert!(data.iter().all(|it| it * it == data.len()));

@@ -1,5 +1,6 @@
 //! Giving up on a request loses nothing, and holds up nobody.
 
+use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use dist_comm::{ANY_SOURCE, ANY_TAG, AnyRequest, ErrorKind, Op, Request, wait_some};
@@ -105,7 +106,7 @@ fn a_discarded_reply_frees_its_worker() {
 #[test]
 fn an_abandoned_collective_holds_up_a_close_for_at_most_the_peer_timeout() {
     for layout in [Layout::Shm, Layout::Tcp] {
-        let closed = std::sync::Arc::new(std::sync::Barrier::new(2));
+        let closed = Arc::new(Barrier::new(2));
         let options = move |rank| layout.options(rank).peer_timeout(Duration::from_secs(3));
         join(2, options, move |world| {
             let world = world.unwrap();
@@ -184,7 +185,7 @@ fn requests_of_different_types_are_waited_for_together() {
 
 #[test]
 fn short_sends_that_are_held_for_company_leave_without_another_call() {
-    let received = std::sync::Arc::new(std::sync::Barrier::new(2));
+    let received = Arc::new(Barrier::new(2));
     run(Layout::Tcp, 2, move |world| {
         world.barrier().unwrap();
         if world.rank() == 0 {
@@ -215,4 +216,92 @@ fn a_refused_collective_in_a_queue_leaves_the_rest_in_step() {
         assert_invalid(refused.wait(), "root 5");
         assert_eq!(first.wait().unwrap(), [2]);
     });
+}
+
+#[test]
+fn a_message_that_is_put_back_passes_a_receive_that_it_does_not_fit() {
+    let world = dist_comm::Communicator::alone();
+    let [header, body, next] =
+        [4, 100, 4].map(|len| world.nonblocking().recv(vec![0u8; len], 0, 0));
+    world.send(&[1u8; 4], 0, 0).unwrap();
+    drop(header);
+    assert_eq!(next.wait().unwrap().0, [1; 4]);
+    world.send(&[2u8; 100], 0, 0).unwrap();
+    assert_eq!(body.wait().unwrap().0, [2; 100]);
+}
+
+#[test]
+fn a_discarded_receive_outlasts_every_timeout() {
+    let options = |rank| Layout::Shm.options(rank).op_timeout(Duration::from_millis(500));
+    join(2, options, |world| {
+        let (world, reply) = (world.unwrap(), vec![0u8; 400_000]);
+        if world.rank() == 0 {
+            world.with_timeout(Duration::from_millis(1)).nonblocking().recv(reply, 1, 0).discard();
+        } else {
+            std::thread::sleep(Duration::from_millis(1200));
+            world.with_timeout(Duration::MAX).send(&reply, 0, 0).unwrap();
+        }
+        world.with_timeout(Duration::MAX).barrier().unwrap();
+    });
+}
+
+#[test]
+fn an_awaited_collective_runs_after_another_threads_blocking_one() {
+    on_a_pair(|world| {
+        let pause = |millis| std::thread::sleep(Duration::from_millis(millis));
+        if world.rank() == 1 {
+            // Long enough for the other rank's background thread to fall asleep.
+            pause(800);
+            return (0..2).for_each(|_| world.barrier().unwrap());
+        }
+        std::thread::scope(|threads| {
+            threads.spawn(|| world.barrier().unwrap());
+            pause(100);
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            runtime.block_on(world.nonblocking().barrier()).unwrap();
+        });
+    });
+}
+
+#[test]
+fn posting_runs_no_destructor_of_an_earlier_call() {
+    struct Pooled(Arc<Mutex<usize>>);
+    impl AsRef<[u8]> for Pooled {
+        fn as_ref(&self) -> &[u8] {
+            &[1]
+        }
+    }
+    impl Drop for Pooled {
+        fn drop(&mut self) {
+            *self.0.lock().unwrap() += 1;
+        }
+    }
+    run(Layout::Shm, 1, |world| {
+        let pool = Arc::new(Mutex::new(0));
+        drop(world.with_synchronous_sends().nonblocking().send(Pooled(Arc::clone(&pool)), 0, 0));
+        let receive = (pool.lock().unwrap(), world.nonblocking().recv_vec::<u8>(0, 0)).1;
+        assert_eq!(receive.wait().unwrap().0, [1]);
+        while *pool.lock().unwrap() == 0 {
+            std::thread::yield_now();
+        }
+    });
+}
+
+#[test]
+fn each_scope_reports_the_errors_of_its_own_dropped_receives() {
+    let world = dist_comm::Communicator::alone();
+    let (brief, mut buffers) = (world.with_timeout(Duration::from_millis(1)), [[0u8]; 3]);
+    let [first, second, third] = &mut buffers;
+    let outer = brief.scope(|outer| {
+        let (never, later) = (outer.recv(first, 0, 0), outer.recv(second, 0, 1));
+        drop(later);
+        let inner = world.scope(|inner| {
+            inner.recv(third, 0, 2);
+            drop(never);
+            world.send(&[2u8], 0, 2)
+        });
+        inner.map_err(|error| panic!("{error}"))
+    });
+    assert!(matches!(outer.unwrap_err().kind(), ErrorKind::Timeout { .. }));
+    assert_eq!(buffers, [[0], [0], [2]]);
 }

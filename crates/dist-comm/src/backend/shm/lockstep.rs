@@ -93,13 +93,19 @@ impl Lockstep {
     #[inline(always)]
     pub(super) fn missing(&mut self, flags: &impl Flags) -> Option<usize> {
         while self.seen < self.size {
-            let flag = Flag::Round { slot: self.slot_of(self.seen) };
-            if self.seen != self.rank && flags.load(flag, Ordering::Acquire) != self.round {
+            let (flag, round) = self.awaited(self.seen);
+            if self.seen != self.rank && flags.load(flag, Ordering::Acquire) != round {
                 return Some(self.seen);
             }
             self.seen += 1;
         }
         None
+    }
+
+    /// The flag that shows whether `peer` has published this round, and the value that it then has.
+    #[inline(always)]
+    pub(super) fn awaited(&self, peer: usize) -> (Flag, u64) {
+        (Flag::Round { slot: self.slot_of(peer) }, self.round)
     }
 
     /// Has `peer` wake this rank when it publishes. It is safe to sleep if `peer` is still missing afterwards.

@@ -99,8 +99,9 @@ impl Backend for ShmBackend {
                 if reductions::is_small(view, data.len(), false) =>
             {
                 view.write_slot(data);
-                let own = Own::Replace(data);
+                let (len, own) = (data.len(), Own::Replace(data));
                 view.try_next_round(|view| {
+                    view.prepare_slot(len);
                     if root.is_none_or(|root| root == rank) {
                         view.reduce(reducer, size, OperandsIn::Slots, own, false)
                     }

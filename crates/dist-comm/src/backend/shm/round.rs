@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::lockstep::Lockstep;
-use super::segment::Segment;
+use super::segment::{INLINE, Segment};
 use crate::backend::{OpError, OpResult};
 use crate::progress::{Doorbell, activity, until};
 use crate::reduce::{Operand, Reducer, Target};
@@ -19,7 +20,7 @@ use crate::types::{Call, Fingerprint, Group, LocalSocket};
 /// How often to look for the peers before a real wait begins: for about a microsecond or two.
 const SPINS: u32 = 64;
 /// So many looks come before those, with no pause between. A pause can take as long as a cache line's trip.
-const EAGER_SPINS: u32 = 256;
+const EAGER_SPINS: u32 = 1024;
 /// With two ranks, a payload above this size goes in the staging buffer and not in the slot. This rank
 /// has just read that buffer, so its lines are in its CPU's cache already.
 const LONG_PAYLOAD: usize = 2048;
@@ -93,6 +94,15 @@ impl<'a> RoundView<'a> {
             .map_or(Ok(()), |(rank, theirs)| Err(OpError::Mismatch { rank, theirs }))
     }
 
+    /// Starts to take this rank's next slot from the caches of the peers, who have finished reading it, so
+    /// that the line is on its way while this call returns. It pays only after a call that fit in that line.
+    #[inline(always)]
+    pub(super) fn prepare_slot(&self, len: usize) {
+        if len <= INLINE {
+            sys::prefetch_for_write(self.segment.fingerprint(self.lockstep.own_slot()).cast(), 1);
+        }
+    }
+
     /// Publishes this round, spins briefly, and calls `finish`. Returns false instead if a peer is late
     /// or made another call. The caller must then restart the collective on the slow path, which skips
     /// the writes that were published already.
@@ -111,13 +121,20 @@ impl<'a> RoundView<'a> {
         lockstep.publish(*segment);
         let is_late = lockstep.missing(*segment).is_some();
         lockstep.wake_sleepers(*segment, |sleeper| wake(doorbell, group, sleeper));
-        let has_all_come = |spin| {
-            if spin > EAGER_SPINS {
-                std::hint::spin_loop();
+        let mut spins_left = *spins;
+        while is_late && let Some(peer) = lockstep.missing(*segment) {
+            // The flag is found once, so that each look is a load and little else.
+            let (flag, round) = lockstep.awaited(peer);
+            let flag = segment.flag(flag);
+            while flag.load(Ordering::Relaxed) != round {
+                let Some(left) = spins_left.checked_sub(1) else { return false };
+                spins_left = left;
+                if spins_left < SPINS {
+                    std::hint::spin_loop();
+                }
             }
-            lockstep.missing(*segment).is_none()
-        };
-        !is_late || (0..*spins).any(has_all_come)
+        }
+        true
     }
 
     #[inline(always)]

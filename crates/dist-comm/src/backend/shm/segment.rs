@@ -84,8 +84,8 @@ impl Segment {
         unsafe { self.memory.word(self.layout.slots - APART) }
     }
 
-    #[inline]
-    fn flag(&self, flag: Flag) -> &AtomicU64 {
+    #[inline(always)]
+    pub(super) fn flag(&self, flag: Flag) -> &AtomicU64 {
         let offset = match flag {
             Flag::Round { slot } => self.slot_start(slot),
             Flag::Sleepers { rank, word } => rank * self.layout.sleepers + 8 * word,
@@ -96,7 +96,7 @@ impl Segment {
 }
 
 impl Flags for Segment {
-    #[inline]
+    #[inline(always)]
     fn load(&self, flag: Flag, order: Ordering) -> u64 {
         self.flag(flag).load(order)
     }
