@@ -59,8 +59,7 @@ pub(crate) use status_query::{CommStatus, Statuses};
 use crate::link::Links;
 use crate::transport::{LocalEnd, Owner};
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
-use crate::util::SpinLock;
-use crate::util::{BoundedMap, IdMap, lock};
+use crate::util::{BoundedMap, IdMap, SpinLock, lock};
 
 /// Changes whenever anything that travels between ranks does.
 pub(crate) const PROTOCOL_VERSION: u8 = 3;

@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 
 use super::frame::{Eager, FrameKind, MAX_PAYLOAD};
-use super::matcher::Reply;
+use super::incoming::Reply;
 use super::request::{Mode, RequestId, State};
 use super::requests::Requests;
 use super::sites::Sites;

@@ -22,7 +22,7 @@
 //! | `stream` | Collectives: what they call, and their flow control |
 //! | `posting`, `polling` | Tagged messages: what sends, receives and probes call, and then their handles |
 //! | `request`, `requests`, `scopes` | The table of those that are under way |
-//! | `matcher`, `queue`, `envelope` | Pairs messages with receives |
+//! | `matcher`, `queue`, `envelope`, `incoming` | Pairs messages with receives |
 //! | `withdrawal`, `sweep` | Ends requests that will not complete |
 //! | `message_channel` | The eager and rendezvous protocols, and their credit |
 //! | `peer_link` | One link, from dialling to its end |
@@ -37,6 +37,7 @@ mod envelope;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod incoming;
 mod matcher;
 mod message_buffer;
 mod message_channel;
@@ -64,7 +65,7 @@ use smallvec::SmallVec;
 
 pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
 pub(crate) use envelope::{Envelope, Key};
-pub(crate) use matcher::Claim;
+pub(crate) use incoming::Claim;
 pub(crate) use message_buffer::MessageBuf;
 pub(crate) use message_channel::MAX_WAITING_SENDS;
 pub(crate) use posting::TooManySends;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::matcher::Claim;
+use super::incoming::Claim;
 use super::peer_link::{Link, State as LinkState};
 use super::request::{Failure, RequestId, State};
 use super::{Delivery, Links, Outcome, scopes};

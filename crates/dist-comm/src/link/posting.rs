@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::frame::Frame;
-use super::matcher::{Body, Claim, Reply};
+use super::incoming::{Body, Claim, Reply};
 use super::peer_link::{Link, State as LinkState};
 use super::request::{Interruption, Mode, Post, Request, RequestId, State};
 use super::{Envelope, Key, LinkError, Links, Route, link_to};

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::frame::{Eager, Frame, FrameKind, HEADER_LEN, Header};
-use super::matcher::{Body, Reply};
+use super::incoming::{Body, Reply};
 use super::request::RequestId;
 use super::sites::Sites;
 use super::writer::Writer;

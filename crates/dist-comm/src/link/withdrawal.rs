@@ -1,6 +1,7 @@
 //! Ends requests early: when their caller takes them back, their peer goes, or their communicator closes.
 
-use super::matcher::{Body, Claim, Matcher, Message, Queues, Reply, meet};
+use super::incoming::{Body, Claim, Message, Reply};
+use super::matcher::{Matcher, Queues, meet};
 use super::queue::Entry;
 use super::request::{Interruption, Mode, RequestId, State};
 use super::{Envelope, LinkError};

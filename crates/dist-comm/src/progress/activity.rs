@@ -1,7 +1,8 @@
 //! Thread-local flags by which a future tells the thread that polls it more than ready or pending.
 //!
 //! A pending future may have made *progress*, so that its thread should poll again and not back off.
-//! It may also have changed something that another thread sleeps on, which then *needs a wake-up*.
+//! It may also have changed something that another thread sleeps on, which then *needs a wake-up*, or
+//! have a deadline by which its thread must wake.
 
 use std::cell::Cell;
 use std::time::Instant;

@@ -5,6 +5,7 @@
 //!
 //! - *Asleep*, when nothing has been posted for a while. Only then does posting wake it.
 //! - *Watching*: it wakes every [`PERIOD`], to see whether there is work that callers have left alone.
+//!   While a caller is in a long wait it *naps* instead, and the end of that wait wakes it.
 //! - *Driving* that work as a waiting caller would, until it is done or the callers are back.
 
 use std::io;
@@ -13,12 +14,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Backoff, ProgressEngine, until};
+use super::{Backoff, ProgressEngine, TICK, until};
 use crate::util::lock;
 
 const PERIOD: Duration = Duration::from_millis(1);
 /// It falls asleep after so many periods in which it found no work.
 const IDLE_PERIODS: u32 = 64;
+/// It naps once a single wait has lasted so many periods.
+const LONG_WAIT: u32 = 16;
 /// Callers that poll this often in a period are driving.
 const BUSY: u32 = 32;
 /// Busy callers may never get round to a call that they are not waiting for. So once in so many periods
@@ -30,6 +33,7 @@ const YIELD_FOR: Duration = Duration::from_micros(50);
 #[derive(Default)]
 pub(super) struct Background {
     is_awake: AtomicBool,
+    is_napping: AtomicBool,
     /// What callers are doing. Threads update these without synchronization, and may lose an update,
     /// which at worst has the background thread step in when it need not.
     polls: AtomicU32,
@@ -58,6 +62,39 @@ impl Background {
     #[inline]
     pub(super) fn set_caller_waiting(&self, is_waiting: bool) {
         self.is_caller_waiting.store(is_waiting, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn on_wait_over(&self) {
+        self.set_caller_waiting(false);
+        self.count_poll();
+        // If this misses a nap that is just beginning, the nap still ends after a tick.
+        if self.is_napping.load(Ordering::Relaxed) {
+            self.end_nap();
+        }
+    }
+
+    #[cold]
+    fn end_nap(&self) {
+        let _state = lock(&self.state);
+        self.is_napping.store(false, Ordering::Relaxed);
+        self.changed.notify_one();
+    }
+
+    /// Sleeps for a period, or naps. Returns whether it has been urged, and whether stopped.
+    fn pause(&self, is_nap: bool) -> (bool, bool) {
+        self.is_napping.store(is_nap, Ordering::Relaxed);
+        let goes_on = |state: &mut State| {
+            !state.is_urged && self.is_napping.load(Ordering::Relaxed) == is_nap
+        };
+        let waited = self.changed.wait_timeout_while(
+            lock(&self.state),
+            if is_nap { TICK } else { PERIOD },
+            goes_on,
+        );
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        self.is_napping.store(false, Ordering::Relaxed);
+        (std::mem::take(&mut state.is_urged), state.is_stopped)
     }
 
     fn are_callers_busy(&self, polls_before: u32) -> bool {
@@ -110,14 +147,13 @@ impl ProgressEngine {
 
     fn run_background(&self) {
         let Background { is_awake, polls, state, changed, .. } = &self.background;
-        let (mut idle_periods, mut busy_periods) = (0, 0u32);
+        let (mut idle_periods, mut busy_periods, mut waiting_periods) = (0, 0u32, 0);
         loop {
             let polls_before = polls.load(Ordering::Relaxed);
-            let waited = changed.wait_timeout_while(lock(state), PERIOD, |state| !state.is_urged);
-            let mut guard = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let (is_urged, is_stopped) = (std::mem::take(&mut guard.is_urged), guard.is_stopped);
-            drop(guard);
+            let (is_urged, is_stopped) = self.background.pause(waiting_periods >= LONG_WAIT);
             let are_callers_busy = !is_urged && self.background.are_callers_busy(polls_before);
+            let is_same_wait = are_callers_busy && polls.load(Ordering::Relaxed) == polls_before;
+            waiting_periods = if is_same_wait { LONG_WAIT.min(waiting_periods + 1) } else { 0 };
             if are_callers_busy {
                 busy_periods = busy_periods.wrapping_add(1);
                 if !busy_periods.is_multiple_of(TURN_EVERY) {

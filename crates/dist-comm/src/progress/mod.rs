@@ -5,7 +5,8 @@
 //! resumable state machine, so an algorithm is written once for blocking and nonblocking calls.
 //!
 //! A peer may be stuck until this process reads or writes something that the waiting operation does
-//! not itself need. So a long wait also advances every other task and connection of the process.
+//! not itself need. So a long wait also advances every other task and connection of the process, and
+//! `background` does so while nobody waits.
 
 pub(crate) mod activity;
 mod background;
@@ -174,8 +175,7 @@ struct CallerWaiting<'a>(&'a Background);
 impl Drop for CallerWaiting<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.set_caller_waiting(false);
-        self.0.count_poll();
+        self.0.on_wait_over();
     }
 }
 

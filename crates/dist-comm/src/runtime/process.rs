@@ -15,8 +15,7 @@ use crate::link::{Links, Opened, Stalled};
 use crate::progress::{Doorbell, ProgressEngine, activity, until};
 use crate::sys;
 use crate::types::{ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer};
-use crate::util::SpinLock;
-use crate::util::{IdMap, lock, notify};
+use crate::util::{IdMap, SpinLock, lock, notify};
 
 pub(crate) struct ProcessState {
     pub me: Arc<Member>,

@@ -176,8 +176,8 @@ mod tests {
     fn copies_at_every_alignment() {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();
         for offset in 0..70 {
-            let mut copies: Vec<fn(&mut [u8], &[u8])> =
-                vec![super::copy_shared, super::copy_non_temporal];
+            type Copier = fn(&mut [u8], &[u8]);
+            let mut copies: Vec<Copier> = vec![super::copy_shared, super::copy_non_temporal];
             // `copy_shared` takes only one of these on any processor.
             #[cfg(target_arch = "x86_64")]
             if std::arch::is_x86_feature_detected!("avx2") {

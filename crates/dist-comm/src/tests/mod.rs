@@ -14,7 +14,6 @@ use dist_rdzv::{MemoryStore, StoreExchange};
 
 use crate::api::Communicator;
 use crate::types::{Fault, Options};
-use crate::util::lock;
 
 const DEADLINE: Duration = Duration::from_secs(120);
 

@@ -43,7 +43,7 @@ fn a_synchronous_send_waits_for_its_receive_but_not_for_a_probe() {
             world.barrier().unwrap();
             assert_eq!(world.recv_vec::<u8>(peer, 0).unwrap().0, vec![3; len]);
             send.wait().unwrap();
-            let mut back = vec![0; len];
+            let mut back = vec![0u8; len];
             synchronous.send_recv(&vec![4u8; len], peer, 1, &mut back, peer, 1).unwrap();
             assert_eq!(back, vec![4; len]);
         }
@@ -157,7 +157,12 @@ fn bytes_with_a_type_chosen_at_run_time_match_typed_messages() {
 fn bytes_that_are_no_valid_element_never_reach_a_receiver() {
     let (world, mut flags) = (Communicator::alone(), [true; 3]);
     (0..2).for_each(|_| world.with_dtype(Dtype::Bool).send(&[1u8, 7, 0], 0, 0).unwrap());
-    world.scope(|scope| Ok(std::mem::forget(scope.recv(&mut flags, 0, 0)))).unwrap();
+    world
+        .scope(|scope| {
+            std::mem::forget(scope.recv(&mut flags, 0, 0));
+            Ok(())
+        })
+        .unwrap();
     for flags in [&flags[..], &world.recv_vec::<bool>(0, 0).unwrap().0] {
         assert_eq!(bytemuck::cast_slice::<bool, u8>(flags), [1, 0, 0]);
     }

@@ -122,6 +122,10 @@ fn an_abandoned_collective_holds_up_a_close_for_at_most_the_peer_timeout() {
                 joined.all_reduce(&mut sum, Op::Sum).unwrap();
                 assert_eq!(sum, [2]);
                 closed.wait();
+                // The news travels by another way than the barrier of these threads.
+                while missed.health().is_ok() {
+                    std::thread::yield_now();
+                }
                 let error = missed.all_reduce(&mut sum, Op::Sum).unwrap_err();
                 assert_eq!(error.culprit(), Some(0), "{error}");
             }

@@ -29,7 +29,13 @@ fn a_receive_or_probe_that_times_out_fails_nothing_and_its_message_still_arrives
             while !request.test() {}
             request.wait().unwrap_err()
         },
-        |brief| brief.scope(|scope| Ok(drop(scope.recv(vec![0u8], 1, 0)))).unwrap_err(),
+        |brief| {
+            let scoped = brief.scope(|scope| {
+                scope.recv(vec![0u8], 1, 0);
+                Ok(())
+            });
+            scoped.unwrap_err()
+        },
     ];
     on_a_pair(move |world| {
         for (index, wait) in (0u8..).zip(waits) {

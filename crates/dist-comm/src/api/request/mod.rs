@@ -39,7 +39,7 @@ enum State<T> {
 }
 
 // SAFETY: a shared reference gives no access to the `T`, only to whether the call is over.
-unsafe impl<T: Send> Sync for Request<T> {}
+unsafe impl<T> Sync for Request<T> where T: Send {}
 impl<T> Unpin for Request<T> {}
 
 impl<T> Request<T> {

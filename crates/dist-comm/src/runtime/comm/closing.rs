@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::CommState;
 use crate::link::Closing;
-use crate::types::{Error, ErrorKind};
+use crate::types::{Cause, Error, ErrorKind, ExitReason};
 use crate::util::{lock, notify};
 
 /// Keeps the error of a dropped request, in case the program never learns of it.
@@ -80,6 +80,10 @@ impl CommState {
                 "rank {} closed a communicator and {warning}",
                 process.me.world_rank
             ));
+        }
+        // A collective may have sent all its part already, and a late peer would then finish it alone.
+        if !is_done && self.queue.lock().unfinished() > 0 {
+            self.announce(&Cause::Exited(self.group.rank, ExitReason::Left));
         }
     }
 
