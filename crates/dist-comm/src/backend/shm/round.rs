@@ -19,8 +19,6 @@ use crate::types::{Call, Fingerprint, Group, LocalSocket};
 
 /// How often to look for the peers before a real wait begins: for about a microsecond or two.
 const SPINS: u32 = 64;
-/// So many looks come before those, with no pause between. A pause can take as long as a cache line's trip.
-const EAGER_SPINS: u32 = 1024;
 /// With two ranks, a payload above this size goes in the staging buffer and not in the slot. This rank
 /// has just read that buffer, so its lines are in its CPU's cache already.
 const LONG_PAYLOAD: usize = 2048;
@@ -66,7 +64,7 @@ impl<'a> RoundView<'a> {
     #[inline(always)]
     pub(super) fn new(state: &'a mut State, group: &'a Group, call: &Call) -> Self {
         let State { segment, lockstep, doorbell, is_oversubscribed, is_published } = state;
-        let spins = if *is_oversubscribed { 0 } else { EAGER_SPINS + SPINS };
+        let spins = if *is_oversubscribed { 0 } else { SPINS };
         Self { segment, group, lockstep, doorbell, call: call.fingerprint, spins, is_published }
     }
 
@@ -129,9 +127,7 @@ impl<'a> RoundView<'a> {
             while flag.load(Ordering::Relaxed) != round {
                 let Some(left) = spins_left.checked_sub(1) else { return false };
                 spins_left = left;
-                if spins_left < SPINS {
-                    std::hint::spin_loop();
-                }
+                std::hint::spin_loop();
             }
         }
         true
