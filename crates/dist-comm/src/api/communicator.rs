@@ -10,7 +10,7 @@ use dist_rdzv::Exchange;
 
 use super::caller::Caller;
 use super::settings::Settings;
-use crate::progress::is_in_callback;
+use crate::progress::{activity, is_in_callback};
 use crate::runtime::join::{self, Joined};
 use crate::runtime::{CommState, Membership};
 use crate::transport::TransportKind as Transport;
@@ -161,6 +161,7 @@ impl Communicator {
     /// # Errors
     /// The first cause, if it has failed or been closed.
     pub fn health(&self) -> Result<()> {
+        activity::run_deferred();
         self.comm().failure().map_or(Ok(()), |kind| Err(self.comm().error(kind.clone(), None)))
     }
 

@@ -14,6 +14,7 @@ thread_local! {
     static ACTIVITY: Cell<u8> = const { Cell::new(0) };
     static IS_ABOUT_TO_PARK: Cell<bool> = const { Cell::new(false) };
     static ALARM: Cell<Option<Instant>> = const { Cell::new(None) };
+    static DEFERRED: Cell<Option<fn()>> = const { Cell::new(None) };
 }
 
 /// What happened during a poll.
@@ -75,6 +76,18 @@ pub(crate) fn wake_by(deadline: Instant) {
 /// The earliest deadline since the thread declared that it was about to park.
 pub(super) fn alarm() -> Option<Instant> {
     ALARM.get()
+}
+
+/// Has this thread call `work` before it next parks, in place of what it deferred earlier.
+#[inline]
+pub(crate) fn defer(work: fn()) {
+    DEFERRED.set(Some(work));
+}
+
+/// Does the deferred work now. The caller must hold no lock.
+#[cold]
+pub(crate) fn run_deferred() {
+    DEFERRED.take().inspect(|work| work());
 }
 
 /// Polls an operation that another thread may be waiting for, so any progress needs a wake-up.

@@ -5,7 +5,7 @@
 //!
 //! - *Asleep*, when nothing has been posted for a while. Only then does posting wake it.
 //! - *Watching*: it wakes every [`PERIOD`], to see whether there is work that callers have left alone.
-//!   While a caller is in a long wait it *naps* instead, and the end of that wait wakes it.
+//!   While a caller is parked in a long wait it *naps* instead, and the end of that wait wakes it.
 //! - *Driving* that work as a waiting caller would, until it is done or the callers are back.
 
 use std::io;
@@ -150,7 +150,8 @@ impl ProgressEngine {
         let (mut idle_periods, mut busy_periods, mut waiting_periods) = (0, 0u32, 0);
         loop {
             let polls_before = polls.load(Ordering::Relaxed);
-            let (is_urged, is_stopped) = self.background.pause(waiting_periods >= LONG_WAIT);
+            let is_nap = waiting_periods >= LONG_WAIT && self.parker.has_parked();
+            let (is_urged, is_stopped) = self.background.pause(is_nap);
             let are_callers_busy = !is_urged && self.background.are_callers_busy(polls_before);
             let is_same_wait = are_callers_busy && polls.load(Ordering::Relaxed) == polls_before;
             waiting_periods = if is_same_wait { LONG_WAIT.min(waiting_periods + 1) } else { 0 };
@@ -173,7 +174,7 @@ impl ProgressEngine {
             if idle_periods < IDLE_PERIODS && !is_stopped {
                 continue;
             }
-            idle_periods = 0;
+            (idle_periods, waiting_periods) = (0, 0);
             is_awake.store(false, Ordering::Relaxed);
             if self.has_work() {
                 is_awake.store(true, Ordering::Relaxed);

@@ -138,6 +138,9 @@ impl ProgressEngine {
                 self.background.set_caller_waiting(true);
             }
             polls = polls.wrapping_add(1);
+            if backoff.is_spent {
+                activity::run_deferred();
+            }
             // The intent to park is declared before the last poll, so that no wake-up is lost.
             let parking = backoff.is_spent.then(|| self.parker.prepare());
             let result = poll_once(future.as_mut());

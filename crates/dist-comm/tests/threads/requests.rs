@@ -309,3 +309,30 @@ fn each_scope_reports_the_errors_of_its_own_dropped_receives() {
     assert!(matches!(outer.unwrap_err().kind(), ErrorKind::Timeout { .. }));
     assert_eq!(buffers, [[0], [0], [2]]);
 }
+
+#[test]
+fn a_dropped_receive_that_fails_is_noticed_before_its_scope_ends() {
+    type Notice = fn(&dist_comm::Communicator) -> dist_comm::Error;
+    let ways: [Notice; 2] = [
+        |world| world.recv(&mut [0u8], 2, 0).unwrap_err(),
+        |world| std::iter::repeat_with(|| world.health()).find_map(Result::err).unwrap(),
+    ];
+    for notice in ways {
+        let is_over = Barrier::new(2);
+        run(Layout::Shm, 3, move |world| {
+            if world.rank() == 1 {
+                return;
+            }
+            if world.rank() == 0 {
+                let mut buffer = [0u8];
+                let scoped = world.scope(|scope| {
+                    scope.recv(&mut buffer, 1, 0);
+                    assert_eq!(notice(&world).culprit(), Some(1));
+                    Ok(())
+                });
+                assert_eq!(scoped.unwrap_err().culprit(), Some(1));
+            }
+            is_over.wait();
+        });
+    }
+}

@@ -4,39 +4,46 @@
 //! letting go of the communicator is an atomic operation, which together cost as much as posting does. So
 //! the thread that runs the scope keeps the last such request here. Its next receive releases it under the
 //! lock that it takes anyway, and reuses its reference to the communicator. The scope's end does the rest.
+//!
+//! A failure of the request reaches the communicator only once it is released, so the thread also releases
+//! it before it parks.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
+use super::message::release;
 use crate::api::communicator::Handle;
 use crate::link::{RequestId, ScopeId};
+use crate::progress::activity;
 
 /// A dropped request that the links have not been told of. Its buffer needs no owner.
 pub(in crate::api) type Dropped = (Arc<Handle>, RequestId);
 
-/// What this thread keeps for the innermost scope that it runs.
+/// The innermost scope that this thread runs.
 pub(in crate::api) struct Innermost {
     /// The address of the scope's id, which only identifies it.
     scope: Cell<usize>,
     /// The address of its communicator's handle, and its number, once it has one.
     owner: Cell<(usize, u32)>,
-    /// It is empty when the thread ends, and with no destructor it is cheaper to reach.
-    dropped: ManuallyDrop<Cell<Option<Dropped>>>,
 }
 
-thread_local!(static INNERMOST: Innermost = const { Innermost::new(0) });
+thread_local! {
+    static INNERMOST: Innermost = const { Innermost::new(0) };
+    /// It is empty when the thread ends, and with no destructor it is cheaper to reach.
+    static KEPT: ManuallyDrop<Cell<Option<Dropped>>> = const { ManuallyDrop::new(Cell::new(None)) };
+}
 
 impl Innermost {
     const fn new(scope: usize) -> Self {
-        let dropped = ManuallyDrop::new(Cell::new(None));
-        Self { scope: Cell::new(scope), owner: Cell::new((0, 0)), dropped }
+        Self { scope: Cell::new(scope), owner: Cell::new((0, 0)) }
     }
 
-    /// This thread begins to run `scope`. Returns what it kept for the scope around that one.
+    /// This thread begins to run `scope`. Returns the scope around that one.
     #[inline]
     pub(in crate::api) fn enter(scope: &ScopeId) -> Self {
+        release_kept();
         let outer = Self::new(ptr::from_ref(scope).addr());
         outer.swap();
         outer
@@ -46,7 +53,7 @@ impl Innermost {
     #[inline]
     pub(in crate::api) fn leave(&self) -> Option<Dropped> {
         self.swap();
-        self.dropped.take()
+        take_kept()
     }
 
     #[inline]
@@ -54,16 +61,26 @@ impl Innermost {
         INNERMOST.with(|it| {
             self.scope.set(it.scope.replace(self.scope.get()));
             self.owner.set(it.owner.replace(self.owner.get()));
-            self.dropped.set(it.dropped.replace(self.dropped.take()));
         });
+    }
+}
+
+#[inline]
+fn take_kept() -> Option<Dropped> {
+    KEPT.with(|kept| kept.take())
+}
+
+#[inline]
+fn release_kept() {
+    if let Some((handle, id)) = take_kept() {
+        release::<()>(&handle, id, None, false);
     }
 }
 
 /// Precedes a receive in `scope`. The caller must release what this gives.
 #[inline]
 pub(super) fn take(scope: &ScopeId) -> Option<Dropped> {
-    INNERMOST
-        .with(|it| (it.scope.get() == ptr::from_ref(scope).addr()).then(|| it.dropped.take())?)
+    INNERMOST.with(|it| (it.scope.get() == ptr::from_ref(scope).addr()).then(take_kept)?)
 }
 
 /// Follows it. Returns the number by which [`keep`] knows the scope's requests, or 0.
@@ -81,8 +98,9 @@ pub(super) fn on_posted(scope: &ScopeId, handle: &Arc<Handle>) -> u16 {
 /// the caller must release itself: this one, or one that was kept before.
 #[inline]
 pub(super) fn keep(number: u16, request: Dropped) -> Option<Dropped> {
-    INNERMOST.with(|it| {
-        let is_ours = it.owner.get() == (Arc::as_ptr(&request.0).addr(), number.into());
-        if is_ours { it.dropped.replace(Some(request)) } else { Some(request) }
-    })
+    if INNERMOST.with(|it| it.owner.get()) != (Arc::as_ptr(&request.0).addr(), number.into()) {
+        return Some(request);
+    }
+    activity::defer(release_kept);
+    KEPT.with(|kept| kept.replace(Some(request)))
 }

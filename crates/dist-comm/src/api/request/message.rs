@@ -34,7 +34,7 @@ union Place<T> {
 }
 
 /// The value of a request, with the buffer in it.
-struct Held<T> {
+pub(super) struct Held<T> {
     is_boxed: bool,
     place: Place<T>,
 }
@@ -269,7 +269,12 @@ impl<T> Drop for PostedMessage<T> {
 
 /// Tells the links that a request has no handle any more, and drops its value unless they need it.
 #[inline(never)]
-fn release<T>(handle: &Handle, id: RequestId, held: Option<Held<T>>, is_discarded: bool) {
+pub(super) fn release<T>(
+    handle: &Handle,
+    id: RequestId,
+    held: Option<Held<T>>,
+    is_discarded: bool,
+) {
     let mut held = ManuallyDrop::new(held);
     let owner = || {
         let held = held.take()?;

@@ -64,6 +64,7 @@ impl CommState {
             process: process.clone(),
             children,
             failure,
+            own_error: Default::default(),
             queue,
             has_deadlines,
             shrinks,

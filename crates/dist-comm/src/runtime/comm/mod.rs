@@ -34,6 +34,9 @@ pub(crate) struct CommState {
     pub process: Arc<ProcessState>,
     children: Mutex<children::Children>,
     failure: OnceLock<ErrorKind>,
+    /// An error of this rank's own, from just before it is announced. The control thread applies that
+    /// announcement here too, and may do so first, but it has only the error's text.
+    own_error: OnceLock<ErrorKind>,
     queue: SpinLock<CallQueue>,
     /// Whether any collective in the queue has a deadline of its own.
     has_deadlines: AtomicBool,
@@ -91,6 +94,7 @@ impl CommState {
     /// Likewise, for an error of this rank's own. The other ranks get its text.
     #[cold]
     pub(crate) fn fail_with(&self, kind: ErrorKind) -> ErrorKind {
+        self.own_error.get_or_init(|| kind.clone());
         self.announce(&Cause::Failed(self.group.rank, kind.to_string()));
         self.fail_local(kind)
     }
@@ -118,7 +122,7 @@ impl CommState {
 
     /// Fails it on this rank alone.
     pub(super) fn fail_local(&self, kind: ErrorKind) -> ErrorKind {
-        if self.failure.set(kind).is_ok() {
+        if self.failure.set(self.own_error.get().cloned().unwrap_or(kind)).is_ok() {
             self.process.is_sweep_due.store(true, Ordering::Release);
             self.end_waits();
         }
