@@ -12,7 +12,7 @@ use super::handshake::{
     Action, Handshake, HandshakeMessage, MAX_HANDSHAKE_MESSAGE, Purpose, Secret,
 };
 use super::overlay::{ControlMessage, MAX_MESSAGE};
-use super::{Control, Event, Runtime, Statuses, job_status};
+use super::{Control, Event, Runtime};
 use crate::progress::ProgressEngine;
 use crate::types::{Member, Peer, ProcessId};
 
@@ -78,9 +78,7 @@ pub(crate) fn control_messages(bytes: &[u8], runtime: &dyn Runtime, progress: &P
                 instances.on_message(&control, instance, message);
                 instances.advance(&control, progress);
             }
-            Some(ControlMessage::StatusReply { statuses, .. }) => {
-                job_status::describe(&[&me], &Statuses::from([(me.id, statuses)]), "");
-            }
+            Some(ControlMessage::Status(message)) => super::status::fuzz(message, &me),
             _ => {}
         }
         Some(())

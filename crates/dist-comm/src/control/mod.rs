@@ -22,7 +22,7 @@
 //! | `overlay` | Which peers are neighbours, and what is sent to them |
 //! | `event`, `event_log` | The events, and which of them are duplicates |
 //! | `consensus` | Paxos, for `shrink` |
-//! | `status_query`, `job_status` | Asking where every rank is, and wording the result |
+//! | `status` | Asking where every rank is, and wording the result |
 
 mod connection;
 mod connection_manager;
@@ -34,9 +34,8 @@ mod event_log;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod handshake;
-mod job_status;
 mod overlay;
-mod status_query;
+pub(crate) mod status;
 
 use std::io;
 use std::ops::Range;
@@ -51,10 +50,8 @@ use crossbeam_channel::Sender;
 pub(crate) use event::{Event, InstanceId};
 use event_log::Subjects;
 pub(crate) use handshake::Secret;
-pub use job_status::job_status;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
-pub(crate) use status_query::{CommStatus, Statuses};
 
 use crate::link::Links;
 use crate::transport::{LocalEnd, Owner};
@@ -84,7 +81,7 @@ pub(crate) enum Command {
     /// logged events about it again, since they may have arrived too early to have any effect.
     Replay(ContextId),
     /// Ask every process for the status of its communicators.
-    QueryStatus(Sender<Statuses>),
+    Status(status::Requester),
     /// Take part in a shrink's consensus, until there is a decision.
     Shrink(ShrinkRequest),
     /// After a spawn: add the ring of parents and children to the overlay. This process is at
@@ -108,9 +105,6 @@ pub(crate) trait Runtime: Owner {
     fn on_event(&self, event: &Event) -> Option<Cause>;
     /// Whether any open communicator has this process.
     fn has_member(&self, process: ProcessId) -> bool;
-    fn statuses(&self) -> Vec<CommStatus>;
-    /// This process's last collectives, as text for a person.
-    fn recent_calls(&self) -> String;
     /// Tells the supervisor, if there is one, who is at fault.
     fn blame(&self, culprit: &Member);
     /// Fails every communicator of this process, present or future, and tells nobody.
@@ -135,6 +129,7 @@ pub(crate) struct Setup {
     pub local: Arc<LocalEnd>,
     pub links: Arc<SpinLock<Links>>,
     pub runtime: Arc<dyn Runtime>,
+    pub inspect: Arc<dyn status::Inspect + Send + Sync>,
 }
 
 /// The handle of a process's control thread. With no thread running, commands are dropped.

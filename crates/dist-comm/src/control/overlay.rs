@@ -13,8 +13,9 @@ use std::time::Duration;
 use mio::Token;
 use serde::{Deserialize, Serialize};
 
+use super::Event;
 use super::connection::Connection;
-use super::{CommStatus, Event};
+use super::status::StatusMessage;
 use crate::types::{Member, ProcessId};
 
 /// The longest control message, far above the statuses of thousands of communicators.
@@ -25,8 +26,7 @@ pub(super) const MAX_MESSAGE: usize = 4 << 20;
 pub(super) enum ControlMessage {
     Heartbeat,
     Event(Event),
-    StatusQuery { query: u64 },
-    StatusReply { query: u64, from: ProcessId, statuses: Vec<CommStatus> },
+    Status(StatusMessage),
 }
 
 pub(super) struct Neighbour {

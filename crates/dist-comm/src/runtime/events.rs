@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::ProcessState;
-use crate::control::{CommStatus, Event, PaxosMessage, Runtime};
+use crate::control::{Event, PaxosMessage, Runtime};
 use crate::transport::{Owner, Transport};
 use crate::types::{Cause, ErrorKind, Member, ProcessId};
 
@@ -27,16 +27,6 @@ impl Runtime for ProcessState {
 
     fn has_member(&self, process: ProcessId) -> bool {
         self.comms().iter().any(|comm| comm.group.rank_of(process).is_some())
-    }
-
-    fn statuses(&self) -> Vec<CommStatus> {
-        self.comms().iter().map(|comm| comm.status()).collect()
-    }
-
-    fn recent_calls(&self) -> String {
-        let largest = self.comms().into_iter().max_by_key(|comm| comm.group.size());
-        let calls = largest.map(|comm| comm.recent_calls()).unwrap_or_default();
-        format!("recent calls of rank {}:{calls}", self.me.world_rank)
     }
 
     fn blame(&self, culprit: &Member) {

@@ -13,7 +13,7 @@ use crate::control::connection::Connection;
 use crate::control::connection_manager::ConnectionEvent;
 use crate::control::handshake::Purpose;
 use crate::control::overlay::{ControlMessage, MAX_MESSAGE, Neighbour, Ring};
-use crate::control::status_query::Requester;
+use crate::control::status::Requester;
 use crate::transport::Connected;
 use crate::types::{ExitReason, Member, ProcessId};
 use crate::util::lock;
@@ -40,7 +40,11 @@ impl Driver {
                     }
                     self.local.progress.wake_all();
                 }
-                ConnectionEvent::JobStatus(tool) => self.begin_query(Requester::Tool(tool)),
+                ConnectionEvent::JobStatus(tool) => {
+                    let requester = Requester::Tool(tool.token);
+                    self.tools.push(tool);
+                    self.with_status(|status, context| status.on_request(requester, context));
+                }
                 ConnectionEvent::Lost(id, reason) => self.gossip(Event::Exited(id, reason), None),
                 ConnectionEvent::Fenced => self.fence(),
                 ConnectionEvent::Failed(action, error) => self.break_down(action, error),

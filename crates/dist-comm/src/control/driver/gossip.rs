@@ -7,8 +7,8 @@ use mio::Token;
 
 use super::Driver;
 use crate::control::overlay::ControlMessage;
-use crate::control::status_query::Requester;
-use crate::control::{CommStatus, Event, PaxosMessage, job_status};
+use crate::control::status::{Context, Output, StatusService};
+use crate::control::{Event, PaxosMessage};
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, ProcessId};
 use crate::util::lock;
 
@@ -17,9 +17,8 @@ impl Driver {
         match message {
             ControlMessage::Heartbeat => {}
             ControlMessage::Event(event) => self.gossip(event, Some(from)),
-            ControlMessage::StatusQuery { query } => self.on_query(query, Some(from)),
-            ControlMessage::StatusReply { query, from, statuses } => {
-                self.route_reply(query, from, statuses)
+            ControlMessage::Status(message) => {
+                self.with_status(|status, context| status.on_message(message, from, context))
             }
         }
     }
@@ -127,29 +126,28 @@ impl Driver {
         self.runtime.break_down(ErrorKind::system(action, error));
     }
 
-    pub(super) fn begin_query(&mut self, requester: Requester) {
-        let query = self.queries.begin(requester, self.now());
-        self.on_query(query, None);
-    }
-
-    fn on_query(&mut self, query: u64, from: Option<Token>) {
-        if self.queries.on_query(query, from) {
-            self.overlay.broadcast(&ControlMessage::StatusQuery { query }, from);
-            let statuses = self.runtime.statuses();
-            self.route_reply(query, self.local.me.id, statuses);
-        }
-    }
-
-    /// Sends a reply one hop towards the process that asked, or records it if that is this process.
-    fn route_reply(&mut self, query: u64, from: ProcessId, statuses: Vec<CommStatus>) {
-        match self.queries.route(query) {
-            Some(next) => {
-                self.overlay.send(next, &ControlMessage::StatusReply { query, from, statuses })
+    /// Gives the status service a turn, and carries out what it asks for.
+    pub(super) fn with_status(&mut self, work: impl FnOnce(&mut StatusService, &mut Context<'_>)) {
+        let (now, me, members) = (self.now(), &*self.local.me, &self.connections.members);
+        let mut context =
+            Context { now, me, members, process: &*self.inspect, outputs: Vec::new() };
+        work(&mut self.status, &mut context);
+        for output in context.outputs {
+            match output {
+                Output::Broadcast(message, except) => {
+                    self.overlay.broadcast(&ControlMessage::Status(message), except)
+                }
+                Output::Send(message, to) => {
+                    self.overlay.send(to, &ControlMessage::Status(message))
+                }
+                Output::Answer(report, token) => {
+                    for mut tool in self.tools.extract_if(.., |tool| tool.token == token) {
+                        tool.queue(&report);
+                        let _ = tool.flush();
+                    }
+                }
+                Output::Wake => self.local.progress.wake_all(),
             }
-            None if self.connections.members.contains_key(&from) => {
-                self.queries.on_reply(query, from, statuses)
-            }
-            None => {}
         }
     }
 
@@ -160,21 +158,6 @@ impl Driver {
             self.when_connected.clear();
             self.local.progress.wake_all();
         }
-        let members = &self.connections.members;
-        let live = || members.values().filter(|member| !member.has_exited()).count();
-        for query in self.queries.take_finished(self.local.progress.clock.now(), live) {
-            match query.requester {
-                Requester::Call(result) => drop(result.send(query.statuses)),
-                Requester::Tool(mut connection) => {
-                    let mut members: Vec<_> = members.values().map(|member| &**member).collect();
-                    members.retain(|member| member.world == self.local.me.world);
-                    members.sort_unstable_by_key(|member| member.world_rank);
-                    let recent = self.runtime.recent_calls();
-                    connection.queue(&job_status::describe(&members, &query.statuses, &recent));
-                    let _ = connection.flush();
-                }
-            }
-            self.local.progress.wake_all();
-        }
+        self.with_status(StatusService::poll);
     }
 }

@@ -15,7 +15,7 @@ use super::consensus::Instances;
 use super::event_log::EventLog;
 use super::handshake::Purpose;
 use super::overlay::{ControlMessage, Overlay, Ring};
-use super::status_query::{Requester, StatusQueries};
+use super::status::{Inspect, StatusService};
 use super::{Command, Control, Event, Runtime, Setup};
 use crate::link::Links;
 use crate::progress::{TICK, activity};
@@ -38,7 +38,10 @@ pub(super) struct Driver {
     connections: ConnectionManager,
     overlay: Overlay,
     log: EventLog,
-    queries: StatusQueries,
+    status: StatusService,
+    inspect: Arc<dyn Inspect + Send + Sync>,
+    /// The connections of tools that wait for their answers.
+    tools: Vec<super::connection::Connection>,
     consensus: Instances,
     /// The time between heartbeats.
     heartbeat: Duration,
@@ -68,7 +71,9 @@ impl Driver {
                 Arc::clone(&control.subjects),
             ),
             overlay: Overlay::new(setup.members, setup.local.me.world_rank),
-            queries: StatusQueries::new(setup.local.me.id),
+            status: StatusService::new(setup.local.me.id),
+            inspect: setup.inspect,
+            tools: Vec::new(),
             consensus: Instances::default(),
             heartbeat: setup.parameters.heartbeat,
             local: setup.local,
@@ -163,7 +168,9 @@ impl Driver {
                 self.heartbeat = self.heartbeat.min(heartbeat);
                 self.add_ring(Ring { members: ring, own_index, new });
             }
-            Command::QueryStatus(result) => self.begin_query(Requester::Call(result)),
+            Command::Status(requester) => {
+                self.with_status(|status, context| status.on_request(requester, context))
+            }
             Command::Leave(reason) => self.leave(reason),
         }
     }

@@ -3,7 +3,7 @@
 
 use super::CommState;
 use super::collectives::{CallQueue, RECENT};
-use crate::control::CommStatus;
+use crate::control::status::CommStatus;
 use crate::types::{Call, CallReport, Cause, ErrorKind};
 use crate::util::lock;
 

@@ -11,7 +11,8 @@ use crossbeam_channel::{Receiver, TryRecvError};
 
 use super::CommState;
 use crate::backend::{OpError, OpResult};
-use crate::control::{CommStatus, Command, Event, Statuses};
+use crate::control::status::{CommStatus, Requester, Statuses};
+use crate::control::{Command, Event};
 use crate::progress::{TICK, activity, poll_once, until};
 use crate::transport::LinkError;
 use crate::types::{Call, CallReport, Cause, ErrorKind, ExitReason};
@@ -195,7 +196,7 @@ impl WaitState<'_> {
     fn query_statuses(&mut self) -> Option<Statuses> {
         let query = self.query.get_or_insert_with(|| {
             let (sender, receiver) = crossbeam_channel::bounded(1);
-            self.comm.process.control.send(Command::QueryStatus(sender));
+            self.comm.process.control.send(Command::Status(Requester::Call(sender)));
             receiver
         });
         let statuses = match query.try_recv() {

@@ -123,6 +123,7 @@ pub(crate) fn join(
         local: Arc::new(LocalEnd { me, options, doorbell, fabric, progress, owner }),
         links: process.links.clone(),
         runtime: process.clone(),
+        inspect: process.clone(),
     };
     process.control.start(setup).map_err(system("start the control thread"))?;
     Ok((Group::world(rank, members), Membership::new(process)))

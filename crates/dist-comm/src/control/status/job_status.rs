@@ -10,8 +10,8 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use super::Statuses;
-use super::connection::encode;
-use super::handshake::HandshakeMessage;
+use crate::control::connection::encode;
+use crate::control::handshake::HandshakeMessage;
 use crate::sys;
 use crate::types::{ErrorKind, ExitReason, LocalSocket, Member, Result};
 
