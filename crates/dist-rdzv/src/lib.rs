@@ -27,6 +27,8 @@ mod exchange;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+#[doc(hidden)]
+pub mod guest;
 mod join;
 mod pmi;
 mod pmix;

@@ -134,6 +134,12 @@ pub enum ErrorKind {
     /// This rank has closed the communicator.
     #[error("the communicator is closed")]
     Closed,
+    /// This process is a fork of a rank, and so has a copy of its handles but no place in its job.
+    #[error(
+        "this process was forked from a rank, and cannot take part in its job; make the call in the parent \
+         and pass data through a pipe, or start further ranks with `spawn`"
+    )]
+    Forked,
     /// The receive was cancelled before a message matched it.
     #[error("the receive was cancelled")]
     Cancelled,
