@@ -5,10 +5,11 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-#[cfg(feature = "nccl")]
 use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
 use dist_comm::{Communicator, Dtype, Order, Result};
 use dist_env::Launcher;
+#[cfg(feature = "nccl")]
+use dist_rdzv::guest::LeakOnFork;
 use dist_spawn::Member;
 
 /// A group of ranks. Its collectives and messages are the methods of [`Communicator`].
@@ -25,8 +26,8 @@ pub struct Comm {
     /// `None` stands for the world's own.
     derived: Option<Communicator>,
     /// The world. Every group keeps it alive, so that a later `init` finds it and does not join
-    /// again.
-    member: Arc<Member>,
+    /// again. A forked child never lets go of it, so that `init` there always finds out what it is.
+    member: LeakOnFork<Arc<Member>>,
     /// Whether the group has the world's ranks in the world's order, so that the launcher's local
     /// rank and size hold for it.
     has_world_layout: bool,
@@ -41,7 +42,7 @@ impl Comm {
             #[cfg(feature = "nccl")]
             device_comm_cache: member.device_comm_cache(),
             derived: None,
-            member,
+            member: LeakOnFork::new(member),
             has_world_layout: true,
         }
     }
@@ -59,7 +60,7 @@ impl Comm {
             #[cfg(feature = "nccl")]
             device_comm_cache: DeviceCommCache::default(),
             derived: Some(derived),
-            member: Arc::clone(&self.member),
+            member: self.member.clone(),
             has_world_layout: false,
         }
     }

@@ -2,23 +2,26 @@
 //! which it joined them. It lets a second `init` return the first one's world.
 //!
 //! The cache holds only weak references, so dropping the program's last handle still shuts a group
-//! down. Invariant: it never hands out a group that has failed or been closed.
+//! down. Invariant: it never hands out a group that has failed or been closed, and a fork of a
+//! process that held a group, or was joining one, never joins in its place.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
-use dist_comm::{Error, Result, Transport};
+use dist_comm::{Error, ErrorKind, Result, Transport};
 use dist_env::Backend;
+use dist_rdzv::guest::{LeakOnFork, Origin, without_forks};
 use dist_spawn::Member;
 
 use crate::comm::Comm;
 use crate::logs::start_logs;
 
-static GROUPS: Mutex<Vec<Weak<Member>>> = Mutex::new(Vec::new());
+/// Both statics are locked only [`without_forks`], since a forked child reads them.
+static GROUPS: Mutex<Vec<(Origin, Weak<Member>)>> = Mutex::new(Vec::new());
 /// The lock that a thread holds while it joins, so that two threads never join as the same rank at
 /// once. It and its results live only while some thread is joining or waiting to.
-static JOIN_QUEUE: Mutex<Weak<Mutex<JoinResults>>> = Mutex::new(Weak::new());
+static JOIN_QUEUE: Mutex<Weak<LeakOnFork<Mutex<JoinResults>>>> = Mutex::new(Weak::new());
 
 thread_local! {
     /// The world of a test whose ranks are threads.
@@ -65,8 +68,11 @@ pub(crate) fn find(filter: GroupFilter) -> Option<Arc<Member>> {
     }
     // An upgraded reference may turn out to be a group's last handle, and dropping that waits for
     // peers. Work on a copy of the list, so that the lock is not held meanwhile.
-    let groups = lock(&GROUPS).clone();
-    groups.iter().filter_map(Weak::upgrade).filter(is_healthy).find(|member| filter.matches(member))
+    let groups = without_forks(|| lock(&GROUPS).clone());
+    let own = groups.iter().filter(|(origin, _)| !origin.is_inherited());
+    own.filter_map(|(_, member)| member.upgrade())
+        .filter(is_healthy)
+        .find(|member| filter.matches(member))
 }
 
 /// The group that [`find`] gives, or else the one that `join` forms.
@@ -82,7 +88,7 @@ pub(crate) fn find_or_join(
     if let Some(member) = find(filter) {
         return Ok(Some(member));
     }
-    let (arrived, queue) = (Instant::now(), enter_queue());
+    let (arrived, queue) = (Instant::now(), enter_queue()?);
     let mut results = lock(&queue);
     if let Some(member) = find(filter) {
         return Ok(Some(member));
@@ -110,17 +116,30 @@ pub(crate) fn find_or_join(
     Ok(Some(member))
 }
 
-fn enter_queue() -> Arc<Mutex<JoinResults>> {
-    let mut current = lock(&JOIN_QUEUE);
-    let queue = current.upgrade().unwrap_or_default();
-    *current = Arc::downgrade(&queue);
-    queue
+/// Fails in a fork of a rank. That has the launcher's variables too, and would join as a second copy of
+/// its parent.
+fn enter_queue() -> Result<Arc<LeakOnFork<Mutex<JoinResults>>>> {
+    without_forks(|| {
+        let mut current = lock(&JOIN_QUEUE);
+        let queue =
+            current.upgrade().unwrap_or_else(|| Arc::new(LeakOnFork::new(Mutex::default())));
+        let is_held_by_parent = |(origin, member): &(Origin, Weak<_>)| {
+            origin.is_inherited() && member.strong_count() > 0
+        };
+        if queue.is_inherited() || lock(&GROUPS).iter().any(is_held_by_parent) {
+            return Err(ErrorKind::Forked.into());
+        }
+        *current = Arc::downgrade(&queue);
+        Ok(queue)
+    })
 }
 
 fn add_to_cache(member: Weak<Member>) {
-    let mut groups = lock(&GROUPS);
-    groups.retain(|member| member.strong_count() > 0);
-    groups.push(member);
+    without_forks(|| {
+        let mut groups = lock(&GROUPS);
+        groups.retain(|(_, member)| member.strong_count() > 0);
+        groups.push((Origin::here(), member));
+    });
 }
 
 pub(crate) fn install_for_process(world: &Comm) {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use dist_env::{LogLevel, Settings, Vars};
+use dist_rdzv::guest::UnlockedStderr;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
@@ -21,7 +22,7 @@ pub fn start_logs() {
         Some(_) => LevelFilter::TRACE,
     };
     let printer = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
+        .with_writer(|| UnlockedStderr)
         .with_timer(TimeAndPid)
         .with_ansi(false);
     let ours = Targets::new().with_targets([("dist_", level), ("distworld", level)]);

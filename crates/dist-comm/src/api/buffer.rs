@@ -1,5 +1,6 @@
 //! Buffers that the library allocates, so that ranks of one host can read each other's directly.
 
+use std::alloc::{Layout, handle_alloc_error};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -16,6 +17,9 @@ const MAX_ALIGNMENT: usize = 4096;
 
 /// A slice from [`Communicator::allocate`]. It can be used wherever any slice can, and outlives its
 /// communicator.
+///
+/// A forked child may see the parent's later writes, until it first borrows the buffer mutably. That
+/// gives it a copy of its own.
 pub struct SharedBuffer<T> {
     slice: SegmentSlice,
     len: usize,
@@ -69,6 +73,18 @@ impl<T> SharedBuffer<T> {
     }
 }
 
+/// Keeps a forked child's writes from reaching the memory that its parent's job shares.
+#[cold]
+fn copy_privately(slice: &mut SegmentSlice, bytes: usize) {
+    let memory = Mapping::private(bytes.max(1))
+        .unwrap_or_else(|_| handle_alloc_error(Layout::array::<u8>(bytes).expect("it is mapped")));
+    // SAFETY: both ranges are mapped, and the new one is apart from every other.
+    unsafe {
+        memory.at(0, bytes).copy_from_nonoverlapping(slice.memory.at(slice.offset, bytes), bytes)
+    };
+    *slice = SegmentSlice { memory: Arc::new(memory), offset: 0 };
+}
+
 impl<T> Deref for SharedBuffer<T> {
     type Target = [T];
 
@@ -81,6 +97,9 @@ impl<T> Deref for SharedBuffer<T> {
 
 impl<T> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
+        if self.slice.memory.is_inherited() {
+            copy_privately(&mut self.slice, self.len * size_of::<T>());
+        }
         // SAFETY: as in `deref`. Peers read it only for a call to which it was lent; if that call
         // failed they may still be reading, which `backend::shm::buffers` explains.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }

@@ -2,19 +2,21 @@
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use dist_env::Endpoint;
 use dist_rdzv::Exchange;
+use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
 
 use super::caller::Caller;
 use super::settings::Settings;
 use crate::progress::{activity, is_in_callback};
 use crate::runtime::join::{self, Joined};
 use crate::runtime::{CommState, Membership};
+use crate::sys;
 use crate::transport::TransportKind as Transport;
-use crate::types::{Call, Cause, ErrorKind, Group, Kind, Options, Result};
+use crate::types::{Call, Cause, Error, ErrorKind, Group, Kind, Options, Result};
 use crate::util::lock;
 
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
@@ -25,17 +27,22 @@ use crate::util::lock;
 /// # Errors
 /// Any call fails if a rank dies, is silent for too long or makes a different call; the error names
 /// that rank. The communicator then stays failed, and output buffers hold unspecified values. A call
-/// with bad arguments is refused with [`ErrorKind::InvalidArgument`] and changes nothing.
+/// with bad arguments is refused with [`ErrorKind::InvalidArgument`] and changes nothing. In a forked
+/// child every call fails with [`ErrorKind::Forked`], and dropping or closing a handle does nothing.
 #[derive(Clone)]
 pub struct Communicator {
-    pub(super) handle: Arc<Handle>,
+    /// It may be inherited, so calls reach it through [`Self::handle`].
+    handle: Arc<Handle>,
     pub(crate) settings: Settings,
 }
 
 pub(super) struct Handle {
-    pub comm: Arc<CommState>,
+    /// A forked child may read its group, and must touch nothing else in it.
+    pub comm: LeakOnFork<Arc<CommState>>,
     /// Gone once the communicator is closed.
     membership: Mutex<Option<Arc<Membership>>>,
+    /// What a forked child calls instead.
+    stand_in: OnceLock<Arc<Handle>>,
 }
 
 impl Communicator {
@@ -93,8 +100,7 @@ impl Communicator {
     }
 
     pub(super) fn new(comm: Arc<CommState>, membership: Arc<Membership>) -> Self {
-        let handle = Handle { comm, membership: Mutex::new(Some(membership)) };
-        Self { handle: Arc::new(handle), settings: Settings::default() }
+        Self { handle: Handle::new(comm, Some(membership)), settings: Settings::default() }
     }
 
     /// This process's number, from 0 to `size() - 1`.
@@ -149,7 +155,7 @@ impl Communicator {
 
     /// What carries this communicator's data.
     pub fn transport(&self) -> Transport {
-        self.comm().process.protocol.transport(self.group())
+        self.handle.comm.process.protocol.transport(self.group())
     }
 
     pub(super) fn with(&self, settings: Settings) -> Self {
@@ -184,14 +190,29 @@ impl Communicator {
         self.comm().fail(Cause::Failed(self.rank(), reason));
     }
 
-    /// Ends every process of the job with exit status `code`. No destructor runs.
+    /// Ends every process of the job with exit status `code`. No destructor runs. In a forked child, it
+    /// ends only that child.
     pub fn abort(&self, code: i32) -> ! {
+        if self.is_inherited() {
+            sys::exit_immediately(code);
+        }
         self.comm().process.abort(code)
     }
 
-    #[inline]
+    /// Whether this process is a fork of the one that formed it.
+    #[inline(always)]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.handle.is_inherited()
+    }
+
+    #[inline(always)]
+    pub(super) fn handle(&self) -> &Arc<Handle> {
+        if self.is_inherited() { self.handle.stand_in() } else { &self.handle }
+    }
+
+    #[inline(always)]
     pub(crate) fn comm(&self) -> &Arc<CommState> {
-        &self.handle.comm
+        &self.handle().comm
     }
 
     #[inline]
@@ -200,13 +221,12 @@ impl Communicator {
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        lock(&self.handle.membership).is_none()
+        lock(&self.handle().membership).is_none()
     }
 
     pub(super) fn membership(&self) -> Result<Arc<Membership>> {
-        lock(&self.handle.membership)
-            .clone()
-            .ok_or_else(|| self.comm().error(ErrorKind::Closed, None))
+        let kind = if self.is_inherited() { ErrorKind::Forked } else { ErrorKind::Closed };
+        lock(&self.handle().membership).clone().ok_or_else(|| self.comm().error(kind, None))
     }
 
     #[inline]
@@ -227,7 +247,38 @@ impl Communicator {
 }
 
 impl Handle {
+    fn new(comm: Arc<CommState>, membership: Option<Arc<Membership>>) -> Arc<Self> {
+        let (comm, membership) = (LeakOnFork::new(comm), Mutex::new(membership));
+        Arc::new(Self { comm, membership, stand_in: OnceLock::new() })
+    }
+
+    /// Whether this process is a fork of the one that formed the communicator.
+    #[inline(always)]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.comm.is_inherited()
+    }
+
+    /// The handle that takes the place of an inherited one, and fails every call.
+    #[cold]
+    #[inline(never)]
+    fn stand_in(&self) -> &Arc<Self> {
+        let stand_in = self.stand_in.get().unwrap_or_else(|| {
+            let fresh = Self::new(self.comm.stand_in(), None);
+            without_forks(|| self.stand_in.get_or_init(|| Arc::clone(&fresh)))
+        });
+        if stand_in.is_inherited() { stand_in.stand_in() } else { stand_in }
+    }
+
+    /// The error of a call that was under way when this process was forked.
+    #[cold]
+    pub(super) fn forked_error(&self) -> Error {
+        self.stand_in().comm.error(ErrorKind::Forked, None)
+    }
+
     fn close(&self, is_in_use: bool) {
+        if self.is_inherited() {
+            return;
+        }
         let Some(membership) = lock(&self.membership).take() else { return };
         let comm = Arc::clone(&self.comm);
         let close = move || {
@@ -237,7 +288,7 @@ impl Handle {
         if is_in_callback() {
             // An operator or a buffer owned the last handle. Closing waits for pending tasks, and would
             // wait for the one that is running this, so another thread does it.
-            let _ = std::thread::Builder::new().name("dist-close".to_owned()).spawn(close);
+            let _ = spawn_thread("dist-close", close);
         } else {
             close();
         }

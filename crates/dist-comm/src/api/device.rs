@@ -11,6 +11,11 @@ use crate::reduce::{Dtype, Op};
 use crate::types::{Call, Kind, Result, Status};
 
 impl Communicator {
+    /// A device call begins with this, since a forked child may use neither CUDA nor a session's locks.
+    pub(crate) fn refuse_if_inherited(&self) -> Result<()> {
+        if self.is_inherited() { self.health() } else { Ok(()) }
+    }
+
     /// Every rank's `record`, one after another.
     pub(crate) fn all_gather_by(
         &self,

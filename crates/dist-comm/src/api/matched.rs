@@ -94,7 +94,7 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if let Some(claim) = self.claim.take() {
+        if let Some(claim) = self.claim.take().filter(|_| !self.communicator.is_inherited()) {
             let comm = self.communicator.comm();
             comm.process.with_links(|links| links.unclaim(comm.group.context, claim));
         }

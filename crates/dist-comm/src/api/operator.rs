@@ -18,7 +18,7 @@ const MAX_SLICE_ELEMENT: usize = 1 << 30;
 /// It is an [`Op`] for the built-in [`Element`] types and for [`Located`] values, any `Fn(T, T) -> T`
 /// for a [`Pod`] type of up to 2 KiB, or a [`SliceOp`] for larger elements. A function must be
 /// associative and the same on all ranks. It need not commute: the lower ranks' value is always on the
-/// left.
+/// left. It may run on any thread that makes progress, and always in the default floating-point mode.
 ///
 /// ```
 /// # let world = dist_comm::Communicator::alone();

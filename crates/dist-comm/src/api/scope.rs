@@ -5,11 +5,11 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
+use super::communicator::Handle;
 use super::request::{Innermost, ScopeTasks};
 use super::{Communicator, Nonblocking};
 use crate::link::{Failure, ScopeId};
 use crate::progress::until;
-use crate::runtime::CommState;
 use crate::types::Result;
 use crate::util::lock;
 
@@ -49,21 +49,25 @@ impl Communicator {
         // SAFETY: `WaitForAll` waits for every call before this returns, and `work` only borrows it.
         let scope = unsafe { Nonblocking::new(communicator, Some(ScopeState::default())) };
         let scope = Borrowed(ManuallyDrop::new(scope));
-        let (comm, state) = (self.comm(), scope.0.scope.as_ref().expect("it was just given one"));
+        let (handle, state) =
+            (&**self.handle(), scope.0.scope.as_ref().expect("it was just given one"));
         let mut unclaimed = None;
         let value = {
             let _wait = WaitForAll {
-                comm,
+                handle,
                 state,
                 outer: Innermost::enter(&state.id),
                 unclaimed: &mut unclaimed,
             };
-            work(&scope.0).inspect_err(|_| state.cancel_receives(comm))
+            work(&scope.0).inspect_err(|_| state.cancel_receives(handle))
         }?;
+        if self.is_inherited() {
+            return Err(handle.forked_error());
+        }
         if let Some(failure) = unclaimed {
-            let error = comm.request_error(*failure);
+            let error = handle.comm.request_error(*failure);
             // The thread that found the failure does this too, but may not have got to it yet.
-            comm.on_unclaimed(&error, None);
+            handle.comm.on_unclaimed(&error, None);
             return Err(error);
         }
         state.tasks.get().and_then(|tasks| lock(&tasks.first_error).take()).map_or(Ok(value), Err)
@@ -83,9 +87,12 @@ impl Drop for Borrowed<'_> {
 
 impl ScopeState {
     #[cold]
-    fn cancel_receives(&self, comm: &CommState) {
+    fn cancel_receives(&self, handle: &Handle) {
+        if handle.is_inherited() {
+            return;
+        }
         if let number @ 1.. = self.id.get() {
-            comm.process.with_links(|links| links.cancel_scope(number));
+            handle.comm.process.with_links(|links| links.cancel_scope(number));
         }
         if let Some(tasks) = self.tasks.get() {
             lock(&tasks.cancels).iter().for_each(|cancel| cancel.store(true, Ordering::Relaxed));
@@ -95,7 +102,7 @@ impl ScopeState {
 
 /// Ends a scope, however it is left.
 struct WaitForAll<'a> {
-    comm: &'a CommState,
+    handle: &'a Handle,
     state: &'a ScopeState,
     outer: Innermost,
     /// Gets the first failure of a send or receive that nobody waited for.
@@ -105,12 +112,16 @@ struct WaitForAll<'a> {
 impl Drop for WaitForAll<'_> {
     #[inline]
     fn drop(&mut self) {
+        let dropped = self.outer.leave();
+        // If `work` has forked, then in the child no thread is left that could touch the buffers.
+        if self.handle.is_inherited() {
+            return;
+        }
         // The panics of the user's code are contained, so only a bug in this crate could unwind from
         // here. That would free buffers which are still posted.
         let guard = AbortOnUnwind;
         let (process, tasks, mut number) =
-            (&self.comm.process, self.state.tasks.get(), self.state.id.get());
-        let dropped = self.outer.leave();
+            (&self.handle.comm.process, self.state.tasks.get(), self.state.id.get());
         let mut unreleased = dropped.as_ref().map(|(_, request)| *request);
         let mut is_over = || {
             if number != 0 {
@@ -135,7 +146,7 @@ impl Drop for WaitForAll<'_> {
             process.progress.after_poll(false);
         } else {
             if std::thread::panicking() {
-                self.comm.fail_by_panic();
+                self.handle.comm.fail_by_panic();
             }
             process.progress.block_on(until(|| is_over().then_some(())));
         }

@@ -14,6 +14,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use dist_rdzv::guest::spawn_thread;
+
 use super::{Backoff, ProgressEngine, TICK, until};
 use crate::util::lock;
 
@@ -127,8 +129,8 @@ impl ProgressEngine {
     fn rouse(self: &Arc<Self>, is_urged: bool) -> io::Result<()> {
         let mut state = lock(&self.background.state);
         if !state.has_thread {
-            let (engine, thread) = (Arc::clone(self), std::thread::Builder::new());
-            thread.name("dist-progress".to_owned()).spawn(move || engine.run_background())?;
+            let engine = Arc::clone(self);
+            spawn_thread("dist-progress", move || engine.run_background())?;
             state.has_thread = true;
         }
         let was_awake = self.background.is_awake.swap(true, Ordering::Relaxed);

@@ -7,12 +7,13 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use dist_rdzv::guest::CloseOnFork;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::sys;
 
 pub(crate) struct Doorbell {
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
     address: SockAddr,
 }
 
@@ -47,8 +48,8 @@ impl Doorbell {
     }
 }
 
-fn unbound() -> io::Result<Socket> {
-    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+fn unbound() -> io::Result<CloseOnFork<Socket>> {
+    let socket = CloseOnFork::open(|| Socket::new(Domain::UNIX, Type::DGRAM, None))?;
     socket.set_nonblocking(true)?;
     Ok(socket)
 }

@@ -8,6 +8,8 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use dist_rdzv::guest::in_default_float_mode;
+
 use super::level::Supported;
 use super::table::{PassFn, Table};
 use super::{Dtype, Op};
@@ -56,7 +58,7 @@ impl Kernel {
     #[inline]
     pub(super) fn at_level(level: &Supported, dtype: Dtype, op: Op, ranks: usize) -> Option<Self> {
         let table = (level.table)(dtype, op)?;
-        let scale = if op == Op::Mean { 1.0 / ranks as f64 } else { 1.0 };
+        let scale = if op == Op::Mean { in_default_float_mode(|| 1.0 / ranks as f64) } else { 1.0 };
         let raw_size = dtype.size() as u8;
         Some(Kernel { table, scale, raw_size, partial_size: raw_size << u8::from(table.widens) })
     }

@@ -9,7 +9,8 @@
 //!   `f32` for sums and products of the half types, and otherwise has the raw type.
 //!
 //! Invariant: a reduction's bits depend on its operands alone, never on the instruction set, the
-//! length or the alignment (NaN payloads of sums and products aside).
+//! length, the alignment or the thread's floating-point mode (NaN payloads of sums and products
+//! aside).
 
 mod combine;
 mod element;

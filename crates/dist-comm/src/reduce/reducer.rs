@@ -4,10 +4,13 @@
 //! types are widened to f32 so that a sum is rounded only once.
 
 use bytemuck::Pod;
+use dist_rdzv::guest::{DefaultFloatMode, Origin};
 
 use super::kernel::Operands;
 use super::slices::reduce_runs;
 use crate::reduce::{Kernel, Operand, Order, Target, left_subtree};
+use crate::sys;
+use crate::util::notify;
 
 /// The largest element that a user's function takes by value. Every backend can stage at least one of
 /// these.
@@ -74,6 +77,21 @@ impl<'a> UserOp<'a> {
     }
 
     /// # Safety
+    /// As for [`Reducer::reduce`].
+    unsafe fn run(&self, count: usize, operands: usize, operand: Operands, target: Target) {
+        let origin = Origin::here();
+        // SAFETY: the caller's promise, and `new` paired this function with this operator.
+        unsafe { (self.reduce)(self, count, operands, operand, target) };
+        if origin.is_inherited() {
+            // There is no way to return an error from here, and going on would finish the parent's call.
+            notify(format_args!(
+                "a child that a reduction's operator forked has returned from it; it must call exec or _exit"
+            ));
+            sys::exit_immediately(1);
+        }
+    }
+
+    /// # Safety
     /// The operator is an `F`.
     unsafe fn operator<F>(&self) -> &F {
         // SAFETY: the caller's promise.
@@ -113,7 +131,8 @@ impl Reducer<'_> {
         }
     }
 
-    /// Reduces `count` elements of each operand, by the pairwise tree or in ascending order.
+    /// Reduces `count` elements of each operand, by the pairwise tree or in ascending order. It computes
+    /// in the default floating-point mode, whichever thread runs it, and so does a user's operator.
     ///
     /// # Safety
     /// As for [`Kernel::reduce`]: every pointer is valid for `count` elements of its width, and a target
@@ -126,6 +145,7 @@ impl Reducer<'_> {
         operand: impl Fn(usize) -> Operand,
         target: Target,
     ) {
+        let _mode = DefaultFloatMode::enter();
         match self {
             // SAFETY: the caller's promise. On up to three operands the tree is the ascending fold.
             Self::BuiltIn(kernel, _) if operands > 3 && self.is_ascending() => unsafe {
@@ -133,8 +153,8 @@ impl Reducer<'_> {
             },
             // SAFETY: the caller's promise.
             Self::BuiltIn(kernel, _) => unsafe { kernel.reduce(count, operands, operand, target) },
-            // SAFETY: the caller's promise, and `new` paired this function with this operator.
-            Self::User(op) => unsafe { (op.reduce)(op, count, operands, &operand, target) },
+            // SAFETY: the caller's promise.
+            Self::User(op) => unsafe { op.run(count, operands, &operand, target) },
         }
     }
 }

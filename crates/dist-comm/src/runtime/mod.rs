@@ -6,6 +6,7 @@
 pub(crate) mod availability;
 mod comm;
 mod events;
+mod forked;
 mod inspect;
 pub(crate) mod join;
 mod membership;

@@ -23,6 +23,15 @@ pub(super) fn shared_memory(len: usize) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
+/// Leaves a mapping out of forked children. If that fails, a child merely has a copy that it never uses.
+///
+/// # Safety
+/// No child may touch the range.
+pub(super) unsafe fn withhold_from_forks(base: *mut libc::c_void, len: usize) {
+    // SAFETY: the advice changes nothing in this process, and the caller answers for its children.
+    let _ = unsafe { rustix::mm::madvise(base, len, rustix::mm::Advice::LinuxDontFork) };
+}
+
 pub(crate) fn local_address(name: &str) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0{name}"))
 }

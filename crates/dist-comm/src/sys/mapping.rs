@@ -1,17 +1,20 @@
 //! A region of memory that several processes map, or a process and a device.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
+use dist_rdzv::guest::Origin;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 /// Gives only raw pointers and atomics, because the protocol of its user decides who may touch what.
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    origin: Origin,
 }
 
 // SAFETY: the mapping belongs to the process, not to a thread.
@@ -31,7 +34,7 @@ impl Mapping {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, so no existing memory is replaced.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
-        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+        Self::own(base, len)
     }
 
     /// Maps the first `len` bytes of a region that a peer made.
@@ -42,7 +45,26 @@ impl Mapping {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, so no existing memory is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
-        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+        Self::own(base, len)
+    }
+
+    fn own(base: *mut c_void, len: usize) -> io::Result<Self> {
+        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { base, len, origin: Origin::here() })
+    }
+
+    /// Leaves it out of forked children, which then neither keep the memory alive nor can write to it.
+    /// It is for the library's own memory, which no call in a child reaches.
+    pub(crate) fn withhold_from_forks(self) -> Self {
+        // SAFETY: this is the range that was mapped, and a child does not unmap what it inherits.
+        unsafe { super::os::withhold_from_forks(self.base.as_ptr().cast(), self.len) };
+        self
+    }
+
+    /// Whether this process is a fork of the one that mapped it.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
     }
 
     /// Takes away this process's right to write outside `writable`, whose ends are on page boundaries.
@@ -82,7 +104,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        // If it was withheld from a child, that child may have other memory at this address.
+        if !self.is_inherited() {
+            // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
+            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+        }
     }
 }

@@ -25,6 +25,9 @@ pub(super) fn shared_memory(len: usize) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
+/// There is no portable way, so a child has a copy that it never uses.
+pub(super) unsafe fn withhold_from_forks(_base: *mut libc::c_void, _len: usize) {}
+
 pub(crate) fn local_address(name: &str) -> io::Result<SockAddr> {
     SockAddr::unix(socket_path(name))
 }

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use bounded_map::BoundedMap;
+use dist_rdzv::guest::UnlockedStderr;
 pub(crate) use hash::{IdMap, IdSet, digest};
 pub(crate) use small_map::SmallMap;
 pub(crate) use spin_lock::{SpinLock, SpinLockGuard};
@@ -20,9 +21,10 @@ pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Tells the user on stderr, in one write. Unlike `eprintln!`, it never panics on a closed stream.
+/// Tells the user on stderr, in one write. Unlike `eprintln!`, it takes no lock, and never panics on a
+/// closed stream.
 pub(crate) fn notify(text: std::fmt::Arguments<'_>) {
-    let _ = io::stderr().write_all(format!("distworld: {text}\n").as_bytes());
+    let _ = UnlockedStderr.write_all(format!("distworld: {text}\n").as_bytes());
 }
 
 /// Whether a nonblocking system call should just be tried again later.

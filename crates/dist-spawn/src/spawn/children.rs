@@ -4,10 +4,11 @@
 
 use std::io;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, Once, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use dist_comm::spawning;
+use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
 
 use crate::config::Config;
 use crate::output::print_message;
@@ -27,15 +28,14 @@ static CHILD_SETS: Mutex<Vec<Weak<ChildSet>>> = Mutex::new(Vec::new());
 /// then kills them. So [`wait`](Self::wait) for children that have more to do, or
 /// [`detach`](Self::detach) them. Unless they are detached, whatever they started and left running
 /// is killed when the last of them has exited.
+///
+/// They are not the children of a fork of the root. There this does nothing, and has no exit statuses.
 #[derive(Clone)]
 pub struct Children(Arc<ChildSet>);
 
 struct ChildSet {
-    /// The id of the process that spawned them. A forked copy of it inherits this list and the exit
-    /// hook, but must not wait for or kill children that are not its own.
-    owner: u32,
     pids: Vec<u32>,
-    state: Mutex<State>,
+    state: LeakOnFork<Mutex<State>>,
 }
 
 enum State {
@@ -51,19 +51,21 @@ impl Reaper {
     pub fn start() -> io::Result<Self> {
         let (sender, children) = mpsc::channel::<Children>();
         let reap = move || children.recv().map(|children| children.wait());
-        std::thread::Builder::new().name("dist-reaper".into()).spawn(reap)?;
+        spawn_thread("dist-reaper", reap)?;
         Ok(Self(sender))
     }
 
     pub fn adopt(self, tree: ProcessTree) -> Children {
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| _ = spawning::at_exit(wait_at_exit));
         let pids = tree.children().iter().map(|child| child.pid()).collect();
-        let state = Mutex::new(State::Running { tree, is_detached: false });
-        let children = Children(Arc::new(ChildSet { owner: std::process::id(), pids, state }));
-        let mut sets = lock(&CHILD_SETS);
-        sets.retain(|set| set.strong_count() > 0);
-        sets.push(Arc::downgrade(&children.0));
+        let state = LeakOnFork::new(Mutex::new(State::Running { tree, is_detached: false }));
+        let children = Children(Arc::new(ChildSet { pids, state }));
+        without_forks(|| {
+            HOOK.call_once(|| _ = spawning::at_exit(wait_at_exit));
+            let mut sets = lock(&CHILD_SETS);
+            sets.retain(|set| set.strong_count() > 0);
+            sets.push(Arc::downgrade(&children.0));
+        });
         let _ = self.0.send(children.clone());
         children
     }
@@ -77,7 +79,7 @@ impl Children {
 
     /// Their exit statuses, if all have ended.
     pub fn try_wait(&self) -> Option<Vec<ExitStatus>> {
-        let mut state = lock(&self.0.state);
+        let Some(mut state) = self.state() else { return Some(Vec::new()) };
         let statuses: Vec<_> = match &mut *state {
             State::Ended(statuses) => return Some(statuses.clone()),
             State::Running { tree, .. } => {
@@ -103,14 +105,14 @@ impl Children {
 
     /// Kills those that still run, and whatever they have started.
     pub fn kill(&self) {
-        if let State::Running { tree, .. } = &mut *lock(&self.0.state) {
+        if let Some(State::Running { tree, .. }) = self.state().as_deref_mut() {
             tree.kill_all();
         }
     }
 
     /// Lets them outlive this process, however it ends.
     pub fn detach(&self) {
-        if let State::Running { tree, is_detached } = &mut *lock(&self.0.state) {
+        if let Some(State::Running { tree, is_detached }) = self.state().as_deref_mut() {
             tree.detach();
             *is_detached = true;
         }
@@ -118,7 +120,12 @@ impl Children {
 
     fn is_running_attached(&self) -> bool {
         self.try_wait().is_none()
-            && matches!(*lock(&self.0.state), State::Running { is_detached: false, .. })
+            && matches!(self.state().as_deref(), Some(State::Running { is_detached: false, .. }))
+    }
+
+    /// `None` in a fork of the root, which must not wait for or kill children that are not its own.
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        (!self.0.state.is_inherited()).then(|| lock(&self.0.state))
     }
 }
 
@@ -133,9 +140,8 @@ impl std::fmt::Debug for Children {
 /// The watchdog kills them as soon as this process is gone, so without this wait a child that
 /// finishes together with its root could lose its last output.
 extern "C" fn wait_at_exit() {
-    let sets: Vec<_> = lock(&CHILD_SETS).iter().filter_map(Weak::upgrade).collect();
-    let ours = sets.into_iter().filter(|set| set.owner == std::process::id());
-    let mut left: Vec<_> = ours.map(Children).collect();
+    let sets = without_forks(|| lock(&CHILD_SETS).clone());
+    let mut left: Vec<_> = sets.iter().filter_map(Weak::upgrade).map(Children).collect();
     let deadline = Instant::now() + Config::DEFAULT_GRACE;
     loop {
         left.retain(Children::is_running_attached);

@@ -120,7 +120,7 @@ impl<'env> Nonblocking<'env> {
 
     #[inline]
     pub(super) fn handle(&self) -> &Arc<Handle> {
-        &self.communicator.handle
+        self.communicator.handle()
     }
 
     pub(super) fn settings(&self) -> Settings {
@@ -132,7 +132,9 @@ impl<'env> Nonblocking<'env> {
         self.scope.as_ref().map(|scope| &scope.id)
     }
 
+    /// A forked child gets none, since its calls are over at once, and the scope may be its parent's.
     pub(super) fn scope_tasks(&self) -> Option<&Arc<ScopeTasks>> {
-        self.scope.as_ref().map(|scope| scope.tasks.get_or_init(Arc::default))
+        let scope = self.scope.as_ref().filter(|_| !self.communicator.is_inherited());
+        scope.map(|scope| scope.tasks.get_or_init(Arc::default))
     }
 }

@@ -45,6 +45,7 @@ impl<T> Sealed for Request<T> {
     #[inline]
     fn view(&self) -> Option<View<'_>> {
         let (handle, message) = match &self.0 {
+            _ if self.is_inherited() => (None, None),
             State::Message(message) => (Some(&*message.handle), Some(message.id)),
             State::Task(task) if !task.is_done() => (Some(&task.handle), None),
             _ => (None, None),

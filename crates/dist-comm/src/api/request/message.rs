@@ -156,8 +156,8 @@ impl<T: Send> Request<T> {
         }
         match posted {
             Ok(Some(id)) => {
-                let handle =
-                    earlier.map_or_else(|| Arc::clone(calls.handle()), |(handle, _)| handle);
+                let own = calls.handle();
+                let handle = earlier.map_or_else(|| Arc::clone(own), |(handle, _)| handle);
                 let scope = scope.map_or(0, |scope| dropped::on_posted(scope, &handle));
                 let handle = ManuallyDrop::new(handle);
                 // SAFETY: `held` is never dropped or used again.
@@ -170,8 +170,7 @@ impl<T: Send> Request<T> {
                     place,
                     finish,
                 }));
-                let comm = &calls.handle().comm;
-                comm.check_background(comm.process.progress.watch());
+                own.comm.check_background(own.comm.process.progress.watch());
                 request
             }
             Ok(None) => {
@@ -267,7 +266,8 @@ impl<T> Drop for PostedMessage<T> {
     }
 }
 
-/// Tells the links that a request has no handle any more, and drops its value unless they need it.
+/// Tells the links that a request has no handle any more, and drops its value unless they need it. A
+/// forked child does neither.
 #[inline(never)]
 pub(super) fn release<T>(
     handle: &Handle,
@@ -276,6 +276,9 @@ pub(super) fn release<T>(
     is_discarded: bool,
 ) {
     let mut held = ManuallyDrop::new(held);
+    if handle.is_inherited() {
+        return;
+    }
     let owner = || {
         let held = held.take()?;
         let owner: Box<dyn Send + '_> = Box::new(Owner(held));

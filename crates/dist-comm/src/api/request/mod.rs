@@ -29,6 +29,9 @@ use crate::types::{Error, ErrorKind, LONGEST_TIMEOUT, Result};
 ///
 /// Outside a [`scope`](super::Communicator::scope), dropping a receive takes it back. If it had matched a
 /// message, the next receive gets that message, so a receive is safe in a `select!`.
+///
+/// In a forked child, a request that the parent started is over, and fails with [`ErrorKind::Forked`]
+/// unless it was complete from the start.
 pub struct Request<T>(State<T>);
 
 enum State<T> {
@@ -48,6 +51,7 @@ impl<T> Request<T> {
     pub fn test(&self) -> bool {
         match &self.0 {
             State::Ready(_) => true,
+            _ if self.is_inherited() => true,
             State::Message(message) => message.test(),
             State::Task(task) => task.test(),
         }
@@ -61,6 +65,10 @@ impl<T> Request<T> {
     pub fn wait(self) -> Result<T> {
         match self.into_state() {
             State::Ready(value) => value.ok_or_else(|| ErrorKind::Cancelled.into()),
+            State::Message(message) if message.handle.is_inherited() => {
+                Err(message.handle.forked_error())
+            }
+            State::Task(task) if task.handle.is_inherited() => Err(task.handle.forked_error()),
             State::Message(message) => message.wait(),
             State::Task(task) => task.wait(),
         }
@@ -108,6 +116,7 @@ impl<T> Request<T> {
     pub fn cancel(self) -> Result<Option<T>> {
         let is_receive = match &self.0 {
             State::Ready(_) => false,
+            _ if self.is_inherited() => false,
             State::Message(message) => message.cancel(),
             State::Task(task) => task.cancel(),
         };
@@ -134,6 +143,13 @@ impl<T> Request<T> {
         unsafe { std::ptr::read(&ManuallyDrop::new(self).0) }
     }
 
+    /// Whether it is under way in the process that this one was forked from.
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        self.handle().is_some_and(|handle| handle.is_inherited())
+    }
+
+    #[inline]
     fn handle(&self) -> Option<&Arc<Handle>> {
         match &self.0 {
             State::Ready(_) => None,
@@ -149,6 +165,7 @@ impl<T> Future for Request<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let is_over = match &self.0 {
             State::Ready(_) => true,
+            _ if self.is_inherited() => true,
             State::Message(message) => message.is_over_or_wake(context.waker()),
             State::Task(task) => task.is_over_or_wake(context.waker()),
         };

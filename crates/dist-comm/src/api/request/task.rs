@@ -133,7 +133,7 @@ impl<T: Send> Request<T> {
         let progress = &comm.process.progress;
         // The first poll is on this thread, so that tasks begin in the order of their calls.
         let is_done = due.is_some_and(|task| {
-            task.poll() || {
+            task.poll() || finish_if_forked(comm, &*task) || {
                 progress.tasks.add(task);
                 activity::mark_wakeup();
                 false
@@ -146,6 +146,14 @@ impl<T: Send> Request<T> {
         let job = job.expect("`make` has been called");
         Self(State::Task(RunningTask { job, handle: Arc::clone(handle) }))
     }
+}
+
+/// A stand-in's task only has to find out that it has failed. Seeing to that at once spares a forked child
+/// the background thread, and leaves nothing pending in a scope that the child has inherited.
+fn finish_if_forked(comm: &CommState, task: &dyn Task) -> bool {
+    let is_forked = matches!(comm.failure(), Some(ErrorKind::Forked));
+    while is_forked && !task.poll() {}
+    is_forked
 }
 
 impl ScopeTasks {
@@ -323,6 +331,10 @@ impl<T> RunningTask<T> {
 
 impl<T> Drop for RunningTask<T> {
     fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            // The future's destructors would act on the parent's communicator.
+            return std::mem::forget(Arc::clone(&self.job));
+        }
         let header = self.job.header();
         if header.scope.is_none() && !header.is_discarded.load(Ordering::Relaxed) && self.cancel() {
             // The receive is withdrawn at once. If that were left to the background thread, it could still

@@ -75,7 +75,10 @@ impl ShmBackend {
         doorbell: Arc<Doorbell>,
     ) -> Self {
         let state = round::State {
-            segment: Segment { memory, layout: Layout::new(group.size()) },
+            segment: Segment {
+                memory: memory.withhold_from_forks(),
+                layout: Layout::new(group.size()),
+            },
             lockstep: Lockstep::new(group.rank, group.size()),
             doorbell,
             is_oversubscribed: group.members.iter().any(|member| member.is_oversubscribed),

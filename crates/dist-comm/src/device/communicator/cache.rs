@@ -19,6 +19,7 @@ impl DeviceCommCache {
     /// Those of [`DeviceComm::new`], which leave the cache empty.
     #[track_caller]
     pub fn get_or_form(&self, host: &Communicator, options: DeviceOptions) -> Result<DeviceComm> {
+        host.refuse_if_inherited()?;
         let mut cached = lock(&self.0);
         let formed = match &mut *cached {
             Some(formed) => formed,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_env::Settings;
+use dist_rdzv::guest::with_signals_blocked;
 use serde::{Deserialize, Serialize};
 
 use super::plan::ALIGNMENT;
@@ -87,9 +88,11 @@ pub(super) fn form(
     options: &DeviceOptions,
     call: Call,
 ) -> Result<Arc<SessionGuard>> {
+    host.refuse_if_inherited()?;
     let deadline = options.deadline.unwrap_or_else(|| Instant::now() + options.timeout);
     let comm = host.comm();
-    let (info, resources) = match prepare(host, options) {
+    // The driver and NCCL start threads of their own here.
+    let (info, resources) = match with_signals_blocked(|| prepare(host, options)) {
         Ok((info, resources)) => (Ok(info), Ok(resources)),
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
     };

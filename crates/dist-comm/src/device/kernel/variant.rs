@@ -1,5 +1,6 @@
 //! Which kernel of `fold.cu` serves each pair of element type and operator, and with what constants.
 
+use dist_rdzv::guest::in_default_float_mode;
 use half::{bf16, f16};
 
 use crate::reduce::{Dtype, Op};
@@ -44,8 +45,10 @@ impl Variant {
 fn choose(dtype: Dtype, op: Op, rows: usize) -> Option<(Entry, [u64; 2])> {
     use Dtype as D;
     use Entry::*;
-    let scale = if op == Op::Mean { 1.0 / rows as f64 } else { 1.0 };
-    let (single, double) = (u64::from((scale as f32).to_bits()), scale.to_bits());
+    let (single, double) = in_default_float_mode(|| {
+        let scale = if op == Op::Mean { 1.0 / rows as f64 } else { 1.0 };
+        (u64::from((scale as f32).to_bits()), scale.to_bits())
+    });
     let flip = if op == Op::Max { u64::MAX } else { 0 };
     let float = |sum, product, scale, extreme: Option<(Entry, u64)>| match op {
         Op::Sum | Op::Mean => Some((sum, [scale, 0])),

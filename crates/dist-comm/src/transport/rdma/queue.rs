@@ -90,7 +90,7 @@ impl QueuePair {
 
     fn create(port: &Port) -> io::Result<Self> {
         let Device { library, context, pd, .. } = &*port.device;
-        let memory = Mapping::private(MEMORY)?;
+        let memory = Mapping::private(MEMORY)?.withhold_from_forks();
         // SAFETY: the range is mapped, and stays so until the region has been dropped.
         let region = unsafe {
             let start = memory.at(0, MEMORY).cast();

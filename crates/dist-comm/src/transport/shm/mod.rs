@@ -64,7 +64,7 @@ impl Shm {
             return Err(io::Error::other("the shared region has an impossible size"));
         }
         let capacity = 1 << room.ilog2();
-        let memory = Mapping::attach(fd, 2 * (DATA + capacity))?;
+        let memory = Mapping::attach(fd, 2 * (DATA + capacity))?.withhold_from_forks();
         let mapped = Mapped { memory, doorbell: own, peer_doorbell: peer };
         Ok(Self { rings: Rings::new(mapped, capacity, is_first), has_peer_exited: false })
     }

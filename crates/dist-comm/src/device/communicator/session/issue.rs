@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
+use dist_rdzv::guest::with_signals_blocked;
 
 use super::monitor::Update;
 use super::side_stream::SideStream;
@@ -71,6 +72,7 @@ impl From<DriverError> for IssueError {
 
 impl Session {
     pub(crate) fn issuer(&self) -> Result<Issuer<'_>> {
+        self.host.refuse_if_inherited()?;
         let state = lock(&self.issue_state);
         if let Some(old) = self.issued.load(Ordering::Relaxed).checked_sub(MAX_PENDING)
             && !self.has_retired(old)
@@ -89,7 +91,8 @@ impl Session {
         let start = Instant::now();
         let connect = || {
             self.gpu.make_current()?;
-            self.wait_ready(self.nccl.init(id, self.host.rank(), self.host.size()), Some(deadline))
+            let init = || self.nccl.init(id, self.host.rank(), self.host.size());
+            self.wait_ready(with_signals_blocked(init), Some(deadline))
         };
         connect().map_err(|error| match error {
             IssueError::Interrupted if self.failure().is_none() => {

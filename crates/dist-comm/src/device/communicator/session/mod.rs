@@ -91,6 +91,7 @@ impl Session {
 
     /// Waits until the calls made so far have retired.
     pub(super) fn wait(&self) -> Result<()> {
+        self.host.refuse_if_inherited()?;
         let issued = self.issued.load(Ordering::Acquire);
         self.drive_until(|| self.has_retired(issued));
         self.check_failure()
@@ -98,6 +99,7 @@ impl Session {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub(super) fn test(&self) -> Result<bool> {
+        self.host.refuse_if_inherited()?;
         let issued = self.issued.load(Ordering::Acquire);
         self.advance();
         let has_retired = self.has_retired(issued);

@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
+use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
 
 use super::{Scratch, Session, poll_for, poll_until};
 use crate::api::Communicator;
@@ -31,8 +32,9 @@ static GUARDS: Mutex<Vec<Weak<SessionGuard>>> = Mutex::new(Vec::new());
 /// Closes its session when dropped. The user's handles share it, while the watchdog holds the
 /// session directly and so does not keep it open.
 pub(crate) struct SessionGuard {
-    session: Arc<Session>,
-    thread: JoinHandle<()>,
+    /// A forked child has our memory, but neither our threads nor our GPU.
+    session: LeakOnFork<Arc<Session>>,
+    thread: LeakOnFork<JoinHandle<()>>,
 }
 
 impl SessionGuard {
@@ -45,16 +47,17 @@ impl SessionGuard {
     ) -> Result<Arc<Self>> {
         let session = Arc::new(Session::new(host, gpu, library, scratch));
         let watched = Arc::clone(&session);
-        let thread =
-            std::thread::Builder::new().name("dist-gpu".into()).spawn(move || watched.watch());
-        let thread = thread.map_err(|cause| {
+        let thread = spawn_thread("dist-gpu", move || watched.watch()).map_err(|cause| {
             session.host.comm().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
         })?;
         session.watchdog.get_or_init(|| thread.thread().clone());
-        let guard = Arc::new(Self { session, thread });
-        let mut guards = lock(&GUARDS);
-        guards.retain(|guard| guard.strong_count() > 0);
-        guards.push(Arc::downgrade(&guard));
+        let guard =
+            Arc::new(Self { session: LeakOnFork::new(session), thread: LeakOnFork::new(thread) });
+        without_forks(|| {
+            let mut guards = lock(&GUARDS);
+            guards.retain(|guard| guard.strong_count() > 0);
+            guards.push(Arc::downgrade(&guard));
+        });
         Ok(guard)
     }
 
@@ -63,21 +66,19 @@ impl SessionGuard {
     /// host communicator's graceful shutdown.
     pub(crate) fn close_at_exit() {
         extern "C" fn close_all() {
-            let guards: Vec<_> = lock(&GUARDS).iter().filter_map(Weak::upgrade).collect();
-            guards.iter().for_each(|guard| guard.close());
+            let guards = without_forks(|| lock(&GUARDS).clone());
+            guards.iter().filter_map(Weak::upgrade).for_each(|guard| guard.close());
         }
         static HOOK: Once = Once::new();
-        HOOK.call_once(|| _ = crate::sys::at_exit(close_all));
+        without_forks(|| HOOK.call_once(|| _ = crate::sys::at_exit(close_all)));
     }
 
     fn close(&self) {
-        let (session, comm) = (&*self.session, self.session.host.comm());
-        let process = &comm.process;
-        // A forked child has our memory, but neither our threads nor our GPU.
-        if process.me.pid != std::process::id() || session.is_closing.load(Ordering::Acquire) {
+        if self.session.is_inherited() || self.is_closing.load(Ordering::Acquire) {
             return;
         }
-        let limit = process.options.peer_timeout;
+        let (session, comm) = (&**self.session, self.session.host.comm());
+        let limit = comm.process.options.peer_timeout;
         if std::thread::panicking() {
             comm.fail_by_panic();
         } else if !poll_for(limit, || session.is_idle() || session.failure().is_some()) {
