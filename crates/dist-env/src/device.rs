@@ -15,6 +15,13 @@ pub fn visible_devices(vars: &Vars) -> Option<usize> {
     Some(list.split(',').map(str::trim).take_while(names_device).count())
 }
 
+/// The index in `DIST_DEVICE`, if that is set.
+pub(crate) fn chosen_device(vars: &Vars) -> Result<Option<usize>> {
+    vars.parse_with(var::DEVICE, |text| {
+        text.parse().map_err(|_| "expected the index of a visible device: a whole number, from 0")
+    })
+}
+
 /// The index, among the devices that this process can see, of the one that it should use.
 ///
 /// `DIST_DEVICE` decides if it is set, except that under our supervisor a rank that is shown one
@@ -22,7 +29,7 @@ pub fn visible_devices(vars: &Vars) -> Option<usize> {
 /// turn; without that variable the index is the local rank. The answer is `None` if no device is
 /// visible, or if it depends on a local rank that is not known.
 pub fn device_for(local_rank: Option<usize>, vars: &Vars) -> Result<Option<usize>> {
-    Ok(match (vars.number(var::DEVICE)?, visible_devices(vars)) {
+    Ok(match (chosen_device(vars)?, visible_devices(vars)) {
         // The supervisor set `DIST_DEVICE` for the list of devices that it saw. A wrapper script
         // may since have narrowed that list to one device, whose index is then 0.
         (Some(_), Some(1)) if vars.has(var::SUPERVISOR_FD) => Some(0),

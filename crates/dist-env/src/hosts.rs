@@ -68,7 +68,9 @@ fn canonical_host(address: &Endpoint) -> String {
 /// The rows of a host file. `mlx.launch` writes a blank file for a world of one, which gives no
 /// rows.
 pub(crate) fn parse(file: &[u8]) -> Result<Vec<Vec<Endpoint>>, String> {
-    let rows = json_file::parse::<List<List<Address>>>(file)?.map_or(Vec::new(), |list| list.0);
+    const EXAMPLE: &str = r#"[["10.0.0.1:5000"], ["10.0.0.2:5000"]]"#;
+    let rows = json_file::parse::<List<List<Address>>>(file, EXAMPLE)?;
+    let rows = rows.map_or(Vec::new(), |list| list.0);
     Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::error::Result;
 use crate::vars::Vars;
@@ -27,9 +27,9 @@ pub(crate) fn read<T>(
     decode(&bytes).map_err(|why| vars.invalid(name, why))
 }
 
-/// Parses a file's JSON; an error names the line. Gives `None` for a file of only white space,
-/// which is what `mlx.launch` writes for a world of one.
-pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, String> {
+/// Parses a file's JSON; an error names the line, and shows `example` if the file is no JSON at all.
+/// Gives `None` for a file of only white space, which is what `mlx.launch` writes for a world of one.
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], example: &str) -> Result<Option<T>, String> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
         format!("line {line} is not UTF-8 text; save the file as UTF-8")
@@ -43,9 +43,24 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, Stri
     if text.trim().is_empty() {
         return Ok(None);
     }
-    match serde_json::from_str(text) {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if error.is_data() => Err(error.to_string()),
-        Err(error) => Err(format!("the file is not JSON: {error}")),
-    }
+    let error = match serde_json::from_str(text) {
+        Ok(value) => return Ok(Some(value)),
+        Err(error) => error,
+    };
+    let fault = if !text.trim_start().starts_with(['[', '{']) {
+        // The parser would take the start of `10.0.0.1:5000` for a number, and complain of that.
+        let line = text.trim_start().lines().next().unwrap_or_default();
+        format!("it starts with the plain line {:?}", format!("{line:.80}"))
+    } else if !error.is_data() {
+        error.to_string()
+    } else {
+        // A value of the wrong type may be only the first sign of text that is no JSON.
+        match serde_json::from_str::<IgnoredAny>(text) {
+            Ok(_) => return Err(error.to_string()),
+            Err(syntax) => syntax.to_string(),
+        }
+    };
+    Err(format!(
+        "the file is not JSON: {fault}; it needs a list with one entry for each rank, such as {example}"
+    ))
 }

@@ -37,7 +37,7 @@ pub(super) fn read(vars: &Vars, file: &'static str) -> Result<(Contract, Result<
 /// The rows of a device matrix. `mlx.launch` writes a blank file for a world of one, which gives no
 /// rows.
 pub(crate) fn parse_matrix(file: &[u8]) -> Result<Vec<Vec<Vec<RdmaPort>>>, String> {
-    let rows = match json_file::parse(file)? {
+    let rows = match json_file::parse(file, r#"[[null, "rdma_en2"], ["rdma_en2", null]]"#)? {
         None => Vec::new(),
         Some(Value::Array(rows)) if (1..=MAX_WORLD).contains(&rows.len()) => rows,
         Some(_) => return Err("expected a JSON list with one entry for each rank".to_owned()),

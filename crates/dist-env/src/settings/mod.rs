@@ -13,6 +13,7 @@ pub use self::job_id::JobId;
 pub use self::key::Key;
 pub use self::log_level::LogLevel;
 pub use self::timeout::parse_timeout;
+use crate::device::chosen_device;
 use crate::error::Result;
 use crate::meeting::Rendezvous;
 use crate::rdma::RdmaPort;
@@ -64,6 +65,8 @@ impl Settings {
                 return Err(vars.invalid(name, "this is empty; give it a value or unset it"));
             }
         }
+        // The device is no setting, but a supervisor replaces it and would never see the fault.
+        chosen_device(vars)?;
         let op_timeout = vars.parse_with(var::OP_TIMEOUT, |text| {
             (!text.eq_ignore_ascii_case("none")).then(|| parse_timeout(text)).transpose()
         })?;

@@ -56,6 +56,10 @@ fn a_faulty_host_file_is_explained() {
         (r#"[{"ssh": "a"}, {"ssh": "b"}]"#, "for `mlx.launch --hostfile`"),
         (r#"{"hosts": []}"#, "for `mlx.launch --hostfile`"),
         ("[[\"a:1\"],\n[\"b:2\"],]", "not JSON: trailing comma at line 2"),
+        ("10.0.0.1:5000\n10.0.0.2:5000\n", r#"the plain line "10.0.0.1:5000"; it needs a list"#),
+        ("node0 slots=2\n", r#"the plain line "node0 slots=2""#),
+        ("[::1]:5000\n[::1]:5001\n", r#"such as [["10.0.0.1:5000"], "#),
+        ("[[10.0.0.1:5000], [10.0.0.2:5000]]", "not JSON: "),
     ];
     for (text, message) in cases {
         assert_invalid(&with_file("MLX_HOSTFILE", text, 1).unwrap_err(), message);
