@@ -50,6 +50,16 @@ pub enum Error {
         /// The size that rank 0 was told.
         size: usize,
     },
+    /// Two live processes came as the same rank.
+    #[error(
+        "rank {rank} was started twice: two processes are joining as that rank. Give each process \
+         its own rank, and each job its own DIST_JOB_ID"
+    )]
+    #[non_exhaustive]
+    Duplicate {
+        /// The rank that both were given.
+        rank: usize,
+    },
     /// The store could not listen.
     #[error(
         "cannot serve the store: {address} is in use by another program or job; choose another port"
@@ -149,7 +159,9 @@ impl Error {
     pub fn culprit(&self) -> Option<usize> {
         match self {
             Self::Missing { ranks, .. } => ranks.first().copied(),
-            Self::Exited { rank, .. } | Self::SizeMismatch { rank, .. } => Some(*rank),
+            Self::Exited { rank, .. }
+            | Self::SizeMismatch { rank, .. }
+            | Self::Duplicate { rank } => Some(*rank),
             Self::NoStore { server, .. } => *server,
             _ => None,
         }

@@ -52,4 +52,5 @@ pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 pub mod dial {
     pub use crate::deadline::Backoff;
     pub use crate::stores::tcp::dial::{handshake_request, open, resolve};
+    pub use crate::stores::tcp::loopback::check_loopback;
 }

@@ -4,6 +4,7 @@ mod backends;
 mod calls;
 mod cli;
 mod comm_spawn;
+mod duplicates;
 mod examples;
 mod faults;
 #[cfg(target_os = "linux")]

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
+use super::claim::Watch;
 use super::generation::GenerationHandshake;
 use crate::deadline::LINGER;
 use crate::error::Result;
@@ -49,7 +50,7 @@ impl FolderExchange {
             generation: GenerationHandshake::new("", rank, size)?,
             agreed: false,
         };
-        guard.generation.agree(&mut guard.store, deadline)?;
+        guard.generation.agree(&mut guard.store, Watch::Polling, deadline)?;
         guard.agreed = true;
         Ok(Self { exchange: guard.generation.exchange(guard.store.clone()), _guard: guard })
     }

@@ -12,10 +12,12 @@
 //! 4. A rank whose nonce is not in the commit was in an old generation, and moves to the next.
 //!
 //! Invariant: a slot is written only after its generation was opened, so a process that was dead by
-//! then has no slot in it. Each rank makes a constant number of requests, and never polls.
+//! then has no slot in it. Each rank makes a constant number of requests. While it waits, `claim`
+//! watches for a rank that was started twice.
 
 use std::time::Instant;
 
+use super::claim::{Claim, Watch};
 use crate::error::{Error, Result};
 use crate::exchange::{StoreExchange, check_rank};
 use crate::random::random_bytes;
@@ -38,7 +40,8 @@ impl<S: Store> StoreExchange<S> {
     ///
     /// # Errors
     /// [`Error::Missing`] at the deadline, [`Error::SizeMismatch`] if ranks disagree on `size`,
-    /// [`Error::Invalid`] unless `rank` is below it, and whatever the store fails with.
+    /// [`Error::Invalid`] unless `rank` is below it, [`Error::Duplicate`] by the deadline if two
+    /// processes wait as one rank, and whatever the store fails with.
     pub fn fresh(
         mut store: S,
         job: &str,
@@ -47,7 +50,7 @@ impl<S: Store> StoreExchange<S> {
         deadline: Instant,
     ) -> Result<Self> {
         let mut generation = GenerationHandshake::new(job, rank, size)?;
-        generation.agree(&mut store, deadline)?;
+        generation.agree(&mut store, Watch::Interrupts, deadline)?;
         Ok(generation.exchange(store))
     }
 }
@@ -115,6 +118,7 @@ pub(super) struct GenerationHandshake {
     root: String,
     rank: usize,
     slot: RankSlot,
+    claim: Claim,
     number: i64,
 }
 
@@ -122,13 +126,27 @@ impl GenerationHandshake {
     pub fn new(job: &str, rank: usize, size: usize) -> Result<Self> {
         check_rank(rank, size)?;
         let slot = RankSlot { nonce: u64::from_le_bytes(random_bytes()?).max(1), size };
-        Ok(Self { root: format!("{}{job}", reserved::JOIN), rank, slot, number: 0 })
+        let root = format!("{}{job}", reserved::JOIN);
+        Ok(Self { claim: Claim::new(&root, rank)?, root, rank, slot, number: 0 })
+    }
+
+    pub fn claim(&self) -> &Claim {
+        &self.claim
     }
 
     /// Returns once every rank has a slot in the same new generation.
-    pub fn agree(&mut self, store: &mut impl Store, deadline: Instant) -> Result<()> {
-        let outcome =
-            if self.rank == 0 { self.lead(store, deadline) } else { self.follow(store, deadline) };
+    pub fn agree(
+        &mut self,
+        store: &mut impl Store,
+        mut watch: Watch<'_>,
+        deadline: Instant,
+    ) -> Result<()> {
+        self.claim.publish(store, deadline)?;
+        let outcome = if self.rank == 0 {
+            self.lead(store, &mut watch, deadline)
+        } else {
+            self.follow(store, &mut watch, deadline)
+        };
         match outcome {
             Ok(commit) => self.check_commit(&commit, store, deadline),
             // The rank that exited had timed out waiting for others, so it is not the cause. Report
@@ -165,12 +183,17 @@ impl GenerationHandshake {
     }
 
     /// Rank 0's part: opens a new generation, waits for the slots, and commits.
-    fn lead(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
+    fn lead(
+        &mut self,
+        store: &mut impl Store,
+        watch: &mut Watch<'_>,
+        deadline: Instant,
+    ) -> Result<Commit> {
         self.number = store.add(&self.counter(), 1, deadline)?;
         store.set(&self.key(SLOT, 0), &self.slot.encode(), deadline)?;
         self.close_earlier(store, deadline)?;
 
-        match store.wait(&self.keys(SLOT), deadline) {
+        match self.claim.wait(store, &self.keys(SLOT), watch, deadline) {
             Ok(()) | Err(Error::Timeout(_)) => {}
             Err(error) => return Err(error),
         }
@@ -181,11 +204,8 @@ impl GenerationHandshake {
         let commit = Commit::of(&slots);
         let bytes = commit.encode();
         if store.compare_set(&self.key(COMMIT, 0), b"", &bytes, deadline)? != bytes {
-            return Err(Error::Protocol(
-                "another process joined this store as rank 0; start each rank once, and give each \
-                 job its own DIST_JOB_ID"
-                    .into(),
-            ));
+            // Only a later rank 0 closes a generation.
+            return Err(Error::Duplicate { rank: 0 });
         }
         Ok(commit)
     }
@@ -207,10 +227,15 @@ impl GenerationHandshake {
 
     /// Every other rank's part: tries generations, from the latest on, until a commit includes this
     /// rank.
-    fn follow(&mut self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
+    fn follow(
+        &mut self,
+        store: &mut impl Store,
+        watch: &mut Watch<'_>,
+        deadline: Instant,
+    ) -> Result<Commit> {
         self.number = self.latest(store, deadline)?.max(1);
         loop {
-            let commit = match self.register(store, deadline) {
+            let commit = match self.register(store, watch, deadline) {
                 Err(Error::Timeout(_)) => return Err(self.give_up(store, deadline)),
                 other => other?,
             };
@@ -225,14 +250,20 @@ impl GenerationHandshake {
     }
 
     /// Waits for the generation to open, writes this rank's slot, and waits for the commit.
-    fn register(&self, store: &mut impl Store, deadline: Instant) -> Result<Commit> {
+    fn register(
+        &self,
+        store: &mut impl Store,
+        watch: &mut Watch<'_>,
+        deadline: Instant,
+    ) -> Result<Commit> {
         // This key serves errors and cleanup: it shows which ranks arrived even if rank 0 never
         // does.
         store.set(&self.key(ARRIVED, self.rank), b"1", deadline)?;
-        store.wait(&[self.key(SLOT, 0)], deadline)?;
+        self.claim.wait(store, &[self.key(SLOT, 0)], watch, deadline)?;
         store.set(&self.key(SLOT, self.rank), &self.slot.encode(), deadline)?;
+        tracing::debug!(rank = self.rank, generation = self.number, "waiting for the commit");
         let key = [self.key(COMMIT, 0)];
-        store.wait(&key, deadline)?;
+        self.claim.wait(store, &key, watch, deadline)?;
         Ok(Commit::decode(&store.get(&key[0], deadline)?.unwrap_or_default()))
     }
 
@@ -322,6 +353,9 @@ mod tests {
         waiter.number = store.add(&waiter.counter(), 1, now).unwrap();
         store.set(&waiter.key(SLOT, 0), &waiter.slot.encode(), now).unwrap();
         store.set(&waiter.key(ARRIVED, 2), b"1", now).unwrap();
-        assert_eq!(waiter.agree(&mut store, now).unwrap_err().culprit(), Some(2));
+        assert_eq!(
+            waiter.agree(&mut store, Watch::Interrupts, now).unwrap_err().culprit(),
+            Some(2)
+        );
     }
 }

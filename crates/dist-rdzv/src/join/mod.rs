@@ -1,6 +1,7 @@
 //! Turns a launcher's contract into an exchange: picks the store or the launcher's PMI, serves the
 //! store if this rank should, and cleans up when the exchange is dropped.
 
+mod claim;
 mod folder;
 mod generation;
 mod serving;
@@ -11,7 +12,9 @@ use std::time::Instant;
 
 use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 
+use self::claim::Watch;
 use self::folder::FolderExchange;
+use self::generation::GenerationHandshake;
 use self::serving::ServingExchange;
 use crate::deadline::Backoff;
 use crate::error::{Error, Result, Warning};
@@ -20,6 +23,7 @@ use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
 use crate::rejoin::{self, FirstExchange, RejoinInfo};
 use crate::stores::tcp::dial::DialTarget;
+use crate::stores::tcp::loopback::{check_loopback, check_loopback_for};
 use crate::stores::tcp::{Access, TcpStore};
 use crate::stores::{MemoryStore, Store};
 
@@ -110,6 +114,11 @@ struct Joiner<'a> {
 impl Joiner<'_> {
     /// Joins through a full store, as opposed to PMI or PMIx.
     fn via_store(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
+        if let Meeting::At(Rendezvous::Tcp(at) | Rendezvous::Store(at)) | Meeting::AgentStore(at) =
+            meeting
+        {
+            check_loopback_for(&at.host, self.deadline)?;
+        }
         Ok(match meeting {
             _ if self.size == 1 => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
             Meeting::At(Rendezvous::File(parent)) => Box::new(self.via_folder(parent)?),
@@ -142,13 +151,12 @@ impl Joiner<'_> {
                     accept_open: true,
                     server: None,
                 };
-                Box::new(self.agree(dial.connect(self.deadline)?)?)
+                Box::new(self.agree(dial.connect(self.deadline)?, Watch::Interrupts)?)
             }
-            Meeting::AgentStore(endpoint) => Box::new(self.agree(TcpStore::connect(
-                endpoint,
-                &Access::open(),
-                self.deadline,
-            )?)?),
+            Meeting::AgentStore(endpoint) => {
+                let store = TcpStore::connect(endpoint, &Access::open(), self.deadline)?;
+                Box::new(self.agree(store, Watch::Interrupts)?)
+            }
             other => {
                 return Err(Error::Invalid(format!("{} ranks cannot meet by: {other}", self.size)));
             }
@@ -163,11 +171,17 @@ impl Joiner<'_> {
         Access::job(job, self.key.clone()).for_rank(self.rank)
     }
 
-    fn agree(&self, mut store: TcpStore) -> Result<StoreExchange<TcpStore>> {
+    fn handshake(&self) -> Result<GenerationHandshake> {
+        GenerationHandshake::new(self.job(), self.rank, self.size)
+    }
+
+    fn agree(&self, mut store: TcpStore, watch: Watch<'_>) -> Result<StoreExchange<TcpStore>> {
         // The server may be PyTorch's `TCPStore`, whose constructor can block until this counter
         // has reached the world's size.
         store.add("init/", 1, self.deadline)?;
-        StoreExchange::fresh(store, self.job(), self.rank, self.size, self.deadline)
+        let mut generation = self.handshake()?;
+        generation.agree(&mut store, watch, self.deadline)?;
+        Ok(generation.exchange(store))
     }
 
     /// Joins through a TCP store that one of the ranks serves: this rank, if `serve`.
@@ -175,12 +189,27 @@ impl Joiner<'_> {
         let deadline = self.deadline;
         if !serve {
             return Ok(Box::new(retry_while_closed(deadline, || {
-                self.agree(dial.connect(deadline)?)
+                self.agree(dial.connect(deadline)?, Watch::Interrupts)
             })?));
         }
-        let server = serving::serve(dial, self.size)?;
+        check_loopback()?;
+        // A twin serves as this rank would. Looking for it names no rank, so that its store does not
+        // count this process among its own.
+        let access = Access::job(self.job(), self.key.clone());
+        let twin =
+            (dial.server == Some(self.rank)).then_some(DialTarget { access: &access, ..*dial });
+        let server = match (serving::serve(dial, self.size), &twin) {
+            (Err(Error::PortBusy { .. }), Some(twin))
+                if self.handshake()?.claim().is_served_by_twin(twin) == Some(true) =>
+            {
+                return Err(Error::Duplicate { rank: self.rank });
+            }
+            (server, _) => server?,
+        };
         server.warning().map(&mut *self.warn);
-        Ok(Box::new(ServingExchange::join(server, deadline, |store| self.agree(store))?))
+        let twin = twin.as_ref().filter(|_| !server.local_addr().ip().is_loopback());
+        let watch = twin.map_or(Watch::Interrupts, Watch::Serving);
+        Ok(Box::new(ServingExchange::join(server, deadline, |store| self.agree(store, watch))?))
     }
 
     fn via_folder(&self, parent: &Path) -> Result<FolderExchange> {

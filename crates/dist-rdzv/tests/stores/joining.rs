@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -102,10 +103,14 @@ fn another_program_holds_the_port() {
         (plain_store.local_addr(), "such as PyTorch's"),
         (other_job.local_addr(), "a job with another id"),
     ];
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
     let greeter = chatty.try_clone().unwrap();
     let greeter = thread::spawn(move || {
-        let (mut stream, _) = greeter.accept().unwrap();
-        stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").map(|()| stream).unwrap()
+        // Rank 0 dials too, to see whether its twin holds the port, so every caller is greeted.
+        for mut stream in greeter.incoming().flatten().take_while(|_| !IS_DONE.load(SeqCst)) {
+            let _ = stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n");
+            let _ = std::io::copy(&mut stream, &mut std::io::sink());
+        }
     });
 
     let deadline = shortly();
@@ -117,6 +122,8 @@ fn another_program_holds_the_port() {
         assert!(busy.to_string().contains(&address.to_string()), "{busy}");
         assert_no_store(join_error(&rank_vars(1, 2, &at), deadline), found);
     });
+    IS_DONE.store(true, SeqCst);
+    std::net::TcpStream::connect(chatty.local_addr().unwrap()).unwrap();
     greeter.join().unwrap();
 }
 

@@ -63,7 +63,7 @@ proptest! {
     /// Worlds may also change size between runs, as under an elastic torchrun.
     #[test]
     fn a_restart_forms_one_fresh_world(
-        dead_runs in prop::collection::vec(prop::collection::vec(0..12_usize, 2..5), 1..4),
+        dead_runs in prop::collection::vec(prop::collection::vec(0..14_usize, 2..5), 1..4),
         delays in prop::collection::vec(0..4_u64, 2..5),
     ) {
         let store = MemoryStore::new();
@@ -99,5 +99,5 @@ fn a_join_costs_each_rank_the_same_number_of_requests_at_any_size() {
         });
         counts.into_iter().max().unwrap()
     };
-    assert_eq!([most_requests(2), most_requests(64)], [12, 12]);
+    assert_eq!([most_requests(2), most_requests(64)], [14, 14]);
 }

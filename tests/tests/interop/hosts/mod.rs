@@ -3,6 +3,7 @@
 mod containers;
 mod cut_off;
 mod elastic;
+mod joining;
 mod key;
 mod layouts;
 mod names;

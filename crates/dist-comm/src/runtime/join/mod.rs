@@ -76,6 +76,11 @@ pub(crate) fn join(
     agree(&|rank| format!("asked for backend {}", everyone[rank].backend))?;
     check_backend(options.backend)?;
 
+    let neighbours = everyone.iter().filter(|other| other.network == me.network).count() - 1;
+    if neighbours > 0 || parents.is_some() {
+        dist_rdzv::dial::check_loopback()?;
+    }
+
     let ids: Vec<_> = everyone.iter().map(|other| other.id).collect();
     let fabric = rdma::Fabric::open(&options, &ids, &offer);
     let is_local = everyone.iter().all(|other| other.network == me.network)

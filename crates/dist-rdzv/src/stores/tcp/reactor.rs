@@ -1,6 +1,6 @@
 //! The server's one thread: moves bytes between sockets and sessions, and never blocks on a client.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
@@ -8,20 +8,18 @@ use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
+use rustix::process::{Resource, getrlimit};
 
 use super::access::Access;
+use super::pending::PendingClients;
 use super::sessions::{ClientId, Sessions};
 use crate::deadline::time_left;
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
 
-/// How long a new connection has to finish the access handshake.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most connections that may be in the handshake at once. Beyond this, the oldest is closed.
-const MAX_UNAUTHENTICATED: usize = 4096;
-/// How soon to try accepting again after running out of descriptors.
-const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// How soon to try accepting again when no descriptor can be spared.
+const ACCEPT_RETRY: Duration = Duration::from_millis(5);
 /// The most reads and writes for one client, or accepts, before the other clients are served.
 const IO_BUDGET: usize = 16;
 
@@ -31,7 +29,7 @@ pub(super) struct ServerState {
     /// Set to shut down. The server then accepts no new client, and the thread ends when its
     /// clients have left, or at this time.
     pub stop_by: OnceLock<Instant>,
-    /// An address of this host, other than loopback, at which an admitted client reached it.
+    /// An address of this host, other than loopback, at which a rank reached it.
     pub reached_at: OnceLock<IpAddr>,
 }
 
@@ -42,8 +40,7 @@ pub(super) struct Reactor {
     state: Arc<ServerState>,
     sessions: Sessions,
     streams: HashMap<ClientId, TcpStream>,
-    /// The clients that have not finished the handshake, oldest first, each with its deadline.
-    unauthenticated: BTreeMap<ClientId, Instant>,
+    pending: PendingClients,
     /// Clients that can make progress without a new event.
     runnable: Vec<ClientId>,
     last_id: ClientId,
@@ -68,7 +65,7 @@ impl Reactor {
             state,
             sessions: Sessions::new(access),
             streams: HashMap::new(),
-            unauthenticated: BTreeMap::new(),
+            pending: PendingClients::default(),
             runnable: Vec::new(),
             last_id: WAKER.0,
             buffer: vec![0; 64 << 10],
@@ -109,7 +106,7 @@ impl Reactor {
         if !self.runnable.is_empty() {
             return Some(Duration::ZERO);
         }
-        let handshake_deadline = self.unauthenticated.values().next().copied();
+        let handshake_deadline = self.pending.next_deadline().map(|(_, at)| at);
         let timers = [self.accept_at, handshake_deadline, self.state.stop_by.get().copied()];
         timers.into_iter().flatten().min().map(time_left)
     }
@@ -118,9 +115,7 @@ impl Reactor {
     /// be served. Returns whether the thread should keep running.
     fn close_expired(&mut self) -> bool {
         let now = Instant::now();
-        while let Some((&id, &until)) = self.unauthenticated.first_key_value()
-            && (until <= now || self.unauthenticated.len() > MAX_UNAUTHENTICATED)
-        {
+        while let Some((id, _)) = self.pending.next_deadline().filter(|&(_, at)| at <= now) {
             self.close(id);
         }
         let Some(&stop_by) = self.state.stop_by.get() else { return true };
@@ -141,26 +136,32 @@ impl Reactor {
     }
 
     fn accept(&mut self) {
+        let open_files = getrlimit(Resource::Nofile).current;
         for _ in 0..IO_BUDGET {
+            if self.pending.is_over_limit(open_files) && !self.evict() {
+                // Further clients wait in the kernel's backlog, where they hold no descriptor.
+                return self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
+            }
             let Some(listener) = &self.listener else { return };
             match listener.accept() {
                 Ok((stream, _)) => self.open(stream),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    // The process is most likely out of descriptors. Free one by closing a
-                    // connection that has been in the handshake for over a second, or else retry
-                    // shortly.
+                    // The process is most likely out of descriptors.
                     tracing::debug!(%error, "the store cannot accept");
-                    let stale = Instant::now() + HANDSHAKE_TIMEOUT - Duration::from_secs(1);
-                    match self.unauthenticated.first_key_value() {
-                        Some((&id, &until)) if until <= stale => self.close(id),
-                        _ => return self.accept_at = Some(Instant::now() + ACCEPT_RETRY),
+                    if !self.evict() {
+                        return self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
                     }
                 }
             }
         }
         self.accept_at = Some(Instant::now());
+    }
+
+    /// Frees a descriptor by closing a connection that has stalled in the handshake, if one has.
+    fn evict(&mut self) -> bool {
+        self.pending.stalled(Instant::now()).map(|id| self.close(id)).is_some()
     }
 
     fn open(&mut self, mut stream: TcpStream) {
@@ -170,7 +171,7 @@ impl Reactor {
         let _ = stream.set_nodelay(true);
         if self.poll.registry().register(&mut stream, Token(id), interest).is_ok() {
             self.streams.insert(id, stream);
-            self.unauthenticated.insert(id, Instant::now() + HANDSHAKE_TIMEOUT);
+            self.pending.insert(id, Instant::now());
             self.sessions.open(id);
         }
     }
@@ -181,7 +182,7 @@ impl Reactor {
             // would then not end its events, so deregister it explicitly.
             let _ = self.poll.registry().deregister(&mut stream);
         }
-        self.unauthenticated.remove(&id);
+        self.pending.remove(id);
         self.sessions.close(id);
     }
 
@@ -215,7 +216,9 @@ impl Reactor {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => self.sessions.receive(id, &self.buffer[..count]),
             }
-            if self.sessions.is_admitted(id) && self.unauthenticated.remove(&id).is_some() {
+            if !self.sessions.is_admitted(id) {
+                self.pending.heard_from(id);
+            } else if self.pending.remove(id) && self.sessions.is_rank(id) {
                 let ip = stream.local_addr()?.ip().to_canonical();
                 if !ip.is_loopback() {
                     let _ = self.state.reached_at.set(ip);

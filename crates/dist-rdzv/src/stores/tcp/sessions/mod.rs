@@ -48,6 +48,8 @@ struct Session {
     output: Vec<u8>,
     sent: usize,
     wait: Option<Wait>,
+    /// Its present or next wait in the generation handshake is to end early.
+    is_interrupted: bool,
 }
 
 pub(crate) struct Sessions {
@@ -92,6 +94,10 @@ impl Sessions {
 
     pub fn is_admitted(&self, id: ClientId) -> bool {
         self.sessions.get(&id).is_some_and(|session| matches!(session.stage, Stage::Admitted))
+    }
+
+    pub fn is_rank(&self, id: ClientId) -> bool {
+        self.sessions.get(&id).is_some_and(|session| session.rank.is_some())
     }
 
     pub fn is_ended(&self, id: ClientId) -> bool {
@@ -217,7 +223,10 @@ impl Sessions {
                 put_count(out, database.queue_len(key));
                 database.pop(key).inspect(|item| put_string(out, item));
             }
-            Request::Set(key, value) => self.write(key, |database| database.set(key, value))?,
+            Request::Set(key, value) => {
+                self.write(key, |database| database.set(key, value))?;
+                self.interrupt_for(id, key);
+            }
             Request::Append(key, tail) => self.write(key, |database| database.append(key, tail))?,
             Request::QueuePush(key, item) => {
                 self.write(key, |database| database.push(key, item))?

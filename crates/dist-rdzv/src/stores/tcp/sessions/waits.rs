@@ -1,5 +1,8 @@
 //! The clients that are blocked in a wait or a barrier. A wait is answered when its keys are set,
-//! and fails early when a rank that it depends on has exited or disconnected.
+//! and fails early when a rank that it depends on has exited or disconnected. A joining rank's is
+//! *interrupted* when its rank may have been started twice, so that it looks without having to poll.
+
+use std::collections::BTreeSet;
 
 use super::{ClientId, Sessions};
 use crate::reserved;
@@ -33,7 +36,7 @@ impl Sessions {
         while wait.keys.pop_if(is_ready).is_some() {}
         let reply = match wait.keys.last() {
             None => vec![wire::READY],
-            Some(key) => match self.failure_reply(key) {
+            Some(key) => match self.interruption(id, key).or_else(|| self.failure_reply(key)) {
                 Some(reply) => reply,
                 None => {
                     self.watchers.entry(key.clone()).or_default().push(id);
@@ -43,6 +46,30 @@ impl Sessions {
         };
         self.session(id).output.extend(reply);
         self.woken.push(id);
+    }
+
+    /// Interrupts the other ranks that must know that the client `setter` has set `key`.
+    pub(super) fn interrupt_for(&mut self, setter: ClientId, key: &[u8]) {
+        let contested = reserved::claimed_rank(key).filter(|rank| self.ranks.get(rank) > Some(&1));
+        if contested.is_none() && !reserved::is_duplicate_notice(key) {
+            return;
+        }
+        let mut awaited = BTreeSet::new();
+        for (_, session) in self.sessions.iter_mut().filter(|&(&id, _)| id != setter) {
+            if session.rank.is_some() && (contested.is_none() || session.rank == contested) {
+                session.is_interrupted = true;
+                awaited.extend(session.wait.as_ref().and_then(|wait| wait.keys.last().cloned()));
+            }
+        }
+        awaited.iter().for_each(|key| self.wake(key));
+    }
+
+    /// The reply to an interrupted client that waits for `key`. Only the generation handshake expects
+    /// one, and it waits for no key of a round.
+    fn interruption(&mut self, id: ClientId, key: &[u8]) -> Option<Vec<u8>> {
+        let is_due = reserved::round_owner(key).is_none()
+            && std::mem::take(&mut self.session(id).is_interrupted);
+        is_due.then(|| vec![wire::RANK_EXITED])
     }
 
     /// The reply that fails a joining rank's wait for `key`, if the join can no longer succeed.
