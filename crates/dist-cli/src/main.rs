@@ -1,5 +1,6 @@
 //! The `distworld` program. Each subcommand is a module with its `Args` and a `main`.
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -33,20 +34,32 @@ enum Cli {
     Completions(completions::Args),
 }
 
+/// How a shell reports a program that SIGPIPE ended.
+const BROKEN_PIPE: u8 = 141;
+
 fn main() -> ExitCode {
     distworld::start_logs();
-    let result = match Cli::parse() {
-        Cli::Run(args) => run::main(args),
-        Cli::Env(args) => env::main(args),
-        Cli::Bench(args) => bench::main(args),
-        Cli::Doctor(args) => doctor::main(args),
-        Cli::Where(args) => job_status::main(args),
-        Cli::Completions(args) => completions::main(args, Cli::command()),
-    };
-    result.unwrap_or_else(|error| {
+    dispatch().unwrap_or_else(|error| {
+        // The reader of our output has left, as `head` does, and needs no message.
+        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+            return BROKEN_PIPE.into();
+        }
         // One write, so that the lines of several ranks do not mix.
-        let line = format!("distworld: {error:#}\n");
-        eprint!("{line}");
+        let _ = io::stderr().write_all(format!("distworld: {error:#}\n").as_bytes());
         ExitCode::FAILURE
     })
+}
+
+fn dispatch() -> anyhow::Result<ExitCode> {
+    match Cli::try_parse() {
+        Ok(Cli::Run(args)) => run::main(args),
+        Ok(Cli::Env(args)) => env::main(args),
+        Ok(Cli::Bench(args)) => bench::main(args),
+        Ok(Cli::Doctor(args)) => doctor::main(args),
+        Ok(Cli::Where(args)) => job_status::main(args),
+        Ok(Cli::Completions(args)) => completions::main(args, Cli::command()),
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        // The help or the version. `exit` would report success even if it could not be written.
+        Err(text) => Ok(text.print().map(|()| ExitCode::SUCCESS)?),
+    }
 }

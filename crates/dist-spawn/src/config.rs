@@ -242,9 +242,11 @@ impl Config {
                 )));
             }
             let mut vars = vars.clone();
-            // A `DIST_DEVICE` from an outer launcher is meant for this process. Left in, it would
-            // put every rank on that one device.
-            vars.remove(var::DEVICE);
+            if ranks > 1 {
+                // `DIST_DEVICE` is meant for one process. Left in, it would put every rank on that
+                // one device.
+                vars.remove(var::DEVICE);
+            }
             return (0..ranks).map(|rank| Ok(dist_env::device_for(Some(rank), &vars)?)).collect();
         };
         let list = devices.resolve(vars)?;

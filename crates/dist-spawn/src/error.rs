@@ -32,6 +32,18 @@ pub enum Error {
          mpirun, srun or mlx.launch"
     )]
     NoLauncher,
+    /// This process descends from a rank that holds its world, and has only inherited its variables.
+    #[error(
+        "this process inherited the variables of rank {rank} from process {pid}, which has joined as \
+         that rank; start it with DIST_LAUNCHER=none to run it apart from that job"
+    )]
+    #[non_exhaustive]
+    Nested {
+        /// The rank that the variables name.
+        rank: usize,
+        /// The process that is that rank.
+        pid: u32,
+    },
     /// The program is configured for one number of ranks, and the launcher started another.
     #[error(
         "the program is configured for {configured} rank(s), but {launcher} started {started}; \
@@ -58,7 +70,7 @@ pub enum Error {
         cause: io::Error,
     },
     /// The supervisors of several nodes failed to meet, or one was lost.
-    #[error("{}: {cause}", nodes_summary(.cause.culprit()))]
+    #[error("{}: {cause}", nodes_summary(.cause))]
     #[non_exhaustive]
     Nodes {
         /// The error of the supervisors' own communicator, whose ranks are the nodes.
@@ -114,8 +126,11 @@ fn advice(cause: &io::Error) -> &'static str {
     }
 }
 
-fn nodes_summary(culprit: Option<usize>) -> String {
-    let summary = match culprit {
+fn nodes_summary(cause: &dist_comm::Error) -> String {
+    let is_duplicate = matches!(cause.kind(), dist_comm::ErrorKind::Rendezvous(cause)
+        if matches!(**cause, dist_rdzv::Error::Duplicate { .. }));
+    let summary = match cause.culprit() {
+        Some(node) if is_duplicate => format!("two supervisors were given --node-rank {node}"),
         Some(node) => format!("the supervisor of node {node} is missing"),
         None => "the nodes' supervisors cannot work together".into(),
     };

@@ -3,7 +3,8 @@
 use crate::blame::BlameSender;
 use crate::devices::Devices;
 use crate::limits::MAX_LOCAL_RANKS;
-use crate::output::lines::{LineBuffer, LinePrefixer, Tail};
+use crate::output::lines::{LineBuffer, LinePrefixer};
+use crate::output::tail::Tail;
 use crate::process::Bind;
 use crate::report::{RankRecord, Report};
 
@@ -46,11 +47,12 @@ pub fn rank_output(bytes: &[u8]) {
 
 /// The records that supervisors exchange, and the report that is made from them.
 pub fn node_outcomes(bytes: &[u8]) {
-    let Ok((mut records, signal)) = postcard::from_bytes::<(Vec<RankRecord>, _)>(bytes) else {
+    let Ok((mut records, signal, least)) = postcard::from_bytes::<(Vec<RankRecord>, _, _)>(bytes)
+    else {
         return;
     };
     records.iter_mut().enumerate().for_each(|(rank, record)| record.rank = rank);
-    let report = Report::new(records, signal, 0);
+    let report = Report::new(records, least, signal, 0);
     assert_eq!(report.exit_code() == 0, report.success(), "{report}");
     assert!(!report.to_string().is_empty());
 }
@@ -77,7 +79,7 @@ mod tests {
         for (record, signal) in
             [(impossible, None), (ended.clone(), Some(128)), (ended, Some(i32::MAX))]
         {
-            assert_ne!(Report::new(vec![record], signal, 0).exit_code(), 0);
+            assert_ne!(Report::new(vec![record], None, signal, 0).exit_code(), 0);
         }
     }
 

@@ -30,6 +30,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzz;
 mod inherit;
+mod launched;
 mod limits;
 mod member;
 mod options;

@@ -1,6 +1,6 @@
 //! Joining with no launcher to help: ranks that are started by hand.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
 
 use dist_tests::errors::{blame, kind};
@@ -161,4 +161,53 @@ fn nested_launchers_are_reported_to_the_user() {
             job.assert_stderr(&format!("DIST_LAUNCHER={name}"));
         }
     }
+}
+
+#[test]
+fn a_host_file_of_plain_lines_is_explained() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "127.0.0.1:5000\n127.0.0.1:5001\n").unwrap();
+    let job = run(rank("join-sum").env("MLX_RANK", "0").env("MLX_HOSTFILE", file.path()));
+    let invalid = kind("Environment::Invalid").with("variable", "MLX_HOSTFILE");
+    job.assert_code(1).assert_error(&invalid.mentioning("not JSON").mentioning("such as [["));
+}
+
+/// A shell that runs `line` with 64 open files at most. Its `$0` is the rank program.
+fn with_few_descriptors(line: &str) -> std::process::Command {
+    let mut shell = dist_tests::command("sh");
+    shell.args(["-c", &format!("ulimit -n 64; {line}")]).arg(dist_tests::rank_path());
+    shell
+}
+
+/// Waits for the store at `port`, and holds 100 connections to it.
+fn silent_clients(port: u16) -> Vec<TcpStream> {
+    let connect = || TcpStream::connect(("127.0.0.1", port));
+    dist_tests::eventually("the store listens", || connect().is_ok());
+    (0..100).map(|_| connect().unwrap()).collect()
+}
+
+#[test]
+fn silent_clients_take_no_descriptor_that_the_serving_rank_needs() {
+    let port = free_port();
+    let start = |index| {
+        Process::spawn(&mut bare(with_few_descriptors(r#"exec "$0" join-sum"#), index, 3, port))
+    };
+    let first = start(0);
+    let _silent = silent_clients(port);
+    assert_sums(&outputs([first, start(1), start(2)]), 3, 1);
+}
+
+#[test]
+fn silent_clients_take_no_descriptor_that_the_supervisor_needs() {
+    let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+    // The ranks join once the clients are in place. The logs are opened for each write.
+    let line = format!(
+        r#"exec "$1" run -n 3 --store 127.0.0.1:{port} --log-dir . sh -c \
+           'until [ -e go ]; do sleep 0.01; done; exec "$0" join-sum' "$0""#
+    );
+    let mut job = with_few_descriptors(&line);
+    let job = Process::spawn(job.arg(dist_tests::distworld_path()).current_dir(&folder));
+    let _silent = silent_clients(port);
+    std::fs::write(folder.path().join("go"), "").unwrap();
+    assert_sums(&outputs([job]), 3, 1);
 }

@@ -2,6 +2,7 @@
 //!
 //! It sleeps in `poll` while the ranks are quiet, and holds at most one line per pipe.
 
+use std::fmt::Display;
 use std::fs::OpenOptions;
 use std::io::{self, PipeReader, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,8 +13,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
-use super::lines::{LineBuffer, LinePrefixer, Tail};
-use super::{OutputOptions, print_message, warn};
+use super::lines::{LineBuffer, LinePrefixer};
+use super::tail::Tail;
+use super::{OutputOptions, print_message};
 use crate::wait;
 
 const CHUNK: usize = 64 << 10;
@@ -62,14 +64,19 @@ impl Source {
     }
 
     /// Opens the log for each write, since keeping it open would cost another descriptor per rank.
-    fn append_to_log(&mut self, bytes: &[u8]) {
-        let Some(path) = &self.log else { return };
-        let file = OpenOptions::new().create(true).append(true).open(path);
-        if let Err(error) = file.and_then(|mut file| file.write_all(bytes)) {
-            warn(format_args!("{} will be incomplete: {error}", path.display()));
-            self.log = None;
-        }
+    fn append_to_log(&self, bytes: &[u8]) -> io::Result<()> {
+        let Some(path) = &self.log else { return Ok(()) };
+        OpenOptions::new().create(true).append(true).open(path)?.write_all(bytes)
     }
+}
+
+/// What is left to report when all output has been copied.
+#[derive(Default)]
+pub(crate) struct Forwarded {
+    /// Each rank's last lines of stderr, in order of connection.
+    pub tails: Vec<Vec<String>>,
+    /// Why some output could not be written.
+    pub lost: Option<String>,
 }
 
 pub(super) struct Forwarder {
@@ -77,20 +84,18 @@ pub(super) struct Forwarder {
     prefixers: Option<[LinePrefixer; 2]>,
     for_tests: bool,
     chunk: Vec<u8>,
+    /// The first failure to write.
+    lost: Option<String>,
 }
 
 impl Forwarder {
     pub fn new(options: &OutputOptions) -> Self {
         let prefixers = options.prefix.then(Default::default);
-        Self { prefixers, for_tests: options.for_tests, chunk: vec![0; CHUNK] }
+        Self { prefixers, for_tests: options.for_tests, chunk: vec![0; CHUNK], lost: None }
     }
 
-    /// Copies until `doorbell` closes, and returns the tails of the stderr streams.
-    pub fn run(
-        mut self,
-        doorbell: &PipeReader,
-        inputs: &Receiver<ForwarderInput>,
-    ) -> Vec<Vec<String>> {
+    /// Copies until `doorbell` closes.
+    pub fn run(mut self, doorbell: &PipeReader, inputs: &Receiver<ForwarderInput>) -> Forwarded {
         let mut sources: Vec<Source> = Vec::new();
         let mut open = true;
         while open {
@@ -126,7 +131,7 @@ impl Forwarder {
             self.flush(source);
         }
         let stderr = sources.into_iter().filter(|source| source.stream == Stream::Stderr);
-        stderr.map(|source| source.tail.lines()).collect()
+        Forwarded { tails: stderr.map(|source| source.tail.lines()).collect(), lost: self.lost }
     }
 
     /// Reads once, shows the finished lines, and returns the count of bytes read.
@@ -164,21 +169,35 @@ impl Forwarder {
         if bytes.is_empty() {
             return;
         }
-        source.append_to_log(&bytes);
+        if let Err(error) = source.append_to_log(&bytes) {
+            self.record_loss(source.log.take().unwrap_or_default().display(), &error);
+        }
         if let Some(prefixers) = &mut self.prefixers {
             bytes = prefixers[source.stream as usize].prefix(source.rank, &bytes);
         }
-        match (source.stream, self.for_tests) {
-            (Stream::Stdout, true) => print!("{}", String::from_utf8_lossy(&bytes)),
-            (Stream::Stderr, true) => eprint!("{}", String::from_utf8_lossy(&bytes)),
-            (Stream::Stderr, false) => _ = write_all(io::stderr().as_fd(), &bytes),
-            (Stream::Stdout, false) => {
-                if write_all(io::stdout().as_fd(), &bytes).is_err() {
-                    // Our own stdout is broken. Close the rank's pipe, so that it gets the same
-                    // error as if it had written there directly.
-                    (source.reader, source.flush_at) = (None, None);
-                }
-            }
+        let (name, written) = match (source.stream, self.for_tests) {
+            (Stream::Stdout, true) => return print!("{}", String::from_utf8_lossy(&bytes)),
+            (Stream::Stderr, true) => return eprint!("{}", String::from_utf8_lossy(&bytes)),
+            (Stream::Stdout, false) => ("standard output", write_all(io::stdout().as_fd(), &bytes)),
+            (Stream::Stderr, false) => ("standard error", write_all(io::stderr().as_fd(), &bytes)),
+        };
+        let Err(error) = written else { return };
+        // A reader that has left, as `head` does, wants no more, so nothing is lost.
+        let has_reader_left = error.kind() == io::ErrorKind::BrokenPipe;
+        if !has_reader_left {
+            self.record_loss(name, &error);
+        }
+        // Closing the rank's pipe fails its next write, as if it had written to ours directly. Few
+        // programs stop for a full disk under stderr, so that alone does not end a rank.
+        if has_reader_left || source.stream == Stream::Stdout {
+            (source.reader, source.flush_at) = (None, None);
+        }
+    }
+
+    /// Tells the user at once, since the job may run on for days, and remembers it for the report.
+    fn record_loss(&mut self, place: impl Display, error: &io::Error) {
+        if self.lost.is_none() {
+            print_message(self.lost.insert(format!("cannot write to {place}: {error}")));
         }
     }
 }
@@ -188,6 +207,7 @@ impl Forwarder {
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(fd, bytes) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(count) => bytes = &bytes[count..],
             Err(Errno::AGAIN | Errno::INTR) => {
                 let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::OUT)], None);

@@ -1,16 +1,10 @@
-//! Cuts the ranks' output into lines, prefixes each with its rank, and remembers the last few. Does
-//! no I/O.
-
-use std::collections::VecDeque;
+//! Cuts the ranks' output into lines, and prefixes each with its rank. Does no I/O.
 
 /// A longer line is passed on in pieces, which bounds memory.
 const MAX_LINE: usize = 64 << 10;
-const TAIL_BYTES: usize = 4 << 10;
-const TAIL_LINES: usize = 10;
-const TAIL_WIDTH: usize = 400;
 
 /// A carriage return counts too, since a progress bar ends each update with one.
-fn ends_line(byte: &u8) -> bool {
+pub(super) fn ends_line(byte: &u8) -> bool {
     matches!(byte, b'\n' | b'\r')
 }
 
@@ -70,29 +64,6 @@ impl LinePrefixer {
     }
 }
 
-/// The last few kilobytes of one stream, for the report to quote.
-#[derive(Default)]
-pub(crate) struct Tail(VecDeque<u8>);
-
-impl Tail {
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.0.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
-    }
-
-    /// The last lines that are not blank. Of a line that was redrawn with carriage returns, only
-    /// the last version is kept.
-    pub fn lines(mut self) -> Vec<String> {
-        let text = String::from_utf8_lossy(self.0.make_contiguous());
-        let drawn =
-            text.lines().filter_map(|line| line.rsplit('\r').find(|l| !l.trim().is_empty()));
-        let cut = |line: &str| line[..line.floor_char_boundary(TAIL_WIDTH)].trim_end().to_owned();
-        let mut lines: Vec<String> = drawn.rev().take(TAIL_LINES).map(cut).collect();
-        lines.reverse();
-        lines
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -119,15 +90,5 @@ mod tests {
         check_prefixes(&[(0, "a"), (1, "b\n"), (0, "c\n")], "[0] a\n[1] b\n[0] c\n");
         check_prefixes(&[(0, "a\r"), (0, "\nb\r\n")], "[0] a\r\n[0] b\r\n");
         check_prefixes(&[(0, "1%\r2%\r"), (1, "b\n")], "[0] 1%\r[0] 2%\r\n[1] b\n");
-    }
-
-    #[test]
-    fn the_tail_keeps_the_last_lines_as_drawn() {
-        let mut tail = Tail::default();
-        (0..5000).for_each(|n| tail.push(format!("line {n}\n\n").as_bytes()));
-        tail.push(b"10%\r99%\r\n\xff");
-        let lines = tail.lines();
-        assert_eq!(lines.len(), TAIL_LINES);
-        assert_eq!(lines[TAIL_LINES - 3..], ["line 4999", "99%", "\u{fffd}"]);
     }
 }

@@ -5,6 +5,7 @@
 
 mod forwarder;
 pub(crate) mod lines;
+pub(crate) mod tail;
 mod terminal;
 
 use std::io::{self, IsTerminal, PipeWriter, Write};
@@ -15,8 +16,11 @@ use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use dist_rdzv::guest::spawn_thread;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
 use crate::error::Error;
-use forwarder::{ForwarderInput, Source, Stream};
+use forwarder::{Forwarded, ForwarderInput, Source, Stream};
 pub(crate) use terminal::input_for_rank_zero;
 
 /// How long an unfinished line, such as a prompt, is held back.
@@ -60,7 +64,7 @@ pub(crate) struct Output {
     /// Wakes the thread from `poll`. A byte says that `inputs` has a new item, and closing the pipe
     /// asks the thread to finish.
     doorbell: Option<PipeWriter>,
-    thread: Option<JoinHandle<Vec<Vec<String>>>>,
+    thread: Option<JoinHandle<Forwarded>>,
     /// The pseudo-terminal that is rank 0's stderr, if it has one.
     pty: Option<OwnedFd>,
 }
@@ -70,8 +74,10 @@ impl Output {
         let (inputs, receiver) = mpsc::channel();
         let (doorbell_reader, doorbell) = io::pipe()?;
         let forwarder = forwarder::Forwarder::new(options);
-        let thread = std::thread::Builder::new().name("dist-output".into());
-        let thread = Some(thread.spawn(move || forwarder.run(&doorbell_reader, &receiver))?);
+        // With signals blocked, a write past `ulimit -f` or to a closed pipe is an error, and does
+        // not kill the supervisor.
+        let forward = move || forwarder.run(&doorbell_reader, &receiver);
+        let thread = Some(spawn_thread("dist-output", forward)?);
         let (options, doorbell) = (options.clone(), Some(doorbell));
         Ok(Self { options, inputs, doorbell, thread, pty: None })
     }
@@ -126,8 +132,8 @@ impl Output {
         self.pty.iter().for_each(terminal::copy_size);
     }
 
-    /// Copies what is left, and returns each rank's last lines of stderr, in order of connection.
-    pub fn finish(&mut self) -> Vec<Vec<String>> {
+    /// Copies what is left.
+    pub fn finish(&mut self) -> Forwarded {
         self.doorbell = None;
         self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
     }
@@ -137,6 +143,14 @@ impl Drop for Output {
     fn drop(&mut self) {
         self.finish();
     }
+}
+
+/// Whether our stdout is a pipe whose reader has left.
+pub(crate) fn has_reader_left() -> bool {
+    let stdout = io::stdout();
+    let mut polled = [PollFd::new(&stdout, PollFlags::OUT)];
+    let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+    polled[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
 /// Prints a message of our own on stderr, in one write so that no rank's line splits it.

@@ -5,6 +5,7 @@ mod root_cause;
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -44,14 +45,19 @@ pub(crate) struct Blame {
     pub at: u64,
 }
 
+/// The time as records hold it.
+pub(crate) fn micros_now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
+}
+
 impl RankRecord {
     fn status(&self) -> ExitStatus {
         ExitStatus::from_raw(self.wait_status)
     }
 
     /// What is known of a rank whose node was lost.
-    pub fn lost(rank: usize) -> Self {
-        Self { rank, pid: None, wait_status: 1 << 8, ..Self::default() }
+    pub fn lost(rank: usize, ended_at: u64) -> Self {
+        Self { rank, pid: None, wait_status: 1 << 8, ended_at, ..Self::default() }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -139,7 +145,11 @@ impl RankExit {
 pub struct Report {
     ranks: Vec<RankExit>,
     cause: Option<RootCause>,
+    /// The failed ranks that the job had gone on without, before its root cause.
+    outlived: Vec<usize>,
     interrupted_by: Option<i32>,
+    /// Why some of the ranks' output could not be written.
+    lost_output: Option<String>,
     restarts: usize,
 }
 
@@ -147,11 +157,19 @@ impl Report {
     /// `records` are in rank order, and `interrupted_by` is a signal that a supervisor got.
     pub(crate) fn new(
         records: Vec<RankRecord>,
+        min_ranks: Option<usize>,
         interrupted_by: Option<i32>,
         restarts: usize,
     ) -> Self {
-        let cause = root_cause::find(&records);
-        Self { ranks: records.into_iter().map(RankExit).collect(), cause, interrupted_by, restarts }
+        let cause = root_cause::find(&records, min_ranks);
+        let outlived = cause.filter(|_| min_ranks.is_some());
+        let outlived = outlived.map_or(Vec::new(), |cause| cause.outlived(&records));
+        let ranks = records.into_iter().map(RankExit).collect();
+        Self { ranks, cause, outlived, interrupted_by, lost_output: None, restarts }
+    }
+
+    pub(crate) fn set_lost_output(&mut self, why: Option<String>) {
+        self.lost_output = why;
     }
 
     /// Blames no rank, for a job that a signal to a supervisor ended. Ranks may have failed all the
@@ -175,8 +193,13 @@ impl Report {
         self.cause.is_some() && self.interrupted_by.is_none()
     }
 
-    /// Whether every rank exited with code 0, or the [minimum](crate::Config::min_ranks) did.
+    /// Whether every rank exited with code 0, or the [minimum](crate::Config::min_ranks) did, and
+    /// the supervisor could write all the output that passed through it.
     pub fn success(&self) -> bool {
+        self.have_ranks_succeeded() && self.lost_output.is_none()
+    }
+
+    fn have_ranks_succeeded(&self) -> bool {
         self.ranks.iter().all(|exit| exit.status().success() || exit.0.tolerated)
     }
 
@@ -186,7 +209,7 @@ impl Report {
     }
 
     /// The rank at the root of the failure, rather than one that failed because of it. `None`
-    /// if the job succeeded, or was ended by a signal to the supervisor.
+    /// if the ranks succeeded, or were ended by a signal to the supervisor.
     #[doc(alias = "root_cause")]
     pub fn culprit(&self) -> Option<&RankExit> {
         self.cause.map(|cause| &self.ranks[cause.culprit])
@@ -198,10 +221,10 @@ impl Report {
     }
 
     /// The code that a supervising program should exit with: 0, the root cause's code, or 128
-    /// plus the number of the signal that was the cause.
+    /// plus the number of the signal that was the cause. It is 1 if only output was lost.
     pub fn exit_code(&self) -> u8 {
         match (self.cause, self.interrupted_by) {
-            _ if self.success() => 0,
+            _ if self.have_ranks_succeeded() => self.lost_output.is_some().into(),
             // The status may come from another node, which can send any number. A failed job must
             // still not exit with 0.
             (Some(cause), _) => self.ranks[cause.failed].0.exit_code().max(1),
@@ -211,10 +234,15 @@ impl Report {
     }
 
     /// Prints the root cause on stderr if the job failed, and returns the
-    /// [`exit_code`](Self::exit_code) for `main`.
+    /// [`exit_code`](Self::exit_code) for `main`. Like a shell, it is silent about a SIGPIPE that
+    /// came because the reader of standard output has left.
     #[doc(alias = "print_and_exit_code")]
     pub fn conclude(&self) -> ExitCode {
-        if !self.success() {
+        let is_sigpipe = |exit: &RankExit| exit.status().signal() == Some(libc::SIGPIPE);
+        let is_expected = self.lost_output.is_none()
+            && self.culprit().is_some_and(is_sigpipe)
+            && crate::output::has_reader_left();
+        if !self.success() && !is_expected {
             crate::output::print_message(self);
         }
         self.exit_code().into()
@@ -239,7 +267,7 @@ impl Report {
             reporter.write_tail(f)?;
         }
         let others = || self.ranks.iter().map(|exit| &exit.0).filter(|r| r.rank != culprit.rank);
-        let failed = others().filter(|record| record.failed()).count();
+        let failed = others().filter(|record| record.failed()).count() - self.outlived.len();
         let ended = others().filter(|record| record.ended_by_supervisor).count();
         if failed + ended > 0 {
             write!(
@@ -247,14 +275,26 @@ impl Report {
                 "\n  of the other ranks, {failed} failed too and the supervisor ended {ended}"
             )?;
         }
+        if let [first, rest @ ..] = &self.outlived[..] {
+            let first = &self.ranks[*first].0;
+            let (name, exit) = (first.name(), first.describe_exit());
+            write!(f, "\n  the job had gone on without {name}, which {exit}")?;
+            if !rest.is_empty() {
+                write!(f, ", and without {} more", rest.len())?;
+            }
+        }
         Ok(())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // This comes first, since ranks may have failed only because they could not write.
+        if let Some(why) = &self.lost_output {
+            write!(f, "output was lost: {why}\n  ")?;
+        }
         match (self.cause, self.interrupted_by) {
-            _ if self.success() => {
+            _ if self.have_ranks_succeeded() => {
                 match self.ranks.iter().filter(|exit| exit.0.succeeded()).count() {
                     all if all == self.ranks.len() => {
                         write!(f, "all {all} rank(s) exited with code 0")
@@ -275,7 +315,7 @@ mod tests {
 
     #[test]
     fn a_rank_that_was_lost_with_its_node_has_no_pid() {
-        let report = Report::new(vec![RankRecord::lost(0)], None, 0);
+        let report = Report::new(vec![RankRecord::lost(0, 0)], None, None, 0);
         assert_eq!(report.to_string(), "rank 0 was lost with its node");
         assert_eq!((report.ranks()[0].pid(), report.exit_code()), (None, 1));
     }

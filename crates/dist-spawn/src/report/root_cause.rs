@@ -3,6 +3,9 @@
 //! A distworld rank blames the peer that made it fail (see `blame`), and the search follows that
 //! chain to its end. For any other program there is only the order of the exits, and whether each
 //! was a crash.
+//!
+//! A job with a minimum of ranks outlives its first failures, so there the search starts from the one
+//! that left too few.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -21,27 +24,53 @@ pub(super) struct RootCause {
     pub failed: usize,
 }
 
-pub(super) fn find(records: &[RankRecord]) -> Option<RootCause> {
-    let failures = || records.iter().filter(|record| record.failed());
-    let earliest = failures().map(|record| record.ended_at).min()?;
-    // A rank that loses a peer often exits with an error or aborts, but rarely crashes. So a crash
-    // counts as the first failure if it was seen at about the same time as the earliest exit.
+impl RootCause {
+    /// The ranks that had failed before the culprit, and not because of it, in the order of their exits.
+    pub fn outlived(self, records: &[RankRecord]) -> Vec<usize> {
+        let is_earlier = |record: &&RankRecord| {
+            record.ended_at < records[self.culprit].ended_at
+                && record.rank != self.failed
+                && record.blame.as_ref().is_none_or(|blame| blame.culprit != self.culprit)
+        };
+        failures(records).into_iter().filter(is_earlier).map(|record| record.rank).collect()
+    }
+}
+
+/// In the order of their exits.
+fn failures(records: &[RankRecord]) -> Vec<&RankRecord> {
+    let mut failures: Vec<_> = records.iter().filter(|record| record.failed()).collect();
+    failures.sort_by_key(|record| record.ended_at);
+    failures
+}
+
+/// A rank that loses a peer often exits with an error or aborts, but rarely ends in one of these ways.
+fn has_crashed(record: &RankRecord) -> bool {
+    let crashes = [libc::SIGKILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
+    record.status().signal().is_some_and(|signal| crashes.contains(&signal))
+}
+
+pub(super) fn find(records: &[RankRecord], min_ranks: Option<usize>) -> Option<RootCause> {
+    let failures = failures(records);
+    // A job also ends above its minimum, when the last rank that is not stopped has failed.
+    let spare = min_ranks.map_or(0, |least| records.len().saturating_sub(least));
+    let failures = &failures[spare.min(failures.len().checked_sub(1)?)..];
+    // A crash counts as the first failure if it was seen at about the same time as the earliest exit.
     // SIGKILL counts however late it was seen: it is never a reaction to a lost peer, and a large
     // process can take seconds to die of it.
-    let crashed = |record: &RankRecord| match record.status().signal() {
-        Some(libc::SIGKILL) => true,
-        Some(libc::SIGSEGV | libc::SIGBUS | libc::SIGILL | libc::SIGFPE) => {
-            record.ended_at <= earliest.saturating_add(SIMULTANEOUS)
-        }
-        _ => false,
+    let is_early_crash = |record: &&&RankRecord| {
+        let is_early = record.ended_at <= failures[0].ended_at.saturating_add(SIMULTANEOUS);
+        has_crashed(record) && (is_early || record.status().signal() == Some(libc::SIGKILL))
     };
-    let first = failures().min_by_key(|record| (!crashed(record), record.ended_at))?.rank;
+    let first = failures.iter().find(is_early_crash).unwrap_or(&failures[0]).rank;
 
     let mut cause = RootCause { culprit: first, failed: first };
     // Each step follows a blame that is earlier than the one before, so the search ends even if
     // ranks blame each other in a cycle.
     let mut before = u64::MAX;
-    while let Some(blame) = records[cause.culprit].blame.as_ref().filter(|b| b.at < before)
+    // A rank that is expected to outlive its peers was not made to crash by losing one.
+    let is_own_fault = |record| min_ranks.is_some() && has_crashed(record);
+    while !is_own_fault(&records[cause.culprit])
+        && let Some(blame) = records[cause.culprit].blame.as_ref().filter(|b| b.at < before)
         && let Some(blamed) = records.get(blame.culprit).filter(|blamed| !blamed.tolerated)
     {
         let blamed_first = blamed
@@ -69,8 +98,7 @@ mod tests {
     /// A wait status, the millisecond of the exit, and whom the rank blamed at which one.
     type Row = (i32, u64, Option<(usize, u64)>);
 
-    #[track_caller]
-    fn check(rows: &[Row], culprit_and_failed: Option<(usize, usize)>) {
+    fn records(rows: &[Row]) -> Vec<RankRecord> {
         let record = |(rank, &(wait_status, ms, blame)): (usize, &Row)| RankRecord {
             rank,
             wait_status,
@@ -79,8 +107,35 @@ mod tests {
             blame: blame.map(|(culprit, ms)| Blame { culprit, at: ms * 1000 }),
             ..RankRecord::default()
         };
-        let records: Vec<_> = rows.iter().enumerate().map(record).collect();
-        assert_eq!(find(&records).map(|cause| (cause.culprit, cause.failed)), culprit_and_failed);
+        rows.iter().enumerate().map(record).collect()
+    }
+
+    #[track_caller]
+    fn check(rows: &[Row], culprit_and_failed: Option<(usize, usize)>) {
+        let cause = find(&records(rows), None);
+        assert_eq!(cause.map(|cause| (cause.culprit, cause.failed)), culprit_and_failed);
+    }
+
+    #[track_caller]
+    fn check_with_minimum(least: usize, rows: &[Row], culprit: usize, outlived: &[usize]) {
+        let records = records(rows);
+        let cause = find(&records, Some(least)).unwrap();
+        assert_eq!((cause.culprit, &cause.outlived(&records)[..]), (culprit, outlived));
+    }
+
+    #[test]
+    fn with_a_minimum_the_loss_that_left_too_few_is_the_cause() {
+        const KILLED: Row = (libc::SIGKILL, 1, None);
+        check_with_minimum(2, &[KILLED, (ERROR, 50, None), (ENDED_BY_US, 600, None)], 1, &[0]);
+        // Rank 1 had gone on without withdrawing its blame.
+        let rows = [KILLED, (libc::SIGKILL, 50, Some((0, 2))), (ERROR, 60, Some((0, 2)))];
+        check_with_minimum(2, &rows, 1, &[0]);
+        // Rank 1 is slow to exit.
+        check_with_minimum(2, &[KILLED, (ERROR, 900, None), (ERROR, 60, Some((1, 50)))], 1, &[0]);
+        // Nobody could go on without rank 0.
+        let rows = [KILLED, (ERROR, 3, Some((0, 2))), (ERROR, 4, Some((0, 2)))];
+        check_with_minimum(1, &rows, 0, &[]);
+        check_with_minimum(1, &[KILLED, (ERROR, 50, None), (ENDED_BY_US, 600, None)], 1, &[0]);
     }
 
     #[test]

@@ -6,7 +6,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use dist_env::var;
 use rustix::process::Signal;
@@ -21,7 +21,7 @@ use crate::blame::BlameReceiver;
 use crate::error::Error;
 use crate::output::{Output, input_for_rank_zero};
 use crate::process::ProcessTree;
-use crate::report::{Blame, RankRecord, signal_name};
+use crate::report::{Blame, RankRecord, micros_now, signal_name};
 use crate::wait;
 
 /// After a failure, how long the other ranks get to notice it and say so themselves.
@@ -49,6 +49,10 @@ pub(super) struct NodeOutcome {
     pub interrupted_by: Option<i32>,
     /// The signal arrived before anything else had begun to end the job, and so is the cause.
     pub signal_came_first: bool,
+    /// Why some of its ranks' output could not be written.
+    pub lost_output: Option<String>,
+    /// When it last went on without another node, in microseconds since the epoch.
+    pub node_lost_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -106,10 +110,12 @@ impl<'a> Generation<'a> {
         let late = signals.map(Signals::stop).unwrap_or_default();
         let interruption = late.into_iter().find(|signal| INTERRUPTIONS.contains(signal));
         outcome.interrupted_by = outcome.interrupted_by.or(interruption.map(Signal::as_raw));
-        for (record, tail) in outcome.records.iter_mut().zip(output.finish()) {
+        let forwarded = output.finish();
+        for (record, tail) in outcome.records.iter_mut().zip(forwarded.tails) {
             record.stderr_tail = tail;
         }
-        monitor.map_or(Ok(()), |monitor| job.nodes.finish(monitor))?;
+        outcome.lost_output = forwarded.lost;
+        outcome.node_lost_at = monitor.map_or(Ok(None), |monitor| job.nodes.finish(monitor))?;
         // Other nodes' ranks may have used our store until they ended, so it closes only now.
         drop(job_store);
         Ok(outcome)
@@ -378,8 +384,4 @@ impl<'a> Generation<'a> {
             self.begin_ending();
         }
     }
-}
-
-fn micros_now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
 }

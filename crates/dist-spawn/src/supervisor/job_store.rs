@@ -69,6 +69,7 @@ impl JobStore {
                 }
             };
             let access = Access::job(&nodes.job_id, Some(derive_key(job, &info.nonce)));
+            dist_rdzv::dial::check_loopback()?;
             let store = server.insert(TcpServer::serve(&endpoint, access)?);
             info.store_port = store.local_addr().port();
             info.hosts = [&[endpoint.host], nodes.own_hosts.get(1..).unwrap_or(&[])].concat();

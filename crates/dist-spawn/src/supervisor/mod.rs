@@ -15,13 +15,13 @@ mod signals;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use dist_env::{Contract, Settings, Vars};
+use dist_env::{Contract, Settings, Vars, var};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
 
 use crate::config::Config;
 use crate::error::Error;
-use crate::output::print_message;
+use crate::output::{print_message, warn};
 use crate::process::Bind;
 use crate::report::Report;
 use generation::Generation;
@@ -61,12 +61,13 @@ pub fn supervise(
 ) -> Result<Report, Error> {
     let mut settings = config.settings(vars)?;
     let devices = config.local_devices(vars)?;
+    warn_of_ignored_device(config, vars, devices.len());
     let cpus = config.bind.plan(devices.len()).map_err(Error::io("bind ranks to cores"))?;
     let nodes = Nodes::join(config, vars, &mut settings, devices.len())?;
     reserve_descriptors(config, devices.len(), nodes.world)?;
     config.output.create_logs(nodes.first_rank..nodes.first_rank + devices.len())?;
     let job = Job { config, settings, nodes, devices, cpus };
-    let mut restarts = 0;
+    let (mut restarts, mut lost_output) = (0, None);
     loop {
         let job_store = JobStore::open(&job)?;
         tracing::info!(
@@ -78,7 +79,10 @@ pub fn supervise(
             rendezvous = %job_store.rendezvous,
             "starting the ranks"
         );
-        let outcome = Generation::run(&job, job_store, restarts, &mut command)?;
+        let mut outcome = Generation::run(&job, job_store, restarts, &mut command)?;
+        // A restart does not bring back what an earlier generation lost.
+        lost_output = lost_output.or(outcome.lost_output);
+        outcome.lost_output = lost_output.clone();
         let report = job.nodes.report(outcome, restarts)?;
         if !report.is_retriable() || job.nodes.has_lost_nodes() || restarts >= config.max_restarts {
             return Ok(report);
@@ -116,24 +120,40 @@ pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Er
     supervise(config, vars, this_program).map(Some)
 }
 
+/// Says so if the user set `DIST_DEVICE` for several ranks. An outer supervisor sets it unasked.
+fn warn_of_ignored_device(config: &Config, vars: &Vars, ranks: usize) {
+    let device = vars.display_value(var::DEVICE);
+    let is_users = !device.trim().is_empty() && vars.get(var::SUPERVISOR_FD).is_none();
+    if is_users && ranks > 1 && config.devices.is_none() {
+        warn(format_args!(
+            "{}={device} is ignored, since it names the device of one rank and there are {ranks}; \
+             list their devices with --devices",
+            var::DEVICE
+        ));
+    }
+}
+
 /// Raises the limit on open files if the job needs more, or says at once that it cannot.
 fn reserve_descriptors(config: &Config, local_ranks: usize, world: usize) -> Result<(), Error> {
-    const SPARE: usize = 64;
+    /// The supervisor's own, with those of its store and of its connections to other nodes.
+    const OWN: usize = 48;
     let pipes = local_ranks * (1 + usize::from(config.output.forwards_stdout()));
     // Node 0's store holds a connection from every rank.
-    let needed = (pipes + world + SPARE) as u64;
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    if limit.current.is_none_or(|current| current >= needed) {
+    let needed = (pipes + world + OWN) as u64;
+    // Strangers who connect to the store may hold an eighth of the limit.
+    let wanted = needed + needed / 4;
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    let Some(current) = current.filter(|&current| current < wanted) else { return Ok(()) };
+    let most = maximum.unwrap_or(u64::MAX);
+    let raised = Rlimit { current: Some(wanted.min(most).max(needed)), maximum };
+    if rustix::process::setrlimit(Resource::Nofile, raised).is_ok() || current >= needed {
         return Ok(());
     }
-    let raised = Rlimit { current: Some(needed), maximum: limit.maximum };
-    rustix::process::setrlimit(Resource::Nofile, raised).map_err(|_| {
-        let most = limit.maximum.or(limit.current).unwrap_or_default();
-        let doing = format!(
-            "supervise {local_ranks} rank(s), which takes {needed} open files of at most {most}"
-        );
-        Error::io(doing)(Errno::MFILE.into())
-    })
+    let most = maximum.unwrap_or(current);
+    let doing = format!(
+        "supervise {local_ranks} rank(s), which takes {needed} open files of at most {most}"
+    );
+    Err(Error::io(doing)(Errno::MFILE.into()))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use dist_comm::{Communicator, Op, Result};
 
 use super::rank_counts::RankCounts;
 use crate::output::print_message;
+use crate::report::micros_now;
 
 /// The longest time between two allreduces.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -21,7 +22,14 @@ pub(super) struct NodeMonitor {
     /// Becomes readable, for good, when the job must end.
     pub end_pipe: PipeReader,
     sender: mpsc::Sender<NodeStatus>,
-    thread: JoinHandle<Result<Communicator>>,
+    thread: JoinHandle<Result<Survivors>>,
+}
+
+/// The supervisors that are left at the end of a generation.
+pub(super) struct Survivors {
+    pub supervisors: Communicator,
+    /// When they last lost one, in microseconds since the epoch.
+    pub node_lost_at: Option<u64>,
 }
 
 /// What a supervisor tells its monitoring thread.
@@ -55,8 +63,8 @@ impl NodeMonitor {
         let _ = self.sender.send(NodeStatus::Ranks(ranks));
     }
 
-    /// Waits until all nodes' ranks have ended. Returns the supervisors that are left.
-    pub fn finish(self) -> Result<Communicator> {
+    /// Waits until all nodes' ranks have ended.
+    pub fn finish(self) -> Result<Survivors> {
         drop(self.sender);
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
@@ -70,9 +78,9 @@ fn run(
     mut end_writer: PipeWriter,
     mut own: RankCounts,
     min_ranks: Option<usize>,
-) -> Result<Communicator> {
+) -> Result<Survivors> {
     let (mut is_ending, mut is_busy, mut has_signalled) = (false, true, false);
-    let mut before = RankCounts::default();
+    let (mut before, mut node_lost_at) = (RankCounts::default(), None);
     loop {
         let first = updates.recv_timeout(INTERVAL);
         is_busy &= !matches!(first, Err(RecvTimeoutError::Disconnected));
@@ -87,6 +95,7 @@ fn run(
             if min_ranks.is_none() {
                 return Err(error);
             }
+            node_lost_at = Some(micros_now());
             print_message(crate::error::Error::nodes(error));
             // Shrinking fails if this node is in a minority of the nodes. That minority may still
             // hold most of the ranks, so go on alone, and let the ranks' own shrink decide which
@@ -97,7 +106,7 @@ fn run(
         let [ending, busy, running, stopped, succeeded] = sums;
         let all = RankCounts { running, stopped, succeeded };
         if busy == 0 {
-            return Ok(supervisors);
+            return Ok(Survivors { supervisors, node_lost_at });
         }
         if !has_signalled
             && (ending > 0 || min_ranks.is_some_and(|least| all.should_end_job(before, least)))

@@ -18,6 +18,7 @@ use super::node_monitor::NodeMonitor;
 use crate::config::Config;
 use crate::error::Error;
 use crate::inherit::job_name;
+use crate::launched;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
 use crate::report::{RankRecord, Report};
@@ -150,10 +151,17 @@ impl Nodes {
             record.host = (self.count > 1).then(|| format!("{host}, node {}", self.index));
             tails.push(std::mem::take(&mut record.stderr_tail));
         }
+        if self.count > 1 {
+            outcome.lost_output =
+                outcome.lost_output.map(|why| format!("node {} {why}", self.index));
+        }
         let all = self.gather(&outcome)?;
+        let lost_output = all.iter().find_map(|node| node.lost_output.clone());
         let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
         let signal_came_first = all.iter().any(|node| node.signal_came_first);
-        let mut records: Vec<_> = (0..self.world).map(RankRecord::lost).collect();
+        let lost_at = all.iter().filter_map(|node| node.node_lost_at).min().unwrap_or(0);
+        let mut records: Vec<_> =
+            (0..self.world).map(|rank| RankRecord::lost(rank, lost_at)).collect();
         for record in all.into_iter().flat_map(|node| node.records) {
             records.get_mut(record.rank).into_iter().for_each(|place| *place = record.clone());
         }
@@ -161,7 +169,8 @@ impl Nodes {
         if self.min_ranks.is_some_and(|least| succeeded >= least) && interrupted_by.is_none() {
             records.iter_mut().for_each(|record| record.tolerated = true);
         }
-        let mut report = Report::new(records, interrupted_by, restarts);
+        let mut report = Report::new(records, self.min_ranks, interrupted_by, restarts);
+        report.set_lost_output(lost_output);
         if signal_came_first {
             report.clear_root_cause();
         }
@@ -182,10 +191,12 @@ impl Nodes {
         (self.count > 1).then(start).transpose()
     }
 
-    /// Says that this node's ranks have ended, and waits until all nodes' have.
-    pub fn finish(&self, monitor: NodeMonitor) -> Result<(), Error> {
-        self.supervisors.replace(monitor.finish().map_err(Error::nodes)?);
-        Ok(())
+    /// Says that this node's ranks have ended, and waits until all nodes' have. Returns when a
+    /// node was last lost, if one was.
+    pub fn finish(&self, monitor: NodeMonitor) -> Result<Option<u64>, Error> {
+        let survivors = monitor.finish().map_err(Error::nodes)?;
+        self.supervisors.replace(survivors.supervisors);
+        Ok(survivors.node_lost_at)
     }
 
     /// Whether the job went on without some node.
@@ -202,7 +213,7 @@ fn find_contract(
     settings: &mut Settings,
 ) -> Result<Option<Contract>, Error> {
     let outer = match config.nodes {
-        None => Contract::detect_with(vars, settings)?,
+        None => launched::contract(config, vars, settings)?,
         Some(_) => None,
     };
     outer.iter().flat_map(|contract| &contract.warnings).for_each(warn);

@@ -1,5 +1,6 @@
 //! Scenarios that join under whatever launcher started them.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use dist_env::{Settings, Vars};
@@ -18,6 +19,8 @@ pub const SCENARIOS: &[Scenario] = &[
     ("join-without", without),
     ("join-conformance", conformance),
     ("join-and-hold", hold),
+    ("join-and-run", run),
+    ("join-then-run", run_afterwards),
 ];
 
 /// The program that has to work, unchanged, under every launcher.
@@ -36,6 +39,22 @@ fn idle(_: &[String]) -> Outcome {
     loop {
         std::thread::park();
     }
+}
+
+/// `join-and-run PROGRAM ARGS`: rank 1 runs that while it holds the world, and says how it ended.
+fn run(args: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    if world.rank() == 1 {
+        println!("the child's {}", Command::new(&args[0]).args(&args[1..]).status()?);
+    }
+    sum(&[])
+}
+
+/// `join-then-run PROGRAM ARGS`: every rank runs that after it has dropped the world.
+fn run_afterwards(args: &[String]) -> Outcome {
+    sum(&[])?;
+    assert!(Command::new(&args[0]).args(&args[1..]).status()?.success());
+    Ok(())
 }
 
 /// Rank 0 leaves at once. When their input ends, the others make new groups and links.

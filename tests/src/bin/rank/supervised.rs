@@ -10,6 +10,8 @@ use crate::{Outcome, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
     ("supervised-fault", fault),
+    ("supervised-backtrace", backtrace),
+    ("supervised-second-loss", second_loss),
     ("supervised-signals", signals),
     ("supervised-terminal", terminal),
     ("supervised-stuck", stuck),
@@ -40,6 +42,38 @@ fn fault(args: &[String]) -> Outcome {
         "kill" => Ok(signal_hook::low_level::raise(SIGKILL)?),
         "stop" => Ok(signal_hook::low_level::raise(SIGSTOP)?),
         other => Err(format!("no fault is named {other}").into()),
+    }
+}
+
+/// `supervised-backtrace anyhow|panic`: fails far down the stack, and prints as a `main` would.
+fn backtrace(args: &[String]) -> Outcome {
+    #[inline(never)]
+    fn descend(depth: usize, panics: bool) -> anyhow::Result<()> {
+        match depth {
+            0 if panics => panic!("the loss is NaN"),
+            0 => Err(anyhow::anyhow!("the loss is NaN").context("step 7 failed")),
+            _ => std::hint::black_box(descend(depth - 1, panics)),
+        }
+    }
+    let _ = std::process::Termination::report(descend(60, args[0] == "panic"));
+    std::process::exit(1)
+}
+
+/// `supervised-second-loss HOW`: rank 0 is killed and the others shrink. Then rank 1 is killed or
+/// fails, and so do the rest in a barrier.
+fn second_loss(args: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    let first = world.barrier();
+    if world.rank() == 0 {
+        signal_hook::low_level::raise(SIGKILL)?;
+    }
+    assert!(first.and_then(|()| world.barrier()).is_err());
+    let survivors = world.shrink()?;
+    survivors.barrier()?;
+    match args[0].as_str() {
+        _ if world.rank() > 1 => Ok(survivors.barrier()?),
+        "kill" => Ok(signal_hook::low_level::raise(SIGKILL)?),
+        _ => Err("the disk is full".into()),
     }
 }
 

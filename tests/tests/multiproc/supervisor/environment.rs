@@ -145,3 +145,16 @@ fn ranks_can_meet_in_a_folder() {
     let job = run(scenario("-n 3", "become-init").env("DIST_RENDEZVOUS", folder.path()));
     assert_eq!(job.assert_success().stdout.matches("/3 sum 6 ").count(), 3);
 }
+
+#[test]
+fn the_users_device_is_never_ignored_in_silence() {
+    let job = |flags, device| run(script(flags, "echo $DIST_DEVICE").env("DIST_DEVICE", device));
+    for (flags, device) in [("-n 2", "cuda:0"), ("-n 1", "-1"), ("--devices 2", "gpu")] {
+        let expected = format!("DIST_DEVICE={device:?}: expected the index of a visible device");
+        assert_eq!(job(flags, device).assert_code(1).assert_stderr(&expected).stdout, "");
+    }
+    assert_eq!(job("-n 1", "3").assert_success().stdout, "3\n");
+    let several = job("-n 2", "3");
+    several.assert_success().assert_stderr("warning: DIST_DEVICE=3 is ignored");
+    assert_eq!(several.sorted_lines(), ["0", "1"]);
+}

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use dist_tests::{Process, Signal, command, distworld_path, eventually, is_alive, run};
+use dist_tests::{Finished, Process, Signal, command, distworld_path, eventually, is_alive, run};
 
-use super::{ready, script};
+use super::{ready, report, script};
 
 #[test]
 fn without_options_output_is_unchanged() {
@@ -92,4 +92,62 @@ fn a_stalled_reader_of_the_supervisors_own_words_delays_nothing() {
         dist_tests::send_signal(pid, Signal::KILL);
     }
     eventually("the last rank is ended", || !is_alive(pids[2]));
+}
+
+/// Runs a shell's `line`, in which `$0` is `distworld`.
+fn shell(line: &str) -> Finished {
+    let folder = tempfile::tempdir().unwrap();
+    run(command("sh").args(["-c", line]).arg(distworld_path()).current_dir(&folder))
+}
+
+#[test]
+fn a_reader_that_quits_gives_the_usual_status_and_no_message() {
+    for flags in ["--prefix-output yes", "yes", "sh -c 'exec yes >&2' 2>&1"] {
+        let job = shell(&format!(r#"("$0" run -n 2 {flags}; echo $? >&2) | head -n 1"#));
+        assert_eq!(job.assert_stdout("y\n").stderr, "141\n", "{job}");
+    }
+    // The ranks had nothing more to write.
+    let body = "echo a; until [ -e gone ]; do sleep 0.01; done";
+    let line = format!(
+        r#"("$0" run -n 2 --prefix-output sh -c '{body}'; echo $? >&2) | (exec <&-; touch gone)"#
+    );
+    assert_eq!(shell(&line).stderr, "0\n");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_cannot_be_written_fails_the_job() {
+    const FULL: &str = "output was lost: cannot write to standard output: No space left";
+    let job = shell(r#""$0" run -n 2 --prefix-output echo a >/dev/full"#);
+    job.assert_code(1).assert_stderr(FULL);
+    shell(r#""$0" run -n 2 --log-dir . yes >/dev/full"#).assert_failure().assert_stderr(FULL);
+    let job = shell(r#""$0" run -n 2 sh -c 'echo a >&2; echo b' 2>/dev/full"#);
+    assert_eq!(job.assert_code(1).stdout, "b\nb\n");
+
+    // Only the first generation writes.
+    let body = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] || { echo a; exit 3; }";
+    let job = shell(&format!(
+        r#""$0" run -n 1 --max-restarts 1 --prefix-output sh -c '{body}' >/dev/full"#
+    ));
+    assert!(report(job.assert_code(1)).starts_with(FULL), "{job}");
+
+    let job = shell(
+        r#""$0" run -n 2 "$0" run -n 1 --prefix-output sh -c '[ $DIST_RANK = 0 ] || echo a' >/dev/full"#,
+    );
+    job.assert_code(1).assert_stderr("output was lost: node 1 cannot write");
+    for line in ["--help", "env", "completions bash"] {
+        shell(&format!(r#""$0" {line} >/dev/full"#)).assert_code(1).assert_stderr("No space left");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_log_that_cannot_be_written_fails_the_job_but_ends_no_rank() {
+    let job = shell(r#"ln -s /dev/full rank-1.log; "$0" run -n 2 --log-dir . seq 50000"#);
+    job.assert_code(1)
+        .assert_stderr("output was lost: cannot write to ./rank-1.log: No space left");
+    assert_eq!(job.stdout.lines().count(), 100_000);
+
+    let job = shell(r#"ulimit -f 8; "$0" run -n 1 --log-dir . seq 50000"#);
+    job.assert_code(1).assert_stdout("\n50000\n").assert_stderr("rank-0.log: File too large");
 }

@@ -62,3 +62,50 @@ fn any_program_gets_its_rank_pid_signal_and_last_lines_reported() {
     assert!(report.starts_with(&format!("rank 1 (pid {pid}) was killed by SIGUSR2")), "{job}");
     assert!(report.contains("| line 50\n") && report.lines().count() <= 12, "{job}");
 }
+
+#[test]
+fn a_backtrace_does_not_hide_the_error() {
+    for (how, style) in [("anyhow", "1"), ("panic", "1"), ("panic", "full")] {
+        let mut command = scenario("-n 1", &format!("supervised-backtrace {how}"));
+        let job = run(command.env("RUST_BACKTRACE", style).env_remove("RUST_LIB_BACKTRACE"));
+        // The rank's own output keeps the frames.
+        let report = report(job.assert_failure().assert_stderr("  50: "));
+        assert!(report.contains("the loss is NaN") && !report.contains("descend"), "{job}");
+        assert!(how == "panic" || report.contains("| Error: step 7 failed"), "{job}");
+    }
+}
+
+#[test]
+fn a_loss_that_the_job_outlived_is_not_the_cause() {
+    for flags in ["-n 3 --min-ranks 2", "-n 2 --min-ranks 1", "-n 4 --min-ranks 2"] {
+        for (how, code) in [("kill", 137)] {
+            let job = run(&mut scenario(flags, &format!("supervised-second-loss {how}")));
+            let report = report(job.assert_code(code));
+            assert!(report.starts_with("rank 1 (pid "), "{job}");
+            assert!(report.contains("had gone on without rank 0 (pid "), "{job}");
+        }
+    }
+}
+
+#[test]
+fn a_loss_that_no_rank_outlived_is_the_cause() {
+    for flags in ["-n 4 --min-ranks 3", "-n 4 --min-ranks 1"] {
+        let job = run(&mut scenario(flags, "supervised-fault kill"));
+        let report = report(job.assert_code(137));
+        assert!(report.starts_with("rank 2 (pid ") && !report.contains("gone on"), "{job}");
+    }
+}
+
+#[test]
+fn for_any_program_the_exit_that_leaves_too_few_is_the_cause() {
+    let job = Process::spawn(&mut script(
+        "-n 3 --min-ranks 2",
+        r#"echo rank $DIST_RANK is $$; exec "$0" idle"#,
+    ));
+    let pid = |rank| job.wait_for_pids(&format!("rank {rank} is "), 1)[0];
+    send_signal(pid(0), Signal::KILL);
+    job.wait_for_line("the job goes on");
+    send_signal(pid(1), Signal::TERM);
+    let job = job.finish();
+    assert!(report(job.assert_code(143)).starts_with("rank 1 (pid "), "{job}");
+}
