@@ -6,14 +6,18 @@ use std::process::ExitCode;
 
 use distworld::ErrorKind;
 
-/// Show which call every rank of a running job is in
+/// Show which call every rank of a running job is in, and whom the others wait for
 #[derive(clap::Args)]
 pub struct Args {
     /// The process id of any rank on this host, or on Linux of the supervisor or launcher above it
     pid: u32,
+    /// Print all that the ranks have said, as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let ask = if args.json { dist_comm::job_status_json } else { dist_comm::job_status };
     let mut first_error = None;
     let candidates = [args.pid].into_iter().chain(descendants(args.pid));
     for pid in candidates.filter(|&pid| !supervises_a_node(pid)) {
@@ -22,7 +26,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         if first_error.is_some() && is_stopped(pid) {
             continue;
         }
-        match dist_comm::job_status(pid) {
+        match ask(pid) {
             Ok(answer) => {
                 writeln!(std::io::stdout(), "{}", answer.trim_end())?;
                 return Ok(ExitCode::SUCCESS);

@@ -52,7 +52,7 @@ pub use api::{
 };
 pub use api::{Pattern, SliceOp};
 pub use availability::{check_backend, is_available};
-pub use control::status::job_status;
+pub use control::status::{job_status, job_status_json, post_mortem};
 pub use dist_env;
 pub use dist_rdzv;
 pub use half::{bf16, f16};

@@ -1,6 +1,7 @@
 //! Nonblocking calls on borrowed buffers. A scope ends, by returning or by unwinding, only when all its
 //! calls are over, because until then any thread may read or write those buffers.
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -9,7 +10,7 @@ use super::communicator::Handle;
 use super::request::{Innermost, ScopeTasks};
 use super::{Communicator, Nonblocking};
 use crate::link::{Failure, ScopeId};
-use crate::progress::until;
+use crate::runtime::Awaited;
 use crate::types::Result;
 use crate::util::lock;
 
@@ -120,17 +121,20 @@ impl Drop for WaitForAll<'_> {
         // The panics of the user's code are contained, so only a bug in this crate could unwind from
         // here. That would free buffers which are still posted.
         let guard = AbortOnUnwind;
-        let (process, tasks, mut number) =
-            (&self.handle.comm.process, self.state.tasks.get(), self.state.id.get());
+        let (comm, tasks) = (&self.handle.comm, self.state.tasks.get());
+        let (process, number) = (&comm.process, Cell::new(self.state.id.get()));
         let mut unreleased = dropped.as_ref().map(|(_, request)| *request);
         let mut is_over = || {
-            if number != 0 {
+            if number.get() != 0 {
                 let polled = process.with_links(|links| {
                     unreleased.take().inspect(|&request| links.release(request, false, || None));
-                    links.poll_scope(number).ok_or_else(|| links.take_released())
+                    links.poll_scope(number.get()).ok_or_else(|| links.take_released())
                 });
                 match polled {
-                    Ok(unclaimed) => (*self.unclaimed, number) = (unclaimed, 0),
+                    Ok(unclaimed) => {
+                        *self.unclaimed = unclaimed;
+                        number.set(0);
+                    }
                     Err(released) if released.is_empty() => {}
                     Err(released) => process.drop_released(released),
                 }
@@ -139,16 +143,21 @@ impl Drop for WaitForAll<'_> {
             if has_tasks() {
                 process.progress.tasks.poll_all();
             }
-            number == 0 && !has_tasks()
+            number.get() == 0 && !has_tasks()
         };
         if is_over() {
             process.progress.wake_if_needed();
             process.progress.after_poll(false);
         } else {
             if std::thread::panicking() {
-                self.handle.comm.fail_by_panic();
+                comm.fail_by_panic();
             }
-            process.progress.block_on(until(|| is_over().then_some(())));
+            let awaited = || {
+                let last = tasks.map(|tasks| tasks.last_seq.load(Ordering::Relaxed));
+                let collectives = Vec::from_iter(last.map(|seq| (comm.group.context, seq)));
+                Awaited { scope: number.get(), collectives, ..Awaited::default() }
+            };
+            process.wait_for(awaited, || is_over().then_some(()));
         }
         std::mem::forget(guard);
     }

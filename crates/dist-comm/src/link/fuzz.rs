@@ -33,7 +33,7 @@ pub fn link_frames(mut script: &[u8]) {
     // For each buffer: its context until that is closed, how many of its bytes are posted, and the
     // bytes, with one more as a canary.
     let mut buffers: Vec<(Option<ContextId>, usize, Vec<u8>)> = Vec::new();
-    let mut links = Links::new(ProcessId(!peer.id.0), Box::new(drop), opened, Default::default());
+    let mut links = Links::new(ProcessId(!peer.id.0), Box::new(drop), opened);
     let (mut sends, mut receives) = (Vec::new(), Vec::new());
     let (call, element) = (Fingerprint::new(Kind::Barrier), ElementType::of::<u8>());
     for _ in 0..200 {

@@ -11,7 +11,7 @@ use slab::Slab;
 use super::incoming::{Body, Claim, Message, Reply};
 use super::queue::{Entry, PostedQueue, UnexpectedQueue};
 use super::request::{Interruption, Mode, Post, Request, RequestId, State};
-use super::requests::{Requests, Stalled};
+use super::requests::Requests;
 use super::{Envelope, Key, LinkError};
 use crate::types::{ContextId, ElementType, ProcessId};
 use crate::util::{IdSet, SmallMap};
@@ -57,9 +57,9 @@ impl Request {
 }
 
 impl Matcher {
-    pub(super) fn new(stalled: Stalled) -> Self {
+    pub(super) fn new() -> Self {
         let (messages, queues, taken, last_order) = Default::default();
-        Self { requests: Requests::new(stalled), messages, queues, taken, last_order }
+        Self { requests: Requests::new(), messages, queues, taken, last_order }
     }
 
     #[inline]

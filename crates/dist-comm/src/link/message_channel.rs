@@ -10,6 +10,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::frame::{Eager, FrameKind, MAX_PAYLOAD};
 use super::incoming::Reply;
 use super::request::{Mode, RequestId, State};
@@ -50,6 +52,19 @@ pub(super) struct MessageChannel {
     close_query: CloseQuery,
     pub peer_has_queried: bool,
     pub peer_has_closed: bool,
+
+    /// Counted when they are queued, so that one which is yet to be written is in flight too.
+    pub sent: MatchCounts,
+    pub received: MatchCounts,
+}
+
+/// How many frames that can match a request have gone one way on a channel. When its two ends have the
+/// same counts, none is in flight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct MatchCounts {
+    /// Eager messages and RTS frames.
+    pub envelopes: u64,
+    pub cts: u64,
 }
 
 /// Whether this process has asked the peer for a `Close`. It asks at most once.
@@ -72,6 +87,7 @@ impl MessageChannel {
     }
 
     pub(super) fn post(&mut self, send: RequestId) {
+        self.sent.envelopes += 1;
         self.queued.push_back(send);
     }
 
@@ -194,12 +210,14 @@ impl MessageChannel {
 
     #[inline]
     pub(super) fn on_eager(&mut self, len: usize, window: u32) -> Result<(), LinkError> {
+        self.received.envelopes += 1;
         self.peer_window = window as usize;
         self.credit_held += len + ENVELOPE_COST;
         require(self.credit_held <= MAX_WINDOW, "more messages than its credit allows")
     }
 
     pub(super) fn on_rts(&mut self) -> Result<(), LinkError> {
+        self.received.envelopes += 1;
         self.unmatched_rts += 1;
         require(self.unmatched_rts <= MAX_WAITING_SENDS, "too many offers")
     }
@@ -214,6 +232,7 @@ impl MessageChannel {
             .get_mut(id)
             .filter(|it| (it.state, it.context, it.peer) == (State::AwaitingCts, context, peer))
             .ok_or(LinkError::Protocol("a request for no known message"))?;
+        self.received.cts += 1;
         self.awaiting_cts = self.awaiting_cts.saturating_sub(1);
         send.state = State::Sending;
         match send.buffer.len() {
@@ -234,6 +253,7 @@ impl MessageChannel {
             }
             Reply::Cts { send, message, .. } => {
                 self.unmatched_rts = self.unmatched_rts.saturating_sub(1);
+                self.sent.cts += 1;
                 self.cts_to_send.push_back(FrameKind::Cts { send, message });
                 true
             }

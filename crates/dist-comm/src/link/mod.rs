@@ -28,6 +28,7 @@
 //! | `peer_link` | One link, from dialling to its end |
 //! | `frame`, `reader`, `writer`, `burst` | The frame format, and the two directions of a link |
 //! | `sites` | Which line sent a message |
+//! | `snapshot`, `recent` | What a process waits for, and its last messages, for those who ask |
 //! | `buffers`, `message_buffer` | The callers' memory, while it is posted |
 //! | `shutdown` | Graceful shutdown |
 
@@ -46,11 +47,13 @@ mod polling;
 mod posting;
 mod queue;
 mod reader;
+mod recent;
 mod request;
 mod requests;
 mod scopes;
 mod shutdown;
 mod sites;
+mod snapshot;
 mod stream;
 mod sweep;
 mod withdrawal;
@@ -67,13 +70,15 @@ pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
 pub(crate) use envelope::{Envelope, Key};
 pub(crate) use incoming::Claim;
 pub(crate) use message_buffer::MessageBuf;
-pub(crate) use message_channel::MAX_WAITING_SENDS;
+pub(crate) use message_channel::{MAX_WAITING_SENDS, MatchCounts};
 pub(crate) use posting::TooManySends;
+pub(crate) use recent::RecentMessage;
 pub(crate) use request::{
     Delivery, Failure, Interruption, Mode, Outcome, Post, RequestId, Summary,
 };
-pub(crate) use requests::{Notice, Stalled};
+pub(crate) use requests::Notice;
 pub(crate) use scopes::ScopeId;
+pub(crate) use snapshot::{Pending, Unexpected};
 pub(crate) use sweep::Waiting;
 
 use crate::progress::{Interest, activity};
@@ -195,6 +200,7 @@ pub(crate) struct Links {
     links: SmallMap<ProcessId, Link>,
     shared: SharedLinkState,
     opened: Receiver<Opened>,
+    recent: recent::RecentMessages,
 }
 
 /// The link to `peer`, made if need be. This is not a method of [`Links`], so that callers can
@@ -211,14 +217,9 @@ fn require(was_followed: bool, violation: &'static str) -> Result<(), LinkError>
 }
 
 impl Links {
-    pub(crate) fn new(
-        own: ProcessId,
-        dial: Dialer,
-        opened: Receiver<Opened>,
-        stalled: Stalled,
-    ) -> Self {
+    pub(crate) fn new(own: ProcessId, dial: Dialer, opened: Receiver<Opened>) -> Self {
         let shared = SharedLinkState {
-            matcher: Matcher::new(stalled),
+            matcher: Matcher::new(),
             closed: Closed::default(),
             dial,
             held: Vec::new(),
@@ -226,7 +227,7 @@ impl Links {
             next_sweep: Instant::now(),
             has_reported_unreceived: false,
         };
-        Self { own, links: SmallMap::default(), shared, opened }
+        Self { own, links: SmallMap::default(), shared, opened, recent: Default::default() }
     }
 
     /// Moves what can be moved to and from `peer`. Returns why the link has ended, if it has.

@@ -38,12 +38,10 @@ impl Links {
     /// Has `waker` woken when the request ends. Returns the waker that this replaces, since dropping
     /// one runs the user's code.
     pub(crate) fn set_waker(&mut self, id: RequestId, waker: Waker) -> Option<Waker> {
-        self.shared.matcher.requests[id].waker.replace(waker)
-    }
-
-    /// Whether a sweep has found that the request has waited a while.
-    pub(crate) fn has_stalled(&self, id: RequestId) -> bool {
-        self.shared.matcher.requests[id].is_listed_as_stalled
+        let requests = &mut self.shared.matcher.requests;
+        let replaced = requests[id].waker.replace(waker);
+        requests.awaited += usize::from(replaced.is_none());
+        replaced
     }
 
     /// Gives up on a receive, which ends as cancelled unless it has matched a message. Returns false for

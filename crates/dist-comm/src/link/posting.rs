@@ -168,6 +168,7 @@ impl Link {
         let kind = messages.eager(messages.envelope(post.key, post.element, len, site));
         let frame = Frame { context: route.context, len, credit: messages.credit_due(), kind };
         transport.write_whole(bytemuck::cast_slice(&[frame.encode()]), bytes).then(|| {
+            messages.sent.envelopes += 1;
             messages.consume_credit(len);
             messages.return_credit();
         })

@@ -84,12 +84,13 @@ pub(super) struct Request {
     pub deadline: u64,
     /// The tick of the process's clock at which a sweep first saw it; 0 before that.
     pub first_seen: u32,
+    /// The last wait for it that went to sleep; 0 for none.
+    pub wait: u32,
     pub waker: Option<Waker>,
     /// Its handle is gone, so nobody will take its outcome.
     pub is_detached: bool,
     /// Its caller has given up on it, so its error is of no interest.
     pub is_abandoned: bool,
-    pub is_listed_as_stalled: bool,
 }
 
 /// Why a request cannot complete.
@@ -155,6 +156,14 @@ impl Mode {
     pub(crate) fn is_send(self) -> bool {
         matches!(self, Self::Send | Self::SynchronousSend)
     }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Send | Self::SynchronousSend => "send",
+            Self::Receive | Self::PartialReceive => "recv",
+            Self::Probe | Self::MatchedProbe => "probe",
+        }
+    }
 }
 
 impl Request {
@@ -175,10 +184,10 @@ impl Request {
             scope: 0,
             deadline: 0,
             first_seen: 0,
+            wait: 0,
             waker: None,
             is_detached: false,
             is_abandoned: false,
-            is_listed_as_stalled: false,
         }
     }
 

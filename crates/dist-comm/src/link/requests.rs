@@ -5,7 +5,7 @@
 //! [`Notice`] for the runtime.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::progress::activity;
 use crate::types::{ContextId, ErrorKind, Member, Site};
-use crate::util::{IdMap, SmallMap, lock};
+use crate::util::{IdMap, SmallMap};
 
 /// Work that the links leave to the runtime.
 pub(crate) enum Notice {
@@ -43,10 +43,6 @@ pub(crate) enum Notice {
     },
 }
 
-/// The requests that have waited a while, in words. It has a lock of its own, since the control thread
-/// reads it and must not wait for the links.
-pub(crate) type Stalled = Arc<Mutex<Vec<(RequestId, ContextId, String)>>>;
-
 pub(super) struct Requests {
     /// A request is written in its slot and read there, and never moved.
     slots: Vec<Request>,
@@ -61,7 +57,8 @@ pub(super) struct Requests {
     pub released: Vec<(Box<dyn Send>, u32)>,
     /// How many [`Notice::Unclaimed`] the runtime has yet to finish with.
     pub unreported: usize,
-    pub stalled: Stalled,
+    /// How many have a waker.
+    pub awaited: usize,
     // What few requests have is kept beside the slots, so that the rest stay small.
     errors: IdMap<RequestId, ErrorKind>,
     owners: IdMap<RequestId, Box<dyn Send>>,
@@ -71,7 +68,7 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    pub(super) fn new(stalled: Stalled) -> Self {
+    pub(super) fn new() -> Self {
         let (slots, vacant, pending, sends, scopes, notices, released, unreported) =
             Default::default();
         let ((errors, owners, deadlines), epoch) = (Default::default(), Instant::now());
@@ -84,7 +81,7 @@ impl Requests {
             notices,
             released,
             unreported,
-            stalled,
+            awaited: 0,
             errors,
             owners,
             deadlines,
@@ -103,8 +100,8 @@ impl Requests {
         (slot.context, slot.state, slot.mode) = (post.context, state, post.mode);
         (slot.peer, slot.key, slot.element) = (peer.unwrap_or_default(), post.key, post.element);
         (slot.order, slot.kind, slot.site) = (order, post.kind, post.site);
-        (slot.scope, slot.deadline, slot.first_seen) = (scope, deadline, 0);
-        (slot.is_detached, slot.is_abandoned, slot.is_listed_as_stalled) = (false, false, false);
+        (slot.scope, slot.deadline, slot.first_seen, slot.wait) = (scope, deadline, 0, 0);
+        (slot.is_detached, slot.is_abandoned) = (false, false);
         slot.buffer.point_to(&post.buffer);
         self.pending += 1;
         if post.mode.is_send() {
@@ -122,6 +119,11 @@ impl Requests {
     /// For an id that a peer gave.
     pub(super) fn get_mut(&mut self, id: RequestId) -> Option<&mut Request> {
         self.slots.get_mut(id.0 as usize)
+    }
+
+    /// Every slot, vacant ones too.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        (0..).map(RequestId).zip(&self.slots)
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (RequestId, &mut Request)> {
@@ -181,9 +183,7 @@ impl Requests {
         self.pending -= 1;
         activity::mark_wakeup();
         let (scope, is_detached) = (request.scope, request.is_detached);
-        let has_extras =
-            request.waker.is_some() || request.has_deadline() || request.is_listed_as_stalled;
-        if has_extras || request.mode.is_send() {
+        if request.waker.is_some() || request.has_deadline() || request.mode.is_send() {
             self.end_extras(id);
         }
         if is_detached {
@@ -208,12 +208,10 @@ impl Requests {
                 self.sends.remove(&request.context);
             }
         }
+        self.awaited -= usize::from(request.waker.is_some());
         self.notices.extend(request.waker.take().map(Notice::Wake));
         if request.has_deadline() {
             self.deadlines.remove(&(request.deadline, id));
-        }
-        if request.is_listed_as_stalled {
-            lock(&self.stalled).retain(|(other, ..)| *other != id);
         }
     }
 
@@ -277,6 +275,10 @@ impl Requests {
         if let Some(owner) = owner {
             self.owners.insert(id, owner);
         }
+    }
+
+    pub(super) fn has_deadlines(&self) -> bool {
+        !self.deadlines.is_empty()
     }
 
     pub(super) fn remove_deadline(&mut self, id: RequestId) {

@@ -34,6 +34,8 @@ pub(super) struct Scope {
     pub failed: usize,
     /// The first failure that nobody waited for.
     pub unclaimed: Option<Box<Failure>>,
+    /// The wait at its end, once that has gone to sleep; 0 before.
+    pub wait: u32,
 }
 
 #[derive(Default)]
@@ -69,6 +71,10 @@ impl Scopes {
         self.entries.get_mut(number.checked_sub(1)? as usize)
     }
 
+    pub(super) fn wait_of(&self, number: u32) -> u32 {
+        number.checked_sub(1).and_then(|it| self.entries.get(it as usize)).map_or(0, |it| it.wait)
+    }
+
     #[inline]
     pub(super) fn leave(&mut self, number: u32) {
         if let Some(scope) = self.get(number) {
@@ -100,7 +106,7 @@ impl Scopes {
     pub(super) fn remove(&mut self, number: u32) -> (usize, Option<Box<Failure>>) {
         let scope = &mut self.entries[number as usize - 1];
         scope.peers.clear();
-        scope.needs_all_links = false;
+        (scope.needs_all_links, scope.wait) = (false, 0);
         self.vacant.push(number);
         (std::mem::take(&mut scope.failed), scope.unclaimed.take())
     }

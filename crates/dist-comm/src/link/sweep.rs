@@ -11,7 +11,7 @@ use super::requests::{Notice, Requests};
 use super::{LinkError, Links, link_to};
 use crate::progress::{TICK, activity};
 use crate::types::{ContextId, ErrorKind, Member, ProcessId};
-use crate::util::{IdMap, lock};
+use crate::util::IdMap;
 
 /// What each slot of the table adds to the time between sweeps: some hundred times what it costs.
 const PER_SLOT: Duration = Duration::from_micros(1);
@@ -88,14 +88,6 @@ impl Links {
             waiting.unlimited = waiting.unlimited.max(is_unlimited.then_some(waited));
         }
         found.into_values().collect()
-    }
-
-    /// Lists a request among the stalled ones until it ends.
-    pub(crate) fn list_as_stalled(&mut self, id: RequestId, describe: impl FnOnce() -> String) {
-        let requests = &mut self.shared.matcher.requests;
-        if !std::mem::replace(&mut requests[id].is_listed_as_stalled, true) {
-            lock(&requests.stalled).push((id, requests[id].context, describe()));
-        }
     }
 
     /// Why nothing more will come from `peer` on this communicator, if that is so. Otherwise asks the peer

@@ -7,13 +7,16 @@ pub(crate) mod availability;
 mod comm;
 mod events;
 mod forked;
+mod history;
 mod inspect;
 pub(crate) mod join;
 mod membership;
 mod process;
 mod upkeep;
+mod waits;
 
 pub(crate) use comm::{BareMessage, CommState, Lineage, Terms, Turn};
 pub(crate) use membership::Membership;
 pub use membership::leave_all;
 pub(crate) use process::ProcessState;
+pub(crate) use waits::Awaited;

@@ -9,9 +9,11 @@ use std::time::Instant;
 use crossbeam_channel::Sender;
 
 use super::CommState;
+use super::history::History;
+use super::waits::Waits;
 use crate::backend::{Native, Protocol};
 use crate::control::{Command, Control, Event, Runtime};
-use crate::link::{Links, Opened, Stalled};
+use crate::link::{Links, Opened};
 use crate::progress::{Doorbell, ProgressEngine, activity, until};
 use crate::sys;
 use crate::types::{ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer};
@@ -26,7 +28,8 @@ pub(crate) struct ProcessState {
     pub links: Arc<SpinLock<Links>>,
     /// New transports wait here for the links, whose lock the control thread must never wait for.
     pub(super) opened: Sender<Opened>,
-    pub(super) stalled: Stalled,
+    pub(super) waits: Waits,
+    pub(super) history: History,
     /// Set when a communicator fails, since the thread that fails it may not wait for the links.
     pub(super) is_sweep_due: AtomicBool,
     /// Why no communicator of this process works any more, present or future.
@@ -49,8 +52,7 @@ impl ProcessState {
             (Arc::<Control>::default(), crossbeam_channel::unbounded());
         let dialer = Arc::clone(&control);
         let dial = Box::new(move |peer| dialer.send(Command::OpenLink(peer)));
-        let stalled = Stalled::default();
-        let links = Arc::new(SpinLock::new(Links::new(me.id, dial, queue, Arc::clone(&stalled))));
+        let links = Arc::new(SpinLock::new(Links::new(me.id, dial, queue)));
         let native =
             Native { links: links.clone(), control: control.clone(), doorbell: doorbell.clone() };
         Arc::new_cyclic(|this| Self {
@@ -61,7 +63,8 @@ impl ProcessState {
             control,
             links,
             opened,
-            stalled,
+            waits: Waits::default(),
+            history: History::default(),
             is_sweep_due: AtomicBool::new(false),
             fatal_error: OnceLock::new(),
             comms: Mutex::default(),
@@ -96,6 +99,7 @@ impl ProcessState {
     pub(super) fn leave(&self, reason: ExitReason) {
         self.leaving.call_once(|| {
             tracing::debug!(rank = self.me.world_rank, ?reason, "leaving the job");
+            self.bid_farewell(&reason);
             if reason == ExitReason::Left {
                 let (comms, end) = (self.comms(), Instant::now() + self.options.peer_timeout);
                 comms.iter().for_each(|comm| comm.flush(end));

@@ -88,16 +88,16 @@ impl ProcessState {
         None
     }
 
+    /// The process's clock as sweeps count it, from 1.
+    pub(super) fn tick(&self) -> u32 {
+        (self.progress.clock.now().as_millis() / TICK.as_millis()) as u32 + 1
+    }
+
     fn sweep(&self, now: Instant) {
         let is_forced = self.is_sweep_due.swap(false, Ordering::Acquire);
-        let tick = (self.progress.clock.now().as_millis() / TICK.as_millis()) as u32 + 1;
         let mut links = self.links.lock();
-        let all = links.sweep(now, tick, is_forced);
+        let all = links.sweep(now, self.tick(), is_forced);
         let all = Vec::from_iter(all.iter().map(|it| (it, self.comm(it.oldest.0.context))));
-        // This comes first, since what follows may end the requests that it names.
-        for (waiting, comm) in &all {
-            comm.iter().for_each(|comm| comm.list_if_stalled(&mut links, waiting));
-        }
         let mut late = Vec::new();
         for (waiting, comm) in &all {
             match comm.as_ref().filter(|comm| comm.failure().is_none()) {

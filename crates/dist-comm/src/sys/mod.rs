@@ -5,6 +5,7 @@
 
 mod copy;
 mod mapping;
+mod threads;
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
@@ -16,6 +17,7 @@ pub(crate) use os::{
     NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, is_same_user, kernel_identity, local_address,
     local_names, network_identity, remove_local_name, unacknowledged_bytes,
 };
+pub(crate) use threads::thread_count;
 
 /// Runs `hook` when the process exits normally. Returns whether it could be registered.
 pub fn at_exit(hook: extern "C" fn()) -> bool {

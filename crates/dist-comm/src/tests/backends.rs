@@ -209,7 +209,7 @@ fn a_rank_that_closes_early_is_named(subject: Subject) {
         if world.rank() == 0 {
             let error = call(&world, "all_reduce", 4).unwrap_err();
             assert!(
-                matches!(error.kind(), ErrorKind::PeerLeft { peer } if peer.rank == 1),
+                matches!(error.kind(), ErrorKind::PeerLeft { peer, .. } if peer.rank == 1),
                 "{error}"
             );
             assert!(call(&world, "all_gather", 4).is_err(), "a failed communicator stays failed");

@@ -12,6 +12,9 @@ use crate::reduce::{Dtype, Op, Order};
 /// The user's line that made a call.
 pub(crate) type Site = &'static Location<'static>;
 
+/// How many of its last calls a process remembers, and how many collectives of each communicator.
+pub(crate) const RECENT: usize = 16;
+
 macro_rules! call_kinds {
     ($($kind:ident $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -215,6 +218,10 @@ impl Fingerprint {
 
     pub(crate) fn is(&self, kind: Kind) -> bool {
         self.kind == kind as u8
+    }
+
+    pub(crate) fn is_refused(&self) -> bool {
+        self.has(REFUSED)
     }
 
     pub(crate) fn is_ascending(&self) -> bool {

@@ -3,6 +3,7 @@
 //! An [`ErrorKind`] is worded for one rank: a mismatch, for one, says which call is "ours". So ranks
 //! exchange a [`Cause`], and each turns it into an error of its own.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,14 @@ pub(crate) enum Cause {
     /// This process will never form the communicator, because the split that makes it failed there.
     Withdrew(ProcessId, String),
     Mismatch(Box<[CallDescription; 2]>),
-    /// The ranks that had not made the call, and the limit that passed.
-    Timeout(Vec<usize>, Duration),
+    /// The call of rank `reporter` outlasted its limit, since the `missing` ranks had not made theirs.
+    Timeout {
+        reporter: usize,
+        missing: Vec<usize>,
+        after: Duration,
+    },
+    /// The ranks that are stuck, and the report.
+    Deadlock(Vec<usize>, Arc<str>),
 }
 
 /// What one of two disagreeing ranks did, in words.
@@ -86,7 +93,11 @@ impl Cause {
             Self::Exited(rank, reason) => reason.blame(group.peer(*rank)),
             Self::Failed(rank, reason) => failed(*rank, reason),
             Self::Withdrew(id, reason) => failed(group.rank_of(*id).unwrap_or(usize::MAX), reason),
-            Self::Timeout(missing, after) => ErrorKind::Timeout {
+            Self::Deadlock(stuck, report) => ErrorKind::Deadlock {
+                stuck: stuck.iter().map(|&rank| group.peer(rank)).collect(),
+                report: Arc::clone(report),
+            },
+            Self::Timeout { missing, after, .. } => ErrorKind::Timeout {
                 missing: missing.iter().map(|&rank| group.peer(rank)).collect(),
                 after: *after,
             },

@@ -67,13 +67,14 @@ pub enum ErrorKind {
         reason: String,
     },
     /// A rank left in good order, but this call needs it.
-    #[error(
-        "{peer} has exited or closed the communicator, but this call needs it; see why it stopped early"
-    )]
+    #[error("{peer} has exited or closed the communicator, {}", explain_left(unmatched))]
     #[non_exhaustive]
     PeerLeft {
         /// Who left.
         peer: Peer,
+        /// For a receive: a message that is waiting, but has another tag. Such as `tag 7 from rank 0, sent
+        /// at main.rs:12`.
+        unmatched: Option<String>,
     },
     /// A rank could not go on, for a reason of its own.
     #[error("{peer} failed: {reason}")]
@@ -168,6 +169,17 @@ pub enum ErrorKind {
     /// dist-spawn's `Error`, which the facade calls `LaunchError`.
     #[error(transparent)]
     Launch(Arc<dyn std::error::Error + Send + Sync>),
+    /// Ranks wait for each other, with every one of their threads and with no deadline. No single rank is
+    /// at fault, so there is no [`culprit`](Error::culprit).
+    #[error("deadlock: {report}")]
+    #[non_exhaustive]
+    Deadlock {
+        /// The ranks of this communicator that can never go on.
+        stuck: Arc<[Peer]>,
+        /// Their calls and lines, the messages that no receive has matched, and what to try. It names ranks
+        /// as their world does, since the calls may be on several communicators.
+        report: Arc<str>,
+    },
 }
 
 /// A rank that an error names.
@@ -239,7 +251,7 @@ impl ErrorKind {
             | Self::PeerPanicked { peer }
             | Self::PeerSilent { peer, .. }
             | Self::PeerUnreachable { peer, .. }
-            | Self::PeerLeft { peer }
+            | Self::PeerLeft { peer, .. }
             | Self::PeerFailed { peer, .. } => Some(peer),
             Self::Mismatch { theirs, .. } => Some(&theirs.peer),
             Self::Timeout { missing: peers, .. } | Self::NoQuorum { absent: peers } => {
@@ -345,6 +357,15 @@ impl fmt::Display for Party {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.peer, self.action)?;
         self.location.as_ref().map_or(Ok(()), |location| write!(f, " at {location}"))
+    }
+}
+
+fn explain_left(unmatched: &Option<String>) -> String {
+    match unmatched {
+        Some(message) => format!(
+            "and did not send what this call waits for, but a message is waiting: {message}; check the tags"
+        ),
+        None => "but this call needs it; see why it stopped early".to_owned(),
     }
 }
 

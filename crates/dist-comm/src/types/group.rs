@@ -6,7 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{ContextId, Member, Peer, ProcessId};
+use serde::{Deserialize, Serialize};
+
+use super::{ContextId, Derived, Member, Peer, ProcessId};
 use crate::util::IdMap;
 
 /// The members of one communicator, as one of them sees them.
@@ -17,15 +19,27 @@ pub(crate) struct Group {
     pub members: Vec<Arc<Member>>,
     /// Set in an intercommunicator.
     pub first_side_size: Option<usize>,
-    /// Set in a subgroup's meeting: each member's rank in the parent, by which errors name it.
-    parent_ranks: Option<Vec<usize>>,
+    pub meeting: Option<Meeting>,
     ranks: IdMap<ProcessId, usize>,
+}
+
+/// A communicator that users never see, on which a subgroup's members make the one collective that forms
+/// the subgroup.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Meeting {
+    pub parent: ContextId,
+    /// A digest of the members and their tag.
+    pub key: u64,
+    /// How many meetings had that key before.
+    pub number: u64,
+    /// Each member's rank in the parent, by which errors name it. They ascend.
+    pub ranks: Vec<usize>,
 }
 
 impl Group {
     pub(crate) fn new(context: ContextId, rank: usize, members: Vec<Arc<Member>>) -> Self {
         let ranks = members.iter().enumerate().map(|(rank, member)| (member.id, rank)).collect();
-        Self { context, rank, members, first_side_size: None, parent_ranks: None, ranks }
+        Self { context, rank, members, first_side_size: None, meeting: None, ranks }
     }
 
     /// The group of a newly joined world.
@@ -39,15 +53,14 @@ impl Group {
         Self::new(context, rank, ranks.iter().map(|&rank| self.members[rank].clone()).collect())
     }
 
-    /// Like [`select`](Self::select), for the *meeting* of a subgroup: a communicator that users never
-    /// see, on which the members make the one collective that forms the subgroup.
-    pub(crate) fn select_meeting(&self, context: ContextId, ranks: Vec<usize>) -> Self {
-        let selected = self.select(context, &ranks);
-        Self { parent_ranks: Some(ranks), ..selected }
+    /// Like [`select`](Self::select), for the [`Meeting`] of these `ranks`.
+    pub(crate) fn select_meeting(&self, key: u64, number: u64, ranks: Vec<usize>) -> Self {
+        let selected = self.select(self.context.derive(Derived::Meeting(key), number), &ranks);
+        Self { meeting: Some(Meeting { parent: self.context, key, number, ranks }), ..selected }
     }
 
     pub(crate) fn is_meeting(&self) -> bool {
-        self.parent_ranks.is_some()
+        self.meeting.is_some()
     }
 
     #[inline]
@@ -82,13 +95,13 @@ impl Group {
         let is_remote = !self.local().contains(&rank) && rank < self.size();
         let side = if is_remote { self.remote() } else { self.local() };
         let first = if side.contains(&rank) { side.start } else { 0 };
-        let in_parent = self.parent_ranks.as_ref().and_then(|ranks| ranks.get(rank).copied());
+        let in_parent = self.meeting.as_ref().and_then(|it| it.ranks.get(rank).copied());
         Peer { rank: in_parent.unwrap_or(rank - first), host: host.into(), is_remote }
     }
 
     /// The reverse of [`peer`](Self::peer).
     pub(crate) fn member(&self, peer: &Peer) -> Option<&Member> {
-        if let Some(ranks) = &self.parent_ranks {
+        if let Some(Meeting { ranks, .. }) = &self.meeting {
             return ranks.iter().position(|&it| it == peer.rank).map(|rank| &*self.members[rank]);
         }
         let mut side = if peer.is_remote { self.remote() } else { self.local() };

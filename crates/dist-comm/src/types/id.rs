@@ -11,7 +11,7 @@ use crate::util::digest;
 pub(crate) struct ProcessId(pub u64);
 
 /// Identifies a communicator, as MPI's context id does. Every frame carries one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct ContextId(pub u64);
 
 /// What a communicator can make that needs a context id of its own.

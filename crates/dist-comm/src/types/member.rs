@@ -107,7 +107,7 @@ impl ExitReason {
     /// The error of a call that needed `peer`, which exited for this reason.
     pub(crate) fn blame(&self, peer: Peer) -> ErrorKind {
         match self.clone() {
-            Self::Left => ErrorKind::PeerLeft { peer },
+            Self::Left => ErrorKind::PeerLeft { peer, unmatched: None },
             Self::Died => ErrorKind::PeerDied { peer },
             Self::Panicked => ErrorKind::PeerPanicked { peer },
             Self::Silent(silence) => ErrorKind::PeerSilent { peer, silence },

@@ -11,11 +11,11 @@ mod member;
 mod message;
 mod options;
 
-pub(crate) use call::{Call, ElementType, Fingerprint, Kind, Site};
+pub(crate) use call::{Call, ElementType, Fingerprint, Kind, RECENT, Site};
 pub(crate) use cause::{CallReport, Cause};
 pub(crate) use error::zeroed_vec;
 pub use error::{Error, ErrorKind, Party, Peer, Result};
-pub(crate) use group::Group;
+pub(crate) use group::{Group, Meeting};
 pub(crate) use id::{ContextId, Derived, ProcessId};
 pub(crate) use member::{Connectivity, ExitReason, LocalSocket, Member};
 pub(crate) use message::RecvSpec;

@@ -37,6 +37,7 @@ pub struct Options {
     pub(crate) host_id_override: u64,
     pub(crate) on_call: Option<Hook<u64, Fault>>,
     pub(crate) on_failure: Option<Hook<usize, ()>>,
+    pub(crate) on_post_mortem: Option<Hook<String, ()>>,
 }
 
 impl Default for Options {
@@ -54,6 +55,7 @@ impl Default for Options {
             host_id_override: 0,
             on_call: None,
             on_failure: None,
+            on_post_mortem: None,
         }
     }
 }
@@ -128,6 +130,13 @@ impl Options {
     #[doc(hidden)]
     pub fn on_failure(self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
         Self { on_failure: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Turns post-mortems on. When a rank leaves after an error or a panic, one rank of its world runs
+    /// `hook` on what each did last. It must not block.
+    #[doc(hidden)]
+    pub fn on_post_mortem(self, hook: impl Fn(String) + Send + Sync + 'static) -> Self {
+        Self { on_post_mortem: Some(Arc::new(hook)), ..self }
     }
 }
 

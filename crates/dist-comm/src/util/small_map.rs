@@ -96,6 +96,10 @@ impl<K: Copy + Eq + Hash, V> SmallMap<K, V> {
         self.keys.len()
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.keys.iter().zip(&self.values)
+    }
+
     pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
         self.values.iter()
     }

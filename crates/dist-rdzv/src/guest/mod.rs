@@ -6,10 +6,12 @@
 
 mod float_mode;
 mod fork;
+mod own_threads;
 mod signals;
 
 pub use float_mode::{DefaultFloatMode, in_default_float_mode};
 pub use fork::{CloseOnFork, LeakOnFork, Origin, fork_with_descriptors, without_forks};
+pub use own_threads::with_own_threads;
 pub use signals::{spawn_thread, with_signals_blocked};
 
 /// Standard error, without the standard library's lock. A child that was forked while one of our

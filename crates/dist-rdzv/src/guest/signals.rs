@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 use std::thread::{self, JoinHandle};
 
 use super::float_mode::DefaultFloatMode;
+use super::own_threads::Counted;
 
 /// The signals that a thread's own instruction raises. Blocking one does not defer it: the kernel
 /// then ends the process, and bypasses the program's crash handler.
@@ -22,6 +23,10 @@ pub fn spawn_thread<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     // A new thread inherits both from the thread that starts it.
     let _mode = DefaultFloatMode::enter();
+    let body = || {
+        let _counted = Counted::new();
+        body()
+    };
     with_signals_blocked(|| thread::Builder::new().name(name.to_owned()).spawn(body))
 }
 

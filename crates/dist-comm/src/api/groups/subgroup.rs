@@ -50,10 +50,9 @@ impl Communicator {
         let key = digest(&encode(&members, tag));
         let lineage = Lineage::Subgroups(key);
         let (number, open) = parent.begin_child(lineage);
-        let meeting = parent.group.context.derive(Derived::Meeting(key), number);
-        let context = meeting.derive(Derived::Split(0), 0);
-        let meeting =
-            CommState::form_locally(&parent.process, parent.group.select_meeting(meeting, members));
+        let meeting = parent.group.select_meeting(key, number, members);
+        let context = meeting.context.derive(Derived::Split(0), 0);
+        let meeting = CommState::form_locally(&parent.process, meeting);
         let mut all_open = vec![0; ranks.len()];
         let met = {
             let (caller, own) = (Caller { comm: &meeting, ..caller }, [open]);

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::{Request, State};
 use crate::api::communicator::Handle;
 use crate::link::Links;
-use crate::progress::{activity, until};
-use crate::runtime::ProcessState;
+use crate::progress::activity;
+use crate::runtime::{Awaited, ProcessState};
 use crate::types::LONGEST_TIMEOUT;
 use crate::util::SpinLockGuard;
 
@@ -28,12 +28,14 @@ impl<R: AnyRequest + ?Sized> AnyRequest for &R {}
 mod sealed {
     use crate::api::communicator::Handle;
     use crate::link::RequestId;
+    use crate::types::ContextId;
 
     pub struct View<'a> {
         /// `None` if it is over.
         pub(super) handle: Option<&'a Handle>,
         /// Set if the links must be asked whether it is over.
         pub(super) message: Option<RequestId>,
+        pub(super) collective: Option<(ContextId, u64)>,
     }
 
     pub trait Sealed {
@@ -44,13 +46,13 @@ mod sealed {
 impl<T> Sealed for Request<T> {
     #[inline]
     fn view(&self) -> Option<View<'_>> {
-        let (handle, message) = match &self.0 {
-            _ if self.is_inherited() => (None, None),
-            State::Message(message) => (Some(&*message.handle), Some(message.id)),
-            State::Task(task) if !task.is_done() => (Some(&task.handle), None),
-            _ => (None, None),
+        let (handle, message, collective) = match &self.0 {
+            _ if self.is_inherited() => (None, None, None),
+            State::Message(message) => (Some(&*message.handle), Some(message.id), None),
+            State::Task(task) if !task.is_done() => (Some(&task.handle), None, task.collective()),
+            _ => (None, None, None),
         };
-        Some(View { handle: handle.map(|handle| &**handle), message })
+        Some(View { handle: handle.map(|handle| &**handle), message, collective })
     }
 }
 
@@ -93,7 +95,7 @@ pub fn wait_some<R: AnyRequest>(
 ) -> Vec<usize> {
     let active = requests.iter().filter(|request| request.view().is_some()).count();
     let (wanted, mut unfinished) = (at_least.min(active), requests);
-    wait_until(requests, timeout, || {
+    wait_until(requests, active - wanted, timeout, || {
         if wanted < active {
             return over(requests, wanted).len() == wanted;
         }
@@ -114,16 +116,18 @@ pub fn wait_some<R: AnyRequest>(
 /// The index of the first request that is over, once there is one.
 pub(super) fn wait_first<T>(requests: &[Request<T>]) -> Option<usize> {
     let mut first = None;
-    wait_until(requests, None, || {
+    wait_until(requests, requests.len().saturating_sub(1), None, || {
         first = over(requests, 1).pop();
         first.is_some() || requests.is_empty()
     });
     first
 }
 
-/// Makes progress for `requests` until `is_enough`. Their links get one turn even if the time is up.
+/// Makes progress for `requests` until `is_enough`, which is when at most `spare` of them are unfinished.
+/// Their links get one turn even if the time is up.
 fn wait_until<R: AnyRequest>(
     requests: &[R],
+    spare: usize,
     timeout: Option<Duration>,
     mut is_enough: impl FnMut() -> bool,
 ) {
@@ -166,7 +170,18 @@ fn wait_until<R: AnyRequest>(
     } else if let Some(end) = end {
         first.wait_until(end, poll);
     } else {
-        first.progress.block_on(until(|| poll().then_some(())));
+        let awaited = || {
+            let is_here = |handle: &Handle| std::ptr::eq(&*handle.comm.process, *first);
+            let views =
+                || requests.iter().filter_map(R::view).filter(|it| it.handle.is_some_and(is_here));
+            Awaited {
+                requests: views().filter_map(|view| view.message).collect(),
+                collectives: views().filter_map(|view| view.collective).collect(),
+                spare,
+                ..Awaited::default()
+            }
+        };
+        first.wait_for(awaited, || poll().then_some(()));
     }
 }
 
@@ -190,7 +205,7 @@ fn scan<R: AnyRequest>(requests: &[R], mut visit: impl FnMut(usize, bool) -> boo
     for (index, request) in requests.iter().enumerate() {
         let is_over = match request.view() {
             None => continue,
-            Some(View { handle: Some(handle), message: Some(id) }) => {
+            Some(View { handle: Some(handle), message: Some(id), .. }) => {
                 locked.take_if(|(other, _)| !std::ptr::eq(*other, handle));
                 locked
                     .get_or_insert_with(|| (handle, handle.comm.process.links.lock()))

@@ -5,7 +5,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
@@ -14,8 +14,8 @@ use crate::api::caller::Caller;
 use crate::api::communicator::Handle;
 use crate::api::nonblocking::Nonblocking;
 use crate::api::settings::Settings;
-use crate::progress::{Task, activity, contain, is_in_callback, poll_once, until};
-use crate::runtime::{CommState, Turn};
+use crate::progress::{Task, activity, contain, is_in_callback, poll_once};
+use crate::runtime::{Awaited, CommState, Turn};
 use crate::types::{ContextId, Error, ErrorKind, Result, Site};
 use crate::util::lock;
 
@@ -43,6 +43,8 @@ impl Background {
 #[derive(Default)]
 pub(in crate::api) struct ScopeTasks {
     pub pending: AtomicUsize,
+    /// The number of its last collective, which is the last to finish; or 0.
+    pub last_seq: AtomicU64,
     /// The flags that cancel its receives.
     pub cancels: Mutex<Vec<Arc<AtomicBool>>>,
     /// The first error that nobody waited for.
@@ -71,7 +73,8 @@ struct Header {
     cancel: Option<Arc<AtomicBool>>,
     /// Held while `is_done` is set, so that the handle and the poller agree on who drops the outcome.
     waker: Mutex<Option<Waker>>,
-    has_turn: bool,
+    /// The number of a collective that has a place in the queue.
+    seq: Option<u64>,
     is_started: AtomicBool,
     is_done: AtomicBool,
     is_detached: AtomicBool,
@@ -108,13 +111,16 @@ impl<T: Send> Request<T> {
         }
         let (comm, mut job) = (&handle.comm, None);
         let make = |turn: Option<Turn>| {
+            if let Some((scope, turn)) = scope.zip(turn) {
+                scope.last_seq.store(turn.seq(), Ordering::Relaxed);
+            }
             let (waker, is_started, is_done, is_detached, is_discarded) = Default::default();
             let header = Header {
                 comm: Arc::clone(comm),
                 scope: scope.cloned(),
                 cancel,
                 waker,
-                has_turn: turn.is_some(),
+                seq: turn.map(Turn::seq),
                 is_started,
                 is_done,
                 is_detached,
@@ -227,7 +233,7 @@ impl<T: Send, S: FnOnce(Background) -> F + Send, F: Future<Output = Result<T>> +
     /// Publishes the outcome, or drops it if the handle is gone.
     fn finish(&self) {
         let header = &self.header;
-        if header.has_turn {
+        if header.seq.is_some() {
             header.comm.end_turn();
         }
         let mut waker = lock(&header.waker);
@@ -282,6 +288,11 @@ impl<T> RunningTask<T> {
         self.job.is_done()
     }
 
+    /// Its communicator and number, if it is a collective.
+    pub(super) fn collective(&self) -> Option<(ContextId, u64)> {
+        Some((self.handle.comm.group.context, self.job.header().seq?))
+    }
+
     /// Polls it, or those that it waits behind. Returns whether it is over.
     pub(super) fn advance(&self) -> bool {
         if self.is_done() {
@@ -302,7 +313,9 @@ impl<T> RunningTask<T> {
     }
 
     pub(super) fn wait(self) -> Result<T> {
-        self.handle.comm.block_on(until(|| self.advance().then_some(())));
+        let awaited =
+            || Awaited { collectives: Vec::from_iter(self.collective()), ..Awaited::default() };
+        self.handle.comm.process.wait_for(awaited, || self.advance().then_some(()));
         match self.job.take() {
             Some(outcome) => outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
             None => Err(ErrorKind::Cancelled.into()),
@@ -316,6 +329,9 @@ impl<T> RunningTask<T> {
         let unused = if is_done { Some(waker) } else { stored.replace(waker) };
         // A waker's destructor is the user's code, so it must not run under the lock.
         drop((stored, unused));
+        if let Some((context, seq)) = self.collective().filter(|_| !is_done) {
+            self.handle.comm.process.on_await(context, seq);
+        }
         is_done
     }
 

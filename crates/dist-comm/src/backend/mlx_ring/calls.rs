@@ -188,7 +188,7 @@ impl Queued<'_> {
                     ErrorKind::PeerSilent { peer: neighbour(blocked_on?), silence: peer_timeout }
                 }
                 (Err(SocketError::Closed(side)), _) => {
-                    ErrorKind::PeerLeft { peer: neighbour(side) }
+                    ErrorKind::PeerLeft { peer: neighbour(side), unmatched: None }
                 }
                 (Err(SocketError::OtherBackend), _) => super::connect::other_backend(),
             };

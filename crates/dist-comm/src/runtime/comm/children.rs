@@ -45,6 +45,17 @@ impl CommState {
         (now, open.fold(0, |mask, &(number, _)| mask | bit(number, now)))
     }
 
+    /// For each lineage of subgroups, its digest and how many calls it has had. `None` beyond `most`.
+    pub(super) fn meetings(&self, most: usize) -> Option<Vec<(u64, u64)>> {
+        // `end_child` waits for the links while it has this lock.
+        let children = self.children.try_lock().ok().filter(|children| children.len() <= most)?;
+        let count = |(lineage, series): (&Lineage, &Series)| match *lineage {
+            Lineage::Splits => None,
+            Lineage::Subgroups(key) => Some((key, series.calls)),
+        };
+        Some(children.iter().filter_map(count).collect())
+    }
+
     /// Ends call `now`, which gives this rank `child`. `open` is the union of all the ranks' masks.
     pub(crate) fn end_child(
         &self,

@@ -5,6 +5,7 @@
 //! nonblocking call takes its ticket when it is made, but its task starts only when that is served.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::mem::take;
 use std::num::NonZeroU64;
 use std::pin::pin;
@@ -17,12 +18,10 @@ use super::diagnostics::PendingMismatch;
 use super::wait::Awaiting;
 use crate::backend::{AnyBackend, Backend, Collective, run_collective};
 use crate::control::Command;
-use crate::progress::{Task, until, yield_now};
-use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
+use crate::progress::{Task, poll_once, until, yield_now};
+use crate::runtime::waits::{Awaited, Watch};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, RECENT, Result, Site};
 use crate::util::SpinLockGuard;
-
-/// How many of its last collectives a rank remembers.
-pub(super) const RECENT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct CallQueue {
@@ -36,12 +35,14 @@ pub(super) struct CallQueue {
     /// Tickets with a deadline, and the timeout that it came from. Any one that passes fails the
     /// communicator, so a call's is dropped once a later call has an earlier one. The first is the next.
     deadlines: VecDeque<(u64, Instant, Duration)>,
-    // The rest is for `diagnostics`.
+    // The rest is for `diagnostics`, `status` and `deadlock`.
     pub running: Option<Call>,
     pub last_finished: Option<Call>,
-    pub recent: [Option<Call>; RECENT],
-    /// The other calls that have waited a while, in words.
-    pub stalled: Vec<String>,
+    /// Each with its stamp.
+    pub recent: [Option<(u64, Call)>; RECENT],
+    pub shrinks: u64,
+    /// Ends the wait of a shrink, which the communicator's failure does not.
+    pub deadlock: Option<ErrorKind>,
     pub mismatch: Option<PendingMismatch>,
 }
 
@@ -50,6 +51,12 @@ pub(super) struct CallQueue {
 pub(crate) struct Turn {
     seq: NonZeroU64,
     ticket: u64,
+}
+
+impl Turn {
+    pub(crate) fn seq(self) -> u64 {
+        self.seq.get()
+    }
 }
 
 /// How one collective is to be run.
@@ -119,7 +126,7 @@ impl CommState {
         work: &mut Collective<'_>,
     ) -> Result<Option<QueueGuard<'_>>> {
         let mut queue = self.queue.lock();
-        let call = queue.number(fingerprint, site, turn);
+        let call = queue.number(fingerprint, site, turn, self.process.history.stamp());
         let ticket = turn.map_or(queue.next_ticket, |turn| turn.ticket);
         if self.failure().is_none() {
             if let Err(kind) = self.process.protocol.admit(&call) {
@@ -230,7 +237,8 @@ impl CommState {
     /// stay in step, and if only some do, the rest get a mismatch and do not pair it with a later call.
     #[cold]
     pub(crate) fn refuse(&self, fingerprint: Fingerprint, terms: Terms, reason: String) -> Error {
-        let call = self.queue.lock().number(fingerprint.refused(), terms.site, terms.turn);
+        let stamp = self.process.history.stamp();
+        let call = self.queue.lock().number(fingerprint.refused(), terms.site, terms.turn, stamp);
         self.process.control.send(Command::Replay(self.group.context));
         self.refusal(ErrorKind::InvalidArgument(reason), call)
     }
@@ -238,11 +246,17 @@ impl CommState {
 
 impl CallQueue {
     #[inline]
-    fn number(&mut self, mut fingerprint: Fingerprint, site: Site, turn: Option<Turn>) -> Call {
+    fn number(
+        &mut self,
+        mut fingerprint: Fingerprint,
+        site: Site,
+        turn: Option<Turn>,
+        stamp: u64,
+    ) -> Call {
         self.entered += u64::from(turn.is_none());
         let seq = turn.map_or(self.entered, |turn| turn.seq.get());
         fingerprint.seq = seq as u32;
-        *self.recent[seq as usize % RECENT].insert(Call { fingerprint, seq, site })
+        self.recent[seq as usize % RECENT].insert((stamp, Call { fingerprint, seq, site })).1
     }
 
     /// How many collectives have a ticket and are not over.
@@ -267,6 +281,13 @@ impl QueueGuard<'_> {
 
     async fn run(mut self, work: &mut Collective<'_>) -> Result<()> {
         let (comm, call, limit) = (self.comm, self.call, self.limit);
+        // Whoever waits for a nonblocking call records that.
+        let mut watch = self.is_blocking.then(|| Watch::new(&comm.process));
+        let mut on_pending = || {
+            if let Some(watch) = &mut watch {
+                watch.on_pending(|| Awaited::collective(comm.group.context, call.seq));
+            }
+        };
         let has_turn = until(|| {
             if self.backend.is_none() {
                 // Where tasks themselves wait here, each would poll all the others, ever deeper.
@@ -275,13 +296,24 @@ impl QueueGuard<'_> {
                 }
                 self.backend = comm.queue.lock().take_backend(self.ticket, call);
             }
-            (self.backend.is_some() || comm.failure().is_some()).then_some(())
+            let is_over = self.backend.is_some() || comm.failure().is_some();
+            if !is_over {
+                on_pending();
+            }
+            is_over.then_some(())
         });
         has_turn.await;
         let result = match (comm.failure(), &mut self.backend) {
             (None, Some(backend)) => {
-                let operation = pin!(run_collective(backend, &comm.group, &call, work));
-                comm.wait(&call, Awaiting::Everyone, limit, operation).await
+                let mut operation = pin!(run_collective(backend, &comm.group, &call, work));
+                let watched = pin!(poll_fn(|_| {
+                    let result = poll_once(operation.as_mut());
+                    if result.is_pending() {
+                        on_pending();
+                    }
+                    result
+                }));
+                comm.wait(&call, Awaiting::Everyone, limit, watched).await
             }
             (failure, _) => Err(failure.cloned().unwrap_or(ErrorKind::Closed)),
         };

@@ -1,11 +1,9 @@
-//! What a rank's record of its calls can tell: whether a peer made another call, which side of a
-//! mismatch this rank is on, and where it is now.
+//! What a rank's record of its calls can tell: whether a peer made another call, and which side of a
+//! mismatch this rank is on.
 
 use super::CommState;
-use super::collectives::{CallQueue, RECENT};
-use crate::control::status::CommStatus;
-use crate::types::{Call, CallReport, Cause, ErrorKind};
-use crate::util::lock;
+use super::collectives::CallQueue;
+use crate::types::{Call, CallReport, Cause, ErrorKind, RECENT};
 
 /// A mismatch between two other ranks, about a collective that this rank had not yet made when it heard.
 /// Only its own call will tell it which side it is on, and so whom its error should blame.
@@ -17,7 +15,7 @@ pub(super) enum PendingMismatch {
 impl CallQueue {
     /// This rank's collective of that number, if it is running or recent.
     pub(super) fn find(&self, seq: u64) -> Option<Call> {
-        let calls = [self.running, self.recent[seq as usize % RECENT]];
+        let calls = [self.running, self.recent[seq as usize % RECENT].map(|(_, call)| call)];
         calls.into_iter().flatten().find(|call| call.seq == seq)
     }
 }
@@ -32,7 +30,8 @@ impl CommState {
 
     /// Fails the communicator on this rank, for a cause that all its ranks are told.
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
-        let mut queue = self.queue.lock();
+        let redirected = self.redirect_timeout(cause);
+        let (cause, mut queue) = (redirected.as_ref().unwrap_or(cause), self.queue.lock());
         if self.failure().is_none() && cause.is_ahead_of(queue.entered) {
             queue.mismatch.get_or_insert(PendingMismatch::Open(cause.clone()));
         }
@@ -71,32 +70,5 @@ impl CommState {
         queue.mismatch =
             Some(PendingMismatch::Resolved(cause.explain(&self.group, |_| Some(call))));
         Some(call)
-    }
-
-    pub(crate) fn status(&self) -> CommStatus {
-        const MOST_LISTED: usize = 4;
-        let (queue, requests) = (self.queue.lock(), lock(&self.process.stalled));
-        let requests = requests.iter().filter(|(_, context, _)| *context == self.group.context);
-        let stalled = queue.stalled.iter().chain(requests.map(|(.., description)| description));
-        let waiting = queue.running.iter().map(Call::to_string).chain(stalled.cloned());
-        let describe = |call: Call| {
-            format!("#{} ({} at {})", call.seq, call.fingerprint.name(), call.location())
-        };
-        CommStatus {
-            context: self.group.context,
-            size: self.group.size(),
-            entered: queue.entered,
-            waiting: waiting.take(MOST_LISTED).collect(),
-            last_finished: queue.last_finished.filter(|call| call.seq > 0).map(describe),
-        }
-    }
-
-    /// This rank's last collectives, oldest first, each on a new line.
-    pub(crate) fn recent_calls(&self) -> String {
-        let mut calls: Vec<_> = self.queue.lock().recent.into_iter().flatten().collect();
-        calls.sort_unstable_by_key(|call| call.seq);
-        let line =
-            |call: &Call| format!("\n  #{} {} at {}", call.seq, call.fingerprint, call.location());
-        calls.iter().map(line).collect()
     }
 }

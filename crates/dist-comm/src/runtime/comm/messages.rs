@@ -9,7 +9,7 @@ use crate::link::{
     Claim, Closing, Delivery, Envelope, Failure, Links, MAX_WAITING_SENDS, Outcome, Post,
     RequestId, Route, TooManySends,
 };
-use crate::progress::until;
+use crate::runtime::Awaited;
 use crate::types::{Call, Error, ErrorKind, NULL_PEER, Result, Status};
 
 impl CommState {
@@ -51,7 +51,14 @@ impl CommState {
         post: &Post<'_>,
         will_wait: bool,
     ) -> Result<Option<RequestId>, TooManySends> {
+        links.remember(post, self.process.history.stamp());
         links.send(post.peer.unwrap_or(&self.process.me), Route::of(&self.group), post, will_wait)
+    }
+
+    #[inline(always)]
+    fn receive_on(&self, links: &mut Links, post: &Post<'_>, claim: Option<&Claim>) -> RequestId {
+        links.remember(post, self.process.history.stamp());
+        links.receive(post, claim)
     }
 
     /// Posts a send. Gives `None` if it is complete already.
@@ -76,7 +83,7 @@ impl CommState {
         }
         Ok(Some(self.process.with_links(|links| {
             dropped.inspect(|&dropped| links.release(dropped, false, || None));
-            links.receive(post, claim)
+            self.receive_on(links, post, claim)
         })))
     }
 
@@ -98,7 +105,7 @@ impl CommState {
             return Ok(());
         }
         let (request, outcome) = self.process.with_links(|links| {
-            let request = links.receive(post, claim);
+            let request = self.receive_on(links, post, claim);
             (request, links.poll(request, into))
         });
         self.finish(request, outcome, into)
@@ -115,7 +122,7 @@ impl CommState {
         let mut outcome = None;
         let posted = self.process.with_links(|links| {
             let sending = if has_dest { self.send_on(links, send, true)? } else { None };
-            let receiving = has_source.then(|| links.receive(receive, None));
+            let receiving = has_source.then(|| self.receive_on(links, receive, None));
             outcome = receiving.filter(|_| sending.is_none()).and_then(|it| links.poll(it, into));
             Ok((sending, receiving))
         });
@@ -145,7 +152,7 @@ impl CommState {
             return Ok(true);
         }
         let polled = self.process.with_links(|links| {
-            let request = links.try_probe(post).map(|_| links.receive(post, None))?;
+            let request = links.try_probe(post).map(|_| self.receive_on(links, post, None))?;
             Some((request, links.poll(request, into)))
         });
         self.process.progress.after_poll(polled.is_none());
@@ -175,17 +182,16 @@ impl CommState {
         beside: Option<RequestId>,
         into: &mut Delivery,
     ) -> Result<()> {
-        let (guard, mut has_stalled, mut has_logged) = (Blocked(self, request), false, false);
-        let outcome = self.block_on(until(|| {
-            if has_stalled && !std::mem::replace(&mut has_logged, true) {
-                tracing::trace!(rank = self.group.rank, "waiting for a message");
-            }
-            self.process.with_links(|links| {
-                beside.map(|other| links.advance(other));
-                has_stalled = links.has_stalled(request);
-                links.poll(request, into)
-            })
-        }));
+        let guard = Blocked(self, request);
+        let outcome = self.process.wait_for(
+            || Awaited::request(request),
+            || {
+                self.process.with_links(|links| {
+                    beside.map(|other| links.advance(other));
+                    links.poll(request, into)
+                })
+            },
+        );
         std::mem::forget(guard);
         outcome.map_err(|failure| self.request_error(*failure))
     }
@@ -193,7 +199,8 @@ impl CommState {
     /// Waits for a request that has a handle, and removes it. If this unwinds, the request is still there.
     pub(crate) fn wait_for_posted(&self, request: RequestId, into: &mut Delivery) -> Outcome {
         let mut poll = || self.process.with_links(|links| links.poll(request, into));
-        let outcome = poll().unwrap_or_else(|| self.block_on(until(poll)));
+        let outcome =
+            poll().unwrap_or_else(|| self.process.wait_for(|| Awaited::request(request), poll));
         self.process.progress.after_poll(false);
         outcome
     }

@@ -7,11 +7,13 @@ mod bare_messages;
 mod children;
 mod closing;
 mod collectives;
+mod deadlock;
 mod diagnostics;
 mod form;
 mod messages;
 mod requests;
 mod shrink;
+mod status;
 mod wait;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +25,9 @@ pub(crate) use children::Lineage;
 use closing::Unclaimed;
 use collectives::CallQueue;
 pub(crate) use collectives::{Terms, Turn};
+pub(super) use requests::describe_message;
+pub(super) use status::Ledger;
+pub(super) use wait::STALL;
 
 use super::ProcessState;
 use crate::control::{Command, Event, Runtime};
@@ -62,6 +67,9 @@ impl CommState {
         let kind = self.resolve_mismatch(kind);
         if let Some(culprit) = kind.blamed().and_then(|peer| self.group.member(peer)) {
             self.process.blame(culprit);
+        }
+        if kind.blamed().is_some() || matches!(kind, ErrorKind::Deadlock { .. }) {
+            self.process.history.on_error();
         }
         self.describe(kind, call)
     }
@@ -152,5 +160,8 @@ impl CommState {
         }
         self.close_links(is_in_use);
         self.unregister();
+        if !self.group.is_meeting() {
+            self.process.history.on_closed(self.ledger());
+        }
     }
 }

@@ -5,9 +5,20 @@ use std::time::Duration;
 
 use super::CommState;
 use super::wait::STALL;
-use crate::link::{Envelope, Interruption, Links, Mode, Summary, Waiting};
+use crate::link::{Envelope, Interruption, Links, Mode, Summary, Unexpected, Waiting};
 use crate::progress::TICK;
-use crate::types::{Cause, ElementType, ErrorKind, ProcessId};
+use crate::types::{Cause, ElementType, ErrorKind, ExitReason, ProcessId, Status};
+
+/// Such as `recv(rank 2, any tag)`.
+pub(in crate::runtime) fn describe_message(
+    name: &str,
+    peer: Option<usize>,
+    tag: Option<u32>,
+) -> String {
+    let peer = peer.map_or("any rank".to_owned(), |rank| format!("rank {rank}"));
+    let tag = tag.map_or("any tag".to_owned(), |tag| format!("tag {tag}"));
+    format!("{name}({peer}, {tag})")
+}
 
 impl CommState {
     /// The error of an interrupted request. `None` while the control plane may yet explain what it saw,
@@ -28,7 +39,7 @@ impl CommState {
                 if reason.is_fatal() || self.failure().is_some() {
                     self.fail(Cause::Exited(rank, reason))
                 } else {
-                    reason.blame(self.group.peer(rank))
+                    self.blame_leaver(request, rank, reason)
                 }
             }
             Interruption::TimedOut(after) => {
@@ -41,7 +52,7 @@ impl CommState {
 
     /// Fails the communicator, because `request` has outlasted `limit`.
     pub(crate) fn time_out(&self, request: &Summary, limit: Duration) {
-        self.fail(Cause::Timeout(self.awaited(request), limit));
+        self.fail_by_timeout(self.awaited(request), limit);
     }
 
     /// A sweep's look at the requests that wait for one rank, or for any. Interrupts those whose peers are
@@ -63,20 +74,35 @@ impl CommState {
         (waited >= STALL.max(limit.saturating_add(TICK))).then_some(limit)
     }
 
-    /// Shows the oldest of the requests in the job's status, if it has waited a while.
-    pub(crate) fn list_if_stalled(&self, links: &mut Links, Waiting { oldest, .. }: &Waiting) {
-        if TICK * oldest.1 >= STALL {
-            links.list_as_stalled(oldest.0.id, || self.describe_request(&oldest.0));
-        }
+    /// Such as `recv(rank 2, tag 7) at solver.rs:40`.
+    pub(crate) fn describe_request(&self, request: &Summary) -> String {
+        format!("{} at {}", self.name_request(request), request.call.location())
     }
 
-    /// Such as `recv(rank 2, tag 7) at solver.rs:40`, with the peer's rank in its world.
-    pub(crate) fn describe_request(&self, Summary { key, call, .. }: &Summary) -> String {
+    /// Such as `recv(rank 2, tag 7)`, with the peer's rank in its world.
+    pub(super) fn name_request(&self, Summary { key, call, .. }: &Summary) -> String {
         let member = key.rank().and_then(|rank| self.group.members.get(rank));
-        let peer =
-            member.map_or("any rank".to_owned(), |member| format!("rank {}", member.world_rank));
-        let tag = key.tag().map_or("any tag".to_owned(), |tag| format!("tag {tag}"));
-        format!("{}({peer}, {tag}) at {}", call.fingerprint.name(), call.location())
+        describe_message(call.fingerprint.name(), member.map(|it| it.world_rank), key.tag())
+    }
+
+    /// The error of a request whose peer has left in good order. If that peer did send, but under another
+    /// tag, then the tag is the likely fault, and not its leaving.
+    fn blame_leaver(&self, request: &Summary, rank: usize, reason: ExitReason) -> ErrorKind {
+        let is_receive = reason == ExitReason::Left && !request.mode.is_send();
+        let find =
+            || self.process.links.lock().first_unexpected(request.context, request.key.rank());
+        let message = is_receive.then(find).flatten();
+        let Some(Unexpected { envelope, location, .. }) = message.filter(|it| {
+            // With the right tag, it is a message whose bytes never came.
+            request.key.tag().is_some_and(|tag| tag != it.envelope.status().tag)
+        }) else {
+            return reason.blame(self.group.peer(rank));
+        };
+        let Status { source, tag, .. } = envelope.status();
+        let location = location.map_or(String::new(), |location| format!(", sent at {location}"));
+        let peer = self.group.peer(source);
+        let unmatched = Some(format!("tag {tag} from rank {}{location}", peer.rank));
+        ErrorKind::PeerLeft { peer, unmatched }
     }
 
     /// The ranks that a request's timeout blames.

@@ -10,7 +10,6 @@ use super::CommState;
 use crate::control::{
     Command, Decision, Event, InstanceId, PaxosMessage, PeerStatus, ShrinkRequest,
 };
-use crate::progress::until;
 use crate::types::{Call, Cause, Derived, ErrorKind, Group};
 
 /// A rank may shrink a communicator that has not failed. The others then get this long to finish their
@@ -84,9 +83,7 @@ impl CommState {
         let (rank, members) = (group.rank, group.members.clone());
         let request = ShrinkRequest { instance, rank, members, deadline, decision };
         process.control.send(Command::Shrink(request));
-        let description = call.to_string();
-        self.queue.lock().stalled.push(description.clone());
-        let decision = self.block_on(until(|| {
+        let decision = self.wait_in_shrink(call, limit, || {
             if self.failure().is_none() && clock.now() >= start + REVOKE_AFTER {
                 self.fail(Cause::Failed(rank, REVOKED.into()));
             }
@@ -94,8 +91,7 @@ impl CommState {
                 Err(TryRecvError::Empty) => process.fatal_error.get().map(|_| None),
                 decision => Some(decision.ok()),
             }
-        }));
-        self.queue.lock().stalled.retain(|other| *other != description);
+        })?;
         match decision {
             Some(Decision::Continue { left_out }) => Ok(left_out),
             Some(Decision::LeftOut) => Err(ErrorKind::LeftOut),

@@ -11,14 +11,14 @@ use crossbeam_channel::{Receiver, TryRecvError};
 
 use super::CommState;
 use crate::backend::{OpError, OpResult};
-use crate::control::status::{CommStatus, Requester, Statuses};
+use crate::control::status::{Requester, Status, Statuses};
 use crate::control::{Command, Event};
 use crate::progress::{TICK, activity, poll_once, until};
 use crate::transport::LinkError;
 use crate::types::{Call, CallReport, Cause, ErrorKind, ExitReason};
 
 /// A call that has waited this long has stalled: it says what it waits in, and looks for the reason.
-pub(super) const STALL: Duration = Duration::from_millis(200);
+pub(in crate::runtime) const STALL: Duration = Duration::from_millis(200);
 /// How long to wait for the control plane to explain what an operation saw.
 const EXPLANATION: Duration = Duration::from_secs(1);
 
@@ -114,6 +114,11 @@ impl CommState {
         }
     }
 
+    /// Fails the communicator, because a call of this rank has outlasted its limit.
+    pub(super) fn fail_by_timeout(&self, missing: Vec<usize>, after: Duration) -> ErrorKind {
+        self.fail(Cause::Timeout { reporter: self.group.rank, missing, after })
+    }
+
     fn may_yet_be_explained(&self, since: Duration) -> bool {
         self.failure().is_none() && self.process.progress.clock.now() < since + EXPLANATION
     }
@@ -134,7 +139,7 @@ impl WaitState<'_> {
         }
         if let Some((deadline, timeout)) = self.comm.next_deadline() {
             if Instant::now() >= deadline {
-                return Some(self.comm.fail(Cause::Timeout(self.find_missing()?, timeout)));
+                return Some(self.comm.fail_by_timeout(self.find_missing()?, timeout));
             }
             activity::wake_by(deadline);
         }
@@ -157,7 +162,7 @@ impl WaitState<'_> {
         }
         // The first reading of the clock may have been a tick old.
         let after = limit.filter(|limit| waited >= limit.saturating_add(TICK))?;
-        Some(comm.fail(Cause::Timeout(self.find_missing()?, after)))
+        Some(comm.fail_by_timeout(self.find_missing()?, after))
     }
 
     /// A backend notices an exit only when it waits for that very rank, and it may be waiting for another,
@@ -170,9 +175,8 @@ impl WaitState<'_> {
         }
         let mut members = group.members.iter().enumerate();
         let (rank, reason) = members.find_map(|(rank, it)| Some((rank, it.exit_reason.get()?)))?;
-        let is_behind =
-            |status: &CommStatus| status.context == group.context && status.entered < seq;
-        self.have_all_entered = !self.query_statuses()?.values().flatten().any(is_behind);
+        let is_behind = |it: &Status| it.comm(group.context).is_some_and(|it| it.entered < seq);
+        self.have_all_entered = !self.query_statuses()?.values().any(is_behind);
         (!self.have_all_entered).then(|| Cause::Exited(rank, reason.clone()))
     }
 
@@ -184,10 +188,8 @@ impl WaitState<'_> {
             Awaiting::Rank(peer) => vec![peer],
             Awaiting::Everyone => {
                 let statuses = self.query_statuses()?;
-                let of = |rank: usize| statuses.get(&group.members[rank].id).into_iter().flatten();
-                let has_entered =
-                    |it: &CommStatus| it.context == group.context && it.entered >= seq;
-                others.filter(|&rank| !of(rank).any(has_entered)).collect()
+                let of = |rank: usize| statuses.get(&group.members[rank].id)?.comm(group.context);
+                others.filter(|&rank| of(rank).is_none_or(|it| it.entered < seq)).collect()
             }
         })
     }

@@ -214,7 +214,8 @@ impl Monitor {
             );
             Some(Cause::Failed(group.rank, reason))
         } else {
-            (waited - after >= REMOTE_GRACE).then(|| Cause::Timeout(Vec::new(), after))
+            let timeout = Cause::Timeout { reporter: group.rank, missing: Vec::new(), after };
+            (waited - after >= REMOTE_GRACE).then_some(timeout)
         })
     }
 }
