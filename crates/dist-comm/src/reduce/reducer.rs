@@ -145,7 +145,23 @@ impl Reducer<'_> {
         operand: impl Fn(usize) -> Operand,
         target: Target,
     ) {
-        let _mode = DefaultFloatMode::enter();
+        // SAFETY: the caller's promise.
+        unsafe { self.reduce_in(&DefaultFloatMode::enter(), count, operands, operand, target) }
+    }
+
+    /// [`reduce`](Self::reduce) on a thread that has seen to its mode already.
+    ///
+    /// # Safety
+    /// As for `reduce`.
+    #[inline]
+    pub(crate) unsafe fn reduce_in(
+        &self,
+        _mode: &DefaultFloatMode,
+        count: usize,
+        operands: usize,
+        operand: impl Fn(usize) -> Operand,
+        target: Target,
+    ) {
         match self {
             // SAFETY: the caller's promise. On up to three operands the tree is the ascending fold.
             Self::BuiltIn(kernel, _) if operands > 3 && self.is_ascending() => unsafe {

@@ -2,7 +2,8 @@
 //! subnormals, and trap on nothing.
 //!
 //! The mode belongs to a thread, and a program or any library that it loads may change it. A thread
-//! that has the default mode already pays for one read of a register.
+//! that has the default mode already pays for one read of a register, which on AMD's processors takes
+//! about 20 cycles.
 
 use std::hint::black_box;
 use std::marker::PhantomData;

@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 use buffers::Allocations;
 pub(crate) use buffers::SegmentSlice;
+use dist_rdzv::guest::DefaultFloatMode;
 use lockstep::Lockstep;
 use round::{OperandsIn, Own, RoundView};
 use segment::{Layout, Segment};
@@ -103,10 +104,10 @@ impl Backend for ShmBackend {
             {
                 view.write_slot(data);
                 let (len, own) = (data.len(), Own::Replace(data));
-                view.try_next_round(|view| {
+                view.try_next_round_with(DefaultFloatMode::enter, |view, mode| {
                     view.prepare_slot(len);
                     if root.is_none_or(|root| root == rank) {
-                        view.reduce(reducer, size, OperandsIn::Slots, own, false)
+                        view.reduce_in(&mode, reducer, size, OperandsIn::Slots, own, false)
                     }
                 })
             }
@@ -116,7 +117,9 @@ impl Backend for ShmBackend {
                 view.scatter(input, |peer| parts.of(peer));
                 let (own, theirs) =
                     (Own::Into(&input[parts.of(rank)], output), OperandsIn::Staging(0));
-                view.try_next_round(|view| view.reduce(reducer, size, theirs, own, false))
+                view.try_next_round_with(DefaultFloatMode::enter, |view, mode| {
+                    view.reduce_in(&mode, reducer, size, theirs, own, false)
+                })
             }
             Collective::Broadcast { data, root } if data.len() <= SHORT && *root == rank => {
                 view.write_slot(data);

@@ -8,6 +8,8 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use dist_rdzv::guest::DefaultFloatMode;
+
 use super::lockstep::Lockstep;
 use super::segment::{INLINE, Segment};
 use crate::backend::{OpError, OpResult};
@@ -84,7 +86,7 @@ impl<'a> RoundView<'a> {
     /// Publishes this round, and waits until every rank has published it for the same call.
     #[inline]
     pub(super) async fn next_round(&mut self) -> OpResult {
-        if std::mem::take(self.is_published) || !self.publish() {
+        if std::mem::take(self.is_published) || self.publish(|| ()).is_none() {
             until(|| look_for_peers(self.lockstep, self.segment, self.group)).await?;
         }
         activity::mark_progress();
@@ -106,18 +108,31 @@ impl<'a> RoundView<'a> {
     /// the writes that were published already.
     #[inline(always)]
     pub(super) fn try_next_round(&mut self, finish: impl FnOnce(&mut Self)) -> bool {
-        *self.is_published = !self.publish() || self.find_mismatch().is_some();
-        (!*self.is_published).then(|| finish(self)).is_some()
+        self.try_next_round_with(|| (), |view, ()| finish(view))
     }
 
-    /// Returns whether every rank has published too, within a short spin.
+    /// Likewise, and gives `finish` what `meanwhile` makes. That runs while the peers' cache lines are on
+    /// their way, so a few nanoseconds of work in it cost nothing.
     #[inline(always)]
-    fn publish(&mut self) -> bool {
+    pub(super) fn try_next_round_with<T>(
+        &mut self,
+        meanwhile: impl FnOnce() -> T,
+        finish: impl FnOnce(&mut Self, T),
+    ) -> bool {
+        let made = self.publish(meanwhile).filter(|_| self.find_mismatch().is_none());
+        *self.is_published = made.is_none();
+        made.map(|made| finish(self, made)).is_some()
+    }
+
+    /// Returns what `meanwhile` makes, if every rank has published too within a short spin.
+    #[inline(always)]
+    fn publish<T>(&mut self, meanwhile: impl FnOnce() -> T) -> Option<T> {
         let Self { segment, lockstep, group, doorbell, call, spins, .. } = self;
         // SAFETY: no other rank touches this rank's slot until it publishes.
         unsafe { segment.fingerprint(lockstep.own_slot()).write(*call) };
         lockstep.publish(*segment);
         let is_late = lockstep.missing(*segment).is_some();
+        let made = meanwhile();
         lockstep.wake_sleepers(*segment, |sleeper| wake(doorbell, group, sleeper));
         let mut spins_left = *spins;
         while is_late && let Some(peer) = lockstep.missing(*segment) {
@@ -125,12 +140,11 @@ impl<'a> RoundView<'a> {
             let (flag, round) = lockstep.awaited(peer);
             let flag = segment.flag(flag);
             while flag.load(Ordering::Relaxed) != round {
-                let Some(left) = spins_left.checked_sub(1) else { return false };
-                spins_left = left;
+                spins_left = spins_left.checked_sub(1)?;
                 std::hint::spin_loop();
             }
         }
-        true
+        Some(made)
     }
 
     #[inline(always)]
@@ -206,6 +220,20 @@ impl<'a> RoundView<'a> {
         own: Own<'_>,
         should_share: bool,
     ) {
+        self.reduce_in(&DefaultFloatMode::enter(), reducer, ranks, operands, own, should_share);
+    }
+
+    /// [`reduce`](Self::reduce) on a thread that has seen to its floating-point mode already.
+    #[inline(always)]
+    pub(super) fn reduce_in(
+        &mut self,
+        mode: &DefaultFloatMode,
+        reducer: &Reducer<'_>,
+        ranks: usize,
+        operands: OperandsIn,
+        own: Own<'_>,
+        should_share: bool,
+    ) {
         let none = std::ptr::null_mut();
         let (own, output, len) = match own {
             Own::Replace(data) => {
@@ -237,7 +265,7 @@ impl<'a> RoundView<'a> {
         // SAFETY: every pointer was checked for `len` bytes, in the caller's slices or in cells that
         // this rank may read; the targets are ones that it may write. A target is an operand exactly,
         // or apart from all of them.
-        unsafe { reducer.reduce(count, ranks, operand, target) };
+        unsafe { reducer.reduce_in(mode, count, ranks, operand, target) };
     }
 
     /// The `len` bytes that `owner` reduced last round from the operands staged at `offset`, and shared.
