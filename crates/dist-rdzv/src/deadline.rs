@@ -6,6 +6,8 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::guest::spawn_thread;
+
 /// The least time that a request gets if it waits for no other rank. A caller whose deadline has
 /// passed can then still ask the store what went wrong.
 const GRACE: Duration = Duration::from_secs(2);
@@ -41,12 +43,13 @@ impl Backoff {
     }
 }
 
-/// Runs a blocking call on a thread of its own, and abandons it at the deadline.
+/// Runs a blocking call on a thread of its own, and abandons it at the deadline. The call must start no
+/// process, since that would inherit the thread's blocked signals.
 pub(crate) fn run_until<T: Send + 'static>(
     deadline: Instant,
     call: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
     let (sender, receiver) = mpsc::channel();
-    thread::Builder::new().name("dist-rdzv".into()).spawn(move || sender.send(call()).is_ok())?;
+    spawn_thread("dist-rdzv", move || sender.send(call()).is_ok())?;
     receiver.recv_timeout(time_left(deadline)).map_err(|_| io::ErrorKind::TimedOut.into())
 }

@@ -6,18 +6,19 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use crate::deadline::time_left;
+use crate::guest::CloseOnFork;
 
 /// Linux rounds a socket's timeout up by as much as an eighth, so a long one would overshoot the
 /// deadline by seconds. A long wait is therefore a series of short ones.
 const MAX_SOCKET_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct DeadlineSocket {
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
     pub deadline: Instant,
 }
 
 impl DeadlineSocket {
-    pub fn new(socket: Socket, deadline: Instant) -> Self {
+    pub fn new(socket: CloseOnFork<Socket>, deadline: Instant) -> Self {
         Self { socket, deadline }
     }
 
@@ -27,6 +28,11 @@ impl DeadlineSocket {
         mut attempt: impl FnMut(Duration) -> io::Result<usize>,
     ) -> io::Result<usize> {
         use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+        if self.socket.is_inherited() {
+            return Err(io::Error::other(
+                "a forked child cannot use its parent's connection; connect again",
+            ));
+        }
         loop {
             let left = time_left(self.deadline);
             // Less than a microsecond would round to zero, which means no timeout.
@@ -47,7 +53,7 @@ impl Read for DeadlineSocket {
             // macOS refuses to set options once the peer has closed. The error is safe to ignore,
             // since a read from such a socket cannot block.
             let _ = self.socket.set_read_timeout(Some(left));
-            (&self.socket).read(buffer)
+            (&*self.socket).read(buffer)
         })
     }
 }

@@ -11,6 +11,7 @@ use socket2::Socket;
 
 use crate::deadline_socket::DeadlineSocket;
 use crate::exchange::{Exchange, StoreExchange};
+use crate::guest::CloseOnFork;
 use crate::pmi::PmiExchange;
 use crate::rejoin::FirstExchange;
 use crate::reserved;
@@ -24,12 +25,12 @@ fn deadline() -> Instant {
 }
 
 /// Runs `client` on a socket whose peer has sent `replies` and then closed its side.
-fn with_replies(replies: &[u8], client: impl FnOnce(Socket)) {
-    let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
+fn with_replies(replies: &[u8], client: impl FnOnce(CloseOnFork<Socket>)) {
+    let (ours, mut theirs) = CloseOnFork::open_with(UnixStream::pair).expect("a socket pair");
     // No thread reads while this one writes, so the replies must fit in the socket's buffer.
     theirs.write_all(&replies[..replies.len().min(4096)]).expect("room for the replies");
     theirs.shutdown(Shutdown::Write).expect("a connected socket");
-    client(OwnedFd::from(ours).into());
+    client(ours.map(|it| OwnedFd::from(it).into()));
 }
 
 /// The server's side: three clients' bytes, interleaved.

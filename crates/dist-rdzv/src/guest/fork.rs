@@ -132,6 +132,11 @@ impl<T: AsRawFd> CloseOnFork<T> {
         Ok((Self { owner: ManuallyDrop::new(owner), origin }, other))
     }
 
+    /// Whether this process is a fork of the one that opened it, and so does not have it.
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
     /// Passes the same descriptor to an owner of another type.
     pub fn map<U: AsRawFd>(self, convert: impl FnOnce(T) -> U) -> CloseOnFork<U> {
         let mut this = ManuallyDrop::new(self);

@@ -8,6 +8,7 @@ use super::generation::GenerationHandshake;
 use crate::deadline::LINGER;
 use crate::error::Result;
 use crate::exchange::{Exchange, StoreExchange};
+use crate::guest::LeakOnFork;
 use crate::stores::FileStore;
 
 /// On drop, records that this rank has left the store, and removes the job's folder if this rank is
@@ -33,7 +34,7 @@ impl Drop for DirGuard {
 /// An exchange over a file store, with the guard that cleans the store up.
 pub(super) struct FolderExchange {
     exchange: StoreExchange<FileStore>,
-    _guard: DirGuard,
+    _guard: LeakOnFork<DirGuard>,
 }
 
 impl FolderExchange {
@@ -52,7 +53,10 @@ impl FolderExchange {
         };
         guard.generation.agree(&mut guard.store, Watch::Polling, deadline)?;
         guard.agreed = true;
-        Ok(Self { exchange: guard.generation.exchange(guard.store.clone()), _guard: guard })
+        Ok(Self {
+            exchange: guard.generation.exchange(guard.store.clone()),
+            _guard: LeakOnFork::new(guard),
+        })
     }
 }
 

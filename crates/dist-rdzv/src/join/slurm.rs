@@ -12,7 +12,8 @@ pub(super) fn node_address(node: &str, deadline: Instant) -> Option<String> {
     resolve(node, deadline).err()?;
     let mut scontrol = Command::new("scontrol");
     scontrol.args(["--", "show", "node", node]).stdin(Stdio::null());
-    let report = run_until(deadline, move || scontrol.output()).ok()?.ok()?.stdout;
+    let scontrol = scontrol.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let report = run_until(deadline, move || scontrol.wait_with_output()).ok()?.ok()?.stdout;
     let report = String::from_utf8_lossy(&report);
     report.split_whitespace().find_map(|field| field.strip_prefix("NodeAddr=")).map(str::to_owned)
 }

@@ -20,6 +20,7 @@ use crate::deadline::with_grace;
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
 use crate::exchange::{Exchange, MAX_EXCHANGE_LEN, check_rank};
+use crate::guest::CloseOnFork;
 
 pub(crate) struct PmiExchange {
     /// The connection, or its first error. After a failure a reply may still arrive, and would be
@@ -51,7 +52,7 @@ impl PmiExchange {
         pmi.init(deadline)
     }
 
-    pub fn new(socket: Socket, rank: usize, size: usize, deadline: Instant) -> Self {
+    pub fn new(socket: CloseOnFork<Socket>, rank: usize, size: usize, deadline: Instant) -> Self {
         let stream = Ok(BufReader::new(DeadlineSocket::new(socket, deadline)));
         Self { stream, namespace: String::new(), rank, size, round: 0 }
     }

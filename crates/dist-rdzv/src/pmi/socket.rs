@@ -9,6 +9,7 @@ use socket2::{Socket, Type};
 
 use crate::deadline::time_left;
 use crate::error::{Error, Result};
+use crate::guest::CloseOnFork;
 use crate::stores::tcp::dial;
 
 /// Duplicates `PMI_FD`. The original stays open, since we do not own it, but is marked
@@ -19,7 +20,7 @@ use crate::stores::tcp::dial;
 /// flag now is not as the launcher passed it, and is refused untouched. The mark set here never
 /// refuses a later join of this process: [`claim_pmi`](crate::rejoin::claim_pmi) lets only the
 /// first join get this far.
-pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
+pub(super) fn inherited(fd: RawFd) -> Result<CloseOnFork<Socket>> {
     let unusable = |why: io::Error| {
         Error::Protocol(format!(
             "PMI_FD={fd} is no open socket ({why}). Either a wrapper closed it, or this process is \
@@ -39,13 +40,15 @@ pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
              DIST_LAUNCHER=none to run alone"
         )));
     }
-    // SAFETY: this call takes no pointer, and only fails if `fd` is not open.
-    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
-    if copy < 0 {
-        return Err(unusable(io::Error::last_os_error()));
-    }
-    // SAFETY: the call above has just made `copy`, so it is open and nothing else owns it.
-    let socket = unsafe { Socket::from_raw_fd(copy) };
+    let socket = CloseOnFork::open(|| {
+        // SAFETY: this call takes no pointer, and only fails if `fd` is not open.
+        let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3) };
+        if copy < 0 {
+            return Err(unusable(io::Error::last_os_error()));
+        }
+        // SAFETY: the call above has just made `copy`, so it is open and nothing else owns it.
+        Ok(unsafe { Socket::from_raw_fd(copy) })
+    })?;
     if socket.r#type().map_err(unusable)? != Type::STREAM {
         return Err(unusable(io::Error::other("it is not a stream")));
     }
@@ -57,7 +60,7 @@ pub(super) fn inherited(fd: RawFd) -> Result<Socket> {
 
 /// Connects to `PMI_PORT`. The launcher listens before it starts any rank, so there is no need to
 /// retry: each address is tried once, with an equal share of the time left.
-pub(super) fn connect(endpoint: &Endpoint, deadline: Instant) -> Result<Socket> {
+pub(super) fn connect(endpoint: &Endpoint, deadline: Instant) -> Result<CloseOnFork<Socket>> {
     let failed = |cause| Error::io(format!("connecting to PMI_PORT={endpoint}"), cause);
     let addresses = dial::resolve(&endpoint.host, deadline).map_err(failed)?;
     let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);

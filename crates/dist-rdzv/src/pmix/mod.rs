@@ -18,6 +18,7 @@ use self::library::{Library, Proc, Status};
 use crate::deadline::{LINGER, run_until, with_grace};
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
+use crate::guest::Origin;
 
 const ERR_UNREACHABLE: Status = -25;
 const ERR_NOT_FOUND: Status = -46;
@@ -46,6 +47,7 @@ pub(crate) struct PmixExchange {
     /// The first error. An abandoned call may still be running in the library, so every later call
     /// repeats the error rather than enter the library again.
     failure: Option<Error>,
+    origin: Origin,
 }
 
 impl PmixExchange {
@@ -63,7 +65,8 @@ impl PmixExchange {
             ))
         })?;
         let me = call("PMIx_Init", deadline, move || library.init())?;
-        let exchange = Self { library, me, size, one_host, round: 0, failure: None };
+        let exchange =
+            Self { library, me, size, one_host, round: 0, failure: None, origin: Origin::here() };
         if me.rank as usize != rank {
             return Err(Error::Protocol(format!(
                 "the launcher's variables say rank {rank}, but PMIx says rank {}; if launchers are \
@@ -155,7 +158,7 @@ impl Exchange for PmixExchange {
 
 impl Drop for PmixExchange {
     fn drop(&mut self) {
-        if self.failure.is_none() {
+        if self.failure.is_none() && !self.origin.is_inherited() {
             let library = self.library;
             let _ = run_until(Instant::now() + LINGER, move || library.finalize());
         }

@@ -13,6 +13,7 @@
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use dist_rdzv::guest::CloseOnFork;
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal};
 
@@ -20,7 +21,7 @@ use super::{MAX_GROUPS, sys};
 
 pub(super) struct Watchdog {
     pid: Pid,
-    death_pipe: PipeWriter,
+    death_pipe: CloseOnFork<PipeWriter>,
     /// The parent's copy of the read end. Without it, a write would raise SIGPIPE if somebody had
     /// killed the watchdog.
     _reader: PipeReader,
@@ -28,7 +29,8 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     pub fn start() -> io::Result<Self> {
-        let (reader, death_pipe) = io::pipe()?;
+        let (death_pipe, reader) =
+            CloseOnFork::open_with(|| io::pipe().map(|(read, write)| (write, read)))?;
         let groups = Vec::with_capacity(MAX_GROUPS);
         // SAFETY: the child runs only `run`, which makes plain system calls, stays within
         // the capacity of `groups`, and leaves by `_exit`.

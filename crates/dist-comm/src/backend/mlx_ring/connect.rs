@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use dist_env::Endpoint;
 use dist_rdzv::dial::{self, Backoff};
+use dist_rdzv::guest::CloseOnFork;
 
 use super::layout::{RingPosition, Side};
-use super::sockets::{Sockets, is_store_client};
+use super::sockets::{Sockets, Stream, is_store_client};
 use super::{MlxRing, State};
 use crate::types::{ErrorKind, Options, Peer};
 use crate::util::is_transient;
@@ -33,7 +34,7 @@ impl MlxRing {
         let position = RingPosition { rank, size: hosts.len(), connections: hosts[rank].len() };
         let listeners = hosts[rank].iter().map(|own| listen(own, deadline));
         let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
-        let mut left: Vec<Option<TcpStream>> = listeners.iter().map(|_| None).collect();
+        let mut left: Vec<Option<Stream>> = listeners.iter().map(|_| None).collect();
         let (targets, mut right) = (&hosts[position.neighbour(Side::Right)], Vec::new());
         let mut backoff = Backoff::new();
         loop {
@@ -116,9 +117,9 @@ fn resolve(endpoint: &Endpoint, deadline: Instant) -> io::Result<SocketAddr> {
     Ok(address)
 }
 
-fn listen(own: &Endpoint, deadline: Instant) -> Result<TcpListener, ErrorKind> {
+fn listen(own: &Endpoint, deadline: Instant) -> Result<CloseOnFork<TcpListener>, ErrorKind> {
     let listener = resolve(own, deadline)
-        .and_then(TcpListener::bind)
+        .and_then(|address| CloseOnFork::open(|| TcpListener::bind(address)))
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
     listener.map_err(|cause| {
         let cause = io::Error::new(cause.kind(), format!("{own}: {cause}"));
@@ -126,15 +127,15 @@ fn listen(own: &Endpoint, deadline: Instant) -> Result<TcpListener, ErrorKind> {
     })
 }
 
-fn dial_once(target: &Endpoint, deadline: Instant) -> io::Result<TcpStream> {
+fn dial_once(target: &Endpoint, deadline: Instant) -> io::Result<Stream> {
     // Even the last attempt gets a fair time, so that its error says what is at the address.
     let now = Instant::now();
     let limit = deadline.clamp(now + ATTEMPT / 6, now + ATTEMPT);
-    Ok(dial::open(resolve(target, limit)?, limit)?.0.into())
+    Ok(dial::open(resolve(target, limit)?, limit)?.0.map(TcpStream::from))
 }
 
-fn accept(listener: &TcpListener) -> io::Result<Option<TcpStream>> {
-    match listener.accept() {
+fn accept(listener: &TcpListener) -> io::Result<Option<Stream>> {
+    match CloseOnFork::open_with(|| listener.accept()) {
         Ok((stream, _)) => stream.set_nonblocking(true).map(|()| Some(stream)),
         Err(error) if is_transient(&error) || error.kind() == io::ErrorKind::ConnectionAborted => {
             Ok(None)

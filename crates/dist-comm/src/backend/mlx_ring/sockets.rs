@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::net::TcpStream;
 use std::sync::Arc;
 
+use dist_rdzv::guest::CloseOnFork;
 use rustix::event::PollFlags;
 use socket2::SockRef;
 
@@ -11,6 +12,8 @@ use super::layout::Side;
 use crate::progress::{Interest, activity};
 use crate::sys;
 use crate::util::is_transient;
+
+pub(super) type Stream = CloseOnFork<TcpStream>;
 
 /// Why a transfer cannot go on.
 pub(super) enum SocketError {
@@ -45,7 +48,7 @@ pub(super) struct Sockets {
 
 struct Socket {
     /// Shared with a parked thread, which keeps the descriptor open while it polls.
-    stream: Arc<TcpStream>,
+    stream: Arc<Stream>,
     /// The directions in which a call is blocked.
     awaited: PollFlags,
     /// Whether its first bytes have been seen not to be a store client's.
@@ -53,8 +56,8 @@ struct Socket {
 }
 
 impl Sockets {
-    pub(super) fn new(left: Vec<TcpStream>, right: Vec<TcpStream>) -> io::Result<Self> {
-        let adopt = |stream: TcpStream| {
+    pub(super) fn new(left: Vec<Stream>, right: Vec<Stream>) -> io::Result<Self> {
+        let adopt = |stream: Stream| {
             stream.set_nonblocking(true)?;
             stream.set_nodelay(true)?;
             Ok(Socket { stream: Arc::new(stream), awaited: PollFlags::empty(), is_checked: false })
@@ -90,7 +93,7 @@ impl Sockets {
                 Err(error) => return self.account(side, connection, PollFlags::IN, Err(error)),
             }
         }
-        let result = (&*socket.stream).read(into);
+        let result = (&**socket.stream).read(into);
         self.account(side, connection, PollFlags::IN, result)
     }
 

@@ -9,6 +9,8 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use dist_rdzv::guest::spawn_thread;
+
 use super::fabric::MAX_RAILS;
 use super::queue::{QpAddress, QueuePair};
 use super::rail::Rail;
@@ -30,8 +32,8 @@ impl Connector for RdmaConnector {
     }
 
     fn open(&self, local: &Arc<LocalEnd>, connected: Connected) -> io::Result<()> {
-        let (local, thread) = (Arc::clone(local), std::thread::Builder::new());
-        thread.name("dist-pairing".to_owned()).spawn(move || set_up(&local, connected)).map(drop)
+        let local = Arc::clone(local);
+        spawn_thread("dist-pairing", move || set_up(&local, connected)).map(drop)
     }
 }
 

@@ -12,6 +12,7 @@ use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::{Backoff, run_until, time_left};
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
+use crate::guest::CloseOnFork;
 use crate::random::random_bytes;
 use crate::reserved;
 use crate::stores::tcp::TcpStore;
@@ -147,8 +148,12 @@ pub fn resolve(host: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
 }
 
 /// A connected socket and its local address.
-pub fn open(address: SocketAddr, deadline: Instant) -> io::Result<(Socket, SocketAddr)> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+pub fn open(
+    address: SocketAddr,
+    deadline: Instant,
+) -> io::Result<(CloseOnFork<Socket>, SocketAddr)> {
+    let socket =
+        CloseOnFork::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
     // When a closed port on this host is dialled over and over, the system may pick that same port
     // as the source, and the socket connects to itself. This option lets the server bind the port
     // meanwhile, and the check of the local address below drops such a connection.

@@ -14,6 +14,7 @@ use super::access::Access;
 use super::pending::PendingClients;
 use super::sessions::{ClientId, Sessions};
 use crate::deadline::time_left;
+use crate::guest::CloseOnFork;
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
@@ -35,11 +36,11 @@ pub(super) struct ServerState {
 
 pub(super) struct Reactor {
     poll: Poll,
-    listener: Option<TcpListener>,
+    listener: Option<CloseOnFork<TcpListener>>,
     accept_at: Option<Instant>,
     state: Arc<ServerState>,
     sessions: Sessions,
-    streams: HashMap<ClientId, TcpStream>,
+    streams: HashMap<ClientId, CloseOnFork<TcpStream>>,
     pending: PendingClients,
     /// Clients that can make progress without a new event.
     runnable: Vec<ClientId>,
@@ -49,14 +50,14 @@ pub(super) struct Reactor {
 
 impl Reactor {
     pub fn new(
-        listener: std::net::TcpListener,
+        listener: CloseOnFork<std::net::TcpListener>,
         access: Access,
         state: Arc<ServerState>,
     ) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         listener.set_nonblocking(true)?;
-        let mut listener = TcpListener::from_std(listener);
-        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let mut listener = listener.map(TcpListener::from_std);
+        poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         let reactor = Self {
             poll,
@@ -143,7 +144,7 @@ impl Reactor {
                 return self.accept_at = Some(Instant::now() + ACCEPT_RETRY);
             }
             let Some(listener) = &self.listener else { return };
-            match listener.accept() {
+            match CloseOnFork::open_with(|| listener.accept()) {
                 Ok((stream, _)) => self.open(stream),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -164,12 +165,12 @@ impl Reactor {
         self.pending.stalled(Instant::now()).map(|id| self.close(id)).is_some()
     }
 
-    fn open(&mut self, mut stream: TcpStream) {
+    fn open(&mut self, mut stream: CloseOnFork<TcpStream>) {
         self.last_id += 1;
         let id = self.last_id;
         let interest = Interest::READABLE | Interest::WRITABLE;
         let _ = stream.set_nodelay(true);
-        if self.poll.registry().register(&mut stream, Token(id), interest).is_ok() {
+        if self.poll.registry().register(&mut *stream, Token(id), interest).is_ok() {
             self.streams.insert(id, stream);
             self.pending.insert(id, Instant::now());
             self.sessions.open(id);
@@ -180,7 +181,7 @@ impl Reactor {
         if let Some(mut stream) = self.streams.remove(&id) {
             // A child that another thread is forking may hold a copy of the socket. Closing ours
             // would then not end its events, so deregister it explicitly.
-            let _ = self.poll.registry().deregister(&mut stream);
+            let _ = self.poll.registry().deregister(&mut *stream);
         }
         self.pending.remove(id);
         self.sessions.close(id);

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use dist_env::Endpoint;
@@ -11,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::reactor::{Reactor, ServerState};
 use crate::error::{Error, Result, Warning};
+use crate::guest::{CloseOnFork, LeakOnFork, spawn_thread};
 use crate::stores::tcp::{Access, TcpStore};
 
 /// Serves a store in PyTorch's TCPStore protocol, on one thread, until it is dropped.
@@ -33,8 +34,8 @@ pub struct TcpServer {
     address: SocketAddr,
     access: Access,
     state: Arc<ServerState>,
-    waker: mio::Waker,
-    thread: Option<JoinHandle<()>>,
+    /// A forked child has no such thread, and must leave its parent's alone.
+    thread: LeakOnFork<Option<(mio::Waker, JoinHandle<()>)>>,
 }
 
 impl TcpServer {
@@ -68,7 +69,8 @@ impl TcpServer {
     }
 
     fn start(address: SocketAddr, access: Access) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let socket =
+            CloseOnFork::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
         socket.set_reuse_address(true)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
@@ -76,13 +78,13 @@ impl TcpServer {
         socket.bind(&address.into())?;
         // The system lowers this to its own limit.
         socket.listen(i32::from(i16::MAX))?;
-        let listener = std::net::TcpListener::from(socket);
+        let listener = socket.map(std::net::TcpListener::from);
         let address = listener.local_addr()?;
 
         let state = Arc::new(ServerState::default());
         let (reactor, waker) = Reactor::new(listener, access.clone(), state.clone())?;
-        let thread = thread::Builder::new().name("dist-store".into()).spawn(|| reactor.run())?;
-        Ok(Self { address, access, state, waker, thread: Some(thread) })
+        let thread = spawn_thread("dist-store", || reactor.run())?;
+        Ok(Self { address, access, state, thread: LeakOnFork::new(Some((waker, thread))) })
     }
 
     /// The address that is bound.
@@ -126,8 +128,13 @@ impl TcpServer {
 
 impl Drop for TcpServer {
     fn drop(&mut self) {
+        if self.thread.is_inherited() {
+            return;
+        }
         let _ = self.state.stop_by.set(Instant::now());
-        if let (Ok(()), Some(thread)) = (self.waker.wake(), self.thread.take()) {
+        if let Some((waker, thread)) = self.thread.take()
+            && waker.wake().is_ok()
+        {
             let _ = thread.join();
         }
     }

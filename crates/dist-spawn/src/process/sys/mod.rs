@@ -15,6 +15,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
+use dist_rdzv::guest::fork_with_descriptors;
 #[cfg(target_os = "linux")]
 use linux as os;
 #[cfg(not(target_os = "linux"))]
@@ -64,7 +65,8 @@ impl<'a> PreparedCommand<'a> {
     }
 
     pub fn spawn(&mut self) -> io::Result<Child> {
-        self.command.spawn()
+        // The child registers itself on the death pipe, which any other fork closes.
+        fork_with_descriptors(|| self.command.spawn())
     }
 }
 
