@@ -9,6 +9,8 @@ mod examples;
 mod faults;
 #[cfg(target_os = "linux")]
 mod gpu;
+#[cfg(target_os = "linux")]
+mod guest;
 mod harness;
 mod init;
 mod joining;

@@ -30,6 +30,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("calls on the per-thread stream", |m| m.passes(2, &["per-thread"])),
     ("calls after a split", |m| m.passes(4, &["split"])),
     ("calls with bad arguments", |m| m.passes(2, &["refusals"])),
+    ("calls around a fork", |m| m.passes(2, &["fork"])),
     ("ending by a drop", |m| m.passes(2, &["unwaited", "drop"])),
     ("ending by process::exit", |m| m.passes(2, &["unwaited", "exit"])),
     ("ending right after a wait", |m| {

@@ -11,6 +11,8 @@ mod calls;
 mod comm_spawn;
 mod data;
 mod faults;
+#[cfg(target_os = "linux")]
+mod guest;
 mod init;
 mod joining;
 mod rdma;
@@ -33,6 +35,8 @@ const TOPICS: &[&[Scenario]] = &[
     calls::SCENARIOS,
     comm_spawn::SCENARIOS,
     faults::SCENARIOS,
+    #[cfg(target_os = "linux")]
+    guest::SCENARIOS,
     joining::SCENARIOS,
     rdma::SCENARIOS,
     shrink::SCENARIOS,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use dist_tests::{Signal, send_signal};
 use distworld::device::cudarc::driver::{CudaSlice, sys};
 use distworld::device::{DeviceComm, DeviceOptions};
-use distworld::{Op, Order};
+use distworld::{ErrorKind, Op, Order};
 
 use super::{Rank, Result, delay};
 
@@ -245,4 +245,32 @@ pub fn absent() -> Result {
     }
     let options = DeviceOptions::default().timeout(Duration::from_secs(3));
     Ok(DeviceComm::new(&world, options).map(drop)?)
+}
+
+/// Forks with a call pending. The child's calls fail, its exit ends nothing, and the parent goes on.
+pub fn fork(me: Rank) -> Result {
+    let mut data = me.stream.clone_htod(&[1.0f32; 8])?;
+    me.gpus.all_reduce(&mut data, Op::Sum, &me.stream)?;
+    // SAFETY: the child calls only distworld, whose promise to allow that is what is tested.
+    let (child, mut status) = (unsafe { libc::fork() }, -1);
+    if child == 0 {
+        let Rank { world, gpus, .. } = me;
+        let errors = [
+            gpus.wait().err(),
+            gpus.test().err(),
+            gpus.split(None, 0).err(),
+            world.device_comm().err(),
+        ];
+        drop((gpus, world));
+        let is_forked = |error: distworld::Error| matches!(error.kind(), ErrorKind::Forked);
+        std::process::exit(i32::from(
+            !errors.into_iter().all(|error| error.is_some_and(is_forked)),
+        ));
+    }
+    // SAFETY: the call writes one int.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+    me.gpus.wait()?;
+    assert_eq!(me.stream.clone_dtoh(&data)?, [me.size as f32; 8]);
+    steps(&me)
 }

@@ -82,6 +82,7 @@ fn play(scenario: &[&str]) -> Result {
         ["run-ahead"] => calls::run_ahead(&Rank::join()?),
         ["misuse", how] => bare::misuse(&Rank::join()?, how),
         ["steps"] => faults::steps(&Rank::join()?),
+        ["fork"] => faults::fork(Rank::join()?),
         ["linger"] => faults::linger(&Rank::join()?),
         ["unwaited", how] => faults::unwaited(Rank::join()?, how),
         ["hasty", last] => faults::hasty(&Rank::join()?, last),
