@@ -7,7 +7,7 @@
 //! // Ranks 0 and 1 on the first host, 2 and 3 on the second.
 //! let ranks = network.start(&[0, 0, 1, 1], |rank| _ = rank.arg("join-and-idle"));
 //! dist_tests::wait_all(&ranks, "ready");
-//! network.host(1).cut_off();
+//! let _cut = network.cut(&[0], &[1], true);
 //! ```
 //!
 //! The bridge has a namespace of its own, so nothing here touches or reaches the machine's network.
@@ -17,6 +17,7 @@
 use std::ffi::OsStr;
 use std::io::{Read, Write};
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -28,7 +29,28 @@ use crate::{Process, command, rank_path, run, skip, spawn_all};
 pub struct Network {
     hosts: Vec<Host>,
     next_port: AtomicU16,
+    next_cut: AtomicU16,
 }
+
+/// Traffic that the bridge drops, until this is dropped.
+pub struct Cut {
+    switch: Arc<Namespace>,
+    table: String,
+}
+
+/// One of the two connections that a pair of ranks may have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Connection {
+    /// It carries heartbeats and gossip.
+    Control,
+    /// It carries data.
+    Link,
+}
+
+/// The ports from which jobs take their stores'.
+const STORE_PORTS: Range<u16> = 29_500..30_000;
+/// A link has soon received more than this, and a control connection of a sound network never does.
+const LINK_BYTES: u64 = 5000;
 
 /// A machine with its own interfaces, name and mounts. It shares our files and process ids.
 pub struct Host {
@@ -53,7 +75,7 @@ impl Network {
         let switch = Arc::new(Namespace::new());
         switch.run(&["ip", "link", "add", "name", "bridge", "up", "type", "bridge"]);
         let hosts = (0..count).map(|index| Host::new(&switch, index)).collect();
-        Some(Self { hosts, next_port: AtomicU16::new(29_500) })
+        Some(Self { hosts, next_port: STORE_PORTS.start.into(), next_cut: 0.into() })
     }
 
     /// One of the hosts.
@@ -64,6 +86,65 @@ impl Network {
     /// The bytes that have crossed the bridge, headers included.
     pub fn bytes_crossed(&self) -> u64 {
         self.hosts.iter().map(Host::bytes_sent).sum()
+    }
+
+    /// Has the bridge silently drop what the hosts `from` send to the hosts `to`, and the reverse too if it
+    /// `is_mutual`.
+    #[track_caller]
+    #[must_use]
+    pub fn cut(&self, from: &[usize], to: &[usize], is_mutual: bool) -> Cut {
+        let ports = |hosts: &[usize]| {
+            Vec::from_iter(hosts.iter().map(|&it| &*self.hosts[it].port)).join(",")
+        };
+        let rule = |from, to| format!("iif {{ {} }} oif {{ {} }} drop;", ports(from), ports(to));
+        let rules = rule(from, to) + &if is_mutual { rule(to, from) } else { String::new() };
+        self.drop_by(&rules)
+    }
+
+    /// Has the bridge silently drop every packet to or from `host` that is longer than 1000 bytes.
+    #[track_caller]
+    #[must_use]
+    pub fn drop_large_packets(&self, host: usize) -> Cut {
+        let rule = |way| format!("{way} {} meta length > 1000 drop;", self.hosts[host].port);
+        self.drop_by(&["iif", "oif"].map(rule).concat())
+    }
+
+    #[track_caller]
+    fn drop_by(&self, rules: &str) -> Cut {
+        let table = format!("cut{}", self.next_cut.fetch_add(1, Ordering::Relaxed));
+        let switch = Arc::clone(&self.hosts[0].switch);
+        let chain = format!("chain cut {{ type filter hook forward priority 0; {rules} }}");
+        switch.run(&["nft", &format!("table bridge {table} {{ {chain}; }}")]);
+        Cut { switch, table }
+    }
+
+    /// Resets, on `host`, a connection between its ranks and those of `peer`. Returns whether there was one.
+    #[track_caller]
+    pub fn reset(&self, host: usize, peer: usize, which: Connection) -> bool {
+        let Range { start, end } = STORE_PORTS;
+        let not_store = |port| format!("( {port} < {start} or {port} >= {end} )");
+        let filter = format!(
+            "dst {} and {} and {}",
+            self.host(peer).address,
+            not_store("sport"),
+            not_store("dport")
+        );
+        let ss = |flags, filter: &str| {
+            let finished =
+                run(self.host(host).command("ss").args([flags, "state", "established", filter]));
+            finished.assert_success().stdout.clone()
+        };
+        let is_wanted = |line: &&str| {
+            let mut words = line.split_whitespace();
+            let received =
+                words.find_map(|word| word.strip_prefix("bytes_received:")?.parse().ok());
+            (received > Some(LINK_BYTES)) == (which == Connection::Link)
+        };
+        let listed = ss("-tniHO", &filter);
+        let Some(line) = listed.lines().find(is_wanted) else { return false };
+        let [local, remote] =
+            [2, 3].map(|column| line.split_whitespace().nth(column).expect("an address"));
+        !ss("-KtnH", &format!("src {local} and dst {remote}")).is_empty()
     }
 
     /// One command of the rank program for each rank of a new job, with no launcher. Rank `r` is on
@@ -88,6 +169,12 @@ impl Network {
         let mut ranks = self.ranks(layout);
         ranks.iter_mut().for_each(&mut prepare);
         spawn_all(&mut ranks)
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        self.switch.run(&["nft", "delete", "table", "bridge", &self.table]);
     }
 }
 
@@ -140,37 +227,12 @@ impl Host {
             .expect("eth0 is listed")
     }
 
-    /// Has the bridge silently drop all traffic to and from this host. Its own ranks still reach each
-    /// other.
-    #[track_caller]
-    pub fn cut_off(&self) {
-        let port = &self.port;
-        let rules = format!(
-            "table bridge {port} {{
-                chain cut {{ type filter hook forward priority 0; iif {port} drop; oif {port} drop; }}
-            }}"
-        );
-        self.switch.run(&["nft", &rules]);
-    }
-
-    /// Lowers the MTU of its port on the bridge, unknown to the host itself.
-    #[track_caller]
-    pub fn drop_packets_above(&self, mtu: u32) {
-        self.switch.run(&["ip", "link", "set", "dev", &self.port, "mtu", &mtu.to_string()]);
-    }
-
     /// Limits its link in each direction, to a rate as `tc` writes it, such as `1gbit`.
     #[track_caller]
     pub fn limit_rate(&self, rate: &str) {
         let bucket = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "50ms"];
         self.run(&[&["tc", "qdisc", "add", "dev", "eth0"], &bucket[..]].concat());
         self.switch.run(&[&["tc", "qdisc", "add", "dev", &self.port], &bucket[..]].concat());
-    }
-
-    /// Undoes [`cut_off`](Self::cut_off).
-    #[track_caller]
-    pub fn reconnect(&self) {
-        self.switch.run(&["nft", "delete", "table", "bridge", &self.port]);
     }
 }
 

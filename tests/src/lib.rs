@@ -24,6 +24,7 @@ mod process_table;
 mod programs;
 pub mod shrink;
 #[cfg(target_os = "linux")]
+pub mod soak;
 pub mod sockets;
 pub mod unsupervised;
 

@@ -15,6 +15,7 @@ mod peers;
 mod ports;
 mod published;
 mod sanitize;
+mod simulate;
 mod soak;
 mod test;
 
@@ -30,6 +31,7 @@ enum Chore {
     GpuTest(gpu::Args),
     Sanitize(sanitize::Args),
     Fuzz(fuzz::Args),
+    Simulate(simulate::Args),
     Soak(soak::Args),
     Bench(bench::Args),
     Packaging(packaging::Args),
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
         Chore::GpuTest(args) => gpu::main(args),
         Chore::Sanitize(args) => sanitize::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
+        Chore::Simulate(args) => simulate::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
         Chore::Packaging(args) => packaging::main(args),

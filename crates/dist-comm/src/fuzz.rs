@@ -17,7 +17,7 @@ pub fn control_messages(bytes: &[u8]) {
     let terms = Terms { site, timeout: None, turn: None };
     let call = || comm.refuse(Fingerprint::new(Kind::Barrier), terms, String::new()).to_string();
     call();
-    crate::control::fuzz::control_messages(bytes, &**process, &process.progress);
+    crate::control::fuzz::control_messages(bytes, &**process);
     call();
 }
 

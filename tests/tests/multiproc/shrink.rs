@@ -142,3 +142,18 @@ fn a_job_of_several_nodes_outlives_a_rank_and_a_whole_node() {
         }
     }
 }
+
+#[test]
+fn a_child_whose_parents_go_on_without_it_is_no_second_job() {
+    for round in 1..=8 {
+        let mut parents = commands("spawn-orphan", [Layout::Shm, Layout::Tcp][round % 2], 3);
+        parents.iter_mut().for_each(|parent| _ = parent.arg((200 << round).to_string()));
+        let mut parents = spawn_all(&mut parents);
+        let root = parents.remove(0).finish();
+        // A slow parent may see the death before its spawn is over.
+        assert!(!root.stdout.contains("the child goes on"), "{root}");
+        if round == 8 {
+            root.assert_stdout("the parents go on in a world of 2").assert_error(&kind("LeftOut"));
+        }
+    }
+}

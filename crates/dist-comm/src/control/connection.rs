@@ -1,53 +1,47 @@
-//! Length-prefixed messages on a nonblocking socket, TCP or local.
+//! Length-prefixed messages on a stream.
 //!
-//! It never reads past the message that it returns, so after the handshake the socket can become a
+//! It never reads past the message that it returns, so after the handshake the stream can become a
 //! link's transport with no byte lost.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
+use mio::Token;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::Socket;
 
-use crate::sys;
+use super::network::Stream;
 
 const PREFIX: usize = size_of::<u32>();
-/// A peer with this many bytes queued has stopped reading. Further messages to it are dropped,
-/// which bounds memory until it is declared silent.
+/// A peer with this many bytes queued has stopped reading.
 const MAX_BACKLOG: usize = 16 << 20;
 
 pub(super) struct Connection {
-    pub socket: Socket,
+    pub stream: Box<dyn Stream>,
     pub token: Token,
     /// A descriptor that came with a message.
     pub attachment: Option<OwnedFd>,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
+    has_overflowed: bool,
 }
 
 impl Connection {
-    pub(super) fn new(socket: Socket, registry: &Registry, token: Token) -> io::Result<Self> {
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
-        Ok(Self { socket, token, attachment: None, incoming: Vec::new(), outgoing: Vec::new() })
-    }
-
-    /// Deregisters the socket, so that the control thread no longer polls it.
-    pub(super) fn release(self, registry: &Registry) -> io::Result<Socket> {
-        registry.deregister(&mut SourceFd(&self.socket.as_raw_fd()))?;
-        Ok(self.socket)
+    pub(super) fn new(stream: Box<dyn Stream>, token: Token) -> Self {
+        let (attachment, incoming, outgoing, has_overflowed) = Default::default();
+        Self { stream, token, attachment, incoming, outgoing, has_overflowed }
     }
 
     pub(super) fn queue(&mut self, message: &impl Serialize) {
-        if self.outgoing.len() < MAX_BACKLOG {
-            self.outgoing.extend(encode(message));
+        self.queue_encoded(&encode(message));
+    }
+
+    /// Once one message has been dropped for lack of room, all later ones are too. So what the peer reads
+    /// has no gap.
+    pub(super) fn queue_encoded(&mut self, message: &[u8]) {
+        self.has_overflowed |= self.outgoing.len() >= MAX_BACKLOG;
+        if !self.has_overflowed {
+            self.outgoing.extend(message);
         }
     }
 
@@ -55,9 +49,14 @@ impl Connection {
         self.outgoing.is_empty()
     }
 
+    /// Whether it has dropped messages, and so is of no more use.
+    pub(super) fn has_overflowed(&self) -> bool {
+        self.has_overflowed
+    }
+
     pub(super) fn flush(&mut self) -> io::Result<()> {
         while !self.outgoing.is_empty() {
-            match self.socket.send_with_flags(&self.outgoing, sys::NO_SIGPIPE) {
+            match self.stream.write(&self.outgoing, None) {
                 Ok(written) => drop(self.outgoing.drain(..written)),
                 Err(error) => return ignore_would_block(error),
             }
@@ -65,19 +64,14 @@ impl Connection {
         Ok(())
     }
 
-    /// Sends a short message with a descriptor, on a local socket that has nothing else to send.
+    /// Sends a short message with a descriptor, on a local stream that has nothing else to send.
     pub(super) fn send_with(
         &mut self,
         message: &impl Serialize,
         attachment: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        let (bytes, descriptors) = (encode(message), [attachment]);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
-        let flags = SendFlags::from_bits_retain(sys::NO_SIGPIPE as u32);
-        let written =
-            rustix::net::sendmsg(&self.socket, &[IoSlice::new(&bytes)], &mut ancillary, flags)?;
+        let bytes = encode(message);
+        let written = self.stream.write(&bytes, Some(attachment))?;
         self.outgoing.extend(&bytes[written..]);
         Ok(())
     }
@@ -97,7 +91,7 @@ impl Connection {
                 return message.map(Some).map_err(garbled);
             }
             self.incoming.resize(want, 0);
-            let read = self.read_from(have);
+            let read = self.stream.read(&mut self.incoming[have..], &mut self.attachment);
             self.incoming.truncate(have + read.as_ref().map_or(0, |read| *read));
             match read {
                 Ok(0) => {
@@ -110,24 +104,6 @@ impl Connection {
                 Err(error) => return ignore_would_block(error).map(|()| None),
             }
         }
-    }
-
-    fn read_from(&mut self, start: usize) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let mut room = [IoSliceMut::new(&mut self.incoming[start..])];
-        let flags = sys::RECEIVE_FLAGS;
-        let read = rustix::net::recvmsg(&self.socket, &mut room, &mut ancillary, flags)?.bytes;
-        for message in ancillary.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                self.attachment = descriptors.last();
-            }
-        }
-        // Where `recvmsg` has no flag to make descriptors close-on-exec, that is a second step.
-        if let Some(attachment) = self.attachment.as_ref().filter(|_| flags.is_empty()) {
-            rustix::io::fcntl_setfd(attachment, rustix::io::FdFlags::CLOEXEC)?;
-        }
-        Ok(read)
     }
 }
 

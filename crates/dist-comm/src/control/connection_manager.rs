@@ -1,30 +1,34 @@
-//! Dials and accepts connections, and passes on to the driver only those that finish the handshake.
+//! Dials and accepts connections, and passes on to the agent only those that finish the handshake.
 //!
-//! Invariant: a pair of processes has at most one connection for each purpose. When both dial at
-//! once, the connection that the lower id dialled stays.
+//! Invariant: a pair of processes has at most one connection for each purpose. When both have nearly
+//! finished a dial, the connection that the lower id dialled stays.
+//!
+//! An end may not know that its connection has broken. So a pair counts its control connections, and one
+//! with a later *epoch* takes the place of an earlier one. A link is different, since it has state that
+//! both ends must drop first: only that of their current *generation* is admitted.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Resource, getrlimit};
-use socket2::{SockAddr, Socket, Type};
+use mio::Token;
+use socket2::SockAddr;
 
+use super::JoinParameters;
 use super::connection::Connection;
 use super::dial::Dial;
 use super::handshake::{
-    Action, Admission, Handshake, HandshakeMessage, Hello, MAX_HANDSHAKE_MESSAGE, Purpose, Secret,
+    Action, Admission, Handshake, HandshakeMessage, Hello, MAX_HANDSHAKE_MESSAGE, Purpose,
 };
+use super::network::{LISTENER, Network, Stream, is_exhaustion};
 use crate::sys;
-use crate::types::{ExitReason, LocalSocket, Member, ProcessId};
-use crate::util::IdMap;
+use crate::types::{LocalSocket, Member, ProcessId};
+use crate::util::{IdMap, IdSet};
 
-const LISTENERS: [Token; 2] = [Token(1), Token(2)];
 /// The most accepted connections that may be in their handshake. One more evicts the oldest, whose
 /// client dials again if it is a real peer. They are also limited to a quarter of the process's
 /// descriptors, which the program needs too.
@@ -42,12 +46,21 @@ pub(super) enum ConnectionEvent {
     },
     /// A tool of the same user asks for the job's status.
     JobStatus(Connection),
-    /// Dialling this peer has failed for good.
-    Lost(ProcessId, ExitReason),
-    /// A peer has refused a connection because this process has been declared lost.
-    Fenced,
+    Refused(Refusal),
+    /// The peer has given this process up, and admits no link from it.
+    GivenUp(ProcessId),
+    /// An attempt has failed for lack of descriptors or memory. The dial goes on.
+    Exhausted(ConnKey, io::Error),
     /// This process could not do the named action, for lack of descriptors for instance.
     Failed(&'static str, io::Error),
+}
+
+/// The peer's host has refused a dial that has `waited` so long. The dial goes on.
+pub(super) struct Refusal {
+    pub peer: ProcessId,
+    pub purpose: Purpose,
+    pub failure: String,
+    pub waited: Duration,
 }
 
 /// A connection whose handshake is under way.
@@ -61,54 +74,58 @@ struct Pending {
 
 pub(super) struct ConnectionManager {
     pub members: IdMap<ProcessId, Arc<Member>>,
-    pub registry: Registry,
     pub events: Vec<ConnectionEvent>,
     pub now: Duration,
+    /// Set once this process is leaving, when it takes no new links.
+    is_leaving: bool,
+    network: Rc<dyn Network>,
     own: ProcessId,
-    secret: Secret,
+    parameters: JoinParameters,
     timeout: Duration,
-    listeners: Vec<Socket>,
-    max_unauthenticated: usize,
     /// Tokens only grow, so this is in order of age.
     pending: BTreeMap<Token, Pending>,
     last_token: Token,
-    dials: HashMap<ConnKey, Dial>,
-    connected: HashSet<ConnKey>,
+    dials: IdMap<ConnKey, Dial>,
+    connected: IdSet<ConnKey>,
+    /// The epoch that the next control connection of a pair gets, or the generation of its link.
+    epochs: IdMap<ConnKey, u32>,
+    /// For each host that a connection has proved, its address on that connection.
+    proven: IdMap<u64, IpAddr>,
 }
 
 impl ConnectionManager {
-    pub(super) fn new(setup: &mut super::Setup, registry: Registry) -> io::Result<Self> {
-        for (listener, token) in setup.listeners.iter().zip(LISTENERS) {
-            registry.register(&mut SourceFd(&listener.as_raw_fd()), token, Interest::READABLE)?;
-        }
+    pub(super) fn new(setup: &super::Setup, network: Rc<dyn Network>) -> Self {
         let members = setup.members.iter().chain(&setup.parents);
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
-        Ok(Self {
+        let (events, now, is_leaving, pending, dials, connected, epochs, proven) =
+            Default::default();
+        Self {
             members: members.map(|it| (it.id, it.clone())).collect(),
-            registry,
-            events: Vec::new(),
-            now: Duration::ZERO,
-            own: setup.local.me.id,
-            secret: setup.parameters.secret.clone(),
-            timeout: setup.local.options.peer_timeout,
-            listeners: std::mem::take(&mut setup.listeners),
-            max_unauthenticated: MAX_UNAUTHENTICATED.min(descriptors / 4),
-            pending: BTreeMap::new(),
-            last_token: LISTENERS[1],
-            dials: HashMap::new(),
-            connected: HashSet::new(),
-        })
+            events,
+            now,
+            is_leaving,
+            network,
+            own: setup.me.id,
+            parameters: setup.parameters.clone(),
+            timeout: setup.peer_timeout,
+            pending,
+            last_token: LISTENER,
+            dials,
+            connected,
+            epochs,
+            proven,
+        }
     }
 
-    /// Whether `dial` would do anything.
-    pub(super) fn needs_dial(&self, peer: &Member, purpose: Purpose) -> bool {
-        let key = (peer.id, purpose);
+    /// Whether there is no link to `peer`, and none is being made, but there could be one.
+    pub(super) fn needs_link(&self, peer: &Member) -> bool {
+        let key = (peer.id, Purpose::Link);
         !(peer.has_exited() || self.connected.contains(&key) || self.dials.contains_key(&key))
     }
 
-    /// With `memory` it dials the peer's local socket, since only that can carry a descriptor.
+    /// Dials until it is connected or cancelled. With `memory` it dials the peer's local socket, since
+    /// only that can carry a descriptor.
     pub(super) fn dial(&mut self, peer: &Member, purpose: Purpose, memory: Option<Arc<OwnedFd>>) {
-        if !self.needs_dial(peer, purpose) {
+        if self.dials.contains_key(&(peer.id, purpose)) {
             return;
         }
         let local_address = || sys::local_address(&peer.socket_name(LocalSocket::Listener));
@@ -119,97 +136,148 @@ impl ConnectionManager {
             }
             None => peer.addresses.iter().map(|&address| SockAddr::from(address)).collect(),
         };
-        self.dials.insert((peer.id, purpose), Dial::new(addresses, memory, self.now));
+        let proven = self.proven.get(&peer.host).copied();
+        self.dials.insert((peer.id, purpose), Dial::new(addresses, proven, memory, self.now));
         self.attempt((peer.id, purpose));
     }
 
-    /// An established connection has closed, so another may take its place.
-    pub(super) fn on_closed(&mut self, peer: ProcessId, purpose: Purpose) {
-        self.connected.remove(&(peer, purpose));
+    /// Every dial under way.
+    pub(super) fn dials(&self) -> impl Iterator<Item = (ConnKey, &Dial)> {
+        self.dials.iter().map(|(key, dial)| (*key, dial))
+    }
+
+    /// Why no dial gets through to the host of `peer`, if that is so.
+    pub(super) fn obstacle(&self, peer: ProcessId) -> Option<String> {
+        let (_, dial) = self.dials().find(|(key, _)| key.0 == peer)?;
+        let failure = || dial.last_failure.clone().unwrap_or("no answer".to_owned());
+        (!self.is_attempt_connected(dial)).then(failure)
+    }
+
+    pub(super) fn cancel(&mut self, key: ConnKey) -> Option<Dial> {
+        let dial = self.dials.remove(&key)?;
+        if let Some((token, _)) = dial.attempt {
+            self.pending.remove(&token);
+        }
+        Some(dial)
+    }
+
+    pub(super) fn cancel_if(&mut self, is_over: impl Fn(ConnKey, &Dial) -> bool) {
+        let keys = self.dials().filter(|(key, dial)| is_over(*key, dial)).map(|(key, _)| key);
+        for key in Vec::from_iter(keys) {
+            self.cancel(key);
+        }
+    }
+
+    pub(super) fn on_control_closed(&mut self, peer: ProcessId) {
+        self.connected.remove(&(peer, Purpose::Control));
+    }
+
+    pub(super) fn link_generation(&self, peer: ProcessId) -> u32 {
+        self.epoch((peer, Purpose::Link))
+    }
+
+    /// Forgets the link to `peer`, so that another can take its place.
+    pub(super) fn next_link_generation(&mut self, peer: ProcessId) {
+        self.cancel((peer, Purpose::Link));
+        self.connected.remove(&(peer, Purpose::Link));
+        *self.epochs.entry((peer, Purpose::Link)).or_default() += 1;
     }
 
     /// Forgets a process that has exited.
     pub(super) fn remove(&mut self, peer: ProcessId) {
-        let keys: Vec<_> = self.dials.keys().copied().filter(|key| key.0 == peer).collect();
-        for key in keys {
-            self.cancel(key);
-        }
+        self.cancel_if(|key, _| key.0 == peer);
         self.connected.retain(|key| key.0 != peer);
+        self.epochs.retain(|key, _| key.0 != peer);
         self.members.remove(&peer);
     }
 
-    /// Stops listening, and drops every dial and handshake that is under way.
-    pub(super) fn close(&mut self) {
-        self.listeners.clear();
-        self.pending.clear();
-        self.dials.clear();
+    /// From now on, only control connections are made.
+    pub(super) fn leave(&mut self) {
+        self.is_leaving = true;
+        self.cancel_if(|key, _| key.1 != Purpose::Control);
     }
 
-    /// Whether a dial to `peer` lacks only its admission. The peer may then have accepted the
+    /// Whether a link to `peer` lacks only its admission. The peer may then have accepted the
     /// connection and written on it already.
-    pub(super) fn awaits_admission(&self, peer: ProcessId) -> bool {
-        self.pending.values().any(|Pending { key, handshake, .. }| {
-            key.is_some_and(|(to, _)| to == peer) && matches!(handshake, Handshake::Admission)
-        })
+    pub(super) fn awaits_link(&self, peer: ProcessId) -> bool {
+        self.awaits_admission((peer, Purpose::Link))
     }
 
     pub(super) fn on_ready(&mut self, token: Token) {
-        match LISTENERS.iter().position(|listener| *listener == token) {
-            Some(listener) => self.accept(listener),
-            None => self.drive_handshake(token),
-        }
+        if token == LISTENER { self.accept() } else { self.drive_handshake(token) }
     }
 
     pub(super) fn on_tick(&mut self) {
-        let (now, timeout) = (self.now, self.timeout);
+        let (now, timeout, heartbeat) = (self.now, self.timeout, self.parameters.heartbeat);
         self.pending.retain(|_, pending| pending.key.is_some() || now - pending.since < timeout);
-        (0..self.listeners.len()).for_each(|listener| self.accept(listener));
-        for key in self.dials.keys().copied().collect::<Vec<_>>() {
-            let Some(dial) = self.dials.get(&key) else { continue };
-            let attempt = dial.attempt.and_then(|(token, _)| self.pending.get(&token));
-            let is_connected = attempt.is_some_and(|pending| pending.connection.is_flushed());
-            if self.members[&key.0].has_exited() {
-                self.cancel(key);
-            } else if let Some(reason) = dial.exit_reason(now, timeout, is_connected) {
-                self.cancel(key);
-                self.events.push(ConnectionEvent::Lost(key.0, reason));
-            } else if dial.is_attempt_stale(now) {
-                self.retry(key, &io::ErrorKind::TimedOut.into());
-            } else if dial.attempt.is_none() {
-                self.attempt(key);
-            }
+        self.accept();
+        let is_stale = |(key, dial): &(ConnKey, &Dial)| {
+            // The peer may be using a link that it has admitted, but a control connection is only lost.
+            let is_stuck = |(_, start)| key.1 == Purpose::Control && now - start > 2 * heartbeat;
+            dial.is_attempt_stale(now, heartbeat, self.is_attempt_connected(dial))
+                || dial.attempt.is_some_and(is_stuck)
+        };
+        for key in Vec::from_iter(self.dials().filter(is_stale).map(|(key, _)| key)) {
+            self.fail(key, &io::ErrorKind::TimedOut.into());
         }
     }
 
-    fn accept(&mut self, listener: usize) {
+    /// Makes the attempts that are due.
+    pub(super) fn retry(&mut self) {
+        let is_due = |dial: &Dial| dial.attempt.is_none() && dial.next_attempt <= self.now;
+        for key in Vec::from_iter(self.dials().filter(|it| is_due(it.1)).map(|(key, _)| key)) {
+            self.attempt(key);
+        }
+    }
+
+    /// When [`retry`](Self::retry) next has something to do.
+    pub(super) fn next_retry(&self) -> Option<Duration> {
+        self.dials.values().filter(|it| it.attempt.is_none()).map(|it| it.next_attempt).min()
+    }
+
+    fn epoch(&self, key: ConnKey) -> u32 {
+        self.epochs.get(&key).copied().unwrap_or(0)
+    }
+
+    fn attempt_of(&self, dial: &Dial) -> Option<&Pending> {
+        self.pending.get(&dial.attempt?.0)
+    }
+
+    /// Only a connected stream takes the hello.
+    fn is_attempt_connected(&self, dial: &Dial) -> bool {
+        self.attempt_of(dial).is_some_and(|pending| pending.connection.is_flushed())
+    }
+
+    fn awaits_admission(&self, key: ConnKey) -> bool {
+        let attempt = self.dials.get(&key).and_then(|dial| self.attempt_of(dial));
+        attempt.is_some_and(|pending| matches!(pending.handshake, Handshake::Admission(_)))
+    }
+
+    fn next_token(&mut self) -> Token {
+        self.last_token.0 += 1;
+        self.last_token
+    }
+
+    fn accept(&mut self) {
         // The loop is bounded so that a flood of connections cannot delay the heartbeats. The next
         // tick accepts the rest.
         for _ in 0..4 * MAX_UNAUTHENTICATED {
-            let Some(accepted) = self.listeners.get(listener).map(Socket::accept) else { return };
-            match accepted {
-                Ok((socket, address)) => {
-                    if self.unauthenticated().count() >= self.max_unauthenticated {
+            let token = self.next_token();
+            match self.network.accept(token) {
+                Ok(None) => return,
+                Ok(Some(stream)) => {
+                    let most = MAX_UNAUTHENTICATED.min(self.network.max_descriptors() / 4);
+                    if self.unauthenticated().count() >= most {
                         self.evict_oldest();
                     }
-                    let handshake =
-                        sys::random_secret().map(|nonce| Handshake::server(self.own, nonce));
-                    let added = configure(&socket, &address)
-                        .and_then(|()| self.add(socket, handshake?, None));
-                    if let Ok(token) = added {
+                    if let Ok(nonce) = self.network.nonce() {
+                        self.add(stream, token, Handshake::server(self.own, nonce), None);
                         self.drive_handshake(token);
                     }
                 }
-                Err(error) if is_exhaustion(&error) => {
-                    // With no descriptor free, `accept` fails even if no connection is waiting.
-                    if !has_incoming(&self.listeners[listener]) {
-                        return;
-                    }
-                    if !self.evict_oldest() {
-                        self.events.push(ConnectionEvent::Failed("accept a connection", error));
-                        return;
-                    }
+                Err(error) if is_exhaustion(&error) && !self.evict_oldest() => {
+                    return self.events.push(ConnectionEvent::Failed("accept a connection", error));
                 }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => {}
             }
         }
@@ -228,64 +296,51 @@ impl ConnectionManager {
 
     fn add(
         &mut self,
-        socket: Socket,
+        stream: Box<dyn Stream>,
+        token: Token,
         handshake: Handshake,
         key: Option<ConnKey>,
-    ) -> io::Result<Token> {
-        self.last_token.0 += 1;
-        let connection = Connection::new(socket, &self.registry, self.last_token)?;
-        let pending = Pending { connection, handshake, since: self.now, key };
-        self.pending.insert(self.last_token, pending);
-        Ok(self.last_token)
+    ) -> &mut Connection {
+        let pending =
+            Pending { connection: Connection::new(stream, token), handshake, since: self.now, key };
+        &mut self.pending.entry(token).or_insert(pending).connection
     }
 
     /// Connects to the dial's current address, and begins the handshake.
     fn attempt(&mut self, key: ConnKey) {
-        let Some(address) = self.dials.get(&key).map(|dial| dial.address().clone()) else {
-            return;
-        };
-        let mut try_connect = || {
-            let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-            configure(&socket, &address)?;
-            match socket.connect(&address) {
-                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-                _ => {}
-            }
-            let nonce = sys::random_secret()?;
-            let (handshake, hello) = Handshake::client(self.own, key.0, key.1, nonce);
-            Ok((self.add(socket, handshake, Some(key))?, hello))
-        };
-        match try_connect() {
-            Ok((token, hello)) => {
-                self.dials.entry(key).and_modify(|dial| dial.attempt = Some((token, self.now)));
-                self.pending.entry(token).and_modify(|pending| pending.connection.queue(&hello));
+        let (token, epoch) = (self.next_token(), self.epoch(key));
+        let Some(dial) = self.dials.get_mut(&key) else { return };
+        let network = &self.network;
+        match network.nonce().and_then(|nonce| Ok((nonce, network.connect(dial.address(), token)?)))
+        {
+            Ok((nonce, stream)) => {
+                dial.attempt = Some((token, self.now));
+                let (handshake, hello) = Handshake::client(self.own, key.0, key.1, epoch, nonce);
+                self.add(stream, token, handshake, Some(key)).queue(&hello);
                 self.drive_handshake(token);
             }
             Err(error) if is_exhaustion(&error) && self.evict_oldest() => self.attempt(key),
-            Err(error) if is_exhaustion(&error) => {
-                self.cancel(key);
-                self.events.push(ConnectionEvent::Failed("open a connection", error));
+            Err(error) => {
+                self.fail(key, &error);
+                if is_exhaustion(&error) {
+                    self.events.push(ConnectionEvent::Exhausted(key, error));
+                }
             }
-            Err(error) => self.retry(key, &error),
         }
     }
 
-    fn retry(&mut self, key: ConnKey, error: &io::Error) {
+    /// Ends a dial's current attempt.
+    fn fail(&mut self, key: ConnKey, error: &io::Error) {
         let Some(dial) = self.dials.get_mut(&key) else { return };
         if let Some((token, _)) = dial.attempt {
             self.pending.remove(&token);
         }
-        if dial.fail(error) {
-            self.attempt(key);
+        if dial.fail(error, self.now) {
+            let (peer, purpose) = key;
+            let (failure, waited) =
+                (dial.last_failure.clone().unwrap_or_default(), self.now - dial.since);
+            self.events.push(ConnectionEvent::Refused(Refusal { peer, purpose, failure, waited }));
         }
-    }
-
-    fn cancel(&mut self, key: ConnKey) -> Option<Dial> {
-        let dial = self.dials.remove(&key)?;
-        if let Some((token, _)) = dial.attempt {
-            self.pending.remove(&token);
-        }
-        Some(dial)
     }
 
     /// Advances a pending connection's handshake, and acts on its result if it has ended.
@@ -295,28 +350,27 @@ impl ConnectionManager {
         match (step, pending.key) {
             (Ok(None), _) => drop(self.pending.insert(token, pending)),
             (Ok(Some(Action::Authenticated(hello))), None) => self.admit(hello, pending.connection),
-            (Ok(Some(Action::JobStatus)), None)
-                if sys::is_same_user(pending.connection.socket.as_fd()) =>
-            {
+            (Ok(Some(Action::JobStatus)), None) if pending.connection.stream.is_same_user() => {
                 self.events.push(ConnectionEvent::JobStatus(pending.connection));
             }
-            (Ok(Some(Action::Finished(Admission::Accepted))), Some(key)) => {
+            (Ok(Some(Action::Finished(Admission::Accepted, epoch))), Some(key)) => {
                 let memory = self.cancel(key).and_then(|dial| dial.memory);
                 if !matches!(key.1, Purpose::Segment(_)) {
-                    self.establish(key, pending.connection, memory);
+                    self.establish(key, epoch, pending.connection, memory);
                 }
             }
-            (Ok(Some(Action::Finished(Admission::Fenced))), Some(_)) => {
-                self.events.push(ConnectionEvent::Fenced)
+            (Ok(Some(Action::Finished(Admission::GivenUp, _))), Some(key)) => {
+                self.cancel(key);
+                self.events.push(ConnectionEvent::GivenUp(key.0))
             }
-            (Ok(Some(Action::Finished(Admission::Duplicate))), Some(key)) => {
+            (Ok(Some(Action::Finished(Admission::Duplicate, _))), Some(key)) => {
                 let reason = "it is calling this rank, but does not get through";
-                self.retry(key, &io::Error::other(reason));
+                self.fail(key, &io::Error::other(reason));
             }
             (Ok(Some(_)), Some(key)) => {
-                self.retry(key, &io::Error::other("something else answered"))
+                self.fail(key, &io::Error::other("something else answered"))
             }
-            (Err(error), Some(key)) => self.retry(key, &error),
+            (Err(error), Some(key)) => self.fail(key, &error),
             (_, None) => tracing::debug!("dropped a connection that did not prove itself"),
         }
     }
@@ -328,7 +382,7 @@ impl ConnectionManager {
             pending.connection.flush()?;
             let received = pending.connection.receive(MAX_HANDSHAKE_MESSAGE)?;
             let Some(message) = received else { return Ok(None) };
-            let reply = match pending.handshake.advance(message, &self.secret) {
+            let reply = match pending.handshake.advance(message, &self.parameters.secret) {
                 Action::Reply(reply) => reply,
                 last => return Ok(Some(last)),
             };
@@ -347,40 +401,40 @@ impl ConnectionManager {
     fn admit(&mut self, hello: Hello, mut connection: Connection) {
         let key = (hello.from, hello.purpose);
         let Some(peer) = self.members.get(&hello.from) else { return };
-        let admission = match peer.exit_reason.get() {
-            Some(_) => Admission::Fenced,
-            None if self.connected.contains(&key) => Admission::Duplicate,
-            None if self.dials.contains_key(&key) && self.own < peer.id => Admission::Duplicate,
-            None => Admission::Accepted,
+        let (is_connected, epoch) = (self.connected.contains(&key), self.epoch(key));
+        let admission = match hello.purpose {
+            _ if self.own < peer.id && self.awaits_admission(key) => Admission::Duplicate,
+            Purpose::Control if is_connected && hello.epoch < epoch => Admission::Duplicate,
+            Purpose::Control => Admission::Accepted,
+            _ if self.is_leaving => return,
+            _ if peer.has_exited() => Admission::GivenUp,
+            _ if is_connected || hello.epoch != epoch => Admission::Duplicate,
+            _ => Admission::Accepted,
         };
         connection.queue(&HandshakeMessage::Admission(admission));
         if connection.flush().is_ok() && connection.is_flushed() && admission == Admission::Accepted
         {
             self.cancel(key);
             let memory = connection.attachment.take().map(Arc::new);
-            self.establish(key, connection, memory);
+            self.establish(key, hello.epoch, connection, memory);
         }
     }
 
-    fn establish(&mut self, key: ConnKey, connection: Connection, memory: Option<Arc<OwnedFd>>) {
+    fn establish(
+        &mut self,
+        key: ConnKey,
+        epoch: u32,
+        connection: Connection,
+        memory: Option<Arc<OwnedFd>>,
+    ) {
         let (peer, purpose) = (Arc::clone(&self.members[&key.0]), key.1);
         if !matches!(purpose, Purpose::Segment(_)) {
             self.connected.insert(key);
         }
+        if purpose == Purpose::Control {
+            self.epochs.insert(key, epoch.saturating_add(1));
+        }
+        self.proven.extend(connection.stream.peer_ip().map(|ip| (peer.host, ip)));
         self.events.push(ConnectionEvent::Connected { peer, purpose, connection, memory });
     }
-}
-
-fn configure(socket: &Socket, address: &SockAddr) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
-    if address.as_socket().is_some() { socket.set_tcp_nodelay(true) } else { Ok(()) }
-}
-
-fn has_incoming(listener: &Socket) -> bool {
-    let mut listener = [PollFd::new(listener, PollFlags::IN)];
-    rustix::event::poll(&mut listener, Some(&Timespec::default())) == Ok(1)
-}
-
-fn is_exhaustion(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
 }

@@ -1,4 +1,9 @@
 //! The events that gossip spreads to every process, and the keys by which duplicates are dropped.
+//!
+//! A process forwards an event before it acts on it, and replays its recent events to each new
+//! connection. So every process sees an event after the recent events that led to it.
+
+use std::mem::{Discriminant, discriminant};
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +12,18 @@ use crate::types::{CallReport, Cause, ContextId, ExitReason, Fingerprint, Proces
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Event {
+    /// A process says that it exits, or its host has refused a connection soon after it was last heard.
     Exited(ProcessId, ExitReason),
+    /// Its host refuses connections, but it may have gone on without the dialler before it ended.
+    FoundGone(ProcessId, ExitReason),
+    /// A process in this incarnation has been silent to a watcher.
+    Suspect(ProcessId, u32),
+    /// Its refutation, with its new incarnation.
+    Alive(ProcessId, u32),
+    /// The first process has seen the link to the second end, and asks whether that one still runs.
+    LinkClosed(LinkId),
+    /// The answer: it does, so the link broke.
+    LinkBroken(LinkId),
     Failed(ContextId, Cause),
     /// A rank has stalled in this collective. Ranks that made different calls may exchange no data
     /// at all, so this can be the only way for them to find the mismatch.
@@ -15,6 +31,13 @@ pub(crate) enum Event {
     Paxos(InstanceId, PaxosMessage),
     /// A process aborts the job with this exit status. The processes of the listed worlds exit too.
     Aborted(ProcessId, i32, Vec<ProcessId>),
+}
+
+/// Names one link: its two ends, and how many links between them have broken before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct LinkId {
+    pub ends: [ProcessId; 2],
+    pub generation: u32,
 }
 
 /// Names one instance of consensus: the shrink of communicator `old` into `new`.
@@ -28,19 +51,28 @@ pub(crate) struct InstanceId {
 /// stall in one call, each process forwards only one `Waiting` event.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum EventKey {
-    Exited(ProcessId, std::mem::Discriminant<ExitReason>),
+    Exit(Discriminant<Event>, ProcessId, Discriminant<ExitReason>),
+    Incarnation(Discriminant<Event>, ProcessId, u32),
+    Link(Discriminant<Event>, LinkId),
     Failed(ContextId),
     /// A shrink must know of every process that withdrew, not only of the first.
     Withdrew(ContextId, ProcessId),
     Waiting(ContextId, Fingerprint),
-    Paxos(InstanceId, (std::mem::Discriminant<PaxosMessage>, usize, usize)),
+    Paxos(InstanceId, (Discriminant<PaxosMessage>, usize, u32)),
     Aborted(ProcessId),
 }
 
 impl Event {
     pub(super) fn key(&self) -> EventKey {
+        let kind = discriminant(self);
         match self {
-            Self::Exited(id, reason) => EventKey::Exited(*id, std::mem::discriminant(reason)),
+            Self::Exited(id, reason) | Self::FoundGone(id, reason) => {
+                EventKey::Exit(kind, *id, discriminant(reason))
+            }
+            Self::Suspect(id, number) | Self::Alive(id, number) => {
+                EventKey::Incarnation(kind, *id, *number)
+            }
+            Self::LinkClosed(link) | Self::LinkBroken(link) => EventKey::Link(kind, *link),
             Self::Failed(context, Cause::Withdrew(id, _)) => EventKey::Withdrew(*context, *id),
             Self::Failed(context, _) => EventKey::Failed(*context),
             Self::Waiting(context, report) => EventKey::Waiting(*context, report.fingerprint),
@@ -49,12 +81,22 @@ impl Event {
         }
     }
 
+    /// If a shrink cannot do without this event: the key that it shares with those that it replaces.
+    pub(super) fn shrink_key(&self) -> Option<EventKey> {
+        match self.key() {
+            EventKey::Paxos(instance, (kind, rank, _)) => {
+                Some(EventKey::Paxos(instance, (kind, rank, 0)))
+            }
+            key => matches!(key, EventKey::Withdrew(..)).then_some(key),
+        }
+    }
+
     /// The communicator that it is about, if it is about one.
     pub(super) fn subject(&self) -> Option<ContextId> {
         match self {
             Self::Failed(context, _) | Self::Waiting(context, _) => Some(*context),
             Self::Paxos(instance, _) => Some(instance.old),
-            Self::Exited(..) | Self::Aborted(..) => None,
+            _ => None,
         }
     }
 }

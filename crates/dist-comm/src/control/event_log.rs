@@ -3,6 +3,9 @@
 //! Recent events are kept to replay to new neighbours, and a much longer history of event keys to
 //! drop duplicates. If keys expired first, a replayed event would look new and be gossiped again,
 //! without end.
+//!
+//! A rank may call `shrink` any time after the others. So the latest of their messages are also *pinned*,
+//! for as long as the communicator is open.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -40,6 +43,7 @@ pub(super) struct EventLog {
     keys: BoundedMap<EventKey, ()>,
     /// Oldest first.
     recent: VecDeque<Event>,
+    pinned: IdMap<ContextId, IdMap<EventKey, Event>>,
     capacity: usize,
     /// How many events have ever been recorded.
     recorded: usize,
@@ -50,8 +54,8 @@ pub(super) struct EventLog {
 
 impl EventLog {
     pub(super) fn new(processes: usize, subjects: Arc<Subjects>) -> Self {
-        let (keys, (recent, added_at)) = (BoundedMap::new(0), Default::default());
-        let mut log = Self { subjects, keys, recent, capacity: 0, recorded: 0, added_at };
+        let (keys, (recent, pinned, added_at)) = (BoundedMap::new(0), Default::default());
+        let mut log = Self { subjects, keys, recent, pinned, capacity: 0, recorded: 0, added_at };
         log.reserve(processes);
         log
     }
@@ -80,6 +84,9 @@ impl EventLog {
             if let Some(context) = event.subject() {
                 self.subjects.add(context);
             }
+            if let Some((context, key)) = event.subject().zip(event.shrink_key()) {
+                self.pinned.entry(context).or_default().insert(key, event.clone());
+            }
             self.recent.push_back(event.clone());
             self.recorded += 1;
         }
@@ -95,11 +102,27 @@ impl EventLog {
         self.recent.iter().filter(|event| is_wanted(event)).cloned().collect()
     }
 
+    /// The recent and the pinned events about a communicator. Some are there twice.
+    pub(super) fn about(&self, context: ContextId) -> Vec<Event> {
+        let mut events = self.select(|event| event.subject() == Some(context));
+        events.extend(self.pinned.get(&context).into_iter().flat_map(IdMap::values).cloned());
+        events
+    }
+
+    pub(super) fn pinned_contexts(&self) -> Vec<ContextId> {
+        self.pinned.keys().copied().collect()
+    }
+
+    pub(super) fn unpin(&mut self, context: ContextId) {
+        self.pinned.remove(&context);
+    }
+
     /// The events to send to a new neighbour, which may have missed them while the overlay had a
     /// gap.
     pub(super) fn replay_for(&self, peer: ProcessId) -> impl Iterator<Item = &Event> {
         let since = self.recorded - self.added_at.get(&peer).unwrap_or(&0);
-        self.recent.iter().skip(self.recent.len().saturating_sub(since))
+        let recent = self.recent.iter().skip(self.recent.len().saturating_sub(since));
+        recent.chain(self.pinned.values().flat_map(IdMap::values))
     }
 }
 
@@ -120,6 +143,9 @@ mod tests {
             log.record(&Event::Exited(ProcessId(number), ExitReason::Left));
         }
         assert!(!subjects.contains(context));
+        assert_eq!(log.about(context).len(), 2, "a shrink needs them however old they are");
+        log.unpin(context);
+        assert!(log.about(context).is_empty());
     }
 
     #[test]

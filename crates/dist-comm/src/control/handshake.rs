@@ -42,6 +42,8 @@ pub(super) struct Hello {
     pub from: ProcessId,
     to: ProcessId,
     pub purpose: Purpose,
+    /// Tells this connection from the pair's earlier ones for the same purpose.
+    pub epoch: u32,
     nonce: Nonce,
 }
 
@@ -51,8 +53,8 @@ pub(super) enum Admission {
     Accepted,
     /// The pair has another connection for this purpose, or is making one, and that one stays.
     Duplicate,
-    /// The client has been declared lost.
-    Fenced,
+    /// The server has given the client up, and makes no link with it.
+    GivenUp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +75,7 @@ pub(super) enum Handshake {
     Hello { own: ProcessId, nonce: Nonce },
     Challenge(Hello),
     Proof(Hello, Nonce),
-    Admission,
+    Admission(Hello),
 }
 
 /// What to do after a handshake message.
@@ -82,8 +84,8 @@ pub(super) enum Action {
     Reply(HandshakeMessage),
     /// On the server: the client's proof is good, and it waits for its admission.
     Authenticated(Hello),
-    /// On the client: the server has decided.
-    Finished(Admission),
+    /// On the client: the server has decided about the connection of this epoch.
+    Finished(Admission, u32),
     JobStatus,
     /// The message was out of turn or its proof was wrong, so the connection must be closed.
     Reject,
@@ -113,9 +115,10 @@ impl Handshake {
         from: ProcessId,
         to: ProcessId,
         purpose: Purpose,
+        epoch: u32,
         nonce: Nonce,
     ) -> (Self, HandshakeMessage) {
-        let hello = Hello { version: PROTOCOL_VERSION, from, to, purpose, nonce };
+        let hello = Hello { version: PROTOCOL_VERSION, from, to, purpose, epoch, nonce };
         (Self::Challenge(hello), HandshakeMessage::Hello(hello))
     }
 
@@ -136,7 +139,7 @@ impl Handshake {
             (&Self::Challenge(hello), HandshakeMessage::Challenge { nonce, proof })
                 if secret.prove(SERVER_ROLE, &hello, &nonce) == proof =>
             {
-                *self = Self::Admission;
+                *self = Self::Admission(hello);
                 let proof = secret.prove(CLIENT_ROLE, &hello, &nonce).into();
                 Action::Reply(HandshakeMessage::Proof(proof))
             }
@@ -145,8 +148,8 @@ impl Handshake {
             {
                 Action::Authenticated(*hello)
             }
-            (Self::Admission, HandshakeMessage::Admission(admission)) => {
-                Action::Finished(admission)
+            (Self::Admission(hello), HandshakeMessage::Admission(admission)) => {
+                Action::Finished(admission, hello.epoch)
             }
             _ => Action::Reject,
         }
@@ -177,7 +180,7 @@ mod tests {
 
     /// The hello, challenge and proof of a good handshake, and the server that awaits that proof.
     fn transcript() -> ([HandshakeMessage; 3], Handshake) {
-        let (mut client, hello) = Handshake::client(CLIENT, SERVER, Purpose::Link, [1; 32]);
+        let (mut client, hello) = Handshake::client(CLIENT, SERVER, Purpose::Link, 0, [1; 32]);
         let mut server = Handshake::server(SERVER, [2; 32]);
         let challenge = reply(&mut server, &hello, &secret(7));
         let proof = reply(&mut client, &challenge, &secret(7));
@@ -203,7 +206,7 @@ mod tests {
     #[test]
     fn another_jobs_secret_fails_on_both_sides() {
         let ([_, challenge, proof], mut server) = transcript();
-        let (mut client, _) = Handshake::client(CLIENT, SERVER, Purpose::Link, [1; 32]);
+        let (mut client, _) = Handshake::client(CLIENT, SERVER, Purpose::Link, 0, [1; 32]);
         assert!(matches!(client.advance(challenge, &secret(8)), Action::Reject));
         assert!(matches!(server.advance(proof, &secret(8)), Action::Reject));
     }

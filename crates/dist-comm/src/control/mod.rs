@@ -3,30 +3,35 @@
 //!
 //! - A *neighbour* is a peer with which this process keeps a control connection. Each process has
 //!   only a few, and all those connections together form the *overlay*.
-//! - A *heartbeat* is a message that goes to every neighbour at a fixed interval. A neighbour that
-//!   sends nothing for the peer timeout is declared silent.
+//! - A *heartbeat* is a message that goes to every neighbour at a fixed interval, and that it answers.
 //! - An *event* is something that all must know, such as an exit or a communicator's failure.
 //!   Events spread by *gossip*: a process forwards each new one to its neighbours.
 //! - *Consensus* is how the ranks that call `shrink` agree on who goes on. Its messages are events.
-//! - A process that the others have declared lost, but that still runs, is *fenced*: when it finds
-//!   out, all its communicators fail.
+//! - A process *gives up* on a peer that stays silent. One that resumes after a pause, and finds that it
+//!   was given up, is *fenced*: all its communicators fail.
 //!
-//! The thread carries no user data and never waits for a caller, so it keeps running while
+//! The thread carries no user data and waits for no call to end, so it keeps running while
 //! the rank computes. Other threads send it a [`Command`], and it reaches them through [`Runtime`].
 //!
 //! | File | Job |
 //! |---|---|
-//! | `driver` | The thread's loop, which owns and connects the parts below |
+//! | `driver` | The thread's loop, and its sockets. Nothing else here has a socket or a clock |
+//! | `simulator` | Runs many agents on a virtual network, with faults |
+//! | `agent` | The state machine that owns and connects the parts below |
+//! | `network`, `timing` | What the agent knows of sockets and of time |
 //! | `connection_manager`, `dial` | Accepting, dialling and retrying connections |
-//! | `connection`, `handshake` | Messages on a socket, and authentication |
-//! | `overlay` | Which peers are neighbours, and what is sent to them |
+//! | `connection`, `handshake` | Messages on a stream, and authentication |
+//! | `ring`, `overlay` | Which peers are neighbours, and what is sent to them |
 //! | `event`, `event_log` | The events, and which of them are duplicates |
+//! | `detector` | Which peers are suspected, absent or gone |
 //! | `consensus` | Paxos, for `shrink` |
 //! | `status` | Asking where every rank is, and wording the result |
 
+mod agent;
 mod connection;
 mod connection_manager;
 mod consensus;
+mod detector;
 mod dial;
 mod driver;
 mod event;
@@ -34,8 +39,13 @@ mod event_log;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod handshake;
+mod network;
 mod overlay;
+mod ring;
+#[cfg(test)]
+mod simulator;
 pub(crate) mod status;
+mod timing;
 
 use std::io;
 use std::ops::Range;
@@ -47,26 +57,26 @@ use std::time::Duration;
 
 pub(crate) use consensus::{Decision, PaxosMessage, PeerStatus, ShrinkRequest};
 use crossbeam_channel::Sender;
+use dist_rdzv::guest::{CloseOnFork, spawn_thread};
 pub(crate) use event::{Event, InstanceId};
 use event_log::Subjects;
 pub(crate) use handshake::Secret;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
-use crate::link::Links;
+use crate::link::{Change, Report, Watch};
 use crate::transport::{LocalEnd, Owner};
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
-use crate::util::{BoundedMap, IdMap, SpinLock, lock};
+use crate::util::{BoundedMap, IdMap, IdSet, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 3;
+pub(crate) const PROTOCOL_VERSION: u8 = 4;
 
 const WAKER: mio::Token = mio::Token(0);
 
 /// What the other threads of a process ask of its control thread.
 pub(crate) enum Command {
-    /// Open the link to this process.
-    OpenLink(ProcessId),
+    Links(Report),
     /// Send shared memory to these processes, who will find it in [`Control::segments`].
     ShareSegment {
         context: ContextId,
@@ -103,8 +113,17 @@ pub(crate) trait Runtime: Owner {
     /// Applies an event to the communicators that it concerns. If it shows that a peer made another
     /// call than this rank did, returns that mismatch.
     fn on_event(&self, event: &Event) -> Option<Cause>;
-    /// Whether any open communicator has this process.
-    fn has_member(&self, process: ProcessId) -> bool;
+    /// The open communicators that have this process.
+    fn contexts_with(&self, process: ProcessId) -> Vec<ContextId>;
+    /// Moves the links' traffic, for the peers that would otherwise wait for this process's next call.
+    fn progress_links(&self);
+    /// The same, and then see [`Links::watch`](crate::link::Links::watch). It alone may wait, for a lock
+    /// whose holders wait for nothing.
+    fn watch_links(&self, watch: Watch) -> Vec<(ProcessId, Duration)>;
+    /// Has the links make this change, after those asked for earlier.
+    fn change_link(&self, peer: ProcessId, change: Change);
+    /// Makes the threads that are asleep in calls look again.
+    fn wake(&self);
     /// Tells the supervisor, if there is one, who is at fault.
     fn blame(&self, culprit: &Member);
     /// Fails every communicator of this process, present or future, and tells nobody.
@@ -121,13 +140,12 @@ pub(crate) struct JoinParameters {
 
 /// What a control thread starts from.
 pub(crate) struct Setup {
-    pub listeners: Vec<Socket>,
+    pub me: Arc<Member>,
+    pub peer_timeout: Duration,
     pub parameters: JoinParameters,
     pub members: Vec<Arc<Member>>,
     /// In a spawned world, the parents. Their connections are accepted from the start.
     pub parents: Vec<Arc<Member>>,
-    pub local: Arc<LocalEnd>,
-    pub links: Arc<SpinLock<Links>>,
     pub runtime: Arc<dyn Runtime>,
     pub inspect: Arc<dyn status::Inspect + Send + Sync>,
 }
@@ -143,6 +161,7 @@ pub(crate) struct Control {
     /// from this. An entry is removed early once all its ranks are known to have closed it.
     pub closed: Mutex<BoundedMap<ContextId, (usize, u64)>>,
     subjects: Arc<Subjects>,
+    parents: OnceLock<IdSet<ProcessId>>,
     #[cfg(test)]
     pub commands_sent: std::sync::atomic::AtomicUsize,
     started: OnceLock<(Sender<Command>, mio::Waker, JoinParameters)>,
@@ -150,20 +169,27 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn start(self: &Arc<Self>, setup: Setup) -> io::Result<()> {
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        setup: Setup,
+        local: Arc<LocalEnd>,
+        listeners: Vec<CloseOnFork<Socket>>,
+    ) -> io::Result<()> {
         let (poll, (sender, commands)) = (mio::Poll::new()?, crossbeam_channel::unbounded());
         let waker = mio::Waker::new(poll.registry(), WAKER)?;
         self.started.get_or_init(|| (sender, waker, setup.parameters.clone()));
+        self.parents.get_or_init(|| setup.parents.iter().map(|parent| parent.id).collect());
         let runtime = Arc::clone(&setup.runtime);
-        let driver = driver::Driver::new(setup, Arc::clone(self), poll, commands)?;
-        let thread =
-            std::thread::Builder::new().name("dist-control".to_owned()).spawn(move || {
-                // Only this thread advances the clock, so without it no timeout would end a wait.
-                if panic::catch_unwind(AssertUnwindSafe(|| driver.run())).is_err() {
-                    let cause = io::Error::other("the control thread panicked");
-                    runtime.fail_all(ErrorKind::system("watch the other ranks", cause));
-                }
-            })?;
+        let sockets = driver::Sockets::new(local, listeners, poll.registry().try_clone()?)?;
+        let control = Arc::clone(self);
+        let run = move || driver::run(setup, control, sockets, poll, commands);
+        let thread = spawn_thread("dist-control", move || {
+            // Only this thread advances the clock, so without it no timeout would end a wait.
+            if panic::catch_unwind(AssertUnwindSafe(run)).is_err() {
+                let cause = io::Error::other("the control thread panicked");
+                runtime.fail_all(ErrorKind::system("watch the other ranks", cause));
+            }
+        })?;
         *lock(&self.thread) = Some(thread);
         Ok(())
     }
@@ -171,6 +197,11 @@ impl Control {
     /// `None` if no thread was started: in a world of one that was not spawned, or on MLX's ring.
     pub(crate) fn parameters(&self) -> Option<&JoinParameters> {
         self.started.get().map(|(.., parameters)| parameters)
+    }
+
+    /// Whether `process` is one of those that spawned this one.
+    pub(crate) fn is_parent(&self, process: ProcessId) -> bool {
+        self.parents.get().is_some_and(|parents| parents.contains(&process))
     }
 
     /// Sends [`Command::Replay`], but only if a logged event is about `context`.

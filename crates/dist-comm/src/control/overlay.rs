@@ -1,12 +1,9 @@
-//! The overlay: the few neighbours with which a process exchanges heartbeats and gossip.
+//! The overlay: the neighbours with which a process exchanges heartbeats and gossip.
 //!
-//! The processes of a world form a ring in rank order. Each dials the next live one at distances 1,
-//! 4, 16, ..., so an event reaches N processes in O(log N) hops, and the gap that an exit leaves is
-//! closed by dialling the next. Each spawn adds a ring of the parents and their children. The other
-//! side of that ring, children or parents, are this process's *spawned peers*.
+//! A heartbeat is a *ping* and its *pong*, so silence in either direction shows at both ends. A neighbour
+//! stays one while its connection is dialled again.
 
-use std::collections::HashMap;
-use std::ops::Range;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,119 +11,110 @@ use mio::Token;
 use serde::{Deserialize, Serialize};
 
 use super::Event;
-use super::connection::Connection;
+use super::connection::{Connection, encode};
 use super::status::StatusMessage;
+use super::timing::Time;
 use crate::types::{Member, ProcessId};
 
 /// The longest control message, far above the statuses of thousands of communicators.
 pub(super) const MAX_MESSAGE: usize = 4 << 20;
+/// More than a jumbo frame holds.
+const PADDING: usize = 10_000;
 
 /// What neighbours send to each other.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ControlMessage {
-    Heartbeat,
+    /// It was `sent` at that real time of its sender. If it `is_padded`, padding precedes it and its pong.
+    Ping {
+        sent: Duration,
+        is_padded: bool,
+    },
+    /// It follows all that its sender had to send before it read the ping.
+    Pong {
+        sent: Duration,
+    },
+    /// A process that is in trouble pads its heartbeats. A host whose large packets are dropped then falls
+    /// silent to everyone and is the one left out, rather than each peer in turn that it sends data to.
+    Padding(String),
+    /// The sender has given the receiver up. Unlike an event, this is said again on every new connection.
+    GivenUp,
     Event(Event),
     Status(StatusMessage),
 }
 
+impl ControlMessage {
+    pub(super) fn padding() -> Self {
+        Self::Padding(" ".repeat(PADDING))
+    }
+}
+
 pub(super) struct Neighbour {
     pub peer: Arc<Member>,
-    pub connection: Connection,
-    pub last_received: Duration,
-    /// Whether it has sent any message on this connection. Until then it may not know that the
-    /// connection was accepted, and may leave gracefully without saying so on it. So only
-    /// afterwards does the end of the connection show that it has failed.
-    pub has_sent: bool,
+    pub connection: Option<Connection>,
+    /// When that was made, and when the last pong came, on the process's clock.
+    pub connected: Duration,
+    pub heard: Duration,
+    /// When the last ping that it has answered was sent, in real time. Like `heard`, it begins as the
+    /// moment at which the peer became a neighbour.
+    pub acked: Duration,
+    /// Whether it has ever answered a ping.
+    pub has_answered: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Overlay {
-    pub neighbours: HashMap<Token, Neighbour>,
-    rings: Vec<Ring>,
-}
-
-pub(super) struct Ring {
-    pub members: Vec<Arc<Member>>,
-    pub own_index: usize,
-    /// The members that this ring adds: all those of the world's ring, and otherwise the spawned
-    /// peers.
-    pub new: Range<usize>,
-}
-
-impl Ring {
-    fn wanted(&self) -> impl Iterator<Item = &Arc<Member>> {
-        let size = self.members.len();
-        let from = move |distance| {
-            (distance..size).map(move |step| &self.members[(self.own_index + step) % size])
-        };
-        let distances = std::iter::successors(Some(1), |distance| Some(distance * 4));
-        distances.take_while(move |&distance| distance < size).flat_map(move |distance| {
-            // Finding that a peer is silent takes a whole timeout. So the more silent peers follow
-            // this process, the more of the next ones it dials at once.
-            let skipped = from(distance).map_while(|peer| peer.exit_reason.get());
-            let silent = skipped.filter(|reason| distance == 1 && reason.is_unconfirmed()).count();
-            from(distance).filter(|peer| !peer.has_exited()).take(1 + 3 * silent)
-        })
-    }
+    pub neighbours: BTreeMap<ProcessId, Neighbour>,
+    last_stamp: Duration,
 }
 
 impl Overlay {
-    pub(super) fn new(world: Vec<Arc<Member>>, own_index: usize) -> Self {
-        let world = Ring { new: 0..world.len(), members: world, own_index };
-        Self { neighbours: HashMap::new(), rings: vec![world] }
+    pub(super) fn add(&mut self, peer: &Arc<Member>, time: Time) -> &mut Neighbour {
+        self.neighbours.entry(peer.id).or_insert_with(|| Neighbour {
+            peer: Arc::clone(peer),
+            connection: None,
+            connected: time.now,
+            heard: time.now,
+            acked: time.real,
+            has_answered: false,
+        })
     }
 
-    pub(super) fn add(&mut self, ring: Ring) {
-        self.rings.push(ring);
+    pub(super) fn find(&self, token: Token) -> Option<ProcessId> {
+        let has_token =
+            |it: &&Neighbour| it.connection.as_ref().is_some_and(|it| it.token == token);
+        self.neighbours.values().find(has_token).map(|neighbour| neighbour.peer.id)
     }
 
-    /// Drops each spawn's ring whose spawned peers are all confirmed to have exited, and are not
-    /// needed. Returns those peers.
-    pub(super) fn retire(&mut self, is_needed: impl Fn(ProcessId) -> bool) -> Vec<ProcessId> {
-        let is_gone = |peer: &Arc<Member>| {
-            peer.exit_reason.get().is_some_and(|reason| !reason.is_unconfirmed())
-                && !is_needed(peer.id)
-        };
-        let is_retired = |ring: &mut Ring| ring.members[ring.new.clone()].iter().all(is_gone);
-        let mut retired = Vec::new();
-        for ring in self.rings.extract_if(1.., is_retired) {
-            retired.extend(ring.members[ring.new].iter().map(|peer| peer.id));
-        }
-        retired
-    }
-
-    /// The processes that this one should be connected to now.
-    pub(super) fn wanted(&self) -> impl Iterator<Item = &Arc<Member>> {
-        self.rings.iter().flat_map(Ring::wanted)
-    }
-
-    pub(super) fn is_complete(&self) -> bool {
-        self.wanted().all(|peer| self.neighbours.values().any(|it| it.peer.id == peer.id))
-    }
-
-    /// The neighbours that are still believed to be alive.
-    pub(super) fn live(&self) -> impl Iterator<Item = &Neighbour> {
-        self.neighbours.values().filter(|neighbour| !neighbour.peer.has_exited())
+    /// The real time, but later than any stamp before, so that a pong shows what its ping came after.
+    pub(super) fn stamp(&mut self, time: Time) -> Duration {
+        self.last_stamp = time.real.max(self.last_stamp + Duration::from_nanos(1));
+        self.last_stamp
     }
 
     pub(super) fn send(&mut self, to: Token, message: &ControlMessage) {
-        if let Some(neighbour) = self.neighbours.get_mut(&to) {
-            neighbour.connection.queue(message);
-        }
+        self.connections().filter(|it| it.token == to).for_each(|it| it.queue(message));
     }
 
-    pub(super) fn broadcast(&mut self, message: &ControlMessage, except: Option<Token>) {
-        for (token, neighbour) in &mut self.neighbours {
-            if Some(*token) != except && !neighbour.peer.has_exited() {
-                neighbour.connection.queue(message);
-            }
+    pub(super) fn broadcast(
+        &mut self,
+        message: &ControlMessage,
+        is_wanted: impl Fn(ProcessId) -> bool,
+    ) {
+        let message = encode(message);
+        for (_, neighbour) in self.neighbours.iter_mut().filter(|(peer, _)| is_wanted(**peer)) {
+            neighbour.connection.iter_mut().for_each(|it| it.queue_encoded(&message));
         }
     }
 
     pub(super) fn flush(&mut self) {
-        for neighbour in self.neighbours.values_mut() {
+        for connection in self.connections() {
             // A write error is ignored, because the peer's `Exited` event may still be waiting to
             // be read. Only reading decides that a connection has ended.
-            let _ = neighbour.connection.flush();
+            let _ = connection.flush();
         }
+    }
+
+    fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.neighbours.values_mut().filter_map(|it| it.connection.as_mut())
     }
 }

@@ -49,6 +49,8 @@ pub(super) enum FrameKind {
     /// The sender has closed the communicator in good order. No message of its follows on this
     /// channel.
     Close,
+    /// Shows that the link still carries bytes. It belongs to no communicator.
+    Heartbeat,
     /// Announces a line that sends messages. The payload is its file's path.
     Site {
         line: u32,
@@ -101,6 +103,7 @@ impl Frame {
             FrameKind::CloseQuery => (8, [0; 3]),
             FrameKind::Close => (9, [0; 3]),
             FrameKind::Site { line } => (10, [pair(line, 0), 0, 0]),
+            FrameKind::Heartbeat => (11, [0; 3]),
         };
         let (kind_and_len, context) = (pair(kind, self.len as u32), self.context.0);
         Header { kind_and_len, context, credit, detail }
@@ -127,6 +130,7 @@ impl Frame {
             8 => (FrameKind::CloseQuery, 0..=0),
             9 => (FrameKind::Close, 0..=0),
             10 => (FrameKind::Site { line: low }, 0..=MAX_PATH),
+            11 => (FrameKind::Heartbeat, 0..=0),
             _ => return Err(LinkError::Protocol("a frame of unknown kind")),
         };
         require(lengths.contains(&len), "a frame of impossible length")?;

@@ -8,6 +8,8 @@ use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
+use dist_rdzv::guest::CloseOnFork;
+
 use super::frame::{Frame, HEADER_LEN, Header};
 use super::message_channel::MAX_WINDOW;
 use super::{Closing, Key, Links, MessageBuf, Mode, Notice, Post, RecvBuf, Route, SendBuf};
@@ -21,14 +23,15 @@ pub fn link_frames(mut script: &[u8]) {
     if let Some(Ok(frame)) = script.first_chunk::<HEADER_LEN>().map(Header::of).map(Frame::decode) {
         assert_eq!(Frame::decode(frame.encode()), Ok(frame));
     }
-    let (ours, mut theirs) = UnixStream::pair().expect("a socket pair");
+    let (ours, mut theirs) = CloseOnFork::open_with(UnixStream::pair).expect("a socket pair");
     [&ours, &theirs]
         .map(|end| end.set_nonblocking(true))
         .iter()
         .for_each(|set| assert!(set.is_ok()));
     let peer = Arc::new(Member::default());
     let (opener, opened) = crossbeam_channel::unbounded();
-    let _ = opener.send((Arc::clone(&peer), Box::new(Tcp::new(OwnedFd::from(ours).into())) as _));
+    let transport = Box::new(Tcp::new(ours.map(|it| OwnedFd::from(it).into())));
+    let _ = opener.send((peer.id, super::Change::Open(Arc::clone(&peer), transport)));
 
     // For each buffer: its context until that is closed, how many of its bytes are posted, and the
     // bytes, with one more as a canary.

@@ -30,6 +30,7 @@
 //! | `sites` | Which line sent a message |
 //! | `snapshot`, `recent` | What a process waits for, and its last messages, for those who ask |
 //! | `buffers`, `message_buffer` | The callers' memory, while it is posted |
+//! | `health` | Heartbeats, and the replacement of a link that broke |
 //! | `shutdown` | Graceful shutdown |
 
 mod buffers;
@@ -38,6 +39,7 @@ mod envelope;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod health;
 mod incoming;
 mod matcher;
 mod message_buffer;
@@ -68,6 +70,7 @@ use smallvec::SmallVec;
 
 pub(crate) use buffers::{PostedBuffersGuard, RecvBuf, SendBuf};
 pub(crate) use envelope::{Envelope, Key};
+pub(crate) use health::{Change, Report, Watch};
 pub(crate) use incoming::Claim;
 pub(crate) use message_buffer::MessageBuf;
 pub(crate) use message_channel::{MAX_WAITING_SENDS, MatchCounts};
@@ -82,17 +85,14 @@ pub(crate) use snapshot::{Pending, Unexpected};
 pub(crate) use sweep::Waiting;
 
 use crate::progress::{Interest, activity};
-use crate::transport::{LinkError, Transport};
+use crate::transport::LinkError;
 use crate::types::{ContextId, Group, Member, ProcessId};
-use crate::util::{BoundedMap, SmallMap};
+use crate::util::{BoundedMap, IdMap, SmallMap};
 use matcher::Matcher;
 use message_channel::MessageChannel;
 use peer_link::{Link, State};
 use sites::Sites;
 use stream::Stream;
-
-/// A newly opened transport, and the peer that it leads to.
-pub(crate) type Opened = (Arc<Member>, Box<dyn Transport>);
 
 /// A communicator, as the links know it.
 #[derive(Clone, Copy)]
@@ -137,7 +137,9 @@ struct SharedLinkState {
     /// The communicators that this process has closed. Frames that still arrive for them are
     /// discarded.
     closed: Closed,
-    dial: Dialer,
+    report: Reporter,
+    /// How often each link has been reset.
+    generations: IdMap<ProcessId, u32>,
     /// The peers whose links may hold frames back: see `burst`.
     held: Vec<ProcessId>,
     is_sweep_due: bool,
@@ -179,8 +181,7 @@ impl SharedLinkState {
     }
 }
 
-/// Asks for a transport to the given peer, which later arrives as an [`Opened`].
-type Dialer = Box<dyn Fn(ProcessId) + Send>;
+type Reporter = Box<dyn Fn(Report) + Send>;
 
 /// How a communicator was closed.
 #[derive(PartialEq)]
@@ -199,7 +200,7 @@ pub(crate) struct Links {
     own: ProcessId,
     links: SmallMap<ProcessId, Link>,
     shared: SharedLinkState,
-    opened: Receiver<Opened>,
+    changes: Receiver<(ProcessId, Change)>,
     recent: recent::RecentMessages,
 }
 
@@ -217,23 +218,28 @@ fn require(was_followed: bool, violation: &'static str) -> Result<(), LinkError>
 }
 
 impl Links {
-    pub(crate) fn new(own: ProcessId, dial: Dialer, opened: Receiver<Opened>) -> Self {
+    pub(crate) fn new(
+        own: ProcessId,
+        report: Reporter,
+        changes: Receiver<(ProcessId, Change)>,
+    ) -> Self {
         let shared = SharedLinkState {
             matcher: Matcher::new(),
             closed: Closed::default(),
-            dial,
+            report,
+            generations: IdMap::default(),
             held: Vec::new(),
             is_sweep_due: false,
             next_sweep: Instant::now(),
             has_reported_unreceived: false,
         };
-        Self { own, links: SmallMap::default(), shared, opened, recent: Default::default() }
+        Self { own, links: SmallMap::default(), shared, changes, recent: Default::default() }
     }
 
     /// Moves what can be moved to and from `peer`. Returns why the link has ended, if it has.
     pub(crate) fn progress(&mut self, peer: &Arc<Member>) -> Option<LinkError> {
         let has_exited = peer.has_exited();
-        self.install_opened();
+        self.apply_changes();
         let link = link_to(&mut self.links, peer);
         link.progress(&mut self.shared, has_exited);
         if let State::Ended(error) = link.state { Some(error) } else { None }
@@ -242,7 +248,7 @@ impl Links {
     /// Makes progress on every open link. If the thread `will_park`, also arranges that new traffic
     /// wakes it, and returns the descriptors that it must watch for that.
     pub(crate) fn progress_all(&mut self, will_park: bool) -> Vec<Interest> {
-        self.install_opened();
+        self.apply_changes();
         self.shared.held.clear();
         let (mut sockets, mut interests) = (SmallVec::<[_; 1]>::new(), Vec::new());
         for link in self.links.values_mut().filter(|link| matches!(link.state, State::Open(_))) {
@@ -281,7 +287,7 @@ impl Links {
         for link in self.links.values_mut() {
             let has_queried = link.close(context);
             if has_queried && closing != Closing::AfterFailure {
-                link.writer.queue_close(context);
+                link.writer.queue_bare(context, frame::FrameKind::Close);
                 link.flush(&mut self.shared);
             }
         }
@@ -299,28 +305,7 @@ impl Links {
         recent.remove(&context).map(|closing| retired.insert(context, closing));
     }
 
-    /// Forgets a process that has exited, and is in no open communicator.
-    pub(crate) fn remove(&mut self, peer: ProcessId) {
-        self.install_opened();
-        if let Some(mut link) = self.links.remove(&peer) {
-            link.end(LinkError::Closed, &mut self.shared);
-        }
-    }
-
     fn channel(&self, peer: ProcessId, context: ContextId) -> Option<&Channel> {
         self.links.get(&peer)?.channels.get(&context)
-    }
-
-    /// Gives the newly opened transports to their links. Returns whether there were any.
-    fn install_opened(&mut self) -> bool {
-        let any_opened = !self.opened.is_empty();
-        while any_opened && let Ok((peer, transport)) = self.opened.try_recv() {
-            let link = link_to(&mut self.links, &peer);
-            if matches!(link.state, State::Unopened | State::Dialing) {
-                link.state = State::Open(transport);
-                activity::mark_wakeup();
-            }
-        }
-        any_opened
     }
 }

@@ -2,12 +2,13 @@
 //! on it for each communicator.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::burst::Burst;
 use super::reader::{ReadContext, Reader};
 use super::sites::Sites;
 use super::writer::{WriteContext, Writer};
-use super::{Channel, Channels, LinkError, SharedLinkState};
+use super::{Channel, Channels, LinkError, Report, SharedLinkState};
 use crate::progress::activity;
 use crate::transport::Transport;
 use crate::types::{ContextId, Member};
@@ -20,6 +21,8 @@ pub(super) struct Link {
     pub reader: Reader,
     pub sites: Sites,
     pub burst: Burst,
+    /// When a watch last found that it had read anything.
+    pub heard: Option<Duration>,
 }
 
 pub(super) enum State {
@@ -33,7 +36,7 @@ pub(super) enum State {
 impl Link {
     pub(super) fn new(peer: Arc<Member>) -> Self {
         let (channels, writer, reader, sites, burst) = Default::default();
-        Self { peer, state: State::Unopened, channels, writer, reader, sites, burst }
+        Self { peer, state: State::Unopened, channels, writer, reader, sites, burst, heard: None }
     }
 
     /// The channel of `context`, marked as ready because the caller is about to post on it. `None`
@@ -82,7 +85,7 @@ impl Link {
             }
             State::Unopened => {
                 if self.has_output(shared) {
-                    (shared.dial)(self.peer.id);
+                    (shared.report)(Report::Wanted(self.peer.id));
                     self.state = State::Dialing;
                 }
             }
@@ -155,6 +158,11 @@ impl Link {
     pub(super) fn end(&mut self, error: LinkError, shared: &mut SharedLinkState) {
         if let State::Open(transport) = &mut self.state {
             transport.close();
+            if !self.peer.has_exited() {
+                let peer = self.peer.id;
+                let generation = shared.generations.get(&peer).copied().unwrap_or(0);
+                (shared.report)(Report::Ended { peer, generation, error });
+            }
         }
         (self.state, self.reader) = (State::Ended(error), Reader::default());
         self.release_buffers();

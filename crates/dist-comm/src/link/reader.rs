@@ -19,6 +19,8 @@ const MAX_CHANNELS: usize = 1 << 16;
 const MAX_READS: usize = 256;
 
 pub(super) struct Reader {
+    /// Set by every read, and cleared by the watch on the link.
+    pub has_read: bool,
     header: [u8; HEADER_LEN],
     header_read: usize,
     payload: Option<Payload>,
@@ -53,7 +55,7 @@ pub(super) struct ReadContext<'a> {
 
 impl Default for Reader {
     fn default() -> Self {
-        Self { header: [0; HEADER_LEN], header_read: 0, payload: None }
+        Self { has_read: false, header: [0; HEADER_LEN], header_read: 0, payload: None }
     }
 }
 
@@ -89,6 +91,7 @@ impl Reader {
                         link.writer.mark_ready(context, channel);
                     }
                     transport.consume(HEADER_LEN + eager.envelope.bytes);
+                    activity::mark_wakeup();
                     is_enough
                 }
                 _ => match self.read_piece(transport, link)? {
@@ -97,7 +100,7 @@ impl Reader {
                 },
             };
             reads_left = if is_enough { 0 } else { reads_left.saturating_sub(1) };
-            activity::mark_wakeup();
+            self.has_read = true;
         }
         Ok(())
     }
@@ -113,14 +116,24 @@ impl Reader {
         if let Some(payload) = &mut self.payload {
             let result = payload.read(transport, link)?;
             self.payload.take_if(|payload| payload.left == 0);
+            if result.0 > 0 {
+                activity::mark_wakeup();
+            }
             return Ok(result);
         }
         let read = transport.read(&mut self.header[self.header_read..])?;
         self.header_read = (self.header_read + read) % HEADER_LEN;
         if read > 0 && self.header_read == 0 {
             let frame @ Frame { context, len, .. } = Frame::decode(Header::of(&self.header))?;
+            // It is no progress, or a thread that waits would spin anew at each one.
+            if frame.kind == FrameKind::Heartbeat {
+                return Ok((read, false));
+            }
             let destination = on_header(frame, link)?;
             self.payload = (len > 0).then_some(Payload { context, left: len, destination });
+        }
+        if read > 0 {
+            activity::mark_wakeup();
         }
         Ok((read, false))
     }
@@ -149,7 +162,7 @@ fn on_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, Li
             (_, None) => return Err(LinkError::Protocol("too many communicators")),
             (FrameKind::Site { line }, _) => return Ok(site(line)),
             (FrameKind::CloseQuery, Some(Closing::Orderly | Closing::Quiet)) => {
-                link.writer.queue_close(context)
+                link.writer.queue_bare(context, FrameKind::Close)
             }
             (
                 FrameKind::Eager(Eager { envelope, .. }) | FrameKind::Rts { envelope, .. },

@@ -12,7 +12,7 @@ impl Links {
             matches!(link.state, State::Open(_))
                 && link.peer.exit_reason.get().is_some_and(|reason| !reason.is_fatal())
         };
-        let any_opened = self.install_opened();
+        let any_opened = self.apply_changes();
         let leaving = self.links.values_mut().filter(is_leaving);
         let drained = leaving.map(|link| link.drain(&mut self.shared)).count();
         any_opened || drained > 0
@@ -20,13 +20,13 @@ impl Links {
 
     /// Reads all that has arrived from anybody.
     pub(crate) fn drain_all(&mut self) {
-        self.install_opened();
+        self.apply_changes();
         self.links.values_mut().for_each(|link| link.drain(&mut self.shared));
     }
 
     /// Tells every transport that this process writes no more.
     pub(crate) fn shutdown_write(&mut self) {
-        self.install_opened();
+        self.apply_changes();
         for link in self.links.values_mut() {
             if let State::Open(transport) = &mut link.state {
                 transport.shutdown_write();
@@ -43,7 +43,7 @@ impl Links {
     }
 
     pub(crate) fn close_all(&mut self) {
-        self.install_opened();
+        self.apply_changes();
         self.links.values_mut().for_each(|link| link.end(LinkError::Closed, &mut self.shared));
     }
 }

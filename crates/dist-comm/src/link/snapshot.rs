@@ -76,7 +76,7 @@ impl Links {
     pub(crate) fn is_drained(&self, peer: ProcessId) -> bool {
         let is_open =
             self.links.get(&peer).is_some_and(|it| matches!(it.state, LinkState::Open(_)));
-        !is_open && self.opened.is_empty()
+        !is_open && self.changes.is_empty()
     }
 
     /// For each channel that has carried messages: what this process has sent on it, and received.

@@ -28,8 +28,8 @@ pub(super) const BATCH: usize = 64 << 10;
 pub(super) struct Writer {
     /// Channels that may have a frame to write.
     ready: VecDeque<ContextId>,
-    /// Closed communicators for which a `Close` frame has yet to be written.
-    closes: VecDeque<ContextId>,
+    /// Frames that have no channel and no payload, and have yet to be written.
+    bare: VecDeque<(ContextId, FrameKind)>,
     is_write_costly: bool,
     staged: Vec<u8>,
     staged_written: usize,
@@ -61,9 +61,9 @@ impl Writer {
         }
     }
 
-    pub(super) fn queue_close(&mut self, context: ContextId) {
-        if !self.closes.contains(&context) {
-            self.closes.push_back(context);
+    pub(super) fn queue_bare(&mut self, context: ContextId, kind: FrameKind) {
+        if !self.bare.contains(&(context, kind)) {
+            self.bare.push_back((context, kind));
         }
     }
 
@@ -75,7 +75,7 @@ impl Writer {
 
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.ready.is_empty() && self.closes.is_empty() && !self.is_blocked()
+        self.ready.is_empty() && self.bare.is_empty() && !self.is_blocked()
     }
 
     /// Makes the frames to write next, unless some are left over. Returns whether there are any.
@@ -85,11 +85,8 @@ impl Writer {
         }
         (self.staged_written, self.long_payload) = (0, None);
         self.staged.clear();
-        while let Some(context) = self.closes.pop_front() {
-            self.stage(
-                Frame { context, len: 0, credit: 0, kind: FrameKind::Close },
-                SendBuf::EMPTY,
-            );
+        while let Some((context, kind)) = self.bare.pop_front() {
+            self.stage(Frame { context, len: 0, credit: 0, kind }, SendBuf::EMPTY);
         }
         while self.long_payload.is_none()
             && self.staged.len() < BATCH

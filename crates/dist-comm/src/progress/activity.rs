@@ -97,6 +97,13 @@ pub(crate) fn on_behalf(poll: impl FnOnce()) {
     ACTIVITY.set(if ACTIVITY.get() == 0 { before } else { PROGRESS | NEEDS_WAKEUP });
 }
 
+/// Does `work`, whose progress no operation waits for.
+pub(crate) fn unnoticed(work: impl FnOnce()) {
+    let before = ACTIVITY.get();
+    work();
+    ACTIVITY.set(before);
+}
+
 pub(super) fn set_about_to_park(is_about_to_park: bool) {
     IS_ABOUT_TO_PARK.set(is_about_to_park);
     ALARM.set(None);

@@ -1,11 +1,15 @@
 //! How the layers below reach a process's communicators: the traits that they define for that.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::ProcessState;
 use crate::control::{Event, PaxosMessage, Runtime};
+use crate::link::{Change, Links, Watch};
+use crate::progress::activity;
 use crate::transport::{Owner, Transport};
-use crate::types::{Cause, ErrorKind, Member, ProcessId};
+use crate::types::{Cause, ContextId, ErrorKind, Member, ProcessId};
+use crate::util::SpinLockGuard;
 
 impl Runtime for ProcessState {
     fn on_event(&self, event: &Event) -> Option<Cause> {
@@ -25,8 +29,28 @@ impl Runtime for ProcessState {
         None
     }
 
-    fn has_member(&self, process: ProcessId) -> bool {
-        self.comms().iter().any(|comm| comm.group.rank_of(process).is_some())
+    fn contexts_with(&self, process: ProcessId) -> Vec<ContextId> {
+        let comms = self.comms().into_iter().filter(|it| it.group.rank_of(process).is_some());
+        comms.map(|comm| comm.group.context).collect()
+    }
+
+    fn progress_links(&self) {
+        if let Some(links) = self.links.try_lock() {
+            self.progress_for_peers(links, |_| ());
+        }
+    }
+
+    fn watch_links(&self, watch: Watch) -> Vec<(ProcessId, Duration)> {
+        self.progress_for_peers(self.links.lock(), |links| links.watch(watch))
+    }
+
+    fn change_link(&self, peer: ProcessId, change: Change) {
+        let _ = self.link_changes.send((peer, change));
+        self.progress.wake_all();
+    }
+
+    fn wake(&self) {
+        self.progress.wake_all();
     }
 
     fn blame(&self, culprit: &Member) {
@@ -44,10 +68,28 @@ impl Runtime for ProcessState {
     }
 }
 
+impl ProcessState {
+    /// Makes progress on the links, for the peers that would otherwise wait for this process's next call:
+    /// those that are shutting down gracefully, and those that have sent a `CloseQuery`.
+    fn progress_for_peers<T>(
+        &self,
+        mut links: SpinLockGuard<'_, Links>,
+        then: impl FnOnce(&mut Links) -> T,
+    ) -> T {
+        let has_drained = links.drain_exited();
+        links.progress_all(false);
+        let result = then(&mut links);
+        drop(links);
+        if activity::take().needs_wakeup() || has_drained {
+            self.progress.wake_all();
+        }
+        result
+    }
+}
+
 impl Owner for ProcessState {
     fn add_transport(&self, peer: Arc<Member>, transport: Box<dyn Transport>) {
-        let _ = self.opened.send((peer, transport));
-        self.progress.wake_all();
+        self.change_link(peer.id, Change::Open(peer, transport));
     }
 
     fn break_down(&self, cause: ErrorKind) {

@@ -13,10 +13,12 @@ use super::history::History;
 use super::waits::Waits;
 use crate::backend::{Native, Protocol};
 use crate::control::{Command, Control, Event, Runtime};
-use crate::link::{Links, Opened};
+use crate::link::{Change, Links};
 use crate::progress::{Doorbell, ProgressEngine, activity, until};
 use crate::sys;
-use crate::types::{ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer};
+use crate::types::{
+    ContextId, ErrorKind, ExitReason, Fault, LocalSocket, Member, Options, Peer, ProcessId,
+};
 use crate::util::{IdMap, SpinLock, lock, notify};
 
 pub(crate) struct ProcessState {
@@ -26,8 +28,8 @@ pub(crate) struct ProcessState {
     pub protocol: Protocol,
     pub control: Arc<Control>,
     pub links: Arc<SpinLock<Links>>,
-    /// New transports wait here for the links, whose lock the control thread must never wait for.
-    pub(super) opened: Sender<Opened>,
+    /// They wait here for the links, so that asking for one never waits for that lock.
+    pub(super) link_changes: Sender<(ProcessId, Change)>,
     pub(super) waits: Waits,
     pub(super) history: History,
     /// Set when a communicator fails, since the thread that fails it may not wait for the links.
@@ -48,11 +50,11 @@ impl ProcessState {
         doorbell: Option<Arc<Doorbell>>,
         protocol: impl FnOnce(Native) -> Protocol,
     ) -> Arc<Self> {
-        let (control, (opened, queue)) =
+        let (control, (link_changes, queue)) =
             (Arc::<Control>::default(), crossbeam_channel::unbounded());
-        let dialer = Arc::clone(&control);
-        let dial = Box::new(move |peer| dialer.send(Command::OpenLink(peer)));
-        let links = Arc::new(SpinLock::new(Links::new(me.id, dial, queue)));
+        let reporter = Arc::clone(&control);
+        let report = Box::new(move |report| reporter.send(Command::Links(report)));
+        let links = Arc::new(SpinLock::new(Links::new(me.id, report, queue)));
         let native =
             Native { links: links.clone(), control: control.clone(), doorbell: doorbell.clone() };
         Arc::new_cyclic(|this| Self {
@@ -62,7 +64,7 @@ impl ProcessState {
             protocol: protocol(native),
             control,
             links,
-            opened,
+            link_changes,
             waits: Waits::default(),
             history: History::default(),
             is_sweep_due: AtomicBool::new(false),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use dist_env::Backend;
+use dist_rdzv::guest::CloseOnFork;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::memory::Network;
@@ -265,6 +266,7 @@ fn connect(options: &Options, shares_memory: bool) -> [End; 2] {
     let memory = first.0.connector_for(&second.0.me).allocate(2).unwrap().map(Arc::new);
     let sides = [(&first, &second, dialled), (&second, &first, listener.accept().unwrap().0)];
     for ((local, _), (remote, _), socket) in sides {
+        let socket = CloseOnFork::open(|| socket.try_clone()).unwrap();
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
         let (peer, memory) =
             (remote.me.clone(), memory.clone().ok_or(std::io::ErrorKind::NotFound.into()));

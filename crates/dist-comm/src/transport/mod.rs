@@ -23,6 +23,8 @@ pub(crate) use selection::{choose_rdma, classify, is_cabled_ring, replaces_share
 #[cfg(any(test, fuzzing))]
 pub(crate) use {shm::fuzz, tcp::Tcp};
 
+use dist_rdzv::guest::CloseOnFork;
+
 use crate::progress::{Doorbell, Interest, ProgressEngine};
 use crate::types::{ErrorKind, Member, Options};
 
@@ -76,6 +78,11 @@ pub(crate) trait Transport: Send {
     /// keep a descriptor from `arm_wakeup` open a little longer.
     fn close(&mut self);
 
+    /// Whether it can stop carrying bytes while both its ends run, and so needs heartbeats.
+    fn can_stall(&self) -> bool {
+        true
+    }
+
     /// Whether each write is a system call, so that short ones are worth gathering.
     fn is_write_costly(&self) -> bool {
         false
@@ -115,7 +122,7 @@ pub(crate) trait Connector: Sync {
 pub(crate) struct Connected {
     pub peer: Arc<Member>,
     /// Nonblocking.
-    pub socket: TcpStream,
+    pub socket: CloseOnFork<TcpStream>,
     /// What [`Connector::allocate`] gave, on either end.
     pub memory: io::Result<Arc<OwnedFd>>,
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use dist_rdzv::guest::CloseOnFork;
 use rustix::event::PollFlags;
 use socket2::SockRef;
 
@@ -35,7 +36,7 @@ impl Connector for TcpConnector {
 
 pub(crate) struct Tcp {
     /// Shared with a parked thread, which keeps the descriptor open while it polls.
-    socket: Arc<TcpStream>,
+    socket: Arc<CloseOnFork<TcpStream>>,
     read_ahead: Vec<u8>,
     /// The part of `read_ahead` that the caller has not had yet.
     unread: Range<usize>,
@@ -47,7 +48,7 @@ pub(crate) struct Tcp {
 
 impl Tcp {
     /// `socket` is nonblocking.
-    pub(crate) fn new(socket: TcpStream) -> Self {
+    pub(crate) fn new(socket: CloseOnFork<TcpStream>) -> Self {
         let (socket, read_ahead) = (Arc::new(socket), vec![0; SMALL]);
         Self { socket, read_ahead, unread: 0..0, is_crowded: false, is_write_closed: false }
     }
@@ -71,7 +72,7 @@ impl Transport for Tcp {
         if self.unread.is_empty() && into.len() >= SMALL {
             let (direct, ahead) = (into.len(), &mut self.read_ahead[..SMALL]);
             let read =
-                count((&*self.socket).read_vectored(&mut [into, ahead].map(IoSliceMut::new)))?;
+                count((&**self.socket).read_vectored(&mut [into, ahead].map(IoSliceMut::new)))?;
             (self.unread, self.is_crowded) = (0..read.saturating_sub(direct), false);
             return Ok(read.min(direct));
         }
@@ -86,7 +87,7 @@ impl Transport for Tcp {
         if self.unread.is_empty() {
             let room = if self.is_crowded { READ_AHEAD } else { SMALL };
             self.read_ahead.resize(self.read_ahead.len().max(room), 0);
-            self.unread = 0..count((&*self.socket).read(&mut self.read_ahead[..room]))?;
+            self.unread = 0..count((&**self.socket).read(&mut self.read_ahead[..room]))?;
             self.is_crowded |= self.unread.len() == room;
         }
         Ok(Some(&self.read_ahead[self.unread.clone()]))

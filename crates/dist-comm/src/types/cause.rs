@@ -15,6 +15,8 @@ use super::{Call, ErrorKind, ExitReason, Fingerprint, Group, Party, ProcessId};
 pub(crate) enum Cause {
     /// A call needed this rank, which had exited or closed the communicator.
     Exited(usize, ExitReason),
+    /// The first process has lost its link to the second, for a reason that is `Silent` or `Unreachable`.
+    Link([ProcessId; 2], ExitReason),
     /// This rank could not go on, for the given reason.
     Failed(usize, String),
     /// This process will never form the communicator, because the split that makes it failed there.
@@ -56,6 +58,17 @@ impl CallReport {
 }
 
 impl Cause {
+    /// Why a new communicator of `group` cannot work, if this process has lost a member already.
+    pub(crate) fn among(group: &Group) -> Option<Self> {
+        group.members.iter().enumerate().find_map(|(rank, member)| {
+            let reason = member.exit_reason.get().filter(|reason| reason.is_fatal())?.clone();
+            Some(match member.is_given_up() {
+                true => Self::Link([group.members[group.rank].id, member.id], reason),
+                false => Self::Exited(rank, reason),
+            })
+        })
+    }
+
     /// The mismatch between two ranks' collectives.
     pub(crate) fn mismatch(reports: [CallReport; 2]) -> Self {
         let are_in_step = reports[0].fingerprint.seq == reports[1].fingerprint.seq;
@@ -91,6 +104,19 @@ impl Cause {
         };
         match self {
             Self::Exited(rank, reason) => reason.blame(group.peer(*rank)),
+            Self::Link(ends, reason) => {
+                let [by, lost] = ends.map(|end| group.rank_of(end).unwrap_or(usize::MAX));
+                let what = match reason {
+                    ExitReason::Unreachable(what) => what.clone(),
+                    ExitReason::Silent(time) if lost == group.rank => {
+                        format!("carried nothing for {time:.1?}")
+                    }
+                    _ => return reason.blame(group.peer(lost)),
+                };
+                let [other, peer] = if lost == group.rank { [lost, by] } else { [by, lost] };
+                let reason = format!("its link to {} {what}", group.peer(other));
+                ErrorKind::PeerUnreachable { peer: group.peer(peer), reason }
+            }
             Self::Failed(rank, reason) => failed(*rank, reason),
             Self::Withdrew(id, reason) => failed(group.rank_of(*id).unwrap_or(usize::MAX), reason),
             Self::Deadlock(stuck, report) => ErrorKind::Deadlock {

@@ -40,7 +40,7 @@ pub(crate) enum ExitReason {
     Refused(String),
     Died,
     Panicked,
-    /// It sent no heartbeat for this long.
+    /// It answered no heartbeat for this long.
     Silent(Duration),
     Unreachable(String),
 }
@@ -84,6 +84,11 @@ impl Member {
         self.exit_reason.get().is_some()
     }
 
+    /// Whether this process has given it up, although it may still be running.
+    pub(crate) fn is_given_up(&self) -> bool {
+        matches!(self.exit_reason.get(), Some(ExitReason::Silent(_) | ExitReason::Unreachable(_)))
+    }
+
     pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
         self.shares_memory && other.shares_memory && self.host == other.host
     }
@@ -97,11 +102,6 @@ impl ExitReason {
     /// Whether it fails every communicator that has the process, and not only the calls that need it.
     pub(crate) fn is_fatal(&self) -> bool {
         !matches!(self, Self::Left | Self::Refused(_))
-    }
-
-    /// Whether the process may still be running.
-    pub(crate) fn is_unconfirmed(&self) -> bool {
-        matches!(self, Self::Silent(_) | Self::Unreachable(_))
     }
 
     /// The error of a call that needed `peer`, which exited for this reason.

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use distworld::Comm;
+use distworld::{Comm, ErrorKind};
 
 use crate::adam::Adam;
 use crate::model::{Model, WEIGHTS};
@@ -49,11 +49,12 @@ impl State {
 pub fn regroup(world: &Comm, error: distworld::Error, should_replace: bool) -> Result<Comm> {
     let survivors = world.shrink()?;
     let lost = world.size() - survivors.size();
-    if lost == 0 {
+    // With nobody lost, only a link that broke will not fail in the same way again.
+    if lost == 0 && !matches!(error.kind(), ErrorKind::PeerUnreachable { .. }) {
         return Err(error.into());
     }
     print_once(&survivors, format!("{}; {} rank(s) are left", error.kind(), survivors.size()))?;
-    if !should_replace {
+    if !should_replace || lost == 0 {
         return Ok(survivors);
     }
     let mut this_program = Command::new(std::env::current_exe()?);

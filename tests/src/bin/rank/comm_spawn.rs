@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     ("spawn-churn", churn),
     ("spawn-guard", guard),
     ("spawn-loss", loss),
+    ("spawn-orphan", orphan),
 ];
 
 fn this_program(args: &[&str]) -> Command {
@@ -150,6 +151,33 @@ fn several_commands(args: &[String]) -> Outcome {
     let codes: Vec<_> =
         children.children().ok_or("no root")?.wait().iter().map(|status| status.code()).collect();
     println!("{said:?} {codes:?}");
+    Ok(())
+}
+
+/// `spawn-orphan MICROS`: parent 1 dies so long after it begins to merge with a child. The other parents
+/// drop the merged communicator and shrink their own, whereas the child shrinks the merged one.
+fn orphan(args: &[String]) -> Outcome {
+    let world = distworld::init()?;
+    if let Some(parents) = world.parent() {
+        let merged = parents.merge(true)?;
+        while merged.barrier().is_ok() {}
+        println!("the child goes on in a world of {}", merged.shrink()?.size());
+        return Ok(());
+    }
+    let children = world.spawn(0, this_program(&["spawn-orphan"]), 1)?;
+    world.barrier()?;
+    if world.rank() == 1 {
+        let delay = Duration::from_micros(args[0].parse()?);
+        std::thread::spawn(move || {
+            std::thread::sleep(delay);
+            signal_hook::low_level::raise(libc::SIGKILL)
+        });
+    }
+    let merged = children.merge(false);
+    while world.barrier().is_ok() {}
+    drop(merged);
+    println!("the parents go on in a world of {}", world.shrink()?.size());
+    children.children().map(|child| child.wait());
     Ok(())
 }
 

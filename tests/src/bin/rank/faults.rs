@@ -63,6 +63,8 @@ fn take(world: &Communicator, step: &str, sums: &mut usize, hoard: &mut Vec<File
         "recv" => drop(world.recv(&mut [0u8], number, 0)?),
         "send" => world.send(&[0u8], number, 0)?,
         "long-send" => world.send(&vec![0u8; 1 << 20], number, 0)?,
+        "send-64mib" => world.send(&vec![0u8; 64 << 20], number, 0)?,
+        "recv-64mib" => drop(world.recv(&mut vec![0u8; 64 << 20], number, 0)?),
         "request" => world.nonblocking().barrier().wait()?,
         "watch-health" => loop {
             world.health()?;

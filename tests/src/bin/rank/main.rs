@@ -15,6 +15,7 @@ mod faults;
 mod guest;
 mod init;
 mod joining;
+mod networks;
 mod rdma;
 mod shrink;
 mod soak;
@@ -38,6 +39,7 @@ const TOPICS: &[&[Scenario]] = &[
     #[cfg(target_os = "linux")]
     guest::SCENARIOS,
     joining::SCENARIOS,
+    networks::SCENARIOS,
     rdma::SCENARIOS,
     shrink::SCENARIOS,
     soak::SCENARIOS,

@@ -21,7 +21,7 @@ fn a_host_that_is_cut_off_is_named_after_the_peer_timeout() {
     let job = start(&network, &[0, 0, 1, 2, 2], "3", "sum cue sum:500000");
     let cut = SystemTime::now();
     wait_all(&job.ranks, "joined over shm+tcp");
-    network.host(1).cut_off();
+    let _cut = network.cut(&[1], &[0, 2], true);
     job.cue(0..5);
     let expected = Expected::default().with("culprit", 2).with("host", "host1");
     let delay = job.assert_blamed([0, 1, 3, 4], &expected, cut);
@@ -36,10 +36,10 @@ fn a_host_that_is_cut_off_is_named_after_the_peer_timeout() {
 fn a_host_that_is_back_in_time_gets_right_sums() {
     let network = need!(Network::new(2));
     let job = start(&network, &[0, 0, 1, 1], "30", "cue sum:500000 sum");
-    network.host(1).cut_off();
+    let cut = network.cut(&[0], &[1], true);
     job.cue(0..4);
     std::thread::sleep(Duration::from_secs(1));
     assert!(job.ranks.iter().all(|rank| !rank.stdout().contains("done")));
-    network.host(1).reconnect();
+    drop(cut);
     job.finish().iter().for_each(|rank| _ = rank.assert_success());
 }

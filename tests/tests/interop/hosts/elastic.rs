@@ -22,7 +22,7 @@ fn check_partition(layout: &[usize], survivors: &[usize]) {
     let ranks = network
         .start(layout, |rank| _ = rank.args(["survive", &left]).env("DIST_PEER_TIMEOUT", "3"));
     wait_all(&ranks, "is ready");
-    network.host(1).cut_off();
+    let _cut = network.cut(&[0], &[1], true);
     for (rank, process) in ranks.into_iter().enumerate() {
         match process.finish() {
             finished if survivors.contains(&rank) => assert_survived(&finished, rank, survivors),

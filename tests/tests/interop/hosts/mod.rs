@@ -3,11 +3,14 @@
 mod containers;
 mod cut_off;
 mod elastic;
+mod endurance;
+mod faults;
 mod joining;
 mod key;
 mod layouts;
 mod names;
 mod network;
+mod soak;
 mod supervisor;
 
 use std::process::Command;

@@ -64,7 +64,7 @@ fn every_host_has_a_container_bridge_with_the_same_address() {
 #[test]
 fn the_first_of_the_stores_addresses_is_dead() {
     let network = need!(Network::new(3));
-    network.host(2).cut_off();
+    let _cut = network.cut(&[2], &[0, 1], true);
     (0..2).for_each(|host| set_hosts_file(network.host(host), "10.77.0.3 store\n10.77.0.1 store"));
     assert_meets_at(&network, &LAYOUT, "store:29500");
 }

@@ -14,10 +14,10 @@ fn hosts_reach_each_other_unless_cut_off() {
         });
         ranks.into_iter().map(|rank| rank.finish()).collect::<Vec<_>>()
     };
-    network.host(1).cut_off();
+    let cut = network.cut(&[0], &[1], true);
     job("0.5").iter().for_each(|rank| _ = rank.assert_failure());
 
-    network.host(1).reconnect();
+    drop(cut);
     let before = [network.host(1).bytes_sent(), network.host(0).bytes_received()];
     assert_sums(&job("45").iter().map(ToString::to_string).collect::<String>(), 2, 1);
     assert!(network.host(1).bytes_sent() > before[0] + 100);

@@ -55,7 +55,7 @@ fn doctor_measures_every_pair_of_hosts() {
 #[test]
 fn doctor_finds_a_path_that_drops_only_full_packets() {
     let network = need!(Network::new(3));
-    network.host(2).drop_packets_above(1000);
+    let _cut = network.drop_large_packets(2);
     let reports = doctor(&network, "5");
     reports[0].assert_code(1).assert_stdout("give them one MTU");
     let all = reports.map(|report| report.stdout).concat();

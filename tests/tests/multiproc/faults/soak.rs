@@ -1,15 +1,12 @@
 //! Seeded rounds in which a rank is killed or stopped at a random moment. `cargo xtask soak` runs many.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-use std::panic::catch_unwind;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use dist_tests::errors::{Expected, kind};
 use dist_tests::layout::Layout;
+use dist_tests::soak::{many_seeds, soak};
 use dist_tests::unsupervised::commands;
 use dist_tests::{
     Finished, Process, Signal, eventually, is_alive, is_stopped, rank_path, send_signal,
@@ -81,7 +78,7 @@ impl Round {
     }
 
     /// Returns how the round ended, for the tally.
-    fn play(&self) -> &'static str {
+    fn play(&self) -> String {
         let scratch = tempfile::tempdir().unwrap();
         let outcome = match self.launch {
             Launch::Supervisor => self.supervised(scratch.path()),
@@ -89,7 +86,7 @@ impl Round {
         };
         let left: Vec<_> = scratch.path().read_dir().unwrap().collect();
         assert!(left.is_empty(), "files are left: {left:?}");
-        outcome
+        format!("{:?} in {:?}: {outcome}", self.blow, self.phase)
     }
 
     fn prepare<'c>(&self, command: &'c mut Command, scratch: &Path) -> &'c mut Command {
@@ -254,42 +251,13 @@ fn assert_no_names_left(pids: &[u32]) {
     });
 }
 
-/// Plays several rounds at once, since most of a round can be a timeout running out.
-fn soak(seeds: Range<u64>, at_once: usize) {
-    let (seeds, tally, failed) =
-        (Mutex::new(seeds), Mutex::new(BTreeMap::new()), Mutex::new(Vec::new()));
-    let next = || seeds.lock().unwrap().next().map(Round::new);
-    let play = || {
-        while let Some(round) = next() {
-            match catch_unwind(|| round.play()) {
-                Ok(outcome) => {
-                    let kind = format!("{:?} in {:?}: {outcome}", round.blow, round.phase);
-                    *tally.lock().unwrap().entry(kind).or_insert(0) += 1;
-                }
-                Err(_) => {
-                    eprintln!("that was {round:?}");
-                    failed.lock().unwrap().push(round.seed);
-                }
-            }
-        }
-    };
-    std::thread::scope(|threads| (0..at_once).for_each(|_| drop(threads.spawn(play))));
-    for (kind, count) in tally.into_inner().unwrap() {
-        println!("{count:5} {kind}");
-    }
-    let failed = failed.into_inner().unwrap();
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-}
-
 #[test]
 fn a_few_rounds() {
-    soak(0..8, 4);
+    soak(0..8, 4, Round::new, Round::play);
 }
 
 #[test]
 #[ignore = "cargo xtask soak"]
 fn many_rounds() {
-    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let first = number("SOAK_SEED", 0);
-    soak(first..first + number("SOAK_ROUNDS", 500), 4);
+    soak(many_seeds(0..500), 4, Round::new, Round::play);
 }

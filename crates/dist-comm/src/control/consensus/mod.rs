@@ -1,63 +1,82 @@
-//! Consensus: how the ranks that call `shrink` agree on which ranks to leave out. [`Paxos`] opens
-//! no socket and reads no clock.
+//! Consensus: how the ranks that call `shrink` agree on which ranks to leave out.
 //!
-//! It is single-decree Paxos, whose messages are gossiped to every rank. The *leader* is the lowest
-//! rank that is believed alive, and its rank serves as the ballot number. It waits for every such
-//! rank and not just for a majority, since a rank that has not called `shrink` yet may be perfectly
-//! well.
+//! It is single-decree Paxos. Each rank gossips a [`Vote`], its whole state, whenever that changes; a vote
+//! is Paxos's promise, proposal and acceptance in one. The *leader* is the lowest rank that is present.
+//! Each step waits for every present rank and not just for a majority, since a rank that has not called
+//! `shrink` yet may be perfectly well. It also waits until they all find the same ranks present, so that
+//! none goes on without a peer before its own timer for that peer has run out.
 //!
 //! The *electorate* is all ranks but those known to be dead. A *quorum* is a majority of it, or the
-//! half that has its lowest rank. A silent rank stays in the electorate, so at most one side of a
+//! half that has its lowest rank. An absent rank stays in the electorate, so at most one side of a
 //! partition has a quorum.
+//!
+//! Two present ranks are in *conflict* if gossip passes between them but data cannot. The leader leaves
+//! out as few ranks as end all conflicts.
 
+mod cover;
 mod instances;
-#[cfg(test)]
-mod simulator;
 
 use std::cmp::Reverse;
+use std::mem::{Discriminant, discriminant};
 
 use serde::{Deserialize, Serialize};
 
 pub(super) use instances::Instances;
 pub(crate) use instances::ShrinkRequest;
 
-/// Ranks are those of the communicator that shrinks. A leader's proposal lists those left out.
+/// Ranks are those of the communicator that shrinks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum PaxosMessage {
-    /// `from` will accept no proposal from a leader below `leader`. `accepted` is its latest so
-    /// far.
-    Promise {
+    /// A rank's votes are numbered, and a later one replaces an earlier.
+    Vote {
         from: usize,
-        leader: usize,
-        accepted: Option<Proposal>,
-    },
-    Propose(Proposal),
-    Accept {
-        from: usize,
-        leader: usize,
+        number: u32,
+        vote: Box<Vote>,
     },
     Decide {
         left_out: Vec<usize>,
     },
-    /// `rank` takes no part in this instance, although its process has not been declared lost.
+    /// `rank` takes no further part in this instance, although its process runs.
     Out {
         rank: usize,
         status: PeerStatus,
     },
+    /// A caller's deadline has passed. Unless `rank` votes after all, it is not waited for.
+    Late {
+        rank: usize,
+    },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Proposal {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Vote {
+    /// The rank will accept no proposal of a lower ballot.
+    ballot: Ballot,
+    /// The proposal of the highest ballot that it knows. If that is `ballot`, it has accepted it.
+    proposal: Option<Proposal>,
+    /// The ranks that it does not find present.
+    missing: Vec<usize>,
+    /// The present ranks that it cannot exchange data with.
+    conflicts: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Ballot {
+    round: u32,
     leader: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Proposal {
+    ballot: Ballot,
     left_out: Vec<usize>,
 }
 
 /// What one rank believes about another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum PeerStatus {
-    Alive,
-    /// It takes no part here, but may be running on the other side of a partition.
-    Suspect,
+    Present,
+    /// It takes no part here, but may be going on elsewhere, or may have.
+    Absent,
     Dead,
 }
 
@@ -74,76 +93,90 @@ pub(crate) enum Decision {
     },
 }
 
+/// What the failure detector says of one rank.
+#[derive(Clone, Copy)]
+pub(crate) struct Observation {
+    pub status: PeerStatus,
+    /// Whether this rank can exchange data with it. `None` while that is being found out.
+    pub is_usable: Option<bool>,
+}
+
 /// One rank's state in one instance. Every rank is an acceptor and a learner, and the leader is
 /// also the proposer.
 struct Paxos {
     rank: usize,
-    /// A rank's status changes only once. A suspect that is later seen to exit must stay in the
-    /// electorate, because it may have gone on with the other side of a partition in between.
-    statuses: Vec<PeerStatus>,
-    /// For each rank, the highest leader that it has made a promise to.
-    promised: Vec<Option<usize>>,
-    /// For each rank, the highest leader whose proposal it has accepted.
-    has_accepted: Vec<Option<usize>>,
-    /// The proposal of the highest leader that has made one.
-    proposed: Option<Proposal>,
-    /// The latest proposal that any promise reports as accepted.
-    prior: Option<Proposal>,
-    /// The latest proposal that this rank has accepted.
-    accepted: Option<Proposal>,
+    peers: Vec<Voter>,
+    /// The proposal of the highest ballot in any vote.
+    proposal: Option<Proposal>,
     /// The agreed value: the ranks that are left out.
     chosen: Option<Vec<usize>>,
 }
 
+#[derive(Clone)]
+struct Voter {
+    observed: Observation,
+    /// What its `Out` message said. One that is absent so stays in the electorate when it exits.
+    out: Option<PeerStatus>,
+    is_late: bool,
+    vote: Option<(u32, Box<Vote>)>,
+}
+
 impl PaxosMessage {
     /// Messages of one instance with equal keys are duplicates, and gossip forwards only the first.
-    pub(super) fn key(&self) -> (std::mem::Discriminant<Self>, usize, usize) {
-        let (from, leader) = match *self {
-            Self::Promise { from, leader, .. } | Self::Accept { from, leader } => (from, leader),
-            Self::Propose(Proposal { leader, .. }) => (leader, leader),
-            Self::Out { rank, .. } => (rank, 0),
+    pub(super) fn key(&self) -> (Discriminant<Self>, usize, u32) {
+        let (rank, number) = match *self {
+            Self::Vote { from, number, .. } => (from, number),
+            Self::Out { rank, .. } | Self::Late { rank } => (rank, 0),
             Self::Decide { .. } => (0, 0),
         };
-        (std::mem::discriminant(self), from, leader)
+        (discriminant(self), rank, number)
+    }
+}
+
+impl Voter {
+    fn status(&self) -> PeerStatus {
+        match (self.out, self.observed.status) {
+            (Some(status), _) => status,
+            (None, PeerStatus::Present) if self.is_late && self.vote.is_none() => {
+                PeerStatus::Absent
+            }
+            (None, status) => status,
+        }
+    }
+
+    fn vote(&self) -> Option<&Vote> {
+        self.vote.as_ref().map(|(_, vote)| &**vote)
     }
 }
 
 impl Paxos {
     fn new(rank: usize, size: usize) -> Self {
-        Self {
-            rank,
-            statuses: vec![PeerStatus::Alive; size],
-            promised: vec![None; size],
-            has_accepted: vec![None; size],
-            proposed: None,
-            prior: None,
-            accepted: None,
-            chosen: None,
-        }
-    }
-
-    fn mark(&mut self, rank: usize, status: PeerStatus) {
-        if let Some(known @ PeerStatus::Alive) = self.statuses.get_mut(rank) {
-            *known = status;
-        }
+        let observed = Observation { status: PeerStatus::Present, is_usable: Some(true) };
+        let peers = vec![Voter { observed, out: None, is_late: false, vote: None }; size];
+        Self { rank, peers, proposal: None, chosen: None }
     }
 
     /// Messages may arrive in any order, and more than once.
     fn on_message(&mut self, message: PaxosMessage) {
-        let raise = |leaders: &mut [Option<usize>], from: usize, leader: usize| {
-            if let Some(known) = leaders.get_mut(from) {
-                *known = (*known).max(Some(leader));
-            }
-        };
         match message {
-            PaxosMessage::Promise { from, leader, accepted } => {
-                raise(&mut self.promised, from, leader);
-                keep_later(&mut self.prior, accepted);
+            PaxosMessage::Vote { from, number, vote } => {
+                let Some(peer) = self.peers.get_mut(from) else { return };
+                let ballot = |proposal: &Option<Proposal>| proposal.as_ref().map(|it| it.ballot);
+                if ballot(&vote.proposal) > ballot(&self.proposal) {
+                    self.proposal.clone_from(&vote.proposal);
+                }
+                if peer.vote.as_ref().is_none_or(|(known, _)| *known < number) {
+                    peer.vote = Some((number, vote));
+                }
             }
-            PaxosMessage::Propose(proposal) => keep_later(&mut self.proposed, Some(proposal)),
-            PaxosMessage::Accept { from, leader } => raise(&mut self.has_accepted, from, leader),
             PaxosMessage::Decide { left_out } => drop(self.chosen.get_or_insert(left_out)),
-            PaxosMessage::Out { rank, status } => self.mark(rank, status),
+            PaxosMessage::Out { rank, status } => {
+                self.peers.get_mut(rank).map(|peer| peer.out.get_or_insert(status));
+            }
+            PaxosMessage::Late { rank } if rank != self.rank => {
+                self.peers.get_mut(rank).into_iter().for_each(|peer| peer.is_late = true);
+            }
+            PaxosMessage::Late { .. } => {}
         }
     }
 
@@ -154,47 +187,73 @@ impl Paxos {
         Some(message)
     }
 
-    fn next_message(&mut self) -> Option<PaxosMessage> {
-        let from = self.rank;
-        if self.chosen.is_some() || self.statuses[from] != PeerStatus::Alive {
+    fn next_message(&self) -> Option<PaxosMessage> {
+        let (from, own) = (self.rank, &self.peers[self.rank]);
+        if self.chosen.is_some() || own.out.is_some() {
             return None;
         }
         if !self.has_quorum() {
             // This rank withdraws. Others may know of more deaths and so have a quorum, and they
             // would otherwise wait for this rank.
-            return Some(PaxosMessage::Out { rank: from, status: PeerStatus::Suspect });
+            return Some(PaxosMessage::Out { rank: from, status: PeerStatus::Absent });
         }
-        let leader = self.ranks(PeerStatus::Alive).next()?;
-        // A received message in this rank's name may name a higher leader. A promise to a lower one
-        // would then never be recorded, and would be sent again without end.
-        if self.promised[from].max(self.has_accepted[from]) > Some(leader) {
-            return None;
-        }
-        if self.promised[from] != Some(leader) {
-            return Some(PaxosMessage::Promise { from, leader, accepted: self.accepted.clone() });
-        }
-        let all = |leaders: &[Option<usize>]| {
-            leader == from
-                && self.ranks(PeerStatus::Alive).all(|rank| leaders[rank] == Some(leader))
-        };
-        match self.proposed.clone().filter(|proposal| proposal.leader >= leader) {
-            // A higher leader has proposed, so gossip will soon say why the lower ones are out.
-            Some(proposal) if proposal.leader > leader => None,
-            None => all(&self.promised).then(|| {
-                // A value that a rank has accepted may already be chosen, so the leader must
-                // propose the latest such value again.
-                let earlier = self.prior.as_ref().map(|proposal| proposal.left_out.clone());
-                let left_out = earlier.unwrap_or_else(|| self.not_alive().collect());
-                PaxosMessage::Propose(Proposal { leader, left_out })
-            }),
-            Some(proposal) if self.has_accepted[from] != Some(leader) => {
-                self.accepted = Some(proposal);
-                Some(PaxosMessage::Accept { from, leader })
-            }
-            Some(Proposal { left_out, .. }) => {
-                all(&self.has_accepted).then_some(PaxosMessage::Decide { left_out })
+        let mut vote = self.next_vote()?;
+        if own.vote() == Some(&vote) {
+            let all_agree = |is_alike: &dyn Fn(&Vote) -> bool| {
+                let mut votes = self.ranks(PeerStatus::Present).map(|rank| self.peers[rank].vote());
+                let view = (vote.ballot, &vote.missing);
+                votes
+                    .all(|it| it.is_some_and(|it| (it.ballot, &it.missing) == view && is_alike(it)))
+            };
+            match &vote.proposal {
+                Some(Proposal { ballot, left_out }) if *ballot == vote.ballot => {
+                    let is_chosen = all_agree(&|other| other.proposal == vote.proposal);
+                    return is_chosen.then(|| PaxosMessage::Decide { left_out: left_out.clone() });
+                }
+                _ if vote.ballot.leader != from || !all_agree(&|_| true) => return None,
+                // An earlier proposal may already be chosen, so the leader must make it again.
+                earlier => {
+                    let earlier = earlier.as_ref().map(|proposal| proposal.left_out.clone());
+                    let left_out = earlier.unwrap_or_else(|| self.choose(&vote.missing));
+                    vote.proposal = Some(Proposal { ballot: vote.ballot, left_out });
+                }
             }
         }
+        let number = own.vote.as_ref().map_or(Some(0), |(last, _)| last.checked_add(1))?;
+        Some(PaxosMessage::Vote { from, number, vote: Box::new(vote) })
+    }
+
+    /// `None` while this rank cannot tell whom it is in conflict with.
+    fn next_vote(&self) -> Option<Vote> {
+        let mut conflicts = Vec::new();
+        for rank in self.ranks(PeerStatus::Present) {
+            conflicts.extend((!self.peers[rank].observed.is_usable?).then_some(rank));
+        }
+        // The ballot is the lowest that names the leader and breaks no promise, or the highest that others
+        // have named it in. Their ballots for other leaders are ignored, or two would outbid each other.
+        let leader = self.ranks(PeerStatus::Present).next()?;
+        let promised = self.peers[self.rank].vote().map(|vote| vote.ballot);
+        let floor = promised.max(self.proposal.as_ref().map(|it| it.ballot)).unwrap_or_default();
+        let round = floor.round.checked_add((floor.leader > leader).into())?;
+        let others = self.peers.iter().filter_map(Voter::vote).map(|vote| vote.ballot);
+        let ballot =
+            others.filter(|it| it.leader == leader).fold(Ballot { round, leader }, Ord::max);
+        let is_missing = |rank: &usize| self.peers[*rank].status() != PeerStatus::Present;
+        let missing = (0..self.peers.len()).filter(is_missing).collect();
+        Some(Vote { ballot, proposal: self.proposal.clone(), missing, conflicts })
+    }
+
+    /// The ranks to leave out, in order.
+    fn choose(&self, missing: &[usize]) -> Vec<usize> {
+        let is_present =
+            |rank: usize| self.peers.get(rank).is_some_and(|it| it.status() == PeerStatus::Present);
+        let conflicts = self.ranks(PeerStatus::Present).flat_map(|rank| {
+            let others = self.peers[rank].vote().into_iter().flat_map(|vote| &vote.conflicts);
+            others.filter(move |&&it| it != rank && is_present(it)).map(move |&it| (rank, it))
+        });
+        let mut left_out = [missing, &cover::smallest(conflicts)].concat();
+        left_out.sort_unstable();
+        left_out
     }
 
     /// To be called once [`poll_transmit`](Self::poll_transmit) returns `None`. The result may
@@ -203,38 +262,25 @@ impl Paxos {
         match &self.chosen {
             Some(left_out) if left_out.contains(&self.rank) => Some(Decision::LeftOut),
             Some(left_out) => Some(Decision::Continue { left_out: left_out.clone() }),
-            None if self.statuses[self.rank] == PeerStatus::Alive => None,
-            None if self.has_quorum() => Some(Decision::LeftOut),
-            None => {
-                let others = self.ranks(PeerStatus::Suspect).filter(|&rank| rank != self.rank);
-                Some(Decision::NoQuorum { absent: others.collect() })
-            }
+            None => self.peers[self.rank].out.map(|_| {
+                let others = self.ranks(PeerStatus::Absent).filter(|&rank| rank != self.rank);
+                Decision::NoQuorum { absent: others.collect() }
+            }),
         }
     }
 
-    /// Ranks that are believed alive, but have not called `shrink`.
+    /// Ranks that are present, but have not called `shrink`.
     fn stragglers(&self) -> impl Iterator<Item = usize> {
-        self.ranks(PeerStatus::Alive).filter(|&rank| self.promised[rank].is_none())
+        let has_not_called = |&rank: &usize| rank != self.rank && self.peers[rank].vote.is_none();
+        self.ranks(PeerStatus::Present).filter(has_not_called)
     }
 
-    /// Whether the ranks that are believed alive are a quorum.
     fn has_quorum(&self) -> bool {
         let weight = |status| (self.ranks(status).count(), Reverse(self.ranks(status).next()));
-        weight(PeerStatus::Alive) > weight(PeerStatus::Suspect)
+        weight(PeerStatus::Present) > weight(PeerStatus::Absent)
     }
 
     fn ranks(&self, status: PeerStatus) -> impl Iterator<Item = usize> {
-        (0..self.statuses.len()).filter(move |&rank| self.statuses[rank] == status)
-    }
-
-    fn not_alive(&self) -> impl Iterator<Item = usize> {
-        (0..self.statuses.len()).filter(|&rank| self.statuses[rank] != PeerStatus::Alive)
-    }
-}
-
-fn keep_later(known: &mut Option<Proposal>, other: Option<Proposal>) {
-    let leader = |proposal: &Option<Proposal>| proposal.as_ref().map(|proposal| proposal.leader);
-    if leader(&other) > leader(known) {
-        *known = other;
+        (0..self.peers.len()).filter(move |&rank| self.peers[rank].status() == status)
     }
 }

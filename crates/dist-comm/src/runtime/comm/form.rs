@@ -16,7 +16,7 @@ use crate::backend::{Backend, Collective, OpResult};
 use crate::control::Command;
 use crate::progress::until;
 use crate::runtime::ProcessState;
-use crate::types::{Call, ErrorKind, Group};
+use crate::types::{Call, Cause, ErrorKind, Group};
 use crate::util::lock;
 
 /// How long a rank that could not form a communicator waits for its neighbours to connect.
@@ -117,10 +117,8 @@ impl CommState {
         if let Some(fatal_error) = self.process.fatal_error.get() {
             self.fail_local(fatal_error.clone());
         }
-        for member in &self.group.members {
-            if let Some(reason) = member.exit_reason.get().filter(|reason| reason.is_fatal()) {
-                self.on_fatal_exit(member.id, reason);
-            }
+        if let Some(cause) = Cause::among(&self.group) {
+            self.fail(cause);
         }
     }
 }

@@ -7,10 +7,9 @@ use std::time::Duration;
 use crossbeam_channel::TryRecvError;
 
 use super::CommState;
-use crate::control::{
-    Command, Decision, Event, InstanceId, PaxosMessage, PeerStatus, ShrinkRequest,
-};
-use crate::types::{Call, Cause, Derived, ErrorKind, Group};
+use crate::control::{Command, Decision, InstanceId, ShrinkRequest};
+use crate::link::Links;
+use crate::types::{Call, Cause, Derived, ErrorKind, Group, Member};
 
 /// A rank may shrink a communicator that has not failed. The others then get this long to finish their
 /// calls and follow, before the communicator is failed to make them.
@@ -62,6 +61,17 @@ impl CommState {
         }
     }
 
+    /// Whether a member has been lost, and this process's parents have answered that by leaving the
+    /// communicator. They go on in their own, so their children must not become a second job.
+    fn is_abandoned_by_parents(&self, left_out: &[usize]) -> bool {
+        let is_lost = |member: &Member| member.exit_reason.get().is_some_and(|it| it.is_fatal());
+        let members = || self.group.members.iter().enumerate();
+        let parents = || members().filter(|(_, member)| self.process.control.is_parent(member.id));
+        members().any(|(_, member)| is_lost(member))
+            && parents().all(|(rank, _)| left_out.contains(&rank))
+            && parents().any(|(_, parent)| !is_lost(parent))
+    }
+
     /// Returns the ranks that are left out, in order.
     fn run_consensus(
         &self,
@@ -70,14 +80,6 @@ impl CommState {
         limit: Option<Duration>,
     ) -> Result<Vec<usize>, ErrorKind> {
         let (Self { group, process, .. }, clock) = (self, &self.process.progress.clock);
-        // Both ends of a broken link may be well, but a link is never opened twice. So they cannot be in
-        // one communicator again, and this end votes the other out.
-        if let Some(ErrorKind::PeerUnreachable { peer, .. }) = self.failure()
-            && group.members.get(peer.rank).is_some_and(|member| !member.has_exited())
-        {
-            let vote = PaxosMessage::Out { rank: peer.rank, status: PeerStatus::Suspect };
-            process.control.send(Command::Gossip(Event::Paxos(instance, vote)));
-        }
         let (start, (decision, decided)) = (clock.now(), crossbeam_channel::bounded(1));
         let deadline = limit.map(|limit| start.saturating_add(limit));
         let (rank, members) = (group.rank, group.members.clone());
@@ -93,7 +95,14 @@ impl CommState {
             }
         })?;
         match decision {
-            Some(Decision::Continue { left_out }) => Ok(left_out),
+            Some(Decision::Continue { left_out }) if self.is_abandoned_by_parents(&left_out) => {
+                Err(ErrorKind::LeftOut)
+            }
+            Some(Decision::Continue { left_out }) => {
+                // A link that broke must be replaced before the new communicator posts on it.
+                process.with_links(Links::apply_changes);
+                Ok(left_out)
+            }
             Some(Decision::LeftOut) => Err(ErrorKind::LeftOut),
             Some(Decision::NoQuorum { absent }) => Err(ErrorKind::NoQuorum {
                 absent: absent.into_iter().map(|rank| group.peer(rank)).collect(),

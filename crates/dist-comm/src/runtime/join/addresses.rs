@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use dist_rdzv::guest::CloseOnFork;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::types::ErrorKind;
@@ -67,8 +68,8 @@ impl Interfaces {
     }
 }
 
-pub(super) fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+pub(super) fn listen(address: &SockAddr) -> io::Result<CloseOnFork<Socket>> {
+    let socket = CloseOnFork::open(|| Socket::new(address.domain(), Type::STREAM, None))?;
     if address.domain() == Domain::IPV6 {
         socket.set_only_v6(false)?;
     }
@@ -79,7 +80,9 @@ pub(super) fn listen(address: &SockAddr) -> io::Result<Socket> {
 }
 
 /// Listens on a free port of all of `addresses`, and on no other address if there is just one.
-pub(super) fn listen_on(addresses: &[IpAddr]) -> io::Result<(Socket, Vec<SocketAddr>)> {
+pub(super) fn listen_on(
+    addresses: &[IpAddr],
+) -> io::Result<(CloseOnFork<Socket>, Vec<SocketAddr>)> {
     let bound = match addresses {
         [only] => *only,
         _ if addresses.iter().any(IpAddr::is_ipv6) => Ipv6Addr::UNSPECIFIED.into(),

@@ -121,16 +121,17 @@ pub(crate) fn join(
         ProcessState::new(me.clone(), options.clone(), Some(doorbell.clone()), Protocol::Native);
     let (progress, owner) = (process.progress.clone(), process.clone());
     let setup = Setup {
-        listeners: vec![listener, local_listener],
+        me: me.clone(),
+        peer_timeout: options.peer_timeout,
         parameters,
         members: members.clone(),
         parents,
-        local: Arc::new(LocalEnd { me, options, doorbell, fabric, progress, owner }),
-        links: process.links.clone(),
         runtime: process.clone(),
         inspect: process.clone(),
     };
-    process.control.start(setup).map_err(system("start the control thread"))?;
+    let local = Arc::new(LocalEnd { me, options, doorbell, fabric, progress, owner });
+    let listeners = vec![listener, local_listener];
+    process.control.start(setup, local, listeners).map_err(system("start the control thread"))?;
     Ok((Group::world(rank, members), Membership::new(process)))
 }
 

@@ -10,6 +10,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_rdzv::guest::CloseOnFork;
 use rustix::event::PollFlags;
 use socket2::SockRef;
 
@@ -35,7 +36,7 @@ pub(super) struct Rdma {
     /// Bytes already taken from message number `read`.
     taken: usize,
     is_write_closed: bool,
-    socket: Arc<TcpStream>,
+    socket: Arc<CloseOnFork<TcpStream>>,
     /// What the peer has written on the socket: its ready byte, and then its count of messages.
     from_socket: Vec<u8>,
     closed_at: Option<Instant>,
@@ -44,7 +45,11 @@ pub(super) struct Rdma {
 
 impl Rdma {
     /// `rails` is not empty, and `socket` is nonblocking.
-    pub(super) fn new(rails: Vec<Rail>, socket: Arc<TcpStream>, ack_timeout: Duration) -> Self {
+    pub(super) fn new(
+        rails: Vec<Rail>,
+        socket: Arc<CloseOnFork<TcpStream>>,
+        ack_timeout: Duration,
+    ) -> Self {
         Self {
             unacked: vec![None; rails.len()],
             rails,
@@ -73,7 +78,7 @@ impl Rdma {
     fn read_socket(&mut self) {
         let (mut bytes, known) = ([0; 16], &mut self.from_socket);
         while self.closed_at.is_none() {
-            match (&*self.socket).read(&mut bytes) {
+            match (&**self.socket).read(&mut bytes) {
                 Ok(len @ 1..) if known.len() + len <= 9 => known.extend(&bytes[..len]),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,

@@ -82,6 +82,10 @@ impl Transport for Shm {
         }
     }
 
+    fn can_stall(&self) -> bool {
+        false
+    }
+
     fn has_buffered(&self) -> bool {
         self.rings.has_buffered()
     }

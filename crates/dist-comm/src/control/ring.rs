@@ -1,0 +1,58 @@
+//! Which peers a process wants as its neighbours.
+//!
+//! The processes of a world form a ring in rank order. Each dials the next present one at distances 1,
+//! 4, 16, ..., so an event reaches N processes in O(log N) hops, and the gap that an exit leaves is
+//! closed by dialling the next. Each spawn adds a ring of the parents and their children. The other
+//! side of that ring, children or parents, are this process's *spawned peers*.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::detector::Detector;
+use crate::types::Member;
+
+/// How many of its successors a process dials when the network is in trouble, at first and at most.
+const WINDOW: Range<usize> = 16..128;
+
+pub(super) struct Ring {
+    pub members: Vec<Arc<Member>>,
+    pub own_index: usize,
+    /// The members that this ring adds: all those of the world's ring, and otherwise the spawned
+    /// peers.
+    pub new: Range<usize>,
+}
+
+impl Ring {
+    /// The neighbours that it always wants.
+    pub(super) fn fingers(&self, detector: &Detector) -> impl Iterator<Item = &Arc<Member>> {
+        let distances = std::iter::successors(Some(1), |distance| Some(distance * 4));
+        distances.take_while(|&distance| distance < self.members.len()).filter_map(|distance| {
+            self.from(distance).find(|peer| detector.is_present(peer.id) && !peer.has_exited())
+        })
+    }
+
+    /// The further neighbours that it wants if it `is_troubled`, or if a peer near it is in doubt. They
+    /// give gossip a way round cut connections, and show soon which other peers are cut off. Finding that
+    /// takes a whole timeout, so the more are absent already, the more it dials at once.
+    pub(super) fn window(
+        &self,
+        detector: &Detector,
+        is_troubled: bool,
+    ) -> impl Iterator<Item = &Arc<Member>> {
+        let is_in_doubt = |peer: &&Arc<Member>| detector.is_in_doubt(peer.id);
+        let skipped = self.from(1).take_while(|peer| !detector.is_present(peer.id));
+        let size = (WINDOW.start + 3 * skipped.filter(is_in_doubt).count()).min(WINDOW.end);
+        let mut near = self.from(1).filter(|it| detector.is_present(it.id) || is_in_doubt(it));
+        let is_wide = is_troubled || near.by_ref().take(WINDOW.start).any(|it| is_in_doubt(&it));
+        self.from(1).filter(|peer| detector.is_present(peer.id)).take(if is_wide {
+            size
+        } else {
+            0
+        })
+    }
+
+    fn from(&self, distance: usize) -> impl Iterator<Item = &Arc<Member>> {
+        let size = self.members.len();
+        (distance..size).map(move |step| &self.members[(self.own_index + step) % size])
+    }
+}

@@ -1,0 +1,80 @@
+//! What must hold at the end of every run.
+
+use super::Run;
+use super::faults::Kind;
+use super::program::{Milestone, successor};
+use crate::types::ContextId;
+
+impl Run {
+    /// Returns how the run ended, for a tally, or else which promise it broke.
+    pub(super) fn check(&self) -> Result<&'static str, String> {
+        let hung = Vec::from_iter(
+            (0..self.plan.size).filter(|&it| !self.net.borrow().hosts[it].has_exited),
+        );
+        if !hung.is_empty() {
+            return Err(format!("ranks {hung:?} never ended"));
+        }
+        let (mut context, mut members) = (self.world, Vec::from_iter(0..self.plan.size));
+        loop {
+            let went_on = self.milestones(context).filter_map(|(_, it)| match it {
+                Milestone::WentOn(ranks) => Some(ranks),
+                _ => None,
+            });
+            let went_on = Vec::from_iter(went_on);
+            if let Some(other) = went_on.iter().find(|ranks| **ranks != went_on[0]) {
+                return Err(format!("two worlds went on: {:?} and {other:?}", went_on[0]));
+            }
+            // A rank that has finished takes no part in a shrink, and a deadline leaves live ranks out.
+            let has_finished =
+                self.milestones(context).any(|(_, it)| matches!(it, Milestone::Finished));
+            let (due, size) = (self.due(&members), went_on.first().map_or(0, |ranks| ranks.len()));
+            if !has_finished && self.plan.shrink_timeout.is_none() && size < due {
+                return Err(format!("{due} of {members:?} could have gone on, but {size} did"));
+            }
+            let has_failed =
+                self.milestones(context).any(|(_, it)| !matches!(it, Milestone::Finished));
+            if has_failed && self.plan.faults.iter().all(|fault| fault.is_harmless()) {
+                return Err("a harmless fault caused an error".to_owned());
+            }
+            match went_on.first() {
+                Some(ranks) => (context, members) = (successor(context), ranks.to_vec()),
+                None if !has_finished => return Ok("no majority was left"),
+                None if context == self.world => return Ok("the first world finished"),
+                None if members.len() == self.plan.size => return Ok("all ranks went on"),
+                None => return Ok("a smaller world went on"),
+            }
+        }
+    }
+
+    fn milestones(&self, context: ContextId) -> impl Iterator<Item = (usize, &Milestone)> {
+        self.ranks.iter().enumerate().flat_map(move |(rank, it)| {
+            it.history.iter().filter(move |it| it.1 == context).map(move |it| (rank, &it.2))
+        })
+    }
+
+    /// How many of `members` must go on from a shrink of theirs: the most that no fault has struck or come
+    /// between, if they are a majority. Where there are only deaths, they need not be.
+    fn due(&self, members: &[usize]) -> usize {
+        let faults = || self.plan.faults.iter().filter(|it| !it.is_harmless()).map(|it| &it.kind);
+        let is_struck = |rank| {
+            faults().any(
+                |it| matches!(it, Kind::Pause(r) | Kind::Kill(r) | Kind::Exit(r) if *r == rank),
+            )
+        };
+        let most = self
+            .largest_clique(&Vec::from_iter(members.iter().copied().filter(|&it| !is_struck(it))));
+        let is_network_sound =
+            faults().all(|it| matches!(it, Kind::Kill(_) | Kind::Exit(_) | Kind::Reset { .. }));
+        if is_network_sound || 2 * most > members.len() { most } else { 0 }
+    }
+
+    fn largest_clique(&self, ranks: &[usize]) -> usize {
+        let Some((&first, rest)) = ranks.split_first() else { return 0 };
+        let is_whole = |other: &usize| {
+            !self.struck.contains(&(first, *other)) && !self.struck.contains(&(*other, first))
+        };
+        let friends = Vec::from_iter(rest.iter().copied().filter(is_whole));
+        let without = if friends.len() < rest.len() { self.largest_clique(rest) } else { 0 };
+        without.max(1 + self.largest_clique(&friends))
+    }
+}
