@@ -138,6 +138,9 @@ impl Session {
         self.drive_until(|| self.has_nccl_ended.load(Ordering::Acquire));
         self.wake_watchdog();
         poll_for(self.shutdown_timeout(), || self.has_nccl_ended.load(Ordering::Acquire));
+        // Other ranks may have found a mismatch on this very call, which the watchdog never got.
+        let is_this_call = |seq| call.seq > 0 && call.fingerprint.seq == seq;
+        self.host.comm().resolve_device_mismatch(|seq| is_this_call(seq).then_some(call));
         self.report(self.failure().cloned().unwrap_or(ErrorKind::Closed), Some(call))
     }
 }
