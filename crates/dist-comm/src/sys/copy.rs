@@ -177,6 +177,7 @@ mod tests {
         let from: Vec<u8> = (0..5000u32).map(|index| (index % 251) as u8).collect();
         for offset in 0..70 {
             type Copier = fn(&mut [u8], &[u8]);
+            #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
             let mut copies: Vec<Copier> = vec![super::copy_shared, super::copy_non_temporal];
             // `copy_shared` takes only one of these on any processor.
             #[cfg(target_arch = "x86_64")]

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use dist_tests::{Finished, Process, Signal, command, distworld_path, eventually, is_alive, run};
 
-use super::{ready, report, script};
+use super::{ready, script};
 
 #[test]
 fn without_options_output_is_unchanged() {
@@ -129,7 +129,7 @@ fn output_that_cannot_be_written_fails_the_job() {
     let job = shell(&format!(
         r#""$0" run -n 1 --max-restarts 1 --prefix-output sh -c '{body}' >/dev/full"#
     ));
-    assert!(report(job.assert_code(1)).starts_with(FULL), "{job}");
+    assert!(super::report(job.assert_code(1)).starts_with(FULL), "{job}");
 
     let job = shell(
         r#""$0" run -n 2 "$0" run -n 1 --prefix-output sh -c '[ $DIST_RANK = 0 ] || echo a' >/dev/full"#,
