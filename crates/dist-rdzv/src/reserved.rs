@@ -52,9 +52,6 @@ pub(crate) fn exited_notice(rank: usize, how: &str) -> String {
 
 /// The error that the value of [`EXITED`] stands for.
 pub(crate) fn exited_error(notice: &[u8]) -> Error {
-    if notice.is_empty() {
-        return Error::Timeout("other ranks, until the store interrupted".into());
-    }
     let notice = String::from_utf8_lossy(notice);
     match notice.split_once(' ').and_then(|(rank, how)| Some((rank.parse().ok()?, how))) {
         Some((rank, how)) => Error::Exited { rank, how: format!("{how:.500}") },

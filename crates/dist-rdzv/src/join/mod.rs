@@ -23,7 +23,6 @@ use crate::pmi::PmiExchange;
 use crate::pmix::PmixExchange;
 use crate::rejoin::{self, FirstExchange, RejoinInfo};
 use crate::stores::tcp::dial::DialTarget;
-use crate::stores::tcp::loopback::{check_loopback, check_loopback_for};
 use crate::stores::tcp::{Access, TcpStore};
 use crate::stores::{MemoryStore, Store};
 
@@ -114,11 +113,6 @@ struct Joiner<'a> {
 impl Joiner<'_> {
     /// Joins through a full store, as opposed to PMI or PMIx.
     fn via_store(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
-        if let Meeting::At(Rendezvous::Tcp(at) | Rendezvous::Store(at)) | Meeting::AgentStore(at) =
-            meeting
-        {
-            check_loopback_for(&at.host, self.deadline)?;
-        }
         Ok(match meeting {
             _ if self.size == 1 => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
             Meeting::At(Rendezvous::File(parent)) => Box::new(self.via_folder(parent)?),
@@ -192,7 +186,6 @@ impl Joiner<'_> {
                 self.agree(dial.connect(deadline)?, Watch::Interrupts)
             })?));
         }
-        check_loopback()?;
         // A twin serves as this rank would. Looking for it names no rank, so that its store does not
         // count this process among its own.
         let access = Access::job(self.job(), self.key.clone());

@@ -47,6 +47,8 @@ impl JobStore {
         let mut info = StoreInfo::default();
         let (mut server, mut reserved) = (None, None);
         if nodes.index == 0 {
+            // Finding a port would fail first, and not say why.
+            dist_rdzv::dial::check_loopback()?;
             info.nonce = random_hex::<32>()?;
             (info.master_port, reserved) = reserve_port().map_err(Error::io("find a port"))?;
             let first = nodes.own_hosts.first().map_or(LOOPBACK, String::as_str);
@@ -69,7 +71,6 @@ impl JobStore {
                 }
             };
             let access = Access::job(&nodes.job_id, Some(derive_key(job, &info.nonce)));
-            dist_rdzv::dial::check_loopback()?;
             let store = server.insert(TcpServer::serve(&endpoint, access)?);
             info.store_port = store.local_addr().port();
             info.hosts = [&[endpoint.host], nodes.own_hosts.get(1..).unwrap_or(&[])].concat();

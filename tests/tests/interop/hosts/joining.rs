@@ -20,6 +20,8 @@ fn a_loopback_interface_that_is_down_is_named() {
         supervisor.args(["run", "-n", "2"]).arg(rank_path()).arg("join-sum");
         run(&mut supervisor).assert_code(1).assert_stderr(DOWN);
 
+        run(host.command(rank_path()).args(["spawn", "1"])).assert_code(1).assert_stderr(DOWN);
+
         let own_address = format!("{}:29400", host.address());
         for store in ["localhost:29400", &own_address, folder.path().to_str().unwrap()] {
             let mut ranks = [0, 1].map(|index| {

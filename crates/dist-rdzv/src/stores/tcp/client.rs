@@ -44,7 +44,8 @@ impl TcpStore {
     ///
     /// # Errors
     /// [`Error::KeyMismatch`] at once if the job's store has another key, and [`Error::NoStore`] at
-    /// the deadline if nothing there has answered as that store.
+    /// the deadline if nothing there has answered as that store. [`Error::Io`] at once if the
+    /// store is on this host and the loopback interface is down.
     pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
         let (host, ports) = (&endpoint.host, &[endpoint.port]);
         DialTarget { host, ports, access, accept_open: false, server: None }.connect(deadline)
@@ -100,6 +101,7 @@ impl TcpStore {
             let reply = match read_array(stream)? {
                 [wire::CANCELLED] if timed_out => return Ok(WaitReply::Cancelled),
                 [wire::READY] => WaitReply::Ready,
+                [wire::INTERRUPTED] => WaitReply::Cancelled,
                 [wire::RANK_EXITED] => WaitReply::RankExited,
                 [wire::RANK_DISCONNECTED] => {
                     WaitReply::RankDisconnected(u32::from_le_bytes(read_array(stream)?) as usize)

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, Socket, Type};
 
 use super::access::{Access, AuthResult, Credentials};
+use super::loopback::check_loopback_for;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::{Backoff, run_until, time_left};
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
@@ -65,6 +66,7 @@ impl DialTarget<'_> {
                 cause = (weight, text);
             }
         };
+        let mut is_first_pass = true;
         loop {
             if Instant::now() >= stale_at {
                 match resolve(self.host, deadline) {
@@ -95,6 +97,9 @@ impl DialTarget<'_> {
                     }
                     Err(DialError::Io(error)) => record_cause(2, format!("{address}: {error}")),
                 }
+            }
+            if std::mem::take(&mut is_first_pass) {
+                check_loopback_for(&addresses)?;
             }
             if any_timed_out {
                 attempt_timeout = (attempt_timeout * 2).min(MAX_ATTEMPT_TIMEOUT);

@@ -4,10 +4,9 @@
 //! listening still succeed without it, so the only other sign would be a peer that never answers.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
-use std::time::{Duration, Instant};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
 
-use super::dial::resolve;
 use crate::error::{Error, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -27,17 +26,12 @@ pub fn check_loopback() -> Result<()> {
     ))
 }
 
-/// Fails if loopback is down and `host` is this one, by any of its names or addresses.
-pub(crate) fn check_loopback_for(host: &str, deadline: Instant) -> Result<()> {
-    let Err(down) = check_loopback() else { return Ok(()) };
+/// Fails if loopback is down and `addresses` are all this host's own.
+pub(super) fn check_loopback_for(addresses: &[SocketAddr]) -> Result<()> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let is_own = |ip: IpAddr| ip.is_loopback() || interfaces.iter().any(|it| it.ip() == ip);
-    let addresses = resolve(host, deadline).unwrap_or_default();
-    if addresses.iter().any(|address| is_own(address.ip().to_canonical())) {
-        Err(down)
-    } else {
-        Ok(())
-    }
+    let is_here = addresses.iter().all(|address| is_own(address.ip().to_canonical()));
+    if is_here && !addresses.is_empty() { check_loopback() } else { Ok(()) }
 }
 
 fn connects(ip: IpAddr) -> bool {

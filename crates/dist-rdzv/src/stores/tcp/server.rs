@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use dist_env::Endpoint;
 use socket2::{Domain, Socket, Type};
 
+use super::loopback::check_loopback;
 use super::reactor::{Reactor, ServerState};
 use crate::error::{Error, Result, Warning};
 use crate::guest::{CloseOnFork, LeakOnFork, spawn_thread};
@@ -46,6 +47,7 @@ impl TcpServer {
     pub fn bind(address: SocketAddr, access: Access) -> Result<Self> {
         Self::start(address, access).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => Error::PortBusy { address: address.to_string() },
+            io::ErrorKind::AddrNotAvailable if let Err(down) = check_loopback() => down,
             _ => Error::io(format!("serving the store on {address}"), error),
         })
     }

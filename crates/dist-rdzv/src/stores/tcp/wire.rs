@@ -17,8 +17,9 @@ pub(crate) const READY: u8 = 0;
 pub(crate) const NOT_READY: u8 = 1;
 /// The reply to a cancel.
 pub(crate) const CANCELLED: u8 = 1;
-/// Our own reply to a joining rank's wait, once a rank is declared to have exited. With no such
-/// declaration in the store, it only interrupts the wait.
+/// Our own reply to a joining rank's wait, when some rank may have been started twice.
+pub(crate) const INTERRUPTED: u8 = 0xED;
+/// Our own reply to a joining rank's wait, once a rank is declared to have exited.
 pub(crate) const RANK_EXITED: u8 = 0xEE;
 /// Our own reply to a joining rank's wait for a rank that has disconnected. That rank follows, as a
 /// u32.

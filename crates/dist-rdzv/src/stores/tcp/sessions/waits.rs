@@ -69,7 +69,7 @@ impl Sessions {
     fn interruption(&mut self, id: ClientId, key: &[u8]) -> Option<Vec<u8>> {
         let is_due = reserved::round_owner(key).is_none()
             && std::mem::take(&mut self.session(id).is_interrupted);
-        is_due.then(|| vec![wire::RANK_EXITED])
+        is_due.then(|| vec![wire::INTERRUPTED])
     }
 
     /// The reply that fails a joining rank's wait for `key`, if the join can no longer succeed.
