@@ -34,7 +34,7 @@ thread_local! {
 }
 
 pub(crate) struct DeferredBackend {
-    links: Arc<SpinLock<Links>>,
+    pub(super) links: Arc<SpinLock<Links>>,
     pub(super) control: Arc<Control>,
     pub(super) doorbell: Arc<Doorbell>,
     /// Made by the first call, since many communicators only carry messages.

@@ -26,7 +26,7 @@ pub(crate) use collective::{Collective, Compound, Parts};
 pub(crate) use deferred::LACKS_MEMORY;
 pub(crate) use mlx_ring::MlxRing;
 pub(crate) use protocol::{Native, Protocol};
-pub(crate) use shm::SegmentSlice;
+pub(crate) use shm::{SegmentSlice, largest_segment};
 pub(crate) use subtrees::{Forest, Values, subtrees};
 
 use crate::transport::LinkError;

@@ -39,8 +39,11 @@ impl Protocol {
     /// Makes a new communicator's backend, with its segment if it is to have one. Collective.
     pub(crate) async fn open_backend(&self, group: &Group) -> OpResult<AnyBackend> {
         match self.backend(group) {
-            AnyBackend::Deferred(DeferredBackend { control, doorbell, .. }) => {
-                ShmBackend::new(group, control, doorbell).await.map(AnyBackend::Shm)
+            AnyBackend::Deferred(DeferredBackend { links, control, doorbell, .. }) => {
+                Ok(match ShmBackend::new(group, control, doorbell).await? {
+                    Some(backend) => AnyBackend::Shm(backend),
+                    None => AnyBackend::Schedule(ScheduleBackend::new(group, links)),
+                })
             }
             backend => Ok(backend),
         }

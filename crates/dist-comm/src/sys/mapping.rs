@@ -40,7 +40,10 @@ impl Mapping {
     /// Maps the first `len` bytes of a region that a peer made.
     pub(crate) fn attach(fd: &OwnedFd, len: usize) -> io::Result<Self> {
         if (rustix::fs::fstat(fd)?.st_size as u64) < len as u64 {
-            return Err(io::Error::other("the shared region is smaller than agreed"));
+            return Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the shared region is smaller than agreed",
+            ));
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free address, so no existing memory is replaced.

@@ -43,6 +43,32 @@ fn a_limit_on_the_size_of_files_is_an_error_and_no_sigxfsz() {
     run(shell.env("DIST_BACKEND", "shm")).assert_code(1).assert_stderr("`ulimit -f`");
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn under_a_limit_on_the_size_of_files_all_ranks_fall_back_together() {
+    // The shell counts in blocks of 512 bytes.
+    for limited in ["[0-3]", "0", "2"] {
+        let line = format!(
+            r#"case $DIST_RANK in {limited}) ulimit -f 2048;; esac; exec "$0" calls-buckets"#
+        );
+        let job = run(dist_tests::supervised("-n 4").args(["sh", "-c", &line]).arg(rank_path()));
+        assert_checked(&job, 4, "tcp");
+        assert_eq!(job.assert_stderr("`ulimit -f`").stderr.lines().count(), 1, "{job}");
+    }
+}
+
+/// The segment of two ranks fits in 1 MiB. That of four does not.
+#[test]
+#[cfg(target_os = "linux")]
+fn later_memory_past_the_limit_on_the_size_of_files_is_done_without() {
+    let job = |scenario: &str| {
+        let line = format!(r#"ulimit -f 2048; exec "$0" run -n 2 "$1" {scenario}"#);
+        run(command("sh").args(["-c", &line]).arg(distworld_path()).arg(rank_path()))
+    };
+    assert_checked(&job("calls-allocate"), 2, "shm");
+    assert_eq!(job("spawn 2").assert_success().sorted_lines(), ["parent of 2 over shm"; 2]);
+}
+
 /// Nothing makes this call. It is the usual shortcut for large messages, and containers forbid it.
 #[test]
 fn shared_memory_works_without_process_vm_readv() {

@@ -80,13 +80,14 @@ impl Allocations {
         self.made > 0 && (len >= IN_CACHE || view.only_peer().is_none())
     }
 
-    /// If any rank cannot have the memory, all get its error, and stay in step.
+    /// If any rank cannot have the memory, all get its error, and stay in step. All get `None` if it is
+    /// larger than rank 0's limit on a file, since private memory then serves.
     pub(super) async fn allocate(
         &mut self,
         view: &mut RoundView<'_>,
         control: &Control,
         len: usize,
-    ) -> OpResult<Result<SegmentSlice, ErrorKind>> {
+    ) -> OpResult<Option<Result<SegmentSlice, ErrorKind>>> {
         let (group, stride) = (view.group, len.max(1).next_multiple_of(ALIGNMENT));
         let total = stride.saturating_mul(group.size());
         self.made += 1;
@@ -95,8 +96,10 @@ impl Allocations {
         // a private one is tried first, to get an error here and not an out-of-memory kill later.
         let create = || Mapping::private(total).map(drop).and_then(|()| Mapping::create(total));
         let created = (group.rank == 0).then(create).transpose();
+        let failed = |cause| ErrorKind::system("allocate a buffer in shared memory", cause);
         let memory = match agree_on(view, created).await? {
-            Err(error) => return Ok(Err(error)),
+            Err(cause) if cause.kind() == io::ErrorKind::FileTooLarge => return Ok(None),
+            Err(cause) => return Ok(Some(Err(failed(cause)))),
             Ok(Some((memory, fd))) => {
                 send_memory(control, group, context, fd);
                 Ok(memory)
@@ -105,11 +108,11 @@ impl Allocations {
         };
         let offset = group.rank * stride;
         let memory = memory.and_then(|memory| memory.protect_outside(offset..offset + stride));
-        Ok(agree_on(view, memory).await?.map(Arc::new).map(|memory| {
+        Ok(Some(agree_on(view, memory).await?.map_err(failed).map(Arc::new).map(|memory| {
             self.live.retain(|(_, memory)| memory.strong_count() > 0);
             self.live.push((self.made, Arc::downgrade(&memory)));
             SegmentSlice { memory, offset }
-        }))
+        })))
     }
 
     /// Returns false, having done nothing, unless every rank's `data` lies in one allocation.
@@ -182,22 +185,18 @@ impl Allocations {
 }
 
 /// Takes a round. Gives this rank's error, or else the lowest failing rank's, or else this rank's value.
-async fn agree_on<T>(
-    view: &mut RoundView<'_>,
-    result: io::Result<T>,
-) -> OpResult<Result<T, ErrorKind>> {
+async fn agree_on<T>(view: &mut RoundView<'_>, result: io::Result<T>) -> OpResult<io::Result<T>> {
     let code =
         result.as_ref().map_or_else(|error| error.raw_os_error().unwrap_or(libc::ENOMEM), |_| 0);
     view.write_slot(bytemuck::bytes_of(&code));
     view.next_round().await?;
     let codes = (0..view.group.size())
         .map(|rank| bytemuck::pod_read_unaligned(view.read_slot(rank, size_of_val(&code))));
-    let agreed = match codes.enumerate().find(|&(_, code)| code != 0) {
+    Ok(match codes.enumerate().find(|&(_, code)| code != 0) {
         Some((rank, code)) if result.is_ok() => {
             let (peer, cause) = (view.group.peer(rank), io::Error::from_raw_os_error(code));
             Err(io::Error::new(cause.kind(), format!("{peer} could not: {cause}")))
         }
         _ => result,
-    };
-    Ok(agreed.map_err(|cause| ErrorKind::system("allocate a buffer in shared memory", cause)))
+    })
 }

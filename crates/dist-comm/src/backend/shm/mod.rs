@@ -37,6 +37,12 @@ use crate::util::lock;
 /// What fits in one cell of any segment, and so in one round.
 const SHORT: usize = MAX_USER_ELEMENT;
 
+/// The most bytes in the segment of any communicator of up to `ranks` ranks. Cells shrink as ranks are
+/// added, so the largest communicator need not have the largest segment.
+pub(crate) fn largest_segment(ranks: usize) -> usize {
+    (1..=ranks).map(|size| Layout::new(size).total).max().unwrap_or(0)
+}
+
 pub(crate) struct ShmBackend {
     state: round::State,
     allocations: Allocations,
@@ -44,24 +50,35 @@ pub(crate) struct ShmBackend {
 }
 
 impl ShmBackend {
-    /// Rank 0 makes the segment and sends it to the rest.
+    /// Rank 0 makes the segment and sends it to the rest. All get `None` if it is larger than rank 0's
+    /// limit on a file. Joining rules that out for a world, but not for one that a spawn has added to.
     pub(super) async fn new(
         group: &Group,
         control: Arc<Control>,
         doorbell: Arc<Doorbell>,
-    ) -> OpResult<Self> {
+    ) -> OpResult<Option<Self>> {
         let len = Self::segment_len(group);
         let memory = if group.rank == 0 {
-            let (memory, fd) = Mapping::create(len)
-                .map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
+            let (created, fits) = match Mapping::create(len) {
+                // The peers learn of it by getting a region that is too short.
+                Err(cause) if cause.kind() == io::ErrorKind::FileTooLarge => {
+                    (Mapping::create(1), false)
+                }
+                created => (created, true),
+            };
+            let (memory, fd) =
+                created.map_err(|cause| ErrorKind::system("allocate shared memory", cause))?;
             send_memory(&control, group, group.context, fd);
-            memory
+            fits.then_some(memory)
         } else {
-            receive_memory(&control, group, group.context, len)
-                .await?
-                .map_err(|cause| ErrorKind::system("map shared memory", cause))?
+            match receive_memory(&control, group, group.context, len).await? {
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => None,
+                mapped => {
+                    Some(mapped.map_err(|cause| ErrorKind::system("map shared memory", cause))?)
+                }
+            }
         };
-        Ok(Self::in_segment(memory, group, control, doorbell))
+        Ok(memory.map(|memory| Self::in_segment(memory, group, control, doorbell)))
     }
 
     pub(super) fn segment_len(group: &Group) -> usize {
@@ -150,7 +167,7 @@ impl Backend for ShmBackend {
         match work {
             Collective::Compound(_) => unreachable!("it runs as its parts"),
             Collective::Allocate { len, slice } => {
-                **slice = Some(Box::pin(allocations.allocate(view, control, *len)).await?);
+                **slice = Box::pin(allocations.allocate(view, control, *len)).await?;
                 Ok(())
             }
             Collective::Barrier => view.next_round().await,

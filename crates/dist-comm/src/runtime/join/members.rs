@@ -6,10 +6,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dist_env::Backend;
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::addresses::{self, Interfaces};
+use crate::backend::largest_segment;
 use crate::sys;
 use crate::transport::{choose_rdma, replaces_shared_memory};
 use crate::types::{
@@ -83,8 +85,18 @@ impl PeerInfo {
     }
 
     /// Whether the calling process can share memory with this one. Memory is passed over a local socket,
-    /// so reaching that socket is the proof; equal host names would not be.
-    pub(super) fn try_sharing(&self) -> io::Result<()> {
+    /// so reaching that socket is the proof; equal host names would not be. Their host has `ranks`.
+    pub(super) fn try_sharing(&self, ranks: usize) -> io::Result<()> {
+        // Shared memory counts as a file, and any rank may have to make a communicator's segment. A link
+        // takes less than a pair's segment, and even a lone rank may have links to its children.
+        if let Some(limit) = getrlimit(Resource::Fsize).current
+            && let needed = largest_segment(ranks.max(2))
+            && limit < needed as u64
+        {
+            let (needed, limit) = (needed.div_ceil(1 << 10), limit >> 10);
+            let why = format!("that takes {needed} KiB, and `ulimit -f` allows {limit} KiB");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+        }
         sys::Mapping::create(1)?;
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.set_nonblocking(true)?;

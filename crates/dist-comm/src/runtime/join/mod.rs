@@ -77,7 +77,8 @@ pub(crate) fn join(
     check_backend(options.backend)?;
 
     let neighbours = everyone.iter().filter(|other| other.network == me.network).count() - 1;
-    if neighbours > 0 || parents.is_some() {
+    // A world of one joins only to spawn, and children run on their root's host.
+    if neighbours > 0 || size == 1 || parents.is_some() {
         dist_rdzv::dial::check_loopback()?;
     }
 
@@ -104,9 +105,10 @@ pub(crate) fn join(
     };
     let parents = parents.map_or(Vec::new(), |parents| parents.members.clone());
     let first_of_host = everyone.iter().find(|other| other.host == me.host).unwrap_or(&me);
+    let on_host = everyone.iter().filter(|other| other.host == me.host).count();
     let record = AddressRecord {
         addresses,
-        shm_obstacle: first_of_host.try_sharing().err().map(|error| error.to_string()),
+        shm_obstacle: first_of_host.try_sharing(on_host).err().map(|error| error.to_string()),
         is_oversubscribed: me.is_oversubscribed(&everyone, &parents),
         connectivity: fabric.as_ref().map(|it| it.connectivity.clone()).map_err(String::clone),
         key_check: parameters.secret.check(),

@@ -18,6 +18,7 @@ use crate::{Outcome, Scenario};
 pub const SCENARIOS: &[Scenario] = &[
     ("calls-bits", |_| on_world(bits::reductions)),
     ("calls-buckets", |_| on_world(bits::buckets)),
+    ("calls-allocate", |_| on_world(allocate)),
     ("calls-program", |args| on_world(|world| program::run(world, args))),
     ("calls-replay", |args| on_world(|world| replay::run(world, args))),
     ("calls-traffic", |args| on_world(|world| traffic(world, args))),
@@ -33,6 +34,19 @@ fn on_world(body: impl FnOnce(&Communicator) -> Outcome) -> Outcome {
     let world = join()?;
     body(&world)?;
     println!("checked on {}", world.transport());
+    Ok(())
+}
+
+/// Sums in a small shared buffer and in one of 4 MB, on the world and on a duplicate.
+fn allocate(world: &Communicator) -> Outcome {
+    for comm in [world, &world.duplicate()?] {
+        for len in [1000, 1_000_000, 1000] {
+            let mut buffer = comm.allocate::<u32>(len)?;
+            buffer.fill(1);
+            comm.all_reduce(&mut buffer, Op::Sum)?;
+            assert!(buffer.iter().all(|&sum| sum as usize == comm.size()));
+        }
+    }
     Ok(())
 }
 
