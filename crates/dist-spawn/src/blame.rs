@@ -4,29 +4,38 @@
 //! The supervisor needs this to find a job's root cause. The order of exits does not show it, since
 //! a rank that panics may still be unwinding after the ranks that it made fail have exited. A rank
 //! writes its message before the call returns the error, so the message always arrives before that
-//! rank's exit. Messages are only hints, and may be lost.
+//! rank's exit. A rank that goes on by shrinking withdraws its blame, since that peer does not explain
+//! how it ends. Messages are only hints, and may be lost.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use dist_env::{Contract, Launcher, Vars, var};
+
 /// A write this short to a pipe is atomic, so the messages of several ranks never mix.
 const MESSAGE_SIZE: usize = 8;
 
-/// A call of rank `reporter` failed, and rank `culprit` is at fault.
+/// Travels in place of a culprit, when there is none.
+const NOBODY: u32 = u32::MAX;
+
+/// A call of rank `reporter` failed, and rank `culprit` is at fault. With no culprit, the reporter
+/// has recovered from its failures so far.
 #[derive(Debug, PartialEq)]
 pub(crate) struct BlameMessage {
     pub reporter: usize,
-    pub culprit: usize,
+    pub culprit: Option<usize>,
 }
 
 impl BlameMessage {
     fn encode(&self) -> [u8; MESSAGE_SIZE] {
-        ((self.reporter as u64) << 32 | self.culprit as u64).to_le_bytes()
+        let culprit = self.culprit.map_or(NOBODY, |rank| rank as u32);
+        ((self.reporter as u64) << 32 | u64::from(culprit)).to_le_bytes()
     }
 
     fn decode(bytes: [u8; MESSAGE_SIZE]) -> Self {
         let both = u64::from_le_bytes(bytes);
-        Self { reporter: (both >> 32) as usize, culprit: both as u32 as usize }
+        let culprit = (both as u32 != NOBODY).then_some(both as u32 as usize);
+        Self { reporter: (both >> 32) as usize, culprit }
     }
 }
 
@@ -73,7 +82,7 @@ impl AsFd for BlameReceiver {
 }
 
 /// A rank's end.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct BlameSender {
     fd: RawFd,
     inode: u64,
@@ -100,6 +109,31 @@ impl BlameSender {
     }
 }
 
+/// Speaks for one rank to its supervisor. Does nothing under any other launcher.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Reporter {
+    rank: usize,
+    sender: Option<BlameSender>,
+}
+
+impl Reporter {
+    pub fn new(contract: &Contract, vars: &Vars) -> Self {
+        let address =
+            vars.get(var::SUPERVISOR_FD).filter(|_| contract.launcher == Launcher::Distworld);
+        Self {
+            rank: contract.rank,
+            sender: address.and_then(|it| BlameSender::parse(it.to_str()?)),
+        }
+    }
+
+    /// Blames `culprit`, or with `None` withdraws the blame so far.
+    pub fn report(&self, culprit: Option<usize>) {
+        if let Some(sender) = &self.sender {
+            sender.send(&BlameMessage { reporter: self.rank, culprit });
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -108,8 +142,9 @@ mod tests {
     fn a_full_pipe_loses_messages_but_blocks_nobody() {
         let receiver = BlameReceiver::new().unwrap();
         let sender = BlameSender::parse(&receiver.address().unwrap()).unwrap();
-        (0..200_000).for_each(|reporter| sender.send(&BlameMessage { reporter, culprit: 70_000 }));
-        assert_eq!(receiver.take()[3], BlameMessage { reporter: 3, culprit: 70_000 });
+        (0..200_000)
+            .for_each(|reporter| sender.send(&BlameMessage { reporter, culprit: Some(70_000) }));
+        assert_eq!(receiver.take()[3], BlameMessage { reporter: 3, culprit: Some(70_000) });
     }
 
     #[test]
@@ -117,7 +152,7 @@ mod tests {
         let (receiver, other) = (BlameReceiver::new().unwrap(), BlameReceiver::new().unwrap());
         let mut sender = BlameSender::parse(&receiver.address().unwrap()).unwrap();
         sender.fd = other.writer().as_raw_fd();
-        sender.send(&BlameMessage { reporter: 0, culprit: 1 });
+        sender.send(&BlameMessage { reporter: 0, culprit: Some(1) });
         assert_eq!(other.take(), []);
     }
 }

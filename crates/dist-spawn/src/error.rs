@@ -34,7 +34,7 @@ pub enum Error {
     NoLauncher,
     /// This process descends from a rank that holds its world, and has only inherited its variables.
     #[error(
-        "this process inherited the variables of rank {rank} from process {pid}, which has joined as \
+        "this process inherited the variables of rank {rank} from process {pid}, which runs as \
          that rank; start it with DIST_LAUNCHER=none to run it apart from that job"
     )]
     #[non_exhaustive]

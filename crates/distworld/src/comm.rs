@@ -178,7 +178,12 @@ impl Comm {
     /// [`default_group`](crate::default_group) never return it.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
-        Ok(self.wrap((**self).shrink()?))
+        let survivors = (**self).shrink()?;
+        // The new communicator may have failed already, and the blame for that must stand.
+        if survivors.health().is_ok() {
+            self.member.report_recovery();
+        }
+        Ok(self.wrap(survivors))
     }
 
     /// See [`Communicator::mesh`].

@@ -15,6 +15,8 @@ mod harness;
 mod init;
 mod joining;
 mod mlx_ring;
+#[cfg(target_os = "linux")]
+mod nested;
 mod shrink;
 mod supervisor;
 mod testing;

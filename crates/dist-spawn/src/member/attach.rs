@@ -6,10 +6,11 @@ use dist_env::{Backend, Contract, Launcher, Settings, Vars, device_for, var};
 use dist_rdzv::{MemoryStore, StoreExchange};
 
 use super::{DeviceBinding, Member};
-use crate::blame::{BlameMessage, BlameSender};
+use crate::blame::Reporter;
 use crate::config::Config;
 use crate::devices::Devices;
 use crate::error::Error;
+use crate::launched;
 use crate::options::{join_deadline, options};
 use crate::output::warn;
 use crate::spawn;
@@ -35,7 +36,7 @@ pub fn attach_with(
     adjust: impl FnOnce(Options) -> Options,
 ) -> dist_comm::Result<Option<Member>> {
     let settings = config.settings(vars)?;
-    let Some(contract) = Contract::detect_with(vars, &settings)? else { return Ok(None) };
+    let Some(contract) = launched::contract(config, vars, &settings)? else { return Ok(None) };
     join(contract, config, &settings, vars, adjust).map(Some)
 }
 
@@ -54,6 +55,7 @@ pub(super) fn join(
         check_size(config, contract.launcher, world, contract.local_world)?;
     }
     let (deadline, mut parents) = (join_deadline(settings), None);
+    let reporter = Reporter::new(&contract, vars);
     let communicator = if is_spawned {
         let options = adjust(options(&contract, settings, deadline));
         let (world, intercommunicator) = spawn::join(&contract, settings, options, deadline)?;
@@ -65,7 +67,7 @@ pub(super) fn join(
         let options = adjust(options(&contract, settings, deadline));
         Communicator::join_mlx_ring(&contract.hosts, contract.rank, options)?
     } else {
-        let blame = blame_hook(&contract, vars);
+        let blame = move |culprit| reporter.report(Some(culprit));
         let blame_culprit = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
         let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
             .inspect_err(|error| suggest_mlx_ring(vars, error))
@@ -86,6 +88,7 @@ pub(super) fn join(
         backend: settings.backend.unwrap_or_default(),
         settings: for_children,
         parents,
+        reporter,
         job_id: contract.job_id,
         seed: contract.seed.unwrap_or(0),
         device,
@@ -109,14 +112,6 @@ fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
             "if any rank runs MLX or asks for the backend mlx-ring, this one needs DIST_BACKEND=mlx-ring",
         );
     }
-}
-
-/// A callback that tells our supervisor, if we have one, which peer made this rank fail.
-fn blame_hook(contract: &Contract, vars: &Vars) -> impl Fn(usize) + Copy + Send + Sync + use<> {
-    let address = vars.get(var::SUPERVISOR_FD).filter(|_| contract.launcher == Launcher::Distworld);
-    let sender = address.and_then(|address| BlameSender::parse(address.to_str()?));
-    let reporter = contract.rank;
-    move |culprit| sender.iter().for_each(|sender| sender.send(&BlameMessage { reporter, culprit }))
 }
 
 /// Fails if the config's number of ranks or of devices disagrees with what the launcher started.

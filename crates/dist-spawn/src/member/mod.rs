@@ -9,6 +9,7 @@ use std::process::Command;
 use dist_comm::{Communicator, InterCommunicator, spawning};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
 
+use crate::blame::Reporter;
 use crate::config::Config;
 use crate::error::Error;
 use crate::options::{base_options, join_deadline};
@@ -45,6 +46,7 @@ pub struct Member {
     pub parents: Option<InterCommunicator>,
     /// The settings that this process passes to the children that it spawns.
     settings: Settings,
+    reporter: Reporter,
 }
 
 impl Member {
@@ -70,6 +72,7 @@ impl Member {
             local_size: 1,
             parents: None,
             settings,
+            reporter: Reporter::default(),
         })
     }
 
@@ -109,6 +112,13 @@ impl Member {
         let options = base_options(&self.settings, deadline);
         let children = spawning::accept(parents, root, &mut pending, options)?;
         Ok((children, pending.into_children()))
+    }
+
+    /// Tells our supervisor that this rank has gone on after its failures so far, so that its report
+    /// does not blame them for whatever ends this rank later.
+    #[doc(hidden)]
+    pub fn report_recovery(&self) {
+        self.reporter.report(None);
     }
 
     /// Fails if `config` asks for another number of ranks than the launcher started.

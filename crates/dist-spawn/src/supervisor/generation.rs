@@ -17,7 +17,7 @@ use super::node_monitor::NodeMonitor;
 use super::rank_counts::RankCounts;
 use super::signals::Signals;
 use super::{Job, environment};
-use crate::blame::BlameReceiver;
+use crate::blame::{BlameMessage, BlameReceiver};
 use crate::error::Error;
 use crate::output::{Output, input_for_rank_zero};
 use crate::process::ProcessTree;
@@ -229,20 +229,20 @@ impl<'a> Generation<'a> {
 
     fn collect_blame(&mut self) {
         let now = micros_now();
-        for (order, message) in self.blame_receiver.take().into_iter().enumerate() {
-            tracing::debug!(
-                witness = message.reporter,
-                culprit = message.culprit,
-                "a rank blames a peer"
-            );
-            let local = message.reporter.checked_sub(self.job.nodes.first_rank);
+        for (order, BlameMessage { reporter, culprit }) in (0..).zip(self.blame_receiver.take()) {
+            let local = reporter.checked_sub(self.job.nodes.first_rank);
             let Some(record) = local.and_then(|l| self.outcome.records.get_mut(l)) else {
                 continue;
             };
-            if message.culprit != message.reporter {
+            let Some(culprit) = culprit else {
+                tracing::debug!(rank = reporter, "a rank has recovered");
+                record.blame = None;
+                continue;
+            };
+            tracing::debug!(witness = reporter, culprit, "a rank blames a peer");
+            if culprit != reporter {
                 // Keep only a rank's first blame, since its later errors follow from that failure.
-                let at = now + order as u64;
-                record.blame.get_or_insert(Blame { culprit: message.culprit, at });
+                record.blame.get_or_insert(Blame { culprit, at: now + order });
             }
         }
     }

@@ -40,6 +40,15 @@ fn assert_scenario_sums(
     job
 }
 
+/// Checks that a program which one of 3 ranks runs is refused, long before joining would time out.
+#[track_caller]
+fn assert_refuses_a_ranks_child(launcher: &mut Command) {
+    let program = rank_path();
+    let scenario = ["join-and-run", program.to_str().unwrap(), "join-sum"];
+    let job = assert_scenario_sums(launcher.env("DIST_INIT_TIMEOUT", "600"), &scenario, 3, 1);
+    assert!(job.to_string().contains("DIST_LAUNCHER=none"), "{job}");
+}
+
 /// Checks that the launcher's own exchange passes the conformance suite on 3 ranks.
 #[track_caller]
 fn assert_conforms(launcher: &mut Command) {

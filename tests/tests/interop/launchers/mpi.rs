@@ -6,7 +6,8 @@ use dist_tests::joining::free_port;
 
 use super::torchrun::torchrun;
 use super::{
-    THEN_MPI4PY, assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums, launch,
+    THEN_MPI4PY, assert_conforms, assert_gives_up, assert_joins, assert_refuses_a_ranks_child,
+    assert_scenario_sums, launch,
 };
 use crate::peers::{launcher, need, peer_path, system_path};
 
@@ -40,6 +41,16 @@ fn open_mpi_5() {
 #[test]
 fn mpich_5() {
     assert_joins(&mut need!(hydra(5, &[])));
+}
+
+#[test]
+#[ignore = "--full"]
+fn a_ranks_child_is_refused() {
+    for launcher in
+        [open_mpi(5), hydra(5, &[]), hydra(5, &["-pmi-port"]), torchrun(3, &["--standalone"])]
+    {
+        assert_refuses_a_ranks_child(&mut need!(launcher));
+    }
 }
 
 #[test]

@@ -78,10 +78,12 @@ fn a_backtrace_does_not_hide_the_error() {
 #[test]
 fn a_loss_that_the_job_outlived_is_not_the_cause() {
     for flags in ["-n 3 --min-ranks 2", "-n 2 --min-ranks 1", "-n 4 --min-ranks 2"] {
-        let job = run(&mut scenario(flags, "supervised-second-loss kill"));
-        let report = report(job.assert_code(137));
-        assert!(report.starts_with("rank 1 (pid "), "{job}");
-        assert!(report.contains("had gone on without rank 0 (pid "), "{job}");
+        for (how, code) in [("kill", 137), ("error", 1)] {
+            let job = run(&mut scenario(flags, &format!("supervised-second-loss {how}")));
+            let report = report(job.assert_code(code));
+            assert!(report.starts_with("rank 1 (pid "), "{job}");
+            assert!(report.contains("had gone on without rank 0 (pid "), "{job}");
+        }
     }
 }
 
