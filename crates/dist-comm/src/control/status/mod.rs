@@ -196,7 +196,8 @@ impl StatusService {
         }
         let is_finished = |_: &u64, Query { statuses, awaited, since, .. }: &mut Query| {
             let is_gone = |id: &ProcessId| members.get(id).is_none_or(|member| member.has_exited());
-            while awaited.pop_if(|id| statuses.contains_key(id) || is_gone(id)).is_some() {}
+            let has_replied = |id: &ProcessId| statuses.get(id).is_some_and(|it| !it.has_left);
+            while awaited.pop_if(|id| has_replied(id) || is_gone(id)).is_some() {}
             awaited.is_empty() || now - *since >= TIMEOUT
         };
         for (_, query) in Vec::from_iter(self.pending.extract_if(.., is_finished)) {
@@ -318,8 +319,10 @@ impl StatusService {
             context.outputs.push(Output::Send(reply, next));
         } else if let Some(query) = self.pending.get_mut(&query)
             && context.members.contains_key(&from)
+            // A process that has said farewell may still be there to reply for itself.
+            && query.statuses.get(&from).is_none_or(|known| known.has_left)
         {
-            query.statuses.entry(from).or_insert(*status);
+            query.statuses.insert(from, *status);
         }
     }
 }

@@ -159,9 +159,10 @@ impl CommState {
             self.flush(Instant::now() + self.process.options.peer_timeout);
         }
         self.close_links(is_in_use);
-        self.unregister();
+        // In this order, so that a post-mortem finds it among the open or among the closed.
         if !self.group.is_meeting() {
             self.process.history.on_closed(self.ledger());
         }
+        self.unregister();
     }
 }
