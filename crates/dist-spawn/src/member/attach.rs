@@ -75,6 +75,7 @@ pub(super) fn join(
             .inspect_err(blame_culprit)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
         let options = options(&contract, settings, deadline).on_failure(blame);
+        let options = options.on_post_mortem(move |text| reporter.post_mortem(&text));
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());

@@ -150,6 +150,7 @@ pub struct Report {
     interrupted_by: Option<i32>,
     /// Why some of the ranks' output could not be written.
     lost_output: Option<String>,
+    post_mortem: Option<String>,
     restarts: usize,
 }
 
@@ -165,7 +166,19 @@ impl Report {
         let outlived = cause.filter(|_| min_ranks.is_some());
         let outlived = outlived.map_or(Vec::new(), |cause| cause.outlived(&records));
         let ranks = records.into_iter().map(RankExit).collect();
-        Self { ranks, cause, outlived, interrupted_by, lost_output: None, restarts }
+        Self {
+            ranks,
+            cause,
+            outlived,
+            interrupted_by,
+            lost_output: None,
+            post_mortem: None,
+            restarts,
+        }
+    }
+
+    pub(crate) fn set_post_mortem(&mut self, text: Option<String>) {
+        self.post_mortem = text;
     }
 
     pub(crate) fn set_lost_output(&mut self, why: Option<String>) {
@@ -283,7 +296,10 @@ impl Report {
                 write!(f, ", and without {} more", rest.len())?;
             }
         }
-        Ok(())
+        self.post_mortem
+            .iter()
+            .flat_map(|text| text.lines())
+            .try_for_each(|line| write!(f, "\n  {line}"))
     }
 }
 

@@ -8,6 +8,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use dist_comm::ErrorKind;
 use dist_env::var;
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,10 @@ const INTERRUPT_DEBOUNCE: Duration = Duration::from_millis(200);
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often to check for exits when no SIGCHLD would announce them.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A post-mortem that is this old when the job begins to end was of a failure that the job survived.
+const STALE_POST_MORTEM: Duration = Duration::from_secs(10);
+/// How many running processes are tried for a post-mortem. The program may be no rank of ours at all.
+const POST_MORTEM_CANDIDATES: usize = 4;
 /// The signals that end a job.
 const INTERRUPTIONS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
@@ -53,6 +58,10 @@ pub(super) struct NodeOutcome {
     pub lost_output: Option<String>,
     /// When it last went on without another node, in microseconds since the epoch.
     pub node_lost_at: Option<u64>,
+    /// What the ranks did last, as one of them found when it noticed the failure.
+    pub post_mortem: Option<String>,
+    /// The same as this node's supervisor found, later, if no rank of this node had told it.
+    pub late_post_mortem: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +111,7 @@ impl<'a> Generation<'a> {
             .start_monitor(job.devices.len())
             .map_err(Error::io("watch the other nodes"))?;
         this.supervise();
+        this.outcome.post_mortem = this.blame_receiver.post_mortem();
 
         let Self { tree, job_store, signals, mut output, monitor, mut outcome, .. } = this;
         drop(tree);
@@ -250,6 +260,7 @@ impl<'a> Generation<'a> {
     fn begin_ending(&mut self) {
         if self.phase == Phase::Running {
             self.phase = Phase::AwaitingReports(Instant::now());
+            self.blame_receiver.forget_post_mortem_older_than(STALE_POST_MORTEM);
             // Descendants can be found only through their living parents, and the ranks may exit at
             // any moment now.
             self.tree.track_descendants();
@@ -315,9 +326,26 @@ impl<'a> Generation<'a> {
         } else if kill_at.is_some_and(|at| at <= now) {
             self.kill();
         } else if term_at.is_some_and(|at| at <= now) {
+            self.ask_for_post_mortem();
             self.terminate(Signal::TERM);
         }
         term_at.into_iter().chain(kill_at).chain(stuck_at).min()
+    }
+
+    /// Ranks that compute have noticed no failure, and so have made no post-mortem. One of them is asked
+    /// before they are ended.
+    fn ask_for_post_mortem(&mut self) {
+        let is_failing = matches!(self.phase, Phase::AwaitingReports(_));
+        if !is_failing || self.blame_receiver.post_mortem().is_some() {
+            return;
+        }
+        let running = self.tree.running().filter(|child| !child.stopped);
+        let mut answers =
+            running.take(POST_MORTEM_CANDIDATES).map(|child| dist_comm::post_mortem(child.pid()));
+        let is_no_rank =
+            |error: &dist_comm::Error| matches!(error.kind(), ErrorKind::InvalidArgument(_));
+        let answer = answers.find(|answer| !answer.as_ref().is_err_and(is_no_rank));
+        self.outcome.late_post_mortem = answer.and_then(Result::ok);
     }
 
     /// Whether a rank of this node that a peer has blamed is still running.

@@ -157,6 +157,9 @@ impl Nodes {
         }
         let all = self.gather(&outcome)?;
         let lost_output = all.iter().find_map(|node| node.lost_output.clone());
+        let post_mortem = all.iter().find_map(|node| node.post_mortem.clone());
+        let post_mortem =
+            post_mortem.or_else(|| all.iter().find_map(|it| it.late_post_mortem.clone()));
         let interrupted_by = all.iter().find_map(|node| node.interrupted_by);
         let signal_came_first = all.iter().any(|node| node.signal_came_first);
         let lost_at = all.iter().filter_map(|node| node.node_lost_at).min().unwrap_or(0);
@@ -171,6 +174,7 @@ impl Nodes {
         }
         let mut report = Report::new(records, self.min_ranks, interrupted_by, restarts);
         report.set_lost_output(lost_output);
+        report.set_post_mortem(post_mortem);
         if signal_came_first {
             report.clear_root_cause();
         }
