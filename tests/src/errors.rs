@@ -142,6 +142,7 @@ fn describe(error: &distworld::Error) -> (Value, Vec<String>) {
             names.extend(missing.iter().take(NAMED).flat_map(peer_names));
             json!({ "missing": ranks(missing), "after_ms": after.as_millis() })
         }
+        ErrorKind::Deadlock { stuck, .. } => json!({ "stuck": ranks(stuck) }),
         ErrorKind::NoQuorum { absent, .. } => {
             names.extend(absent.iter().take(NAMED).flat_map(peer_names));
             json!({ "absent": ranks(absent) })

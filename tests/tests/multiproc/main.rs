@@ -4,6 +4,7 @@ mod backends;
 mod calls;
 mod cli;
 mod comm_spawn;
+mod deadlocks;
 mod duplicates;
 mod examples;
 mod faults;
@@ -17,6 +18,7 @@ mod joining;
 mod mlx_ring;
 #[cfg(target_os = "linux")]
 mod nested;
+mod post_mortem;
 mod shrink;
 mod supervisor;
 mod testing;

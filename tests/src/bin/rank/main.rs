@@ -10,6 +10,7 @@ mod basic;
 mod calls;
 mod comm_spawn;
 mod data;
+mod deadlocks;
 mod faults;
 #[cfg(target_os = "linux")]
 mod guest;
@@ -35,6 +36,7 @@ const TOPICS: &[&[Scenario]] = &[
     init::SCENARIOS,
     calls::SCENARIOS,
     comm_spawn::SCENARIOS,
+    deadlocks::SCENARIOS,
     faults::SCENARIOS,
     #[cfg(target_os = "linux")]
     guest::SCENARIOS,
