@@ -17,8 +17,10 @@ use crate::util::{SpinLockGuard, lock, notify};
 const MOST_OPERATIONS: usize = 4096;
 /// How many it lists of the requests that nobody waits for, and of the unmatched messages.
 const MOST_LISTED: usize = 4;
-/// A process with more channels than this cannot show that nothing is in flight.
+/// A process with more channels than this, or than its share of the job's, cannot show that nothing is in
+/// flight. All the replies pass through a few connections, whose backlog is bounded.
 const MOST_CHANNELS: usize = 1 << 15;
+const MOST_CHANNELS_OF_JOB: usize = 1 << 19;
 /// How often the control thread tries for the links' lock, which it must not wait for.
 const ATTEMPTS: usize = 64;
 
@@ -42,7 +44,9 @@ impl Inspect for ProcessState {
             let (count, unexpected) = links.unexpected(MOST_LISTED);
             (status.unmatched_count, status.unmatched) =
                 (count, unexpected.into_iter().map(unmatched).collect());
-            status.traffic = (detail == Detail::Traffic).then(|| traffic(&links)).flatten();
+            let ranks = comms.iter().map(|comm| comm.group.size()).max().unwrap_or(1);
+            let most = MOST_CHANNELS.min(MOST_CHANNELS_OF_JOB / ranks);
+            status.traffic = (detail == Detail::Traffic).then(|| traffic(&links, most)).flatten();
             messages.extend(links.recent());
         }
         if detail == Detail::History {
@@ -209,12 +213,12 @@ fn unmatched(Unexpected { context, from, envelope, location }: Unexpected) -> Un
     Unmatched { context, from, tag: status.tag, contents, location }
 }
 
-fn traffic(links: &Links) -> Option<Vec<Traffic>> {
+fn traffic(links: &Links, most: usize) -> Option<Vec<Traffic>> {
     let all = links.match_counts().map(|(context, peer, [sent, received])| Traffic {
         context,
         peer,
         sent,
         received,
     });
-    Some(Vec::from_iter(all.take(MOST_CHANNELS + 1))).filter(|all| all.len() <= MOST_CHANNELS)
+    Some(Vec::from_iter(all.take(most + 1))).filter(|all| all.len() <= most)
 }

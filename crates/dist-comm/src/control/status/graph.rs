@@ -32,6 +32,8 @@ pub(super) struct WaitGraph<'a> {
     /// Communicators whose waits may end by an error: they have failed, a rank is shrinking them, or a
     /// send or a collective on them has a deadline.
     failing: BTreeSet<ContextId>,
+    /// Communicators that some rank shrinks with a deadline.
+    timed_shrinks: BTreeSet<ContextId>,
     /// Channels on which a frame that could match is in flight: the communicator, to whom, and from whom.
     in_flight: BTreeSet<(ContextId, ProcessId, ProcessId)>,
 }
@@ -64,7 +66,9 @@ impl<'a> WaitGraph<'a> {
             }
         }
         ends.retain(|_, [sent, received]| sent != received);
-        Self { statuses, comms, failing, in_flight: ends.into_keys().collect() }
+        let timed = statuses.values().flat_map(|it| &it.comms).filter(|it| it.has_timed_shrink);
+        let timed_shrinks = timed.map(|comm| comm.context).collect();
+        Self { statuses, comms, failing, timed_shrinks, in_flight: ends.into_keys().collect() }
     }
 
     /// The processes whose programs an operation waits for, of those that have replied.
@@ -102,7 +106,7 @@ impl<'a> WaitGraph<'a> {
         operation.has_deadline
             || match &operation.need {
                 Need::Nothing => true,
-                Need::Shrink(_) => false,
+                Need::Shrink(_) => self.timed_shrinks.contains(&context),
                 Need::Collective(_) => is_failing,
                 Need::Meeting(meeting) => is_failing || self.failing.contains(&meeting.parent),
                 Need::Sender(peer) => is_failing || is_in_flight(owner, *peer),

@@ -72,7 +72,7 @@ impl Schedule {
         let covered = self.last_probe.and_then(|time| time.checked_sub(self.since));
         let early = EARLY.into_iter().filter(|_| stall.may_be_certain);
         let checkpoint = match covered {
-            Some(covered) if self.must_repeat => covered + GAP,
+            Some(covered) if self.must_repeat => covered + (covered / 4).clamp(GAP, LATE),
             _ => (early.chain([WARN_AFTER]).find(|&it| Some(it) > covered))
                 .unwrap_or(covered.unwrap_or_default() + LATE),
         };
@@ -137,8 +137,10 @@ pub(super) fn judge(
              exchange with send_recv or nonblocking calls",
             describe(&certain)
         );
+        let version = |id| statuses[id].census.map_or(0, |census| census.version);
+        let versions = certain.iter().map(version).collect();
         let stuck = certain.into_iter().collect();
-        return Finding::Deadlock(Deadlock { stuck, contexts, report: report.into() });
+        return Finding::Deadlock(Deadlock { stuck, versions, contexts, report: report.into() });
     }
     if let Some(&printer) = printer {
         let text = format!(

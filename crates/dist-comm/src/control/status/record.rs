@@ -73,6 +73,8 @@ pub(crate) struct CommStatus {
     pub entered: u64,
     /// How many times it has called `shrink`.
     pub shrinks: u64,
+    /// Whether it has called one with a deadline, which ends that shrink on every rank.
+    pub has_timed_shrink: bool,
     /// For each key, how many meetings it has entered. `None` if there are too many keys to send.
     pub meetings: Option<Vec<(u64, u64)>>,
     /// Such as `#811 (all_reduce at train.rs:40)`.
@@ -178,6 +180,8 @@ pub(crate) struct PastCall {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Deadlock {
     pub stuck: Vec<ProcessId>,
+    /// For each of them, the [`Census::version`] at which it was.
+    pub versions: Vec<u64>,
     /// The communicators that they wait on.
     pub contexts: Vec<ContextId>,
     pub report: Arc<str>,

@@ -26,6 +26,7 @@ fn from(rank: usize) -> Need {
 /// A rank with one thread, which waits for all but `spare` of `needs`, or runs if there are none.
 fn status(rank: usize, size: usize, needs: &[Need], spare: usize) -> Status {
     let comm = CommStatus {
+        has_timed_shrink: false,
         context: WORLD,
         rank,
         size,
@@ -321,5 +322,20 @@ proptest! {
         let graph = WaitGraph::new(&statuses);
         let expected = Processes::from_iter((0..size).filter(|&rank| !is_free[rank]).map(id));
         prop_assert_eq!(graph.stuck(graph.wholly_waiting(None), Certainty::Certain), expected);
+    }
+}
+
+#[test]
+fn a_deadline_on_any_ranks_shrink_ends_it_for_all() {
+    for is_timed in [false, true] {
+        let mut job =
+            Job::new(3, |rank| [vec![Need::Shrink(1)], vec![from(0)], vec![]][rank].clone());
+        let other = CommStatus { context: ContextId(2), ..job.status(0).comms[0].clone() };
+        (0..2).for_each(|rank| job.status(rank).comms.push(other.clone()));
+        job.status(0).comms[0].shrinks = 1;
+        job.status(1).waits[0].operations[0].context = other.context;
+        job.status(2).comms[0].has_timed_shrink = is_timed;
+        job.run(5 * SECOND);
+        assert_eq!(job.ranks[0].1.deadlock.borrow().is_none(), is_timed);
     }
 }

@@ -41,6 +41,7 @@ pub(super) struct CallQueue {
     /// Each with its stamp.
     pub recent: [Option<(u64, Call)>; RECENT],
     pub shrinks: u64,
+    pub has_timed_shrink: bool,
     /// Ends the wait of a shrink, which the communicator's failure does not.
     pub deadlock: Option<ErrorKind>,
     pub mismatch: Option<PendingMismatch>,

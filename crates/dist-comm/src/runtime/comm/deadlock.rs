@@ -12,7 +12,12 @@ use crate::util::lock;
 impl ProcessState {
     /// Fails the communicators that the stuck ranks wait on. Their other ranks could finish no collective
     /// on them anyway.
-    pub(in crate::runtime) fn end_deadlock(&self, Deadlock { stuck, contexts, report }: &Deadlock) {
+    pub(in crate::runtime) fn end_deadlock(&self, deadlock: &Deadlock) {
+        let Deadlock { stuck, versions, contexts, report } = deadlock;
+        // Two ranks may prove the same deadlock. By the second word of it, this one may be in the shrink
+        // with which it recovers.
+        let version = lock(&self.waits.record).version;
+        let is_still_stuck = stuck.iter().zip(versions).any(|it| it == (&self.me.id, &version));
         let comms = contexts.iter().filter_map(|&context| self.comm(context)).map(|comm| {
             let mut ranks = Vec::from_iter(stuck.iter().filter_map(|&id| comm.group.rank_of(id)));
             ranks.sort_unstable();
@@ -21,13 +26,15 @@ impl ProcessState {
         let comms = Vec::from_iter(comms);
         // The program may close all of them at its first error. So all are announced before any fails
         // here, or a peer in another of them could hear of the closing first, and blame this rank.
-        if stuck.contains(&self.me.id) {
+        if is_still_stuck {
             comms.iter().for_each(|(comm, cause)| comm.announce(cause));
         }
         // For the same reason, no thread is woken before all have failed.
         for (comm, cause) in &comms {
             let kind = cause.explain(&comm.group, |_| None);
-            comm.queue.lock().deadlock = Some(kind.clone());
+            if is_still_stuck {
+                comm.queue.lock().deadlock = Some(kind.clone());
+            }
             _ = comm.failure.set(kind);
         }
         self.is_sweep_due.store(true, Ordering::Release);
@@ -46,6 +53,7 @@ impl CommState {
     ) -> Result<T, ErrorKind> {
         let mut queue = self.queue.lock();
         (queue.shrinks, queue.deadlock) = (queue.shrinks + 1, None);
+        queue.has_timed_shrink |= limit.is_some();
         drop(queue);
         let shrink = Some((self.group.context, *call, limit.is_some()));
         // The deadlock comes first, since the other ranks' errors may then bring about a decision.

@@ -38,6 +38,7 @@ impl Ledger {
             is_failing,
             entered,
             shrinks,
+            has_timed_shrink: false,
             meetings,
             last_finished,
         }
@@ -61,7 +62,9 @@ impl CommState {
     pub(in crate::runtime) fn status(&self) -> CommStatus {
         let (is_failing, meetings) =
             (self.failure().is_some() || self.has_deadline(), self.meetings(MOST_MEETINGS));
-        CommStatus { is_open: true, is_failing, meetings, ..self.ledger().status() }
+        let status = self.ledger().status();
+        let has_timed_shrink = self.queue.lock().has_timed_shrink;
+        CommStatus { is_open: true, is_failing, has_timed_shrink, meetings, ..status }
     }
 
     fn has_deadline(&self) -> bool {
