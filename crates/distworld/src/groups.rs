@@ -3,7 +3,7 @@
 //!
 //! The cache holds only weak references, so dropping the program's last handle still shuts a group
 //! down. Invariant: it never hands out a group that has failed or been closed, and a fork of a
-//! process that held a group, or was joining one, never joins in its place.
+//! process that held a launched group, or was joining one, never joins in its place.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -18,7 +18,7 @@ use crate::comm::Comm;
 use crate::logs::start_logs;
 
 /// Both statics are locked only [`without_forks`], since a forked child reads them.
-static GROUPS: Mutex<Vec<(Origin, Weak<Member>)>> = Mutex::new(Vec::new());
+static GROUPS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 /// The lock that a thread holds while it joins, so that two threads never join as the same rank at
 /// once. It and its results live only while some thread is joining or waiting to.
 static JOIN_QUEUE: Mutex<Weak<LeakOnFork<Mutex<JoinResults>>>> = Mutex::new(Weak::new());
@@ -26,6 +26,19 @@ static JOIN_QUEUE: Mutex<Weak<LeakOnFork<Mutex<JoinResults>>>> = Mutex::new(Weak
 thread_local! {
     /// The world of a test whose ranks are threads.
     static TEST_WORLD: RefCell<Weak<Member>> = const { RefCell::new(Weak::new()) };
+}
+
+#[derive(Clone)]
+struct Entry {
+    member: Weak<Member>,
+    /// The process that is this rank. A world of one that no launcher started has none, and forks keep it.
+    rank: Option<Origin>,
+}
+
+impl Entry {
+    fn is_inherited(&self) -> bool {
+        self.rank.is_some_and(Origin::is_inherited)
+    }
 }
 
 /// The results that a joining thread leaves for the threads that wait behind it.
@@ -69,8 +82,8 @@ pub(crate) fn find(filter: GroupFilter) -> Option<Arc<Member>> {
     // An upgraded reference may turn out to be a group's last handle, and dropping that waits for
     // peers. Work on a copy of the list, so that the lock is not held meanwhile.
     let groups = without_forks(|| lock(&GROUPS).clone());
-    let own = groups.iter().filter(|(origin, _)| !origin.is_inherited());
-    own.filter_map(|(_, member)| member.upgrade())
+    let own = groups.iter().filter(|entry| !entry.is_inherited());
+    own.filter_map(|entry| entry.member.upgrade())
         .filter(is_healthy)
         .find(|member| filter.matches(member))
 }
@@ -123,9 +136,7 @@ fn enter_queue() -> Result<Arc<LeakOnFork<Mutex<JoinResults>>>> {
         let mut current = lock(&JOIN_QUEUE);
         let queue =
             current.upgrade().unwrap_or_else(|| Arc::new(LeakOnFork::new(Mutex::default())));
-        let is_held_by_parent = |(origin, member): &(Origin, Weak<_>)| {
-            origin.is_inherited() && member.strong_count() > 0
-        };
+        let is_held_by_parent = |it: &Entry| it.is_inherited() && it.member.strong_count() > 0;
         if queue.is_inherited() || lock(&GROUPS).iter().any(is_held_by_parent) {
             return Err(ErrorKind::Forked.into());
         }
@@ -135,10 +146,11 @@ fn enter_queue() -> Result<Arc<LeakOnFork<Mutex<JoinResults>>>> {
 }
 
 fn add_to_cache(member: Weak<Member>) {
+    let rank = member.upgrade().filter(|it| it.launcher.is_some()).map(|_| Origin::here());
     without_forks(|| {
         let mut groups = lock(&GROUPS);
-        groups.retain(|(_, member)| member.strong_count() > 0);
-        groups.push((Origin::here(), member));
+        groups.retain(|entry| entry.member.strong_count() > 0);
+        groups.push(Entry { member, rank });
     });
 }
 

@@ -252,10 +252,11 @@ impl Handle {
         Arc::new(Self { comm, membership, stand_in: OnceLock::new() })
     }
 
-    /// Whether this process is a fork of the one that formed the communicator.
+    /// Whether this process is a fork of the one that formed the communicator. A process that can have no
+    /// peers shares nothing, so its fork has a world of its own, as a daemon needs.
     #[inline(always)]
     pub(super) fn is_inherited(&self) -> bool {
-        self.comm.is_inherited()
+        self.comm.is_inherited() && !self.comm.process.is_alone
     }
 
     /// The handle that takes the place of an inherited one, and fails every call.

@@ -24,6 +24,8 @@ use crate::util::{IdMap, SpinLock, lock, notify};
 pub(crate) struct ProcessState {
     pub me: Arc<Member>,
     pub options: Options,
+    /// Whether it can have no peers.
+    pub is_alone: bool,
     pub progress: Arc<ProgressEngine>,
     pub protocol: Protocol,
     pub control: Arc<Control>,
@@ -55,10 +57,12 @@ impl ProcessState {
         let reporter = Arc::clone(&control);
         let report = Box::new(move |report| reporter.send(Command::Links(report)));
         let links = Arc::new(SpinLock::new(Links::new(me.id, report, queue)));
+        let is_alone = doorbell.is_none() && me.addresses.is_empty();
         let native =
             Native { links: links.clone(), control: control.clone(), doorbell: doorbell.clone() };
         Arc::new_cyclic(|this| Self {
             progress: Arc::new(ProgressEngine::new(&me, doorbell, Box::new(Weak::clone(this)))),
+            is_alone,
             me,
             options,
             protocol: protocol(native),

@@ -215,6 +215,19 @@ fn set_handlers() {
     }
 }
 
+/// Sets the handlers as the program loads. Those that it sets later then run outside ours, so they may take
+/// any lock and make any call, and in a child they find it marked as one.
+#[cfg(target_os = "linux")]
+#[used]
+// SAFETY: the section holds functions that the loader calls, and this one needs nothing but the C library.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        set_handlers();
+    }
+    at_load
+};
+
 extern "C" fn prepare() {
     HELD.with(|held| held.set(Some(held.take().unwrap_or_else(lock))));
 }

@@ -34,6 +34,8 @@ static CHILD_SETS: Mutex<Vec<Weak<ChildSet>>> = Mutex::new(Vec::new());
 pub struct Children(Arc<ChildSet>);
 
 struct ChildSet {
+    /// Tells apart even a child that was made without the handlers of `fork`.
+    root: u32,
     pids: Vec<u32>,
     state: LeakOnFork<Mutex<State>>,
 }
@@ -59,7 +61,7 @@ impl Reaper {
         static HOOK: Once = Once::new();
         let pids = tree.children().iter().map(|child| child.pid()).collect();
         let state = LeakOnFork::new(Mutex::new(State::Running { tree, is_detached: false }));
-        let children = Children(Arc::new(ChildSet { pids, state }));
+        let children = Children(Arc::new(ChildSet { root: std::process::id(), pids, state }));
         without_forks(|| {
             HOOK.call_once(|| _ = spawning::at_exit(wait_at_exit));
             let mut sets = lock(&CHILD_SETS);
@@ -125,7 +127,8 @@ impl Children {
 
     /// `None` in a fork of the root, which must not wait for or kill children that are not its own.
     fn state(&self) -> Option<MutexGuard<'_, State>> {
-        (!self.0.state.is_inherited()).then(|| lock(&self.0.state))
+        (!self.0.state.is_inherited() && self.0.root == std::process::id())
+            .then(|| lock(&self.0.state))
     }
 }
 

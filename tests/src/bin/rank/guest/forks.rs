@@ -319,9 +319,9 @@ pub fn spawner(_: &[String]) -> Outcome {
 pub fn fork_ranks(args: &[String]) -> Outcome {
     let alone = distworld::init()?;
     assert_succeeds(start_child(|| {
-        assert_forked(distworld::init());
-        // A world that the child forms from values, and not from its parent's variables, is its own.
-        Communicator::alone().barrier().unwrap();
+        // A world of one shares nothing, so a daemon keeps it.
+        checked_sum(&alone, 1000, 0).unwrap();
+        checked_sum(&distworld::init().unwrap().duplicate().unwrap(), 1000, 0).unwrap();
     }));
     drop(alone);
     let join = |rank: usize| {

@@ -74,7 +74,9 @@ impl SessionGuard {
     }
 
     fn close(&self) {
-        if self.session.is_inherited() || self.is_closing.load(Ordering::Acquire) {
+        // A child that was made without the handlers of `fork` runs the exit hook too.
+        let is_child = || self.session.host.comm().process.me.pid != std::process::id();
+        if self.session.is_inherited() || is_child() || self.is_closing.load(Ordering::Acquire) {
             return;
         }
         let (session, comm) = (&**self.session, self.session.host.comm());
