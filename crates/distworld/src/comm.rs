@@ -5,10 +5,10 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+#[cfg(feature = "nccl")]
 use dist_comm::device::{DeviceComm, DeviceCommCache, DeviceOptions};
 use dist_comm::{Communicator, Dtype, Order, Result};
 use dist_env::Launcher;
-#[cfg(feature = "nccl")]
 use dist_rdzv::guest::LeakOnFork;
 use dist_spawn::Member;
 
