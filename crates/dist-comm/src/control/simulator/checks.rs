@@ -27,7 +27,8 @@ impl Run {
             // A rank that has finished takes no part in a shrink, and a deadline leaves live ranks out.
             let has_finished =
                 self.milestones(context).any(|(_, it)| matches!(it, Milestone::Finished));
-            let (due, size) = (self.due(&members), went_on.first().map_or(0, |ranks| ranks.len()));
+            let (due, size) =
+                (self.due(context, &members), went_on.first().map_or(0, |ranks| ranks.len()));
             if !has_finished && self.plan.shrink_timeout.is_none() && size < due {
                 return Err(format!("{due} of {members:?} could have gone on, but {size} did"));
             }
@@ -53,16 +54,24 @@ impl Run {
     }
 
     /// How many of `members` must go on from a shrink of theirs: the most that no fault has struck or come
-    /// between, if they are a majority. Where there are only deaths, they need not be.
-    fn due(&self, members: &[usize]) -> usize {
+    /// between, if they are a majority. Where there are only deaths, they need not be. Those that were cut
+    /// off before they learnt of this communicator do not count.
+    fn due(&self, context: ContextId, members: &[usize]) -> usize {
         let faults = || self.plan.faults.iter().filter(|it| !it.is_harmless()).map(|it| &it.kind);
+        let is_in = |rank: usize| {
+            let is_entry = |(_, old, it): &(_, _, _)| {
+                successor(*old) == context && matches!(it, Milestone::WentOn(_))
+            };
+            context == self.world || self.ranks[rank].history.iter().any(is_entry)
+        };
         let is_struck = |rank| {
             faults().any(
                 |it| matches!(it, Kind::Pause(r) | Kind::Kill(r) | Kind::Exit(r) if *r == rank),
             )
         };
-        let most = self
-            .largest_clique(&Vec::from_iter(members.iter().copied().filter(|&it| !is_struck(it))));
+        let most = self.largest_clique(&Vec::from_iter(
+            members.iter().copied().filter(|&it| is_in(it) && !is_struck(it)),
+        ));
         let is_network_sound =
             faults().all(|it| matches!(it, Kind::Kill(_) | Kind::Exit(_) | Kind::Reset { .. }));
         if is_network_sound || 2 * most > members.len() { most } else { 0 }
