@@ -50,16 +50,6 @@ pub enum Error {
         /// The size that rank 0 was told.
         size: usize,
     },
-    /// Two live processes came as the same rank.
-    #[error(
-        "rank {rank} was started twice: two processes are joining as that rank. Give each process \
-         its own rank, and each job its own DIST_JOB_ID"
-    )]
-    #[non_exhaustive]
-    Duplicate {
-        /// The rank that both were given.
-        rank: usize,
-    },
     /// The store could not listen.
     #[error(
         "cannot serve the store: {address} is in use by another program or job; choose another port"
@@ -116,6 +106,16 @@ pub enum Error {
         doing: String,
         /// The system's error.
         cause: Arc<io::Error>,
+    },
+    /// Two live processes came as the same rank.
+    #[error(
+        "rank {rank} was started twice: two processes are joining as that rank. Give each process \
+         its own rank, and each job its own DIST_JOB_ID"
+    )]
+    #[non_exhaustive]
+    Duplicate {
+        /// The rank that both were given.
+        rank: usize,
     },
 }
 

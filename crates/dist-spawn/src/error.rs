@@ -32,18 +32,6 @@ pub enum Error {
          mpirun, srun or mlx.launch"
     )]
     NoLauncher,
-    /// This process descends from a rank that holds its world, and has only inherited its variables.
-    #[error(
-        "this process inherited the variables of rank {rank} from process {pid}, which runs as \
-         that rank; start it with DIST_LAUNCHER=none to run it apart from that job"
-    )]
-    #[non_exhaustive]
-    Nested {
-        /// The rank that the variables name.
-        rank: usize,
-        /// The process that is that rank.
-        pid: u32,
-    },
     /// The program is configured for one number of ranks, and the launcher started another.
     #[error(
         "the program is configured for {configured} rank(s), but {launcher} started {started}; \
@@ -91,6 +79,18 @@ pub enum Error {
     /// The store could not be served or reached.
     #[error(transparent)]
     Rendezvous(#[from] dist_rdzv::Error),
+    /// This process descends from a rank that holds its world, and has only inherited its variables.
+    #[error(
+        "this process inherited the variables of rank {rank} from process {pid}, which runs as \
+         that rank; start it with DIST_LAUNCHER=none to run it apart from that job"
+    )]
+    #[non_exhaustive]
+    Nested {
+        /// The rank that the variables name.
+        rank: usize,
+        /// The process that is that rank.
+        pid: u32,
+    },
 }
 
 impl Error {
