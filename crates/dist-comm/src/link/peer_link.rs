@@ -135,6 +135,10 @@ impl Link {
             State::Ended(_) => return,
         };
         if let Some(error) = error {
+            if self.writer.is_blocked() && matches!(self.state, State::Open(_)) {
+                // Completes a send whose lent payload the peer took just before it went.
+                self.write(shared);
+            }
             self.end(error, shared);
         } else if !self.writer.is_blocked() {
             self.flush(shared);
@@ -171,7 +175,11 @@ impl Link {
 
     /// Drops the channel of `context`. Returns whether the peer had sent a `CloseQuery` on it.
     pub(super) fn close(&mut self, context: ContextId) -> bool {
-        self.writer.release_buffers(context);
+        if self.writer.release_buffers(context)
+            && let State::Open(transport) = &mut self.state
+        {
+            transport.recall();
+        }
         self.reader.close(context);
         self.channels.remove(&context).is_some_and(|channel| channel.messages.peer_has_queried)
     }

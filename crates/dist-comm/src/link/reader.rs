@@ -7,7 +7,7 @@ use super::frame::{Eager, Frame, FrameKind, HEADER_LEN, Header};
 use super::incoming::{Body, Reply};
 use super::request::RequestId;
 use super::sites::Sites;
-use super::writer::Writer;
+use super::writer::{WriteContext, Writer};
 use super::{Channels, Closing, LinkError, SharedLinkState, require};
 use crate::progress::activity;
 use crate::transport::Transport;
@@ -129,7 +129,7 @@ impl Reader {
             if frame.kind == FrameKind::Heartbeat {
                 return Ok((read, false));
             }
-            let destination = on_header(frame, link)?;
+            let destination = on_header(frame, transport, link)?;
             self.payload = (len > 0).then_some(Payload { context, left: len, destination });
         }
         if read > 0 {
@@ -149,7 +149,11 @@ impl Reader {
 }
 
 /// Acts on a header, and decides where its payload goes.
-fn on_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, LinkError> {
+fn on_header(
+    frame: Frame,
+    transport: &mut dyn Transport,
+    link: &mut ReadContext<'_>,
+) -> Result<Destination, LinkError> {
     let Frame { context, len, credit, kind } = frame;
     let site = |line| Destination::Site { path: vec![0; len], line };
     if let (FrameKind::Site { line }, 0) = (kind, len) {
@@ -209,7 +213,14 @@ fn on_header(frame: Frame, link: &mut ReadContext<'_>) -> Result<Destination, Li
         FrameKind::Close if !messages.peer_has_closed => {
             messages.peer_has_closed = true;
             messages.release_buffers();
-            link.writer.release_buffers(context);
+            // The peer may have taken all of a lent payload since the last write. That send has
+            // succeeded, which only another write finds out.
+            let (channels, sites) = (&mut *link.channels, &mut *link.sites);
+            let requests = &mut link.shared.matcher.requests;
+            link.writer.flush(transport, &mut WriteContext { channels, sites, requests });
+            if link.writer.release_buffers(context) {
+                transport.recall();
+            }
             link.shared.on_peer_gone(link.peer.id, Some(context), LinkError::Left);
         }
         _ => {}

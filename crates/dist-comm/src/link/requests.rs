@@ -277,6 +277,11 @@ impl Requests {
         }
     }
 
+    /// Whether any receive or probe is under way.
+    pub(super) fn has_receives(&self) -> bool {
+        self.pending > self.sends.values().sum()
+    }
+
     pub(super) fn has_deadlines(&self) -> bool {
         !self.deadlines.is_empty()
     }

@@ -124,7 +124,14 @@ impl Writer {
             writes += 1;
             let staged = &self.staged[self.staged_written..];
             let payload = self.long_payload.as_mut().map(|(_, payload)| payload);
-            let written = transport.write(staged, payload.as_ref().map_or(&[], |it| it.bytes()));
+            let body = payload.as_ref().map_or(&[][..], |it| it.bytes());
+            // An idle sender helps by copying its payload out. One that has receives under way has
+            // copying of its own to do, and leaves this to the peer.
+            let written = if !body.is_empty() && link.requests.has_receives() {
+                transport.write_or_lend(staged, body)
+            } else {
+                transport.write(staged, body)
+            };
             if written == 0 {
                 return;
             }
@@ -151,15 +158,16 @@ impl Writer {
     }
 
     /// Lets go of the buffers of `context`, and will complete none of its sends. A payload whose header
-    /// is staged is copied, since the peer expects it before the next header.
-    pub(super) fn release_buffers(&mut self, context: ContextId) {
-        if let Some((_, payload)) = self.long_payload.take_if(|(other, _)| *other == context)
-            && payload.len() > 0
-        {
-            self.staged.extend_from_slice(payload.bytes());
-        }
+    /// is staged is copied, since the peer expects it before the next header. Returns whether there was
+    /// one, which the transport may have lent.
+    #[must_use]
+    pub(super) fn release_buffers(&mut self, context: ContextId) -> bool {
+        let payload = self.long_payload.take_if(|(other, _)| *other == context);
+        let payload = payload.filter(|(_, payload)| payload.len() > 0);
+        payload.iter().for_each(|(_, payload)| self.staged.extend_from_slice(payload.bytes()));
         self.completions
             .retain(|(_, other, it)| *other != context || !matches!(it, OnWritten::Send(_)));
+        payload.is_some()
     }
 }
 

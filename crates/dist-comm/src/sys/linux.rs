@@ -93,3 +93,16 @@ pub(crate) const NO_SIGPIPE: libc::c_int = libc::MSG_NOSIGNAL;
 
 /// The `recvmsg` flag that keeps a received descriptor from being inherited by a child process.
 pub(crate) const RECEIVE_FLAGS: rustix::net::RecvFlags = rustix::net::RecvFlags::CMSG_CLOEXEC;
+
+/// Fills each buffer from its address in another process. Returns whether all were filled.
+pub(crate) fn read_process_memory(pid: u32, pieces: [(usize, &mut [u8]); 2]) -> bool {
+    let vector = |base, iov_len| libc::iovec { iov_base: base, iov_len };
+    let total = pieces.iter().map(|(_, into)| into.len()).sum::<usize>();
+    let remote = pieces.each_ref().map(|(at, into)| vector(*at as *mut _, into.len()));
+    let local = pieces.map(|(_, into)| vector(into.as_mut_ptr().cast(), into.len()));
+    // SAFETY: the call writes only to the two buffers, which are borrowed mutably. The kernel checks the
+    // other process's addresses.
+    let read =
+        unsafe { libc::process_vm_readv(pid as _, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+    read == total as isize
+}

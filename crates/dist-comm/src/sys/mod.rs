@@ -15,7 +15,7 @@ pub(crate) use copy::{copy_non_temporal, copy_shared, prefetch, prefetch_for_wri
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
     NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, is_same_user, kernel_identity, local_address,
-    local_names, network_identity, remove_local_name, unacknowledged_bytes,
+    local_names, network_identity, read_process_memory, remove_local_name, unacknowledged_bytes,
 };
 pub(crate) use threads::thread_count;
 

@@ -71,3 +71,8 @@ pub(crate) fn unacknowledged_bytes(_socket: BorrowedFd<'_>) -> Option<usize> {
 pub(crate) const NO_SIGPIPE: libc::c_int = 0;
 
 pub(crate) const RECEIVE_FLAGS: rustix::net::RecvFlags = rustix::net::RecvFlags::empty();
+
+/// There is no portable way to read another process's memory.
+pub(crate) fn read_process_memory(_pid: u32, _pieces: [(usize, &mut [u8]); 2]) -> bool {
+    false
+}

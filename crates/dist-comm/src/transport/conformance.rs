@@ -51,7 +51,7 @@ transports! {
     rdma: |_| (Options::default().backend(Backend::Rdma), false),
 }
 
-const CHECKS: [fn([End; 2]); 7] = [
+const CHECKS: [fn([End; 2]); 9] = [
     bytes_arrive_in_order_both_ways_however_they_are_cut_up,
     new_bytes_wake_a_parked_reader,
     an_unread_stream_fills_and_new_room_wakes_a_parked_writer,
@@ -59,6 +59,8 @@ const CHECKS: [fn([End; 2]); 7] = [
     a_graceful_shutdown_ends_the_stream_after_its_last_byte,
     a_peer_that_is_gone_ends_the_stream,
     whole_writes_and_peeks_see_the_same_stream_as_plain_ones,
+    lent_bytes_arrive_in_order_whenever_they_are_recalled,
+    a_write_counts_what_a_peer_took_before_it_went,
 ];
 
 fn bytes_arrive_in_order_both_ways_however_they_are_cut_up(mut ends: [End; 2]) {
@@ -162,6 +164,45 @@ fn whole_writes_and_peeks_see_the_same_stream_as_plain_ones([mut writer, mut rea
     reader.expect(&stream[52..]);
 }
 
+fn lent_bytes_arrive_in_order_whenever_they_are_recalled([mut writer, mut reader]: [End; 2]) {
+    let stream = pattern(16 << 20, 6);
+    let (mut lent, mut sent, mut received, mut step) = (stream.clone(), 0, Vec::new(), 0u64);
+    eventually("the stream arrives", || {
+        step += 1;
+        let random = digest(&step.to_le_bytes()) as usize;
+        let end = ((sent / 100_000 + 1) * 100_000).min(stream.len());
+        let (head, body) = lent[sent..end].split_at(usize::from(sent % 100_000 == 0));
+        sent += if sent == end { 0 } else { writer.transport.write_or_lend(head, body) };
+        if random.is_multiple_of(64) {
+            // The reader must not see what becomes of a buffer that has been recalled.
+            writer.transport.recall();
+            lent[sent..end].fill(0);
+            received.extend(reader.read(70_000).unwrap());
+            lent[sent..end].copy_from_slice(&stream[sent..end]);
+        }
+        writer.transport.poll();
+        received.extend(reader.read(1 + (random >> 8) % 70_000).unwrap());
+        received.len() >= stream.len()
+    });
+    assert!(received == stream);
+}
+
+fn a_write_counts_what_a_peer_took_before_it_went([mut writer, mut reader]: [End; 2]) {
+    let (body, mut sent, mut received) = (pattern(40_000, 7), 0, 0);
+    eventually("the bytes arrive", || {
+        writer.transport.poll();
+        if sent < body.len() {
+            sent += writer.transport.write_or_lend(&[], &body[sent..]);
+        }
+        received += reader.read(body.len()).unwrap().len();
+        received == body.len()
+    });
+    reader.transport.close();
+    drop(reader);
+    writer.transport.on_peer_exit();
+    assert!(sent == body.len() || sent + writer.transport.write(&[], &body[sent..]) == body.len());
+}
+
 struct End {
     transport: Box<dyn Transport>,
     doorbell: Arc<Doorbell>,
@@ -250,8 +291,9 @@ fn connect(options: &Options, shares_memory: bool) -> [End; 2] {
         let fabric = rdma::Fabric::open(options, &[], &[]).unwrap();
         let (id, connectivity) =
             (ProcessId(sys::random_id().unwrap()), fabric.connectivity.clone());
-        let me =
-            Arc::new(Member { id, world_rank, shares_memory, connectivity, ..Member::default() });
+        let pid = std::process::id();
+        let me = Member { id, pid, world_rank, shares_memory, connectivity, ..Member::default() };
+        let me = Arc::new(me);
         let doorbell = Arc::new(Doorbell::bind(&me.socket_name(LocalSocket::Doorbell)).unwrap());
         let (sender, opened) = crossbeam_channel::unbounded();
         let owner = Arc::new(Recipient(sender));

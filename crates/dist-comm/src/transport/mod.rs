@@ -83,6 +83,16 @@ pub(crate) trait Transport: Send {
         true
     }
 
+    /// Like `write`, but the peer may go on reading `body` where it lies. Later writes count what it has
+    /// taken, as usual. Until they have counted all, `body` must stay as it is, unless it is recalled. The
+    /// peer must get it with `read`, since `peek` need not show it.
+    fn write_or_lend(&mut self, head: &[u8], body: &[u8]) -> usize {
+        self.write(head, body)
+    }
+
+    /// Takes back what is lent. The next write still begins at the first byte that none has counted.
+    fn recall(&mut self) {}
+
     /// Whether each write is a system call, so that short ones are worth gathering.
     fn is_write_costly(&self) -> bool {
         false

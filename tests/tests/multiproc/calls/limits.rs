@@ -69,10 +69,12 @@ fn later_memory_past_the_limit_on_the_size_of_files_is_done_without() {
     assert_eq!(job("spawn 2").assert_success().sorted_lines(), ["parent of 2 over shm"; 2]);
 }
 
-/// Nothing makes this call. It is the usual shortcut for large messages, and containers forbid it.
+/// Long messages that cross are read with this call, which containers often forbid.
 #[test]
-fn shared_memory_works_without_process_vm_readv() {
-    let job = run(distworld_run(2).args(["calls-forbidden", "process_vm_readv", "0", "1"]));
-    assert_checked(&job, 2, "shm");
-    assert_eq!(job.stderr, "");
+fn shared_memory_works_with_and_without_process_vm_readv() {
+    for ranks in [&[][..], &["1"], &["0", "1"]] {
+        let job = run(distworld_run(2).args(["calls-forbidden", "process_vm_readv"]).args(ranks));
+        assert_checked(&job, 2, "shm");
+        assert_eq!(job.stderr, "");
+    }
 }

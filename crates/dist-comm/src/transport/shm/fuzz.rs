@@ -7,6 +7,7 @@ use super::{Shm, ShmConnector};
 use crate::progress::Doorbell;
 use crate::sys;
 use crate::transport::{Connector, Transport};
+use crate::types::{Member, ProcessId};
 
 /// A script of reads and writes on one end, whose peer stores any words in the shared memory.
 pub fn shm_ring_records(script: &[u8]) {
@@ -16,8 +17,9 @@ pub fn shm_ring_records(script: &[u8]) {
     });
     let memory = ShmConnector.allocate(1024).ok().flatten().expect("shared memory");
     let own = sys::local_address(&DOORBELL.1).expect("a short name");
-    let is_first = script.len().is_multiple_of(2);
-    let mut shm = Shm::open(&memory, is_first, Arc::clone(&DOORBELL.0), own).expect("a mapping");
+    let member = |id| Member { id: ProcessId(id), ..Member::default() };
+    let (me, peer) = (member(script.len() as u64 % 2), Arc::new(member(1)));
+    let mut shm = Shm::open(&memory, &me, peer, Arc::clone(&DOORBELL.0), own).expect("a mapping");
     let (memory, mut buffer) = (std::fs::File::from(memory), vec![0; 1 << 16]);
     let size = memory.metadata().expect("a size").len();
     for step in script.as_chunks::<12>().0 {

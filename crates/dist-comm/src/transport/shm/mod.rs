@@ -4,6 +4,7 @@
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod loans;
 #[cfg(test)]
 mod model;
 mod rings;
@@ -13,7 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{io, slice};
 
-use rings::{DATA, MAX_RECORD, Rings, Shared};
+use loans::{Lender, Terms};
+use rings::{DATA, LOAN, MAX_RECORD, Rings, Shared};
 use socket2::SockAddr;
 
 use super::{Connected, Connector, LinkError, LocalEnd, Transport};
@@ -37,7 +39,7 @@ impl Connector for ShmConnector {
     fn open(&self, local: &Arc<LocalEnd>, connected: Connected) -> io::Result<()> {
         let Connected { peer, memory, .. } = connected;
         let theirs = sys::local_address(&peer.socket_name(LocalSocket::Doorbell))?;
-        let shm = Shm::open(&*memory?, local.me.id < peer.id, local.doorbell.clone(), theirs)?;
+        let shm = Shm::open(&*memory?, &local.me, peer.clone(), local.doorbell.clone(), theirs)?;
         local.owner.add_transport(peer, Box::new(shm));
         Ok(())
     }
@@ -45,6 +47,8 @@ impl Connector for ShmConnector {
 
 struct Shm {
     rings: Rings<Mapped>,
+    lender: Lender,
+    peer: Arc<Member>,
     /// Memory does not show that its other user has gone, so the control plane says so.
     has_peer_exited: bool,
 }
@@ -56,8 +60,13 @@ struct Mapped {
 }
 
 impl Shm {
-    /// Opens one end. The two ends pass opposite values of `is_first`.
-    fn open(fd: &OwnedFd, is_first: bool, own: Arc<Doorbell>, peer: SockAddr) -> io::Result<Self> {
+    fn open(
+        fd: &OwnedFd,
+        me: &Member,
+        peer: Arc<Member>,
+        doorbell: Arc<Doorbell>,
+        peer_doorbell: SockAddr,
+    ) -> io::Result<Self> {
         // Some systems round the size up to whole pages.
         let room = (rustix::fs::fstat(fd)?.st_size as usize / 2).saturating_sub(DATA);
         if !(MAX_RECORD..=1 << 30).contains(&room) {
@@ -65,19 +74,64 @@ impl Shm {
         }
         let capacity = 1 << room.ilog2();
         let memory = Mapping::attach(fd, 2 * (DATA + capacity))?.withhold_from_forks();
-        let mapped = Mapped { memory, doorbell: own, peer_doorbell: peer };
-        Ok(Self { rings: Rings::new(mapped, capacity, is_first), has_peer_exited: false })
+        let rings =
+            Rings::new(Mapped { memory, doorbell, peer_doorbell }, capacity, me.id < peer.id);
+        Ok(Self { rings, lender: Lender::new(me), peer, has_peer_exited: false })
+    }
+
+    /// The ring is empty, so a loan may be next.
+    fn read_loan(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
+        let Some(state) = loans::open_loan(&self.rings.memory.terms(self.rings.incoming)) else {
+            return Ok(0);
+        };
+        // What precedes the loan may have come since.
+        if !self.rings.peek()?.is_empty() {
+            return self.rings.read(into);
+        }
+        let taken =
+            loans::take(&self.rings.memory.terms(self.rings.incoming), state, &self.peer, into);
+        self.rings.wake_writer();
+        Ok(taken)
     }
 }
 
 impl Transport for Shm {
     fn write(&mut self, head: &[u8], body: &[u8]) -> usize {
-        self.rings.write(head, body)
+        let mut taken = 0;
+        if self.lender.is_busy() {
+            let terms = self.rings.memory.terms(self.rings.outgoing);
+            taken = self.lender.count(&terms, head.len() + body.len());
+            if self.lender.is_busy() {
+                return taken;
+            }
+        }
+        let (head, body) =
+            (&head[taken.min(head.len())..], &body[taken.saturating_sub(head.len())..]);
+        let written = self.rings.write(head, body);
+        self.lender.owed = self.lender.owed.saturating_sub(written);
+        taken + written
+    }
+
+    fn write_or_lend(&mut self, head: &[u8], body: &[u8]) -> usize {
+        if self.lender.is_busy() || !self.lender.would_lend(body.len()) {
+            return self.write(head, body);
+        }
+        let written = self.rings.write(head, &[]);
+        if written == head.len() {
+            self.lender.lend(&self.rings.memory.terms(self.rings.outgoing), body);
+            self.rings.wake_reader();
+        }
+        written
+    }
+
+    fn recall(&mut self) {
+        self.lender.recall(&self.rings.memory.terms(self.rings.outgoing));
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
         match self.rings.read(into) {
             Ok(0) if self.has_peer_exited => Err(LinkError::Closed),
+            Ok(0) => self.read_loan(into),
             read => read,
         }
     }
@@ -105,7 +159,9 @@ impl Transport for Shm {
         false
     }
 
-    fn close(&mut self) {}
+    fn close(&mut self) {
+        self.recall();
+    }
 
     fn write_whole(&mut self, head: &[u64], body: &[u8]) -> bool {
         self.rings.write_whole(head, body)
@@ -124,9 +180,15 @@ impl Transport for Shm {
 }
 
 impl Mapped {
+    fn terms(&self, ring: usize) -> Terms<'_> {
+        let [state, address, len, id_address] =
+            [0, 8, 16, 24].map(|it| self.word(ring + LOAN + it));
+        Terms { state, address, len, id_address }
+    }
+
     #[inline]
     fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: only `Rings` passes offsets, and it never uses a word's bytes in another way.
+        // SAFETY: the offsets are those of `rings`, and nothing uses a word's bytes in another way.
         unsafe { self.memory.word(offset) }
     }
 }

@@ -25,6 +25,8 @@ const EXPECTED: usize = 4 * LINE;
 const READ_SO_FAR: usize = 0;
 const READER_SLEEPS: usize = 2 * LINE;
 const WRITER_SLEEPS: usize = 4 * LINE;
+/// Four words that the rings leave to `loans`.
+pub(super) const LOAN: usize = 6 * LINE;
 const LINES: usize = 8 * LINE;
 pub(super) const DATA: usize = LINES + RECORDS as usize * LINE;
 
@@ -66,11 +68,11 @@ pub(super) trait Shared {
 /// One end. It accesses control words and the first word of each line only atomically, and other
 /// bytes never so.
 pub(super) struct Rings<M> {
-    memory: M,
+    pub memory: M,
     /// The size of each data area, a power of two.
     capacity: usize,
-    outgoing: usize,
-    incoming: usize,
+    pub outgoing: usize,
+    pub incoming: usize,
     written: Cursor,
     /// How far the peer had read when last asked.
     freed: Cursor,
@@ -225,6 +227,16 @@ impl<M: Shared> Rings<M> {
             self.memory.store(self.outgoing + WRITER_SLEEPS, 1, Ordering::Relaxed);
         }
         self.memory.fence(Ordering::SeqCst);
+    }
+
+    /// Follows a change that a sleeping peer must see, as the reader of the outgoing ring.
+    pub(super) fn wake_reader(&self) {
+        self.wake(self.outgoing + READER_SLEEPS);
+    }
+
+    /// The same, as the writer of the incoming one.
+    pub(super) fn wake_writer(&self) {
+        self.wake(self.incoming + WRITER_SLEEPS);
     }
 
     #[inline]

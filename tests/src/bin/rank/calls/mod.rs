@@ -72,5 +72,21 @@ fn forbidden(args: &[String]) -> Outcome {
     if args[1..].contains(&crate::world::contract()?.rank.to_string()) {
         seccomp::forbid(&args[0])?;
     }
-    on_world(bits::buckets)
+    on_world(|world| bits::buckets(world).and_then(|()| long_exchanges(world)))
+}
+
+/// Long messages that cross, which a rank reads out of its peer's memory where it may. The last one
+/// is the rank's last call, so its peer may be gone before the send is known to be over.
+#[cfg(target_os = "linux")]
+fn long_exchanges(world: &Communicator) -> Outcome {
+    let (rank, size) = (world.rank(), world.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    for len in [10_000, 100_000, 1_000_000] {
+        let message =
+            |from: usize| (0..len).map(|at| (at * size + from) as u32).collect::<Vec<_>>();
+        let mut got = vec![0; len];
+        world.send_recv(&message(rank), next, 0, &mut got, previous, 0)?;
+        assert!(got == message(previous));
+    }
+    Ok(())
 }
