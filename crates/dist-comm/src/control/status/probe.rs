@@ -72,7 +72,9 @@ impl Schedule {
         let covered = self.last_probe.and_then(|time| time.checked_sub(self.since));
         let early = EARLY.into_iter().filter(|_| stall.may_be_certain);
         let checkpoint = match covered {
-            Some(covered) if self.must_repeat => covered + (covered / 4).clamp(GAP, LATE),
+            // No backing off: the last message in flight may arrive at any moment, and the error is
+            // then due as soon as for any other deadlock.
+            Some(covered) if self.must_repeat => covered + GAP,
             _ => (early.chain([WARN_AFTER]).find(|&it| Some(it) > covered))
                 .unwrap_or(covered.unwrap_or_default() + LATE),
         };
