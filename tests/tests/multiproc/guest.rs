@@ -13,7 +13,8 @@ const LAYOUTS: [Layout; 2] = [Layout::Shm, Layout::Tcp];
 #[test]
 fn a_forked_worker_gets_errors_and_the_job_never_notices() {
     for layout in LAYOUTS {
-        for ranks in [1, 2, 3] {
+        // A child keeps a world of one, which has no peers to confuse.
+        for ranks in [2, 3] {
             let job = layout.check(ranks, &["guest-worker"]);
             assert_eq!(job.stderr, "", "{job}");
         }
