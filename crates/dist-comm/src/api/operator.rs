@@ -117,11 +117,17 @@ impl<'a> Resolved<'a> {
 impl Caller<'_> {
     #[inline(always)]
     pub(super) fn built_in(self, dtype: Dtype, op: Op, ranks: usize) -> Resolved<'static> {
+        /// Boxed so that it [returns in registers](Reducer).
+        #[cold]
+        #[inline(never)]
+        fn undefined(dtype: Dtype, op: Op) -> Box<str> {
+            format!("{op} is not defined for {dtype}").into()
+        }
         let reducer = self.comm.process.protocol.reducer(dtype, op, self.settings.order, ranks);
         Resolved {
             op: Some(op),
             element: dtype.into(),
-            reducer: reducer.ok_or_else(|| format!("{op} is not defined for {dtype}")),
+            reducer: reducer.ok_or_else(|| undefined(dtype, op).into()),
         }
     }
 

@@ -83,11 +83,12 @@ impl Protocol {
         order: Order,
         ranks: usize,
     ) -> Option<Reducer<'static>> {
-        let kernel = || Kernel::new(dtype, op, ranks).map(|kernel| Reducer::BuiltIn(kernel, order));
-        match self {
-            Self::Native(_) => kernel(),
-            Self::MlxRing(_) => mlx_ring::comparison(dtype, op).or_else(kernel),
+        if let Self::MlxRing(_) = self
+            && let Some(comparison) = mlx_ring::comparison(dtype, op)
+        {
+            return Some(Reducer::User(*comparison));
         }
+        Some(Reducer::BuiltIn(Kernel::new(dtype, op, ranks)?, order))
     }
 
     /// Refuses a collective, a spawn or a shrink that the protocol lacks. It sees the calls in the order

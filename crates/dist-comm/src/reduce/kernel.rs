@@ -50,12 +50,12 @@ struct Tiles(#[expect(dead_code, reason = "reached through pointers")] [u8; 16 <
 
 impl Kernel {
     /// Returns `None` if `op` is not defined for `dtype`. A mean divides by `ranks`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(dtype: Dtype, op: Op, ranks: usize) -> Option<Kernel> {
         Kernel::at_level(Supported::best(), dtype, op, ranks)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn at_level(level: &Supported, dtype: Dtype, op: Op, ranks: usize) -> Option<Self> {
         let table = (level.table)(dtype, op)?;
         let scale = if op == Op::Mean { in_default_float_mode(|| 1.0 / ranks as f64) } else { 1.0 };

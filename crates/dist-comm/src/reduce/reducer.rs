@@ -16,8 +16,11 @@ use crate::util::notify;
 /// these.
 pub(crate) const MAX_USER_ELEMENT: usize = 2048;
 
-// With a one-byte tag the compiler moves this in unaligned pieces, and each of those loads stalls on the
-// stores before it, which shows in the time of a short all-reduce.
+/// A built-in operator or a user's, for one element type.
+///
+/// Moving this through memory adds a tenth to a short all-reduce, since each wide load stalls on the narrow
+/// stores before it. So its tag is a whole word. And the rare paths that make one, or an error in its
+/// place, return in registers: a function that wrote its result there would keep it in memory on all paths.
 #[repr(usize)]
 #[derive(Clone, Copy)]
 pub(crate) enum Reducer<'a> {

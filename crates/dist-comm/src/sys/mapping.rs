@@ -97,7 +97,7 @@ impl Mapping {
     ///
     /// # Safety
     /// No process may access these eight bytes other than atomically.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8));
         // SAFETY: `at` checked the range, the base is page-aligned, and the borrow keeps it mapped.

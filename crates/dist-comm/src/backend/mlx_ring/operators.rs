@@ -7,11 +7,11 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::reduce::{Dtype, Op, Reducer, UserOp};
+use crate::reduce::{Dtype, Op, UserOp};
 
 /// MLX's maximum or minimum, for the types on which it is not our kernel's. The local value is the
-/// left operand.
-pub(crate) fn comparison(dtype: Dtype, op: Op) -> Option<Reducer<'static>> {
+/// left operand. It is boxed so that it [returns in a register](crate::reduce::Reducer).
+pub(crate) fn comparison(dtype: Dtype, op: Op) -> Option<Box<UserOp<'static>>> {
     fn of<T: Pod + PartialOrd>(op: Op) -> Option<UserOp<'static>> {
         match op {
             Op::Max => {
@@ -31,15 +31,16 @@ pub(crate) fn comparison(dtype: Dtype, op: Op) -> Option<Reducer<'static>> {
         Dtype::ComplexF32 => of::<[f32; 2]>(op),
         _ => None,
     };
-    operator.map(Reducer::User)
+    operator.map(Box::new)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::reduce::Reducer;
 
     fn combined<T: Pod>(dtype: Dtype, op: Op, mut local: Vec<T>, incoming: &[T]) -> Vec<T> {
-        let reducer = comparison(dtype, op).unwrap();
+        let reducer = Reducer::User(*comparison(dtype, op).unwrap());
         reducer.combine(bytemuck::cast_slice_mut(&mut local), bytemuck::cast_slice(incoming));
         local
     }

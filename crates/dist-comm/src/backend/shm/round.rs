@@ -119,9 +119,15 @@ impl<'a> RoundView<'a> {
         meanwhile: impl FnOnce() -> T,
         finish: impl FnOnce(&mut Self, T),
     ) -> bool {
-        let made = self.publish(meanwhile).filter(|_| self.find_mismatch().is_none());
-        *self.is_published = made.is_none();
-        made.map(|made| finish(self, made)).is_some()
+        if let Some(made) = self.publish(meanwhile)
+            && self.find_mismatch().is_none()
+        {
+            *self.is_published = false;
+            finish(self, made);
+            return true;
+        }
+        *self.is_published = true;
+        false
     }
 
     /// Returns what `meanwhile` makes, if every rank has published too within a short spin.

@@ -101,7 +101,7 @@ impl Flags for Segment {
         self.flag(flag).load(order)
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&self, flag: Flag, value: u64, order: Ordering) {
         self.flag(flag).store(value, order);
     }
