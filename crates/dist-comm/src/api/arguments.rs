@@ -37,6 +37,16 @@ impl Buffer {
         Self { name, is_written: false, element, count, bytes }
     }
 
+    /// A buffer that is known only by its number of elements.
+    pub(super) fn of_count(
+        name: &'static str,
+        count: usize,
+        element: ElementType,
+    ) -> Checked<Self> {
+        let bytes = count.checked_mul(element.size).ok_or("no buffer can hold so many elements")?;
+        Ok(Self { name, is_written: false, element, count, bytes })
+    }
+
     pub(super) fn input_and_output<T>(
         input: &[T],
         output: &[T],
@@ -48,13 +58,19 @@ impl Buffer {
 
     #[inline(always)]
     pub(super) fn check_whole(self) -> Checked<()> {
-        if self.count * self.element.size == self.bytes { Ok(()) } else { Err(self.ragged()) }
+        if self.count * self.element.size == self.bytes {
+            Ok(())
+        } else {
+            Err(self.ragged().into())
+        }
     }
 
+    /// Boxed so that it [returns in registers](crate::reduce::Reducer).
     #[cold]
-    fn ragged(self) -> String {
+    #[inline(never)]
+    fn ragged(self) -> Box<str> {
         let Self { name, bytes, element, .. } = self;
-        format!("the {name}'s {bytes} bytes are no whole number of {element} elements")
+        format!("the {name}'s {bytes} bytes are no whole number of {element} elements").into()
     }
 }
 

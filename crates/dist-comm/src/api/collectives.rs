@@ -174,6 +174,14 @@ impl Communicator {
         self.block_on(self.caller().all_gather(input, output, Counts(counts)))
     }
 
+    /// [`all_gather_v`](Self::all_gather_v) in which each rank's part is in its place in `data` already.
+    /// Other ranks may make either call.
+    #[doc(alias = "MPI_IN_PLACE")]
+    #[track_caller]
+    pub fn all_gather_in_place<T: Plain>(&self, data: &mut [T], counts: &[usize]) -> Result<()> {
+        self.block_on(self.caller().all_gather_in_place(data, counts))
+    }
+
     /// Gives `root` all ranks' `input`. Only the root's `output` is used.
     #[track_caller]
     pub fn gather<T: Plain>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {

@@ -130,6 +130,17 @@ impl Caller<'_> {
         self.run_all_gather(fingerprint, input, output, self.divide(whole, division, own)).await
     }
 
+    pub(super) async fn all_gather_in_place<T: Plain>(
+        self,
+        data: &mut [T],
+        counts: &[usize],
+    ) -> Result<()> {
+        let whole = Buffer::new("buffer", data, self.settings.element::<T>());
+        let division = Division::Counts(counts);
+        let fingerprint = fingerprint_of_counts([Kind::AllGatherV; 2], whole, division);
+        self.run_all_gather(fingerprint, &[], data, self.parts(whole, division, 0)).await
+    }
+
     /// An all-gather of the library's own data that is part of another call, and goes by that call's name.
     pub(super) async fn all_gather_as<T: Plain>(
         self,

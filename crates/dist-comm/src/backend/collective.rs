@@ -31,7 +31,7 @@ pub(crate) enum Collective<'a> {
         reducer: Reducer<'a>,
         is_inclusive: bool,
     },
-    /// `parts` divides `output`.
+    /// `parts` divides `output`. With an empty `input`, this rank's part is in `output` already.
     AllGather {
         input: &'a [u8],
         output: &'a mut [u8],
@@ -58,17 +58,16 @@ pub(crate) enum Collective<'a> {
 
 /// A reduction that is made of several collectives.
 pub(crate) enum Compound<'a> {
+    /// With `parts`, which divides a value in its raw form, each rank gets only its part of the result.
     Subtrees {
         forest: Forest,
         values: Values<'a>,
+        parts: Option<Parts>,
         output: &'a mut [u8],
         reducer: Reducer<'a>,
     },
     /// Each side of an intercommunicator gets the other's reduction. There is a reducer for each side.
-    Across {
-        data: &'a mut [u8],
-        reducers: [Reducer<'a>; 2],
-    },
+    Across { data: &'a mut [u8], reducers: [Reducer<'a>; 2] },
 }
 
 /// A buffer divided among the ranks.

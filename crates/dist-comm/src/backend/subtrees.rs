@@ -1,7 +1,7 @@
 //! Reductions whose leaves are not the ranks: logical shards, or the ranks of one side.
 //!
 //! Each rank holds the partial results of some whole subtrees of the pairwise tree. Chunk by chunk,
-//! every rank is sent its stripe of all of them, reduces the rest of the tree, and shares the result.
+//! every rank is sent its stripe of all of them, reduces the rest of the tree, and keeps or shares the result.
 
 use std::ops::Range;
 
@@ -32,7 +32,6 @@ pub(crate) struct Values<'a> {
 struct Scratch {
     staged: Vec<u8>,
     received: Vec<u8>,
-    result: Vec<u8>,
 }
 
 /// The subtrees that lie within `run`, of the tree over `leaves`.
@@ -78,7 +77,17 @@ pub(super) async fn run(
     work: &mut Compound<'_>,
 ) -> OpResult {
     match work {
-        Compound::Subtrees { forest, values, output, reducer } => {
+        Compound::Subtrees { forest, values, parts: Some(parts), output, reducer } => {
+            let (mut tree, raw) =
+                (TreeReduction::new(group, call, forest, reducer), reducer.raw_size());
+            let len = tree.chunk_len().div_ceil(group.size());
+            for index in 0..(parts.longest() / raw).div_ceil(len).max(1) {
+                let stripe = |rank| piece(parts.elements(rank, raw), index, len);
+                let own = piece(0..output.len(), index, len * raw);
+                tree.reduce_stripes(backend, *values, stripe, &mut output[own]).await?;
+            }
+        }
+        Compound::Subtrees { forest, values, parts: None, output, reducer } => {
             let (mut tree, raw) =
                 (TreeReduction::new(group, call, forest, reducer), reducer.raw_size());
             for chunk in chunks(output.len() / raw, tree.chunk_len()) {
@@ -137,7 +146,7 @@ impl<'a> TreeReduction<'a> {
         (SCRATCH / self.most_held / self.reducer.partial_size()).max(1)
     }
 
-    /// `output` gets the elements in `chunk`.
+    /// `output` gets the elements in `chunk`, on every rank.
     async fn reduce_chunk(
         &mut self,
         backend: &mut AnyBackend,
@@ -145,16 +154,31 @@ impl<'a> TreeReduction<'a> {
         chunk: Range<usize>,
         output: &mut [u8],
     ) -> OpResult {
+        let (group, raw) = (self.group, self.reducer.raw_size());
+        let stripe = |rank| piece(chunk.clone(), rank, chunk.len().div_ceil(group.size()));
+        let parts = Parts::of_lengths((0..group.size()).map(|rank| stripe(rank).len() * raw));
+        self.reduce_stripes(backend, values, stripe, &mut output[parts.of(group.rank)]).await?;
+        let mut gather = Collective::AllGather { input: &[], output, parts };
+        backend.run(group, self.call, &mut gather).await
+    }
+
+    /// Each rank's `output` gets the elements in its `stripe`.
+    async fn reduce_stripes(
+        &mut self,
+        backend: &mut AnyBackend,
+        values: Values<'_>,
+        stripe: impl Fn(usize) -> Range<usize>,
+        output: &mut [u8],
+    ) -> OpResult {
         let Self { group, call, reducer, held, scratch, .. } = self;
         let (size, raw, wide) = (group.size(), reducer.raw_size(), reducer.partial_size());
-        let stripe_len = chunk.len().div_ceil(size);
-        let stripe = |rank| piece(chunk.clone(), rank, stripe_len);
+        let lens = || (0..size).map(|rank| stripe(rank).len());
         let own_len = stripe(group.rank).len();
 
-        scratch.staged.resize(values.buffers.len() * chunk.len() * wide, 0);
+        scratch.staged.resize(values.buffers.len() * lens().sum::<usize>() * wide, 0);
         let (mut room, width) =
             (&mut scratch.staged[..], if values.are_partial { wide } else { raw });
-        for stripe in (0..size).map(stripe) {
+        for stripe in (0..size).map(&stripe) {
             for buffer in values.buffers {
                 let (place, rest) = room.split_at_mut(stripe.len() * wide);
                 let value = &buffer[stripe.start * width..stripe.end * width];
@@ -165,28 +189,20 @@ impl<'a> TreeReduction<'a> {
         scratch.received.resize(self.forest.subtrees.len() * own_len * wide, 0);
         let mut exchange = Collective::Exchange {
             input: &scratch.staged,
-            sends: Parts::of_lengths(
-                (0..size).map(|rank| values.buffers.len() * stripe(rank).len() * wide),
-            ),
+            sends: Parts::of_lengths(lens().map(|len| values.buffers.len() * len * wide)),
             output: &mut scratch.received,
             receives: Parts::of_lengths(held.iter().map(|count| count * own_len * wide)),
-            longest: Some(self.most_held * stripe_len * wide),
+            longest: Some(self.most_held * lens().max().unwrap_or(0) * wide),
         };
         backend.run(group, call, &mut exchange).await?;
 
-        scratch.result.resize(own_len * raw, 0);
         if own_len > 0 {
             let partials = scratch.received.chunks_mut(own_len * wide);
             let mut partials =
                 self.forest.subtrees.iter().map(|(leaves, _)| leaves).zip(partials).peekable();
-            reducer.finish(
-                reduce_node(0..self.forest.leaves, &mut partials, reducer),
-                &mut scratch.result,
-            );
+            reducer.finish(reduce_node(0..self.forest.leaves, &mut partials, reducer), output);
         }
-        let parts = Parts::of_lengths((0..size).map(|rank| stripe(rank).len() * raw));
-        let mut gather = Collective::AllGather { input: &scratch.result, output, parts };
-        backend.run(group, call, &mut gather).await
+        Ok(())
     }
 }
 

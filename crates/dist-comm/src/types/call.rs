@@ -64,6 +64,7 @@ call_kinds! {
     SendRecv "send_recv",
     DeviceInit "device_init",
     Subgroup "subgroup",
+    ReduceScatterShards "reduce_scatter over shards",
 }
 
 /// How the elements of a buffer are described to peers.

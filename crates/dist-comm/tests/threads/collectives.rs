@@ -208,6 +208,15 @@ fn counts_may_vary_and_be_zero() {
             world.all_gather_v(&own, &mut output, &counts).unwrap();
             assert!(output == all);
 
+            let mut data = vec![0; all.len()];
+            data[counts[..rank].iter().sum()..][..own.len()].copy_from_slice(&own);
+            match rank % 3 {
+                0 => world.all_gather_in_place(&mut data, &counts).unwrap(),
+                1 => data = world.nonblocking().all_gather_in_place(data, &counts).wait().unwrap(),
+                _ => world.all_gather_v(&own, &mut data, &counts).unwrap(),
+            }
+            assert!(data == all);
+
             let (mut output, known) =
                 if rank == root { (vec![0; all.len()], &counts[..]) } else { (vec![], &[][..]) };
             world.gather_v(&own, &mut output, known, root).unwrap();

@@ -1,6 +1,6 @@
 //! Reductions over logical shards, against a fold in one thread.
 
-use dist_comm::{Communicator, Op, Operator, Plain, Shards, bf16};
+use dist_comm::{Communicator, Op, Operator, Plain, ShardReducer, Shards, bf16};
 
 use crate::errors::{assert_invalid, assert_mismatch};
 use crate::model::{tree, value};
@@ -15,15 +15,29 @@ fn check<T: Plain>(
 ) {
     let mut reducer = world.shard_reducer(Shards::new(count).unwrap(), op);
     let expected: Vec<_> = (0..len).map(expected).collect();
-    for _ in 0..2 {
+    let add_all = |reducer: &mut ShardReducer<T, _>| {
         for shard in reducer.shards() {
             reducer.add(&(0..len).map(|index| input(shard, index)).collect::<Vec<_>>()).unwrap();
         }
+    };
+    for _ in 0..2 {
+        add_all(&mut reducer);
         let mut output = vec![T::zeroed(); len];
         reducer.all_reduce(&mut output).unwrap();
         let [ours, expected] = [&output, &expected].map(|all| bytemuck::cast_slice::<T, u8>(all));
         assert!(ours == expected, "{count} shards of {len} on {} ranks", world.size());
     }
+
+    // The parts are uneven, and rank 0's is empty unless it is alone.
+    let start = |rank: usize| len * rank.pow(2) / world.size().pow(2) * usize::from(rank != 1);
+    let start = |rank| if rank == world.size() { len } else { start(rank) };
+    let counts: Vec<_> = (0..world.size()).map(|rank| start(rank + 1) - start(rank)).collect();
+    add_all(&mut reducer);
+    let mut part = vec![T::zeroed(); counts[world.rank()]];
+    reducer.reduce_scatter(&counts, &mut part).unwrap();
+    let expected = &expected[start(world.rank())..][..part.len()];
+    let [ours, expected] = [&part, expected].map(bytemuck::cast_slice::<T, u8>);
+    assert!(ours == expected, "a part of {count} shards of {len} on {} ranks", world.size());
 }
 
 fn check_sum(world: &Communicator, count: usize, len: usize) {
@@ -73,6 +87,8 @@ fn misuse_is_refused_by_name() {
     let mut sum = [0];
     reducer.all_reduce(&mut sum).unwrap();
     assert_eq!(sum, [6]);
+    (0..2).for_each(|_| reducer.add(&[3]).unwrap());
+    assert_invalid(reducer.reduce_scatter(&[2], &mut [0, 0]), "but its counts add up to 2");
 }
 
 #[test]

@@ -142,6 +142,17 @@ impl<'env> Nonblocking<'env> {
         ))
     }
 
+    /// Starts [`Communicator::all_gather_in_place`].
+    #[track_caller]
+    pub fn all_gather_in_place<T: Plain, B: OutputBuffer<T> + Send + 'env>(
+        &self,
+        mut data: B,
+        counts: &[usize],
+    ) -> Request<B> {
+        let counts = counts.to_vec();
+        start!(self, data, |caller| caller.all_gather_in_place(data.as_mut(), &counts))
+    }
+
     /// Starts [`Communicator::gather`].
     #[track_caller]
     pub fn gather<T: Plain, A, B>(&self, input: A, mut output: B, root: usize) -> Request<(A, B)>

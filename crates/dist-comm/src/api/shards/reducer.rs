@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::api::arguments::{Buffer, Checked};
+use crate::api::arguments::{Buffer, Checked, Division};
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
 use crate::backend::{Collective, Compound, Forest, Values, subtrees};
@@ -108,33 +108,62 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
     /// Whatever the outcome, the next [`add`](Self::add) begins a new reduction.
     #[track_caller]
     pub fn all_reduce(&mut self, output: &mut [T]) -> Result<()> {
+        self.reduce(None, output)
+    }
+
+    /// Like [`all_reduce`](Self::all_reduce), but the result is divided into consecutive parts, of which
+    /// rank `r` gets the one with `counts[r]` elements. Their bits do not depend on the counts either.
+    #[track_caller]
+    pub fn reduce_scatter(&mut self, counts: &[usize], output: &mut [T]) -> Result<()> {
+        self.reduce(Some(counts), output)
+    }
+
+    #[track_caller]
+    fn reduce(&mut self, counts: Option<&[usize]>, output: &mut [T]) -> Result<()> {
         let (world, count) = (&self.communicator, self.shards.count());
         let Resolved { op, element, reducer } = Self::resolve(&self.op, world, self.shards);
         let buffer = Buffer::new("output", output, element);
-        let fingerprint = Fingerprint::new(Kind::AllReduceShards)
-            .element(element)
-            .count(buffer.count)
-            .shards(count);
-        let reducer = match self.next_shard() {
-            shard if shard < self.shards().end => Err(format!("shard {shard} has not been added")),
-            _ => self.check_len("output", buffer).and(reducer),
+        let fingerprint = match counts {
+            None => Fingerprint::new(Kind::AllReduceShards).count(buffer.count),
+            Some(counts) => Fingerprint::new(Kind::ReduceScatterShards).digest(bytes_of(counts)),
+        };
+        let parts = match (self.next_shard(), counts) {
+            (shard, _) if shard < self.shards().end => {
+                Err(format!("shard {shard} has not been added"))
+            }
+            (_, None) => self.check_len("output", buffer).map(|()| None),
+            (_, Some(counts)) => {
+                // A rank that holds no shard knows the length of a value only from the counts.
+                let total = || counts.iter().copied().fold(0, usize::saturating_add);
+                Buffer::of_count("value", self.len.unwrap_or_else(total), element)
+                    .and_then(|value| {
+                        world.caller().divide(value, Division::Counts(counts), buffer)
+                    })
+                    .map(Some)
+            }
         };
         let buffers: Vec<_> = self.partials.iter().map(|(_, buffer)| &buffer[..]).collect();
         let mut output = Writable::new(output);
         let (output, size) = (output.bytes(), world.size());
         let is_a_subtree_each = count.is_multiple_of(size) && (count / size).is_power_of_two();
-        let work = reducer.map(|reducer| {
+        let work = parts.and_then(|parts| Ok((parts, reducer?))).map(|(parts, reducer)| {
             if is_a_subtree_each && size > 1 && reducer.partial_size() == reducer.raw_size() {
                 // Each rank holds one whole subtree of equal size, so the rest of the tree is the tree over
-                // the ranks, which an ordinary all-reduce follows.
-                output.copy_from_slice(buffers[0]);
+                // the ranks, which an ordinary reduction follows.
+                let input = buffers[0];
+                if let Some(parts) = parts {
+                    return Collective::ReduceScatter { input, output, parts, reducer };
+                }
+                output.copy_from_slice(input);
                 return Collective::Reduce { data: output, reducer, root: None };
             }
             let forest = Forest::new(count, (0..size).map(|rank| self.shards.of_rank(rank, size)));
             let values = Values { buffers: &buffers, are_partial: true };
-            Collective::Compound(Box::new(Compound::Subtrees { forest, values, output, reducer }))
+            let work = Compound::Subtrees { forest, values, parts, output, reducer };
+            Collective::Compound(Box::new(work))
         });
-        let result = world.block_on(world.caller().run(fingerprint.op(op, Order::Tree), work));
+        let fingerprint = fingerprint.element(element).shards(count).op(op, Order::Tree);
+        let result = world.block_on(world.caller().run(fingerprint, work));
         self.len = None;
         self.spare.extend(self.partials.drain(..).map(|(_, buffer)| buffer));
         result

@@ -43,6 +43,7 @@ impl Backend for Arc<MlxRing> {
                 Ok(())
             }
             Collective::AllGather { input, output, parts } => {
+                // `admit` refuses the in-place form.
                 output[parts.of(position.rank)].copy_from_slice(input);
                 queued.run_subrings(group, position.all_gather(input.len()), None, output).await
             }

@@ -168,16 +168,17 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    pub(super) fn all_gather(&self, parts: &'a Parts) -> Schedule<'a> {
+    /// `is_in_place` concerns this rank alone, and changes none of the transfers.
+    pub(super) fn all_gather(&self, parts: &'a Parts, is_in_place: bool) -> Schedule<'a> {
         let topology = self.topology;
         let is_flat = !(topology.is_hierarchical || topology.is_cabled_ring);
         if is_flat || parts.longest() < self.message_cost {
-            movement::all_gather_doubling(self.size(), parts)
+            movement::all_gather_doubling(self.size(), parts, is_in_place)
         } else if topology.is_cabled_ring || topology.subgroups.len() > FEW_HOSTS {
-            movement::all_gather_ring(topology, parts, self.chunk)
+            movement::all_gather_ring(topology, parts, self.chunk, is_in_place)
         } else {
             let (plan, stripe_len) = (&topology.any_order, self.chunk);
-            Striped { topology, plan, stripe_len }.all_gather(parts)
+            Striped { topology, plan, stripe_len }.all_gather(parts, is_in_place)
         }
     }
 

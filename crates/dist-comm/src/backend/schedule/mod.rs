@@ -80,7 +80,7 @@ async fn execute<P: PeerIo>(
             (schedule, none, data, Some(&*reducer))
         }
         Collective::AllGather { input, output, parts } => {
-            (choose.all_gather(parts), *input, output, None)
+            (choose.all_gather(parts, input.is_empty()), *input, output, None)
         }
         Collective::Exchange { input, sends, output, receives, .. } => {
             (choose.exchange(sends, receives), *input, output, None)

@@ -134,8 +134,11 @@ impl Block {
         self.receive(from, span)
     }
 
+    /// Copying a span onto itself takes no step.
     pub(super) fn copy(&mut self, from: Span, into: Span) {
-        self.push(into, Step::Copy { from, into });
+        if from != into {
+            self.push(into, Step::Copy { from, into });
+        }
     }
 
     pub(super) fn reduce(&mut self, left: Span, right: Option<Span>, into: Span, is_final: bool) {

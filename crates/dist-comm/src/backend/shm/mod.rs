@@ -146,8 +146,7 @@ impl Backend for ShmBackend {
                 view.try_next_round(|view| copy_shared(data, view.read_slot(*root, data.len())))
             }
             Collective::AllGather { input, output, parts } if parts.longest() <= SHORT => {
-                view.write_slot(input);
-                output[parts.of(rank)].copy_from_slice(input);
+                movement::stage_own(view, input, output, parts.of(rank));
                 view.try_next_round(|view| movement::gather_slots(view, output, |it| parts.of(it)))
             }
             Collective::Exchange { input, sends, output, receives, longest: Some(..=SHORT) } => {

@@ -58,13 +58,28 @@ pub(super) async fn all_gather(
     let per_round = view.segment.layout.staging;
     for round in 0..rounds(parts.longest(), per_round) {
         let own = &input[piece(0..input.len(), round, per_round)];
-        view.write_slot(own);
-        // Copied before the wait, while the input is still in the nearest cache.
-        deliver(output, parts.piece(view.group.rank, round, per_round), own);
+        stage_own(view, own, output, parts.piece(view.group.rank, round, per_round));
         view.next_round().await?;
         gather_slots(view, output, |peer| parts.piece(peer, round, per_round));
     }
     Ok(())
+}
+
+/// Puts a piece of this rank's part of an all-gather in its slot, and at `range` of `output`. An empty
+/// `input` means that it is there already.
+#[inline]
+pub(super) fn stage_own(
+    view: &mut RoundView<'_>,
+    input: &[u8],
+    output: &mut [u8],
+    range: Range<usize>,
+) {
+    if input.is_empty() {
+        return view.write_slot(&output[range]);
+    }
+    view.write_slot(input);
+    // Copied before the wait, while the input is still in the nearest cache.
+    deliver(output, range, input);
 }
 
 #[inline]

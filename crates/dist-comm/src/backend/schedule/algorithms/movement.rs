@@ -49,7 +49,7 @@ pub(crate) fn broadcast(
 }
 
 /// Bruck's all-gather, in log N rounds. In each, a rank doubles the run of parts that it has.
-pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
+pub(crate) fn all_gather_doubling(size: usize, parts: &Parts, is_in_place: bool) -> Schedule<'_> {
     // The parts of `ranks` ranks from `first` on, with those that are adjacent in memory joined. A peer
     // that keeps its parts elsewhere cuts the same bytes differently, which a stream allows.
     let spans = move |first: usize, ranks: usize| {
@@ -65,8 +65,8 @@ pub(crate) fn all_gather_doubling(size: usize, parts: &Parts) -> Schedule<'_> {
     };
     let generate = move |_, block: &mut Block| {
         let rank = block.rank;
-        let (input, own) =
-            (Area::Input.at(0..parts.of(rank).len()), Area::Output.at(parts.of(rank)));
+        let own = Area::Output.at(parts.of(rank));
+        let input = if is_in_place { own } else { Area::Input.at(0..own.len) };
         for distance in distances(size) {
             let ranks = distance.min(size - distance);
             let (to, from) = ((rank + size - distance) % size, (rank + distance) % size);
@@ -92,13 +92,16 @@ pub(crate) fn all_gather_ring<'a>(
     topology: &'a Topology,
     parts: &'a Parts,
     chunk: usize,
+    is_in_place: bool,
 ) -> Schedule<'a> {
     let size = topology.size();
     let generate = move |index, block: &mut Block| {
         let rank = block.rank;
         let behind = |steps: usize| topology.along_ring(rank, size - steps);
         let part = |steps: usize| Area::Output.at(parts.piece(behind(steps), index, chunk));
-        block.copy(Area::Input.at(piece(0..parts.of(rank).len(), index, chunk)), part(0));
+        if !is_in_place {
+            block.copy(Area::Input.at(piece(0..parts.of(rank).len(), index, chunk)), part(0));
+        }
         for step in 0..size - 1 {
             block.receive(behind(1), part(step + 1));
             block.send(topology.along_ring(rank, 1), part(step));

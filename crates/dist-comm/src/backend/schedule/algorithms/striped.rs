@@ -78,13 +78,15 @@ impl<'a> Striped<'a> {
     }
 
     /// Each part is sent to each other subgroup once. Elements are bytes.
-    pub(crate) fn all_gather(self, parts: &'a Parts) -> Schedule<'a> {
+    pub(crate) fn all_gather(self, parts: &'a Parts, is_in_place: bool) -> Schedule<'a> {
         let (size, len) = (self.topology.size(), self.stripe_len);
         let generate = move |index, block: &mut Block| {
             let stripe = |owner| Stripe { owner, range: parts.piece(owner, index, len) };
             let stripes: Vec<_> = (0..size).map(stripe).collect();
-            let input = Area::Input.at(piece(0..parts.of(block.rank).len(), index, len));
-            block.copy(input, Area::Output.at(stripes[block.rank].range.clone()));
+            if !is_in_place {
+                let input = Area::Input.at(piece(0..parts.of(block.rank).len(), index, len));
+                block.copy(input, Area::Output.at(stripes[block.rank].range.clone()));
+            }
             self.distribute(block, &stripes);
         };
         Schedule::new(parts.longest().div_ceil(len), parts.are_all_filled(size), generate)

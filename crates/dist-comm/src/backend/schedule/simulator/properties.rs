@@ -163,11 +163,16 @@ impl Case {
         let counts = || (0..self.size()).map(|rank| self.count_between(rank, 0));
         let all: Vec<_> =
             counts().enumerate().flat_map(|(rank, count)| self.input(rank, count)).collect();
-        let buffers = counts()
-            .enumerate()
-            .map(|(rank, count)| (self.input(rank, count), vec![0u64; all.len()]))
-            .collect();
         let parts = parts(counts());
+        let buffers = counts().enumerate().map(|(rank, count)| {
+            let (mut input, mut output) = (self.input(rank, count), vec![0u64; all.len()]);
+            if (rank + self.size()).is_multiple_of(3) {
+                // This rank gathers in place.
+                output[parts.elements(rank, WORD)].copy_from_slice(&std::mem::take(&mut input));
+            }
+            (input, output)
+        });
+        let buffers = buffers.collect();
         let outputs = self.run(buffers, |_, (input, output)| Collective::AllGather {
             input: cast_slice(input),
             output: cast_slice_mut(output),
