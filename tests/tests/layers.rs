@@ -29,7 +29,7 @@ fn dist_comm_imports_only_from_earlier_layers() {
 
 #[test]
 fn no_core_crate_has_a_cycle_or_imports_through_its_root() {
-    for name in ["dist-env", "dist-rdzv", "dist-comm", "dist-spawn", "distworld"] {
+    for name in ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld"] {
         let mut graph = graph(name);
         for (module, used) in &graph {
             // A re-export in the root would hide which module the item comes from.

@@ -11,15 +11,16 @@ use anyhow::{Result, ensure};
 
 use crate::command::{cargo, output, root, run, target};
 
-const CRATES: [&str; 6] =
-    ["dist-env", "dist-rdzv", "dist-comm", "dist-spawn", "distworld", "dist-cli"];
+const CRATES: [&str; 7] =
+    ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld", "dist-cli"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// A new user's programs: each one's only dependency, and its `main`.
-const USERS: [(&str, &str); 5] = [
+const USERS: [(&str, &str); 6] = [
     ("dist-env", "dist_env::Contract::detect(&dist_env::Vars::from_process()).unwrap();"),
     ("dist-rdzv", "dist_rdzv::StoreExchange::new(dist_rdzv::MemoryStore::new(), 0, 1);"),
     ("dist-comm", "dist_comm::Communicator::alone().barrier().unwrap();"),
+    ("dist-train", "dist_train::clip_norm(&mut [], 1.0).unwrap();"),
     (
         "dist-spawn",
         r#"let (config, vars) = (dist_spawn::Config::new(), dist_spawn::dist_env::Vars::new());

@@ -1,0 +1,103 @@
+//! The sharded optimizer. dist-candle's tests also compare it with candle's own.
+
+use dist_comm::{Communicator, Dtype, bf16};
+use dist_train::{
+    AdamWSettings, Error, HostModel, Model, Parameter, Progress, ShardedAdamW, Values,
+};
+use distworld::Backend;
+use distworld::testing::{World, threads};
+
+use crate::toy::{gradients, model, optimizer, train};
+
+#[test]
+fn any_number_of_ranks_get_the_same_weights_and_each_holds_its_share_of_the_state() {
+    let run = |world: distworld::Comm| {
+        let mut model = model(true, 0);
+        let mut optimizer = optimizer(&world, &model);
+        train(&mut optimizer, &mut model, &mut Progress::default(), 3);
+        (model, optimizer.state_bytes())
+    };
+    let (alone, all) = threads(1, run).remove(0);
+    assert_eq!(all, 8 * (33_000 + 7 + 4) + 12 * (33 + 9) + 16);
+    for (index, (before, after)) in model(true, 0).weights().zip(alone.weights()).enumerate() {
+        let name = &*alone.parameters()[index].name;
+        assert_eq!(
+            before == after,
+            ["frozen", "empty", "counter", "tied"].contains(&name),
+            "{name}"
+        );
+    }
+    for (ranks, backend) in
+        [(2, Backend::Shm), (3, Backend::Tcp), (4, Backend::Shm), (5, Backend::Shm)]
+    {
+        for (model, held) in World::new(ranks).backend(backend).threads(run).into_iter().flatten() {
+            assert!(model == alone && held.abs_diff(all / ranks) < 100, "{held} on {ranks} ranks");
+        }
+    }
+}
+
+fn one_weight(dtype: Dtype, bytes: &[u8], settings: AdamWSettings) -> (HostModel, ShardedAdamW) {
+    let mut model = HostModel::default();
+    model.push(Parameter::new("weight", dtype, []), bytes).unwrap();
+    let optimizer = ShardedAdamW::new(&Communicator::alone(), model.parameters(), settings);
+    (model, optimizer.unwrap())
+}
+
+#[test]
+fn two_steps_give_what_the_formula_does() {
+    let mut settings = AdamWSettings::default();
+    (settings.learning_rate, settings.weight_decay, settings.epsilon) = (0.5, 0.5, 0.0);
+    (settings.beta1, settings.beta2) = (0.5, 0.75);
+    let (mut model, mut optimizer) = one_weight(Dtype::F64, &2f64.to_le_bytes(), settings);
+    // The corrected moments are 1 and 1, and then 5/3 and 19/7.
+    for (gradient, expected) in [(1.0, 1.0), (2.0, 0.75 - 0.5 * (5.0 / 3.0) / (19f64 / 7.0).sqrt())]
+    {
+        optimizer.accumulate(vec![Some(Values::F64(vec![gradient]))]).unwrap();
+        assert_eq!(optimizer.step(&mut model).unwrap(), Some(gradient));
+        let weight: f64 = bytemuck::pod_read_unaligned(model.weights().next().unwrap());
+        assert!((weight - expected).abs() < 1e-15, "{weight}, not {expected}");
+    }
+    assert_eq!(optimizer.step(&mut model).unwrap(), None);
+}
+
+#[test]
+fn updates_too_small_for_a_half_type_add_up_and_a_weight_that_is_set_stays_set() {
+    let mut settings = AdamWSettings::default();
+    settings.weight_decay = 0.0;
+    let (mut model, mut optimizer) = one_weight(Dtype::Bf16, &bf16::ONE.to_le_bytes(), settings);
+    let mut steps = |model: &mut HostModel, count| {
+        for _ in 0..count {
+            optimizer.accumulate(vec![Some(Values::Bf16(vec![bf16::ONE]))]).unwrap();
+            optimizer.step(model).unwrap();
+        }
+        bytemuck::pod_read_unaligned::<bf16>(model.weights().next().unwrap()).to_f32()
+    };
+    assert_eq!([steps(&mut model, 1), steps(&mut model, 249)], [1.0, 0.75]);
+    let set = bf16::from_f32(8.0).to_le_bytes();
+    model
+        .access(0, &mut |bytes| {
+            bytes.copy_from_slice(&set);
+            Ok(())
+        })
+        .unwrap();
+    assert_eq!(steps(&mut model, 1), 8.0);
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_fails_the_step_on_all_ranks_and_changes_nothing() {
+    let run = |should_fail: bool| {
+        threads(2, |world| {
+            let mut model = model(false, 0);
+            let mut optimizer = optimizer(&world, &model);
+            for shard in optimizer.shards().filter(|_| should_fail) {
+                let mut own = gradients(model.parameters(), 0, shard);
+                own[6] = Some(Values::F64(vec![1.0 / shard as f64]));
+                optimizer.accumulate(own).unwrap();
+            }
+            assert!(!should_fail || matches!(optimizer.step(&mut model), Err(Error::NotFinite)));
+            train(&mut optimizer, &mut model, &mut Progress::default(), 1);
+            model
+        })
+    };
+    assert_eq!(run(true), run(false));
+}
