@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+mod adapters;
 mod api;
 mod bench;
 mod command;
@@ -35,8 +36,7 @@ enum Chore {
     Soak(soak::Args),
     Bench(bench::Args),
     Packaging(packaging::Args),
-    /// Rewrites the listings of the public API and of the flags, `crates/*/public-api.txt`.
-    Api,
+    Api(api::Args),
 }
 
 fn main() -> ExitCode {
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
         Chore::Packaging(args) => packaging::main(args),
-        Chore::Api => api::write(),
+        Chore::Api(args) => api::write(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

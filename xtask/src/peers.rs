@@ -25,6 +25,8 @@ pub enum Peer {
     Torch,
     /// NCCL and NVRTC. The second's version is that of the oldest driver that can read the PTX.
     Nvidia,
+    /// Python's reader of safetensors files, with NumPy and BLAKE3.
+    Safetensors,
 }
 
 /// Where the peers are: `$PEERS`, or `dist-peers` in the temporary folder. Makes it if it is absent.
@@ -55,8 +57,8 @@ fn only_ours(folder: PathBuf) -> Result<PathBuf> {
 
 impl Peer {
     /// Those that the interoperation tests need.
-    pub const TESTED: [Self; 5] =
-        [Self::OpenMpi, Self::Mpich, Self::Mlx, Self::Torch, Self::Nvidia];
+    pub const TESTED: [Self; 6] =
+        [Self::OpenMpi, Self::Mpich, Self::Mlx, Self::Torch, Self::Nvidia, Self::Safetensors];
 
     /// Installs the peer if it is absent, and returns its folder. Its programs are in `bin`.
     pub fn install(self) -> Result<PathBuf> {
@@ -73,6 +75,7 @@ impl Peer {
                 "nvidia",
                 &["nvidia-nccl-cu13==2.28.9", "nvidia-cuda-nvrtc-cu12==12.0.140"],
             ),
+            Self::Safetensors => from_wheels("safetensors", &["safetensors", "numpy", "blake3"]),
         };
         installed.with_context(|| format!("installing {self:?}"))
     }

@@ -12,3 +12,4 @@ mod nextest;
 mod oracles;
 mod peers;
 mod rdma;
+mod training;

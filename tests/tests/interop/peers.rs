@@ -20,7 +20,7 @@ macro_rules! need {
 }
 pub(crate) use need;
 
-/// A program of one of the peers `ompi5`, `mpich5`, `mlx` and `torch`.
+/// A program of one of the peers `ompi5`, `mpich5`, `mlx`, `torch` and `safetensors`.
 pub fn peer_path(peer: &str, program: &str) -> Option<PathBuf> {
     let folder = std::env::var_os("PEERS").map_or_else(default_folder, PathBuf::from);
     present(folder.join(peer).join("bin").join(program))

@@ -15,11 +15,14 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rustdoc_types::Crate;
 
+use crate::adapters::{ADAPTERS, Adapter};
 use crate::command::{cargo, root, run, target};
 use crate::published::{self, Package};
 
-const LIBRARIES: [&str; 5] = ["dist-env", "dist-rdzv", "dist-comm", "dist-spawn", "distworld"];
+const LIBRARIES: [&str; 6] =
+    ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld"];
 
 /// Other crates whose types are in ours, each after the library that brings it in.
 const PUBLIC_DEPENDENCIES: [(&str, &str); 5] = [
@@ -30,8 +33,17 @@ const PUBLIC_DEPENDENCIES: [(&str, &str); 5] = [
     ("dist-comm", "serde"),
 ];
 
-pub fn write() -> Result<()> {
-    for (path, listing) in listings()? {
+/// Rewrites the listings of the public API and of the flags, `crates/*/public-api.txt`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also the adapters', which takes a build of their frameworks.
+    #[arg(long)]
+    adapters: bool,
+}
+
+pub fn write(args: Args) -> Result<()> {
+    let adapters = if args.adapters { adapter_listings()? } else { Vec::new() };
+    for (path, listing) in listings()?.into_iter().chain(adapters) {
         fs::write(&path, listing).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
@@ -40,15 +52,19 @@ pub fn write() -> Result<()> {
 pub fn check() -> Result<()> {
     let mut doc = cargo(&["doc", "--workspace", "--all-features", "--no-deps", "--lib"]);
     run(doc.env("RUSTDOCFLAGS", "-Dwarnings"))?;
+    compare(listings()?, "cargo xtask api")
+}
 
+pub fn check_adapters() -> Result<()> {
+    compare(adapter_listings()?, "cargo xtask api --adapters")
+}
+
+fn compare(listings: Vec<(PathBuf, String)>, command: &str) -> Result<()> {
     let mut found = String::new();
-    for (path, listing) in listings()? {
+    for (path, listing) in listings {
         found += &changes(&fs::read_to_string(&path).unwrap_or_default(), &listing);
     }
-    ensure!(
-        found.is_empty(),
-        "the public API changed:\n{found}If that is meant, run `cargo xtask api`."
-    );
+    ensure!(found.is_empty(), "the public API changed:\n{found}If that is meant, run `{command}`.");
     Ok(())
 }
 
@@ -60,8 +76,7 @@ fn changes(old: &str, new: &str) -> String {
 }
 
 fn listings() -> Result<Vec<(PathBuf, String)>> {
-    let libraries = rustdoc::describe(root(), &LIBRARIES, &target()?.join("api"))?;
-    let mut items: HashMap<_, _> = LIBRARIES.into_iter().zip(items::list(libraries)?).collect();
+    let mut items: HashMap<_, _> = LIBRARIES.into_iter().zip(items::list(libraries()?)?).collect();
     items.insert("dist-cli", flags::list()?);
 
     let mut listings = Vec::new();
@@ -74,6 +89,23 @@ fn listings() -> Result<Vec<(PathBuf, String)>> {
         listings.push((path, manifest.chain(items).map(|line| line + "\n").collect()));
     }
     Ok(listings)
+}
+
+fn libraries() -> Result<Vec<Crate>> {
+    rustdoc::describe(root(), &LIBRARIES, &["--all-features"], &target()?.join("api"))
+}
+
+/// With their default features, since candle needs NVIDIA's toolkit for `cuda`, which adds no item.
+fn adapter_listings() -> Result<Vec<(PathBuf, String)>> {
+    let mut all = libraries()?;
+    for adapter in ADAPTERS {
+        let target = target()?.join("api").join("adapters");
+        all.extend(rustdoc::describe(&adapter.folder(), &[adapter.name], &[], &target)?);
+    }
+    let listing = |(adapter, items): (&Adapter, Vec<String>)| {
+        (adapter.folder().join("public-api.txt"), items.join("\n") + "\n")
+    };
+    Ok(ADAPTERS.iter().zip(items::list(all)?.split_off(LIBRARIES.len())).map(listing).collect())
 }
 
 /// What users rely on in a crate's `Cargo.toml`.

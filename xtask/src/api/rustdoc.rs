@@ -11,12 +11,18 @@ use rustdoc_types::{Crate, FORMAT_VERSION};
 
 use crate::command::{cargo, run};
 
-/// Describes the `packages` of the workspace in `folder`, with all their features.
+/// Describes the `packages` of the workspace in `folder`. `flags` choose their features.
 ///
 /// `target` should serve no other build. The variable that unlocks unstable options makes some
 /// build scripts run again, and everything that depends on them would be compiled again too.
-pub fn describe(folder: &Path, packages: &[&str], target: &Path) -> Result<Vec<Crate>> {
-    let mut doc = cargo(&["doc", "--quiet", "--all-features", "--no-deps", "--lib"]);
+pub fn describe(
+    folder: &Path,
+    packages: &[&str],
+    flags: &[&str],
+    target: &Path,
+) -> Result<Vec<Crate>> {
+    let mut doc = cargo(&["doc", "--quiet", "--no-deps", "--lib"]);
+    doc.args(flags);
     doc.arg("--manifest-path").arg(folder.join("Cargo.toml")).arg("--target-dir").arg(target);
     doc.env("RUSTC_BOOTSTRAP", "1").env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json");
     run(doc.args(packages.iter().flat_map(|name| ["-p", name])))?;

@@ -50,7 +50,8 @@ fn listing(edits: &[(&str, &str)]) -> String {
         fs::write(folder.join(name).join("src/lib.rs"), format!("#![allow(unused)]{source}"))
             .unwrap();
     }
-    let libraries = rustdoc::describe(folder, &["inner", "outer"], &folder.join("target")).unwrap();
+    let libraries =
+        rustdoc::describe(folder, &["inner", "outer"], &[], &folder.join("target")).unwrap();
     items::list(libraries).unwrap().concat().join("\n")
 }
 

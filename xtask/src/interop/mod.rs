@@ -15,6 +15,8 @@ use serde_json::Value;
 
 use self::slurm::Slurm;
 use self::soft_roce::Guest;
+use crate::adapters::{self, ADAPTERS};
+use crate::api;
 use crate::command::{cargo, install_cargo_tool, output, run};
 use crate::peers::{self, Peer};
 
@@ -72,6 +74,17 @@ pub fn main(args: Args) -> Result<()> {
     if listed.lines().any(|test| test.starts_with("generate::")) {
         let program = optional(generate::download(generate::build()?))?;
         tests.envs(program.map(|program| ("INTEROP_GENERATE", program)));
+    }
+    if listed.lines().any(|test| test.starts_with("training::")) {
+        for adapter in ADAPTERS {
+            tests.env(adapter.variable, adapter.check()?);
+        }
+        if args.full {
+            api::check_adapters()?;
+        }
+    }
+    if args.full && listed.contains("training::distilgpt2") {
+        tests.env("INTEROP_FINETUNE_RELEASE", adapters::CANDLE.build_release()?);
     }
     let slurm = if listed.contains("slurm") { optional(Slurm::start())? } else { None };
     if let Some(slurm) = &slurm {

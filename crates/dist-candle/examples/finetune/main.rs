@@ -1,0 +1,187 @@
+//! Fine-tunes a pretrained GPT-2 on a text, with a sharded AdamW and clipping.
+//!
+//! ```text
+//! cargo run --release --example finetune -- [FILE] [-n RANKS] [--steps TOTAL] [--checkpoint FOLDER]
+//! ```
+//!
+//! A batch is divided into logical shards, so the weights' hash is the same on any number of ranks. A rank
+//! that is lost takes its share of the optimizer's state with it, so the survivors replay from the last
+//! checkpoint, or else from the start.
+
+mod gpt2;
+mod input;
+
+use std::io::{Write, stdout};
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
+use candle_nn::{ParamsAdamW, VarMap};
+use clap::Parser;
+use dist_candle::{Batches, Checkpoint, LastBatch, ShardedAdamW};
+use distworld::{Comm, Config, ErrorKind, Op, Samples, Shards};
+
+use crate::gpt2::Gpt2;
+use crate::input::Files;
+
+/// Fine-tunes a pretrained language model on several ranks.
+#[derive(Parser)]
+struct Args {
+    /// The text to learn from, in UTF-8 [default: a short built-in one]
+    file: Option<PathBuf>,
+    /// A GPT-2 model's name on huggingface.co, or its folder
+    #[arg(long, default_value = "distilbert/distilgpt2")]
+    model: String,
+    /// How many ranks to start [default: the launcher's, or 2]
+    #[arg(short = 'n', long)]
+    ranks: Option<usize>,
+    /// How many optimizer steps to end at, those of a checkpoint included
+    #[arg(long, default_value_t = 6)]
+    steps: u64,
+    /// How many logical shards a batch has; this decides the result's bits, and the ranks don't
+    #[arg(long, default_value_t = 4)]
+    shards: usize,
+    /// The passages in each shard of a batch
+    #[arg(long, default_value = "2")]
+    passages: NonZeroUsize,
+    /// The tokens to guess in each passage
+    #[arg(long, default_value = "32")]
+    tokens: NonZeroUsize,
+    /// AdamW's learning rate
+    #[arg(long, default_value_t = 1e-4)]
+    rate: f64,
+    /// Resume from this folder if it has a checkpoint, and save there at the end
+    #[arg(long, value_name = "FOLDER")]
+    checkpoint: Option<PathBuf>,
+    /// Also save after every so many steps
+    #[arg(long, value_name = "STEPS", requires = "checkpoint")]
+    save_every: Option<NonZeroU64>,
+    /// Have rank 0 die of SIGKILL when it has done this many steps
+    #[arg(long, value_name = "STEP")]
+    kill_at: Option<u64>,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    let config = Config::new().default_ranks(2).ranks(args.ranks).min_ranks(1);
+    distworld::launch(config, |world| run(world, &args))
+}
+
+/// Trains, and goes on with the ranks that are left whenever one is lost.
+fn run(mut world: Comm, args: &Args) -> Result<()> {
+    // One rank on each host downloads what is missing, and the others then find it there.
+    if world.local_rank() == 0 {
+        Files::find(&args.model)?;
+    }
+    world.barrier()?;
+    let files = Files::find(&args.model)?;
+    let tokens = input::tokens(args.file.as_deref(), &files.tokenizer)?;
+    let text = blake3::hash(bytemuck::cast_slice(&tokens));
+    let checkpoint = args.checkpoint.as_ref().map(Checkpoint::new).map(|checkpoint| {
+        checkpoint.label("text's hash", &text.to_hex()[..16]).label("seed", world.seed())
+    });
+    let kill_at = args.kill_at.filter(|_| world.rank() == 0);
+    let mut job = Job { args, files, tokens, checkpoint, kill_at, started: Instant::now() };
+
+    while let Err(error) = job.train(&world) {
+        let Some(dist_candle::Error::Comm(cause)) = error.downcast_ref() else { return Err(error) };
+        let survivors = world.shrink()?;
+        // With nobody lost, only a link that broke will not fail in the same way again.
+        let is_link = matches!(cause.kind(), ErrorKind::PeerUnreachable { .. });
+        ensure!(survivors.size() < world.size() || is_link, error);
+        world = survivors;
+        print_once(&world, format!("{}; {} rank(s) are left", cause.kind(), world.size()))?;
+    }
+    Ok(())
+}
+
+/// What a rank keeps when its world is replaced.
+struct Job<'a> {
+    args: &'a Args,
+    files: Files,
+    tokens: Vec<u32>,
+    checkpoint: Option<Checkpoint>,
+    kill_at: Option<u64>,
+    started: Instant,
+}
+
+impl Job<'_> {
+    /// Trains from the checkpoint, or else from the pretrained weights, to the last step.
+    fn train(&mut self, world: &Comm) -> Result<()> {
+        let Self { args, files, tokens, checkpoint, .. } = self;
+        let varmap = VarMap::new();
+        let model = Gpt2::new(&files.config, &varmap)?;
+        if world.rank() == 0 {
+            let cannot = || format!("cannot load {}", files.weights.display());
+            gpt2::load(&varmap, &files.weights).with_context(cannot)?;
+        }
+        let (len, most) = (args.tokens.get(), model.config.n_positions);
+        ensure!(len <= most, "the model takes at most {most} tokens at once");
+        ensure!(tokens.len() > len, "the text has {} tokens, and needs over {len}", tokens.len());
+        let passages: Vec<_> = tokens.windows(len + 1).step_by(len).collect();
+        let (shards, samples) =
+            (Shards::new(args.shards)?, Samples::new(passages.len(), world.seed()));
+        let size = args.passages.get().saturating_mul(shards.count());
+        let batches = Batches::new(samples, size, LastBatch::Pad)?;
+
+        let params = ParamsAdamW { lr: args.rate, ..Default::default() };
+        let optimizer = ShardedAdamW::new(world, &varmap, params)?;
+        let mut optimizer = optimizer.with_shards(shards).with_max_norm(1.0);
+        let loaded =
+            checkpoint.as_mut().map(|checkpoint| optimizer.load(checkpoint)).transpose()?;
+        let mut progress = loaded.flatten().unwrap_or_default();
+        let (first, steps, ranks) = (progress.step, args.steps, world.size());
+        ensure!(first <= steps, "the checkpoint is at step {first}, which is past --steps {steps}");
+        let weights: usize = varmap.all_vars().iter().map(|var| var.elem_count()).sum();
+        let layout = format!("{} shard(s) on {ranks} rank(s)", shards.count());
+        print_once(
+            world,
+            format!("from step {first}: {weights} weights, {} tokens, {layout}", tokens.len()),
+        )?;
+
+        while progress.step < steps {
+            if self.kill_at == Some(progress.step) {
+                rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                )?;
+            }
+            let (batch, mut loss) = (batches.next(&mut progress), [0.0]);
+            for shard in optimizer.shards() {
+                let own = batch.samples(shards, shard).into_iter().map(|at| passages[at].to_vec());
+                let own = model.loss(&Tensor::new(own.collect::<Vec<_>>(), &Device::Cpu)?)?;
+                optimizer.accumulate(&own)?;
+                loss[0] += f64::from(own.to_scalar::<f32>()?) / shards.count() as f64;
+            }
+            let norm = optimizer.step()?.unwrap_or_default();
+            world.all_reduce(&mut loss, Op::Sum).map_err(dist_candle::Error::Comm)?;
+            let (step, [loss], seconds) =
+                (progress.step, loss, self.started.elapsed().as_secs_f64());
+            print_once(
+                world,
+                format!("step {step}/{steps}  loss {loss:.4}  norm {norm:.2}  {seconds:.1} s"),
+            )?;
+
+            let is_due = step == steps || args.save_every.is_some_and(|every| step % every == 0);
+            if let Some(checkpoint) = checkpoint.as_mut().filter(|_| is_due) {
+                optimizer.save(checkpoint, progress)?;
+                print_once(world, format!("saved step {step}"))?;
+            }
+        }
+        print_once(
+            world,
+            format!("optimizer state on this rank: {} bytes", optimizer.state_bytes()),
+        )?;
+        print_once(world, format!("weights {}", optimizer.weights_hash()?))
+    }
+}
+
+fn print_once(world: &Comm, line: String) -> Result<()> {
+    if world.rank() == 0 {
+        writeln!(stdout(), "{line}")?;
+    }
+    Ok(())
+}
