@@ -48,6 +48,8 @@ fn run(world: &Comm) -> Result<()> {
     let loss = || model.forward(&samples)?.sub(&samples)?.sqr()?.mean_all();
     let mut parallel = DataParallel::new(world, &varmap)?;
     let mut sharded = ShardedAdamW::new(world, &varmap, Default::default())?;
+    let only_self = world.split(Some(world.rank()), 0)?.expect("it has a colour");
+    let mut unsharded = ShardedAdamW::new(&only_self, &varmap, Default::default())?;
     let mut optimizer = AdamW::new(varmap.all_vars(), Default::default())?;
     let weights = LAYERS * (WIDTH + 1) * WIDTH;
     let (mut flat, ranks) = (vec![0f32; weights], world.size() as f64);
@@ -71,34 +73,32 @@ fn run(world: &Comm) -> Result<()> {
         drop(other);
 
         // The other ranks sleep meanwhile, and then take the weights of rank 0 again.
-        let alone = time(world, || match world.rank() {
-            0 => Ok(optimizer.backward_step(&loss()?)?),
-            _ => Ok(()),
-        })?;
+        let on_rank_0 = |step: &mut dyn FnMut() -> Result<()>| {
+            time(world, || if world.rank() == 0 { step() } else { Ok(()) })
+        };
+        let alone = on_rank_0(&mut || Ok(optimizer.backward_step(&loss()?)?))?;
+        let ours_alone = on_rank_0(&mut || Ok(unsharded.backward_step(&loss()?)?))?;
         DataParallel::new(world, &varmap)?;
         let together = time(world, || Ok(optimizer.step(&parallel.backward(&loss()?)?)?))?;
-        let with_shards = time(world, || Ok(sharded.backward_step(&loss()?)?))?;
-        let speed_up = |seconds: f64| ranks * alone / seconds;
-        turns.push([adapter / bare - 1.0, bare, alone, speed_up(together), speed_up(with_shards)]);
+        let ours = time(world, || Ok(sharded.backward_step(&loss()?)?))?;
+        let speed_ups = [alone / together, ours_alone / ours].map(|ratio| ranks * ratio);
+        turns.push([adapter / bare - 1.0, bare, alone, ours_alone, speed_ups[0], speed_ups[1]]);
     }
-    let [beyond, bare, alone, together, with_shards] = std::array::from_fn(|figure| {
+    let [beyond, bare, alone, ours_alone, together, ours] = std::array::from_fn(|figure| {
         turns.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
         turns[TURNS / 2][figure]
     });
     let share = sharded.state_bytes() as f64 / (8 * weights) as f64;
     if world.rank() == 0 {
+        let [bare, alone, ours_alone] = [bare, alone, ours_alone].map(|seconds| seconds * 1e3);
+        println!("{weights} weights, {SAMPLES} samples on each of {ranks} ranks");
+        println!("a bare allreduce over {} takes {bare:.2} ms", world.transport());
+        println!("time in the adapter beyond that: {:+.0}%", beyond * 100.0);
         println!(
-            "{weights} weights, {SAMPLES} samples on each of {ranks} ranks, {}",
-            world.transport()
+            "candle's AdamW: {alone:.0} ms a step on one rank, {together:.2}x the samples on all"
         );
         println!(
-            "a bare allreduce takes {:.2} ms, and a step on one rank {:.0} ms",
-            bare * 1e3,
-            alone * 1e3
-        );
-        println!("time in the adapter beyond that allreduce: {:+.0}%", beyond * 100.0);
-        println!(
-            "samples a second against one rank: {together:.2} with candle's AdamW, {with_shards:.2} sharded"
+            "ShardedAdamW: {ours_alone:.0} ms a step on one rank, {ours:.2}x the samples on all"
         );
         println!("optimizer memory of a rank, against candle's AdamW: {share:.3}");
     }

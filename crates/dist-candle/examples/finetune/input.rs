@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::{HFClientSync, split_id};
 use tokenizers::Tokenizer;
 
 pub struct Files {
@@ -13,14 +13,16 @@ pub struct Files {
 }
 
 impl Files {
-    /// `model` is a folder, or a name on Hugging Face, whose files are downloaded once to its cache.
-    pub fn find(model: &str) -> Result<Self> {
+    /// `model` is a folder, or a name on Hugging Face, whose files are kept in its cache.
+    pub fn find(model: &str, may_download: bool) -> Result<Self> {
         let find = |name: &str| -> Result<PathBuf> {
             if Path::new(model).is_dir() {
                 return Ok(Path::new(model).join(name).canonicalize()?);
             }
             ensure!(!model.starts_with(['.', '/']), "there is no such folder");
-            Ok(ApiBuilder::from_env().build()?.model(model.to_owned()).get(name)?)
+            let (owner, repository) = split_id(model);
+            let repository = HFClientSync::new()?.model(owner, repository);
+            Ok(repository.download_file().filename(name).local_files_only(!may_download).send()?)
         };
         let find = |name| find(name).with_context(|| format!("cannot get {name} of {model}"));
         Ok(Self {

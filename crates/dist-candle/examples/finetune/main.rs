@@ -74,10 +74,10 @@ fn main() -> ExitCode {
 fn run(mut world: Comm, args: &Args) -> Result<()> {
     // One rank on each host downloads what is missing, and the others then find it there.
     if world.local_rank() == 0 {
-        Files::find(&args.model)?;
+        Files::find(&args.model, true)?;
     }
     world.barrier()?;
-    let files = Files::find(&args.model)?;
+    let files = Files::find(&args.model, false)?;
     let tokens = input::tokens(args.file.as_deref(), &files.tokenizer)?;
     let text = blake3::hash(bytemuck::cast_slice(&tokens));
     let checkpoint = args.checkpoint.as_ref().map(Checkpoint::new).map(|checkpoint| {

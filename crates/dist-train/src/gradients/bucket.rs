@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use dist_comm::{Communicator, Dtype};
+use dist_comm::{Communicator, Dtype, Op, Result};
 
 use crate::model::Parameter;
 use crate::values::{Values, wide};
@@ -96,7 +96,14 @@ impl Bucket {
         buffer
     }
 
-    /// The reverse, for the members that `is_used` flags.
+    /// The mean over the ranks of what [`pack`](Self::pack) gives. Collective.
+    #[track_caller]
+    pub(super) fn all_reduce(&mut self, gradients: &mut [Option<Values>]) -> Result<Values> {
+        let mut mean = self.pack(gradients);
+        self.world.all_reduce(mean.as_mut(), Op::Mean).map(|()| mean)
+    }
+
+    /// The reverse of `pack`, for the members that `is_used` flags.
     pub(super) fn unpack(&mut self, buffer: Values, is_used: &[bool], into: &mut [Option<Values>]) {
         if let [(index, _)] = self.members[..] {
             into[index] = is_used[index].then_some(buffer);

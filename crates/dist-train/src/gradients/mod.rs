@@ -130,7 +130,7 @@ impl GradientReducer {
         require!(!self.step.is_started[index], "`{name}` has a gradient for this pass already");
         self.step.is_started[index] = true;
         self.add(index, gradient);
-        self.send_early_buckets(false);
+        self.start_early_buckets();
         Ok(())
     }
 
@@ -150,10 +150,15 @@ impl GradientReducer {
         if self.is_in_pass() {
             self.end_pass()?;
         }
-        self.send_early_buckets(true);
         let requests = std::mem::take(&mut self.step.requests);
         let early = requests.into_iter().map(|request| request.map(Request::wait).transpose());
-        let mut early = early.collect::<Result<Vec<_>, _>>()?.into_iter();
+        let mut early = early.collect::<Result<Vec<_>, _>>()?;
+        // With nothing left to overlap, a blocking call costs less than a request.
+        for bucket in self.buckets[early.len()..].iter_mut().filter(|_| self.trees.is_empty()) {
+            let is_early = bucket.has_any(&self.was_used);
+            early.push(is_early.then(|| bucket.all_reduce(&mut self.step.sums)).transpose()?);
+        }
+        let mut early = early.into_iter();
         let Some(usage) = self.count_usage()? else { return Ok(None) };
 
         let (own, sums) = (self.shards().len(), &mut self.step.sums);
@@ -167,11 +172,7 @@ impl GradientReducer {
                     tree.reducer.all_reduce(mean.as_mut())?;
                     mean
                 }
-                (None, None) => {
-                    let mut mean = bucket.pack(sums);
-                    bucket.world.all_reduce(mean.as_mut(), Op::Mean)?;
-                    mean
-                }
+                (None, None) => bucket.all_reduce(sums)?,
             };
             usage.rescale(&mut mean);
             bucket.unpack(mean, &usage.is_used, sums);
@@ -264,14 +265,14 @@ impl GradientReducer {
 
     /// Starts the next buckets that the last step used, as far as their gradients are final.
     #[track_caller]
-    fn send_early_buckets(&mut self, is_pass_over: bool) {
+    fn start_early_buckets(&mut self) {
         let Step { sums, is_started, requests, .. } = &mut self.step;
         if !self.trees.is_empty() {
             return;
         }
         for bucket in &mut self.buckets[requests.len()..] {
             let is_early = bucket.has_any(&self.was_used);
-            let is_final = is_pass_over || bucket.members.iter().all(|it| is_started[it.0]);
+            let is_final = bucket.members.iter().all(|it| is_started[it.0]);
             if is_early && !is_final {
                 return;
             }
