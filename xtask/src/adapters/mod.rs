@@ -35,7 +35,12 @@ impl Adapter {
     /// Lints and tests it, and returns its example.
     pub fn check(&self) -> Result<PathBuf> {
         run(&mut self.cargo(&["fmt", "--check"])?)?;
-        run(&mut self.cargo(&["clippy", "--all-targets", "--", "-Dwarnings"])?)?;
+        for features in [&["--all-features", "--all-targets"][..], &["--no-default-features"]] {
+            let mut lint = self.cargo(&["clippy"])?;
+            lint.env("NVCC", root().join("xtask/src/adapters/nvcc.sh"));
+            lint.envs([("CUDA_COMPUTE_CAP", "90"), ("CUDARC_CUDA_VERSION", "12080")]);
+            run(lint.args(features).args(["--", "-Dwarnings"]))?;
+        }
         run(&mut self.cargo(&["test", "--no-fail-fast"])?)?;
         Ok(target()?.join("adapters/debug/examples").join(self.example))
     }
