@@ -73,7 +73,7 @@ impl Event {
                 EventKey::Incarnation(kind, *id, *number)
             }
             Self::LinkClosed(link) | Self::LinkBroken(link) => EventKey::Link(kind, *link),
-            Self::Failed(context, Cause::Withdrew(id, _)) => EventKey::Withdrew(*context, *id),
+            Self::Failed(context, Cause::Withdrew(id, ..)) => EventKey::Withdrew(*context, *id),
             Self::Failed(context, _) => EventKey::Failed(*context),
             Self::Waiting(context, report) => EventKey::Waiting(*context, report.fingerprint),
             Self::Paxos(instance, message) => EventKey::Paxos(*instance, message.key()),

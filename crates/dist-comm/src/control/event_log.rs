@@ -136,7 +136,10 @@ mod tests {
         let (subjects, context) = (Arc::<Subjects>::default(), ContextId(1));
         let mut log = EventLog::new(2, Arc::clone(&subjects));
         for id in 0..2 {
-            log.record(&Event::Failed(context, Cause::Withdrew(ProcessId(id), String::new())));
+            log.record(&Event::Failed(
+                context,
+                Cause::Withdrew(ProcessId(id), String::new(), None),
+            ));
         }
         for number in 0..log.capacity as u64 {
             assert!(subjects.contains(context) && !subjects.contains(ContextId(2)));

@@ -101,6 +101,22 @@ fn a_withdrawal_that_came_before_the_communicator_fails_it() {
 }
 
 #[test]
+fn a_withdrawal_for_the_loss_of_another_rank_blames_that_one() {
+    run(3, shm(), |world| {
+        if world.rank() == 1 {
+            world.plan_duplicate().unwrap();
+            let (peer, silence) = (world.group().peer(2), Duration::from_secs(3));
+            world.comm().withdraw(first_child(&world), &ErrorKind::PeerSilent { peer, silence });
+        } else {
+            // The rank that was taken for lost knows better.
+            let kind = wait_for_failure(&world.duplicate().unwrap());
+            assert_eq!(kind.culprit(), Some(if world.rank() == 0 { 2 } else { 1 }), "{kind}");
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
 fn a_shrink_does_not_wait_for_the_ranks_that_withdrew() {
     let all_done = Arc::new(Barrier::new(5));
     run(5, shm(), move |world| {

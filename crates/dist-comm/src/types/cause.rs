@@ -20,7 +20,8 @@ pub(crate) enum Cause {
     /// This rank could not go on, for the given reason.
     Failed(usize, String),
     /// This process will never form the communicator, because the split that makes it failed there.
-    Withdrew(ProcessId, String),
+    /// If it failed for the loss of another process, that one is to blame.
+    Withdrew(ProcessId, String, Option<(ProcessId, ExitReason)>),
     Mismatch(Box<[CallDescription; 2]>),
     /// The call of rank `reporter` outlasted its limit, since the `missing` ranks had not made theirs.
     Timeout {
@@ -67,6 +68,19 @@ impl Cause {
                 false => Self::Exited(rank, reason),
             })
         })
+    }
+
+    /// This rank will form no child of `parent`, since the call that makes it failed with `error`.
+    pub(crate) fn withdrawal(parent: &Group, error: &ErrorKind) -> Self {
+        let how = match error {
+            ErrorKind::PeerDied { .. } => Some(ExitReason::Died),
+            ErrorKind::PeerPanicked { .. } => Some(ExitReason::Panicked),
+            ErrorKind::PeerSilent { silence, .. } => Some(ExitReason::Silent(*silence)),
+            _ => None,
+        };
+        let lost = (0..parent.size()).find(|&rank| Some(&parent.peer(rank)) == error.blamed());
+        let loss = lost.map(|rank| parent.members[rank].id).zip(how);
+        Self::Withdrew(parent.members[parent.rank].id, error.to_string(), loss)
     }
 
     /// The mismatch between two ranks' collectives.
@@ -118,7 +132,14 @@ impl Cause {
                 ErrorKind::PeerUnreachable { peer: group.peer(peer), reason }
             }
             Self::Failed(rank, reason) => failed(*rank, reason),
-            Self::Withdrew(id, reason) => failed(group.rank_of(*id).unwrap_or(usize::MAX), reason),
+            Self::Withdrew(_, _, Some((lost, how)))
+                if let Some(lost) = group.rank_of(*lost).filter(|lost| *lost != group.rank) =>
+            {
+                how.blame(group.peer(lost))
+            }
+            Self::Withdrew(id, reason, _) => {
+                failed(group.rank_of(*id).unwrap_or(usize::MAX), reason)
+            }
             Self::Deadlock(stuck, report) => ErrorKind::Deadlock {
                 stuck: stuck.iter().map(|&rank| group.peer(rank)).collect(),
                 report: Arc::clone(report),

@@ -66,7 +66,7 @@ impl Agent {
                     Cause::Link([_, lost], ExitReason::Silent(_)) if lost == me => {
                         self.fence_if_resumed()
                     }
-                    Cause::Withdrew(process, _) => self.consensus.on_withdrawal(context, process),
+                    Cause::Withdrew(process, ..) => self.consensus.on_withdrawal(context, process),
                     _ => {}
                 }
                 self.runtime.on_event(&event);

@@ -81,7 +81,7 @@ impl CommState {
     /// call may have succeeded on other ranks, which would wait for this one, and may be sending to it.
     #[cold]
     pub(crate) fn withdraw(&self, child: ContextId, error: &ErrorKind) {
-        let cause = Cause::Withdrew(self.process.me.id, error.to_string());
+        let cause = Cause::withdrawal(&self.group, error);
         self.process.control.send(Command::Gossip(Event::Failed(child, cause)));
         self.process.with_links(|links| links.close(child, Closing::AfterFailure));
     }
