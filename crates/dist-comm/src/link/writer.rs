@@ -126,12 +126,15 @@ impl Writer {
             let payload = self.long_payload.as_mut().map(|(_, payload)| payload);
             let body = payload.as_ref().map_or(&[][..], |it| it.bytes());
             // An idle sender helps by copying its payload out. One that has receives under way has
-            // copying of its own to do, and leaves this to the peer.
-            let written = if !body.is_empty() && link.requests.has_receives() {
-                transport.write_or_lend(staged, body)
-            } else {
-                transport.write(staged, body)
-            };
+            // copying of its own to do, and leaves this to the peer. But a loan waits for that peer, which a
+            // deadline might not allow.
+            let requests = &link.requests;
+            let written =
+                if !body.is_empty() && requests.has_receives() && !requests.has_deadlines() {
+                    transport.write_or_lend(staged, body)
+                } else {
+                    transport.write(staged, body)
+                };
             if written == 0 {
                 return;
             }

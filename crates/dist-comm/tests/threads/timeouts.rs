@@ -1,5 +1,6 @@
 //! A deadline for each call, and failing a communicator on purpose.
 
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use dist_comm::{ANY_SOURCE, Communicator, Error, ErrorKind, Op};
@@ -172,4 +173,30 @@ fn any_thread_can_revoke_a_communicator_and_so_end_all_its_waits() {
             assert_eq!(part.shrink().unwrap().size(), 3);
         });
     }
+}
+
+#[test]
+fn a_short_send_meets_any_deadline_while_its_receiver_computes() {
+    let computing = Arc::new(Barrier::new(2));
+    join(
+        2,
+        |rank| Layout::Shm.options(rank),
+        move |world| {
+            let (world, message) = (world.unwrap(), vec![7u8; 32 << 10]);
+            let peer = 1 - world.rank();
+            world.send_recv(&[0u8], peer, 0, &mut [0u8], peer, 0).unwrap();
+            computing.wait();
+            if world.rank() == 0 {
+                // A sender that is also receiving would rather leave the copying to its peer.
+                let reply = world.nonblocking().recv_vec::<u8>(1, 2);
+                let sent = world.with_timeout(Duration::from_nanos(1)).send(&message, 1, 1);
+                computing.wait();
+                sent.and(reply.wait()).unwrap();
+            } else {
+                computing.wait();
+                assert_eq!(world.recv_vec::<u8>(0, 1).unwrap().0, message);
+                world.send(&[0u8], 0, 2).unwrap();
+            }
+        },
+    );
 }

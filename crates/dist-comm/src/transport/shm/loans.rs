@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use crate::progress::activity;
 use crate::sys;
-use crate::types::{Member, ProcessId};
+use crate::types::Member;
 
 /// The shortest piece that is worth the system call.
 const SHORTEST: usize = 24 << 10;
@@ -33,12 +33,13 @@ pub(super) struct Terms<'a> {
     pub state: &'a AtomicU64,
     pub address: &'a AtomicU64,
     pub len: &'a AtomicU64,
-    /// Where the writer keeps its id. A pid alone may name another process, in another container.
+    /// Where the writer keeps the complement of its id, which unlike the id no other rank stores. A pid
+    /// alone may name another process, in another container.
     pub id_address: &'a AtomicU64,
 }
 
 pub(super) struct Lender {
-    id: Box<ProcessId>,
+    id: Box<u64>,
     is_refused: bool,
     open: Option<Loan>,
     /// Bytes that the reader has taken, and that no write has counted yet.
@@ -57,7 +58,7 @@ impl Lender {
     pub(super) fn new(me: &Member) -> Self {
         // A loan waits for its reader, so it is slow where that reader must first get a core.
         Self {
-            id: Box::new(me.id),
+            id: Box::new(!me.id.0),
             is_refused: me.is_oversubscribed,
             open: None,
             uncounted: 0,
@@ -136,7 +137,8 @@ pub(super) fn take(terms: &Terms<'_>, state: u64, peer: &Member, into: &mut [u8]
     let left = (len as u32 as usize).saturating_sub(taken);
     let count = left.min(into.len()).min(LONGEST_COPY);
     let pieces = [(address.wrapping_add(taken), &mut into[..count]), (id_address, &mut id[..])];
-    let is_copied = sys::read_process_memory(peer.pid, pieces) && id == peer.id.0.to_ne_bytes();
+    let is_copied =
+        sys::read_process_memory(peer.pid, pieces) && !u64::from_ne_bytes(id) == peer.id.0;
     let next = match is_copied {
         false => state & !IS_OPEN | IS_REFUSED,
         true if count == left => (state + count as u64) & !IS_OPEN,
@@ -149,6 +151,7 @@ pub(super) fn take(terms: &Terms<'_>, state: u64, peer: &Member, into: &mut [u8]
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
+    use crate::types::ProcessId;
 
     /// Lends bytes as this process, to a reader that takes the lender for `id`. Returns the lender, how
     /// many bytes it counted, and the reader's buffer.
