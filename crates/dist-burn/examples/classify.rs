@@ -8,12 +8,13 @@
 //! rank is lost, the survivors replay from the last checkpoint, or else from the start.
 
 use std::f32::consts::TAU;
+use std::fs;
 use std::io::{Write, stdout};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::module::Module;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
@@ -98,8 +99,14 @@ fn main() -> ExitCode {
 
 /// Trains, and goes on with the ranks that are left whenever one is lost.
 fn run(mut world: Comm, args: &Args) -> Result<()> {
-    let mut checkpoint =
-        args.checkpoint.as_ref().map(|it| Checkpoint::new(it).label("seed", world.seed()));
+    let mut checkpoint = None;
+    if let Some(folder) = &args.checkpoint {
+        // Better to fail now than after all the training.
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        checkpoint = Some(
+            Checkpoint::new(folder).label("seed", world.seed()).label("--shards", args.shards),
+        );
+    }
     let kill_at = args.kill_at.filter(|_| world.rank() == 0);
     while let Err(error) = train(&world, args, &mut checkpoint, kill_at) {
         let Some(dist_burn::Error::Comm(cause)) = error.downcast_ref() else { return Err(error) };

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use burn::optim::OptimizerRecord;
+use burn::tensor::{DType, Device};
 use burn_pack::{Reader, Scalar, Writer};
 use dist_train::checkpoint::{Piece, Saved, State};
 use dist_train::{Model, Parameter, Result};
@@ -89,6 +90,7 @@ impl<F: FnMut(OptimizerRecord, Option<Vec<u8>>) -> Result<usize>> State for Load
 
     fn restore(&mut self, saved: &Saved) -> Result<()> {
         let (mut tensors, mut scalars, mut paths, mut scheduler) = (vec![], vec![], vec![], None);
+        let default_float = DType::from(Device::default().settings().float_dtype);
         for tensor in saved.tensors() {
             let mut bytes = vec![0; tensor.count() * tensor.dtype.size()];
             saved.read(tensor, 0, &mut bytes)?;
@@ -110,6 +112,13 @@ impl<F: FnMut(OptimizerRecord, Option<Vec<u8>>) -> Result<usize>> State for Load
                 ([], Dtype::Bool) => scalars.push((name, Scalar::Bool(bytes != [0]))),
                 (shape, dtype) => {
                     let dtype = DTYPES.iter().find(|it| it.1 == dtype).ok_or_else(unknown)?.0;
+                    if dtype.is_float() && dtype != default_float {
+                        return Err(framework(format!(
+                            "`{}` is of {dtype:?}, but burn would load it as {default_float:?}; \
+                             `configure` the default device with that type before making a tensor",
+                            tensor.name
+                        )));
+                    }
                     let bytes = burn::tensor::Bytes::from_bytes_vec(bytes);
                     tensors.push(burn_pack::Tensor::new(
                         name,

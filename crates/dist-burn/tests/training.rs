@@ -198,6 +198,23 @@ fn resume_loop(ranks: usize, folder: &Path, steps: u64) -> String {
 }
 
 #[test]
+fn state_that_burn_would_convert_to_another_type_is_refused() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    on(2, |world| {
+        let (mut model, mut adam) = (Model::new(0, DType::BF16), AdamConfig::new().init());
+        let (mut parallel, mut checkpoint) =
+            (DataParallel::new(world, &mut model)?, Checkpoint::new(&folder));
+        let gradients = parallel.backward(&model, &model.loss(&[0]))?;
+        model = adam.step(0.01, model, gradients);
+        parallel.save(&mut checkpoint, &model, &adam, Progress::default())?;
+        let error = parallel.load(&mut checkpoint, &mut model, &mut adam).unwrap_err();
+        assert!(error.to_string().contains("BF16, but burn would load it as F32"), "{error}");
+        Ok(())
+    });
+    Ok(())
+}
+
+#[test]
 fn a_loop_has_the_same_bits_whichever_ranks_save_and_load_it() -> Result<()> {
     let [whole, parts] = [tempfile::tempdir()?, tempfile::tempdir()?];
     let hashes =

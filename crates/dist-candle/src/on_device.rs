@@ -19,7 +19,10 @@ impl DeviceSums {
         for (sum, gradient) in self.sums.iter_mut().zip(gradients) {
             let Some(gradient) = gradient.map(|gradient| gradient.detach()) else { continue };
             *sum = Some(match sum.take() {
-                Some(sum) => (sum + gradient)?,
+                Some(sum) => {
+                    let wide = if sum.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+                    (sum.to_dtype(wide)? + gradient.to_dtype(wide)?)?
+                }
                 None => gradient.contiguous()?,
             });
         }
@@ -40,7 +43,8 @@ impl DeviceSums {
         let Some(passes @ 1..) = users.pop() else { return Ok(None) };
         let factor = world.size() as f64 / passes as f64;
         for ((sum, var), _) in self.sums.iter_mut().zip(vars).zip(users).filter(|it| it.1 > 0) {
-            let mean = sum.take().map_or_else(|| var.zeros_like(), Ok)?;
+            let mean =
+                sum.take().map_or_else(|| var.zeros_like(), |sum| sum.to_dtype(var.dtype()))?;
             mean.all_reduce_in_place(world, Op::Mean)?;
             *sum = Some(if factor == 1.0 { mean } else { (mean * factor)? });
         }

@@ -19,7 +19,7 @@ use crate::variables::Variables;
 ///
 /// A variable that only some ranks used counts as zero on the others. One that none used has no gradient,
 /// as on one process. A variable that changes in the forward pass, as a batch norm's running mean does,
-/// stays each rank's own.
+/// stays each rank's own. A `Var` that is not in the `VarMap` gets no gradient.
 ///
 /// It belongs to one world, so make another after a shrink.
 #[derive(Debug)]

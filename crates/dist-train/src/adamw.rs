@@ -46,6 +46,25 @@ impl Default for AdamWSettings {
     }
 }
 
+impl AdamWSettings {
+    /// Settings outside these ranges would make every weight NaN, or climb the loss.
+    fn check(&self) -> Result<()> {
+        for (name, value, limit) in [
+            ("the learning rate", self.learning_rate, f64::INFINITY),
+            ("beta1", self.beta1, 1.0),
+            ("beta2", self.beta2, 1.0),
+            ("epsilon", self.epsilon, f64::INFINITY),
+            ("the weight decay", self.weight_decay, f64::INFINITY),
+        ] {
+            require!(
+                (0.0..limit).contains(&value),
+                "{name} must be from 0 to under {limit}, not {value}"
+            );
+        }
+        Ok(())
+    }
+}
+
 /// AdamW of which each rank holds an equal share of the state. The weights get the bits that they would
 /// if every rank held it all.
 ///
@@ -124,6 +143,7 @@ impl ShardedAdamW {
     pub fn step(&mut self, model: &mut dyn Model) -> Result<Option<f64>> {
         let is_ours = model.parameters() == self.reducer.parameters;
         require!(is_ours, "the model has other parameters than the optimizer was made for");
+        self.settings.check()?;
         let Some((usage, mut parts)) = self.reducer.reduce_scatter()? else { return Ok(None) };
         let mut squares = SquareSum::default();
         parts.iter().flatten().for_each(|part| squares.add(part));

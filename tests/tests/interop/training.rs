@@ -64,6 +64,12 @@ impl Example {
         assert_eq!(resumed.stdout.matches("from step 2:").count(), 2, "{}", resumed.stdout);
         assert_eq!(hash(&resumed), expected);
         assert_eq!(hash(resume(1, 4, &[]).assert_stdout("from step 4:")), expected);
+        let mut other = self.command(1, 5);
+        other.arg("--shards=2").arg("--checkpoint").arg(folder.path());
+        Process::spawn(&mut other)
+            .finish()
+            .assert_failure()
+            .assert_stderr("--shards is 4 and not 2");
         plain
     }
 }
@@ -96,7 +102,11 @@ fn small_gpt2() -> TempDir {
     write("config.json", config.to_string().as_bytes());
     let letters = ('a'..='z').chain([' ']).zip(0..).map(|(letter, id)| (letter.into(), json!(id)));
     let letters = serde_json::Map::from_iter(letters);
-    let tokenizer = json!({ "model": { "type": "BPE", "vocab": letters, "merges": [] } });
+    let tokenizer = json!({
+        "model": { "type": "BPE", "vocab": letters, "merges": [] },
+        // The example must ignore this, or it would find no text long enough.
+        "truncation": { "max_length": 4, "stride": 0, "strategy": "LongestFirst" },
+    });
     write("tokenizer.json", tokenizer.to_string().as_bytes());
 
     let mut shapes =

@@ -25,7 +25,7 @@ use crate::parallel::DataParallel;
 /// rank's own, and each rank needs its own folder for burn's logs. Every rank validates on all the data.
 ///
 /// When one rank is interrupted or stops early, all do. A failure ends the training, and is in the result's
-/// `error`. burn's own checkpointers run on rank 0 alone.
+/// `error`. burn's own checkpointers run on every rank, each in its folder.
 #[derive(Clone, Debug)]
 pub struct DataParallelStrategy {
     world: Comm,
@@ -94,6 +94,14 @@ impl<M: LearnerModel> Run<'_, M> {
         train: TrainLoader<M>,
         valid: ValidLoader<M>,
     ) -> Result<()> {
+        // A rank that resumed alone would have another optimizer and schedule than the rest.
+        let epochs = self.world.all_gather_value(&self.progress.epoch)?;
+        if let Some(rank) = epochs.iter().position(|epoch| *epoch != epochs[0]) {
+            let (theirs, first) = (epochs[rank], epochs[0]);
+            let reason =
+                format!("rank {rank} resumes after epoch {theirs}, but rank 0 after {first}");
+            return Err(Error::InvalidArgument(reason));
+        }
         let none = || Error::InvalidArgument("the model has no parameters".into());
         let device = self.learner.model().devices().first().cloned().ok_or_else(none)?;
         let device = if device.is_autodiff() { device } else { device.autodiff() };
@@ -140,7 +148,7 @@ impl<M: LearnerModel> Run<'_, M> {
                 records::save(self.world, checkpoint, (&self.learner, &store), self.progress)?;
             }
             let TrainingComponents { checkpointer, early_stopping, .. } = &mut self.components;
-            if let Some(checkpointer) = checkpointer.as_mut().filter(|_| self.world.rank() == 0) {
+            if let Some(checkpointer) = checkpointer {
                 checkpointer.checkpoint(&self.learner, epoch, &store);
             }
             if self

@@ -41,8 +41,10 @@ pub fn tokens(file: Option<&Path>, tokenizer: &Path) -> Result<Vec<u32>> {
         None => include_str!("text.txt").to_owned(),
     };
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let tokenizer = Tokenizer::from_file(tokenizer)
+    let mut tokenizer = Tokenizer::from_file(tokenizer)
         .map_err(Error::msg)
         .with_context(|| format!("{} is no tokenizer", tokenizer.display()))?;
+    // A tokenizer's file may ask to cut every text to the length of one passage.
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;
     Ok(tokenizer.encode_fast(text, false).map_err(Error::msg)?.get_ids().to_vec())
 }

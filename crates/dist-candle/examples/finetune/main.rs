@@ -11,9 +11,10 @@
 mod gpt2;
 mod input;
 
+use std::fs;
 use std::io::{Write, stdout};
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -79,10 +80,8 @@ fn run(mut world: Comm, args: &Args) -> Result<()> {
     world.barrier()?;
     let files = Files::find(&args.model, false)?;
     let tokens = input::tokens(args.file.as_deref(), &files.tokenizer)?;
-    let text = blake3::hash(bytemuck::cast_slice(&tokens));
-    let checkpoint = args.checkpoint.as_ref().map(Checkpoint::new).map(|checkpoint| {
-        checkpoint.label("text's hash", &text.to_hex()[..16]).label("seed", world.seed())
-    });
+    let describe = |folder: &PathBuf| checkpoint(folder, &world, args, &files, &tokens);
+    let checkpoint = args.checkpoint.as_ref().map(describe).transpose()?;
     let kill_at = args.kill_at.filter(|_| world.rank() == 0);
     let mut job = Job { args, files, tokens, checkpoint, kill_at, started: Instant::now() };
 
@@ -96,6 +95,26 @@ fn run(mut world: Comm, args: &Args) -> Result<()> {
         print_once(&world, format!("{}; {} rank(s) are left", cause.kind(), world.size()))?;
     }
     Ok(())
+}
+
+/// Its labels keep it from going on with a run that had other inputs.
+fn checkpoint(
+    folder: &Path,
+    world: &Comm,
+    args: &Args,
+    files: &Files,
+    tokens: &[u32],
+) -> Result<Checkpoint> {
+    // Better to fail now than after all the training.
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let model = blake3::Hasher::new().update_reader(fs::File::open(&files.weights)?)?.finalize();
+    Ok(Checkpoint::new(folder)
+        .label("model's hash", &model.to_hex()[..16])
+        .label("text's hash", &blake3::hash(bytemuck::cast_slice(tokens)).to_hex()[..16])
+        .label("seed", world.seed())
+        .label("--shards", args.shards)
+        .label("--passages", args.passages)
+        .label("--tokens", args.tokens))
 }
 
 /// What a rank keeps when its world is replaced.

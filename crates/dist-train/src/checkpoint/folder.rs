@@ -35,7 +35,13 @@ fn generation(name: &str) -> Option<u64> {
 fn names(folder: &Path) -> Result<Vec<String>, Fault> {
     let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
     let mut names = match fs::read_dir(folder.join(".")).and_then(|it| it.map(name).collect()) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            // Its target may be on a disk that is not mounted, and hold a checkpoint.
+            match folder.ancestors().find(|path| path.is_symlink() && !path.exists()) {
+                Some(link) => return Err(Fault::new(link, "it is a link to nothing")),
+                None => Vec::new(),
+            }
+        }
         names => names.map_err(Fault::cannot("list", folder))?,
     };
     names.sort();

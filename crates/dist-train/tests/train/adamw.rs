@@ -7,7 +7,7 @@ use dist_train::{
 use distworld::Backend;
 use distworld::testing::{World, threads};
 
-use crate::toy::{gradients, model, optimizer, train};
+use crate::toy::{assert_says, gradients, model, optimizer, train};
 
 #[test]
 fn any_number_of_ranks_get_the_same_weights_and_each_holds_its_share_of_the_state() {
@@ -100,4 +100,14 @@ fn a_gradient_that_is_not_finite_fails_the_step_on_all_ranks_and_changes_nothing
         })
     };
     assert_eq!(run(true), run(false));
+}
+
+#[test]
+fn a_rate_that_would_ruin_the_weights_is_refused() {
+    let mut model = model(false, 0);
+    let mut optimizer = optimizer(&Communicator::alone(), &model);
+    for rate in [f64::NAN, f64::INFINITY, -1.0] {
+        optimizer.settings.learning_rate = rate;
+        assert_says(optimizer.step(&mut model), &["the learning rate must be"]);
+    }
 }

@@ -157,6 +157,11 @@ fn what_is_foreign_is_refused_by_name_and_kept() {
     assert_says(load, &["checkpoint.json", "data is toy and not real"]);
     assert_says(resume(world, &folder.path().join("checkpoint.json"), false, 1), &["cannot list"]);
     assert!(files(folder.path()) == fixture());
+
+    let link = folder.path().join("disk");
+    std::os::unix::fs::symlink("unmounted", &link).unwrap();
+    let load = Checkpoint::new(link.join("run")).load(world, &mut model(false, 0), &mut ());
+    assert_says(load, &["disk: it is a link to nothing"]);
 }
 
 #[test]
