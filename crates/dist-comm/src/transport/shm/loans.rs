@@ -20,13 +20,14 @@ const SHORTEST: usize = 24 << 10;
 const LONGEST_COPY: usize = 256 << 10;
 /// A reader that has taken nothing for so long is busy, and gets the rest through the ring.
 const PATIENCE: Duration = Duration::from_micros(400);
-/// It gets so many further bytes that way too, so that few writes wait for it.
-const PAUSE: usize = 4 << 20;
+/// It gets so many further bytes that way too, so that few writes wait for it. So does one that declines.
+pub(super) const PAUSE: usize = 4 << 20;
 
-// The state has the bytes taken in its low half, then two flags, and then the number of the loan.
+// The state has the bytes taken in its low half, then three flags, and then the number of the loan.
 const IS_OPEN: u64 = 1 << 32;
 const IS_REFUSED: u64 = 1 << 33;
-const NUMBER: u64 = 1 << 34;
+const IS_DECLINED: u64 = 1 << 34;
+const NUMBER: u64 = 1 << 35;
 
 /// The shared words of one direction. The others are written while no loan is open.
 pub(super) struct Terms<'a> {
@@ -118,7 +119,8 @@ impl Lender {
         }
         if state & IS_OPEN == 0 {
             self.is_refused |= state & IS_REFUSED != 0;
-            (self.owed, self.open) = (loan.len - taken, None);
+            let pause = if state & IS_DECLINED != 0 { PAUSE } else { 0 };
+            (self.owed, self.open) = (loan.len - taken + pause, None);
         }
     }
 }
@@ -127,6 +129,12 @@ impl Lender {
 #[inline]
 pub(super) fn open_loan(terms: &Terms<'_>) -> Option<u64> {
     Some(terms.state.load(Ordering::Acquire)).filter(|state| state & IS_OPEN != 0)
+}
+
+/// Asks for the rest of the loan that was in `state` to come through the ring, unless it has ended anyway.
+pub(super) fn decline(terms: &Terms<'_>, state: u64) {
+    let next = state & !IS_OPEN | IS_DECLINED;
+    let _ = terms.state.compare_exchange(state, next, Ordering::AcqRel, Ordering::Relaxed);
 }
 
 /// Fills a prefix of `into` from the loan that was in `state`. It may change the rest of `into` too.

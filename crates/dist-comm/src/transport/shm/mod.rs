@@ -2,6 +2,7 @@
 //!
 //! `rings` has the protocol, over any memory, so that `model` can check it under loom.
 
+mod copy_costs;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod loans;
@@ -12,8 +13,10 @@ mod rings;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::time::Instant;
 use std::{io, slice};
 
+use copy_costs::CopyCosts;
 use loans::{Lender, Terms};
 use rings::{DATA, LOAN, MAX_RECORD, Rings, Shared};
 use socket2::SockAddr;
@@ -48,6 +51,7 @@ impl Connector for ShmConnector {
 struct Shm {
     rings: Rings<Mapped>,
     lender: Lender,
+    costs: CopyCosts,
     peer: Arc<Member>,
     /// Memory does not show that its other user has gone, so the control plane says so.
     has_peer_exited: bool,
@@ -76,7 +80,13 @@ impl Shm {
         let memory = Mapping::attach(fd, 2 * (DATA + capacity))?.withhold_from_forks();
         let rings =
             Rings::new(Mapped { memory, doorbell, peer_doorbell }, capacity, me.id < peer.id);
-        Ok(Self { rings, lender: Lender::new(me), peer, has_peer_exited: false })
+        Ok(Self {
+            rings,
+            lender: Lender::new(me),
+            costs: CopyCosts::default(),
+            peer,
+            has_peer_exited: false,
+        })
     }
 
     /// The ring is empty, so a loan may be next.
@@ -88,8 +98,14 @@ impl Shm {
         if !self.rings.peek()?.is_empty() {
             return self.rings.read(into);
         }
-        let taken =
-            loans::take(&self.rings.memory.terms(self.rings.incoming), state, &self.peer, into);
+        let (terms, mut taken) = (self.rings.memory.terms(self.rings.incoming), 0);
+        if self.costs.declines() {
+            loans::decline(&terms, state);
+        } else {
+            let start = Instant::now();
+            taken = loans::take(&terms, state, &self.peer, into);
+            self.costs.on_loan_copy(taken, start.elapsed());
+        }
         self.rings.wake_writer();
         Ok(taken)
     }
@@ -129,10 +145,14 @@ impl Transport for Shm {
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
-        match self.rings.read(into) {
-            Ok(0) if self.has_peer_exited => Err(LinkError::Closed),
-            Ok(0) => self.read_loan(into),
-            read => read,
+        let start = self.costs.is_sampling().then(Instant::now);
+        match self.rings.read(into)? {
+            0 if self.has_peer_exited => Err(LinkError::Closed),
+            0 => self.read_loan(into),
+            len => {
+                start.inspect(|start| self.costs.on_ring_read(len, start.elapsed()));
+                Ok(len)
+            }
         }
     }
 
