@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use dist_tests::{Process, skip};
+use dist_tests::Process;
 
 use crate::launchers::torchrun::torchrun;
-use crate::peers::{launcher, need};
+use crate::peers::{built_example, launcher, need};
 
 /// Prompts, and the 12 tokens that transformers 5.27 adds to them on one process, with
 /// `AutoModelForCausalLM.generate(max_new_tokens=12, do_sample=False)`.
@@ -17,11 +17,7 @@ const REFERENCE: [(&str, &str); 2] = [
 ];
 
 fn program() -> Option<PathBuf> {
-    let program = std::env::var_os("INTEROP_GENERATE").map(PathBuf::from);
-    if program.is_none() {
-        skip("`cargo xtask interop` builds the generator and downloads its model");
-    }
-    program
+    built_example("INTEROP_GENERATE")
 }
 
 /// Gives the prompts one at a time, so that the other ranks wait between them.

@@ -46,6 +46,15 @@ pub fn system_path(program: &str) -> Option<PathBuf> {
     present(Path::new("/usr/bin").join(program))
 }
 
+/// An example from outside the workspace, whose path `cargo xtask interop` puts in `variable`.
+pub fn built_example(variable: &str) -> Option<PathBuf> {
+    let program = std::env::var_os(variable).map(PathBuf::from);
+    if program.is_none() {
+        skip(format!("{variable} is unset; `cargo xtask interop` builds that example"));
+    }
+    program
+}
+
 fn present(path: PathBuf) -> Option<PathBuf> {
     if !path.exists() {
         skip(format!("{} is absent; `cargo xtask interop` installs it", path.display()));

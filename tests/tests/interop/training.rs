@@ -11,15 +11,7 @@ use serde_json::json;
 use tempfile::{TempDir, tempdir};
 
 use crate::launchers::torchrun::torchrun;
-use crate::peers::{launcher, need, peer};
-
-fn program(variable: &str) -> Option<PathBuf> {
-    let program = std::env::var_os(variable).map(PathBuf::from);
-    if program.is_none() {
-        skip("`cargo xtask interop` builds the adapters' examples");
-    }
-    program
-}
+use crate::peers::{built_example, launcher, need, peer};
 
 /// An example with the arguments that all its runs share.
 struct Example {
@@ -29,11 +21,11 @@ struct Example {
 
 impl Example {
     fn classify() -> Option<Self> {
-        Some(Self { program: program("INTEROP_CLASSIFY")?, model: None })
+        Some(Self { program: built_example("INTEROP_CLASSIFY")?, model: None })
     }
 
     fn small_finetune() -> Option<Self> {
-        Some(Self { program: program("INTEROP_FINETUNE")?, model: Some(small_gpt2()) })
+        Some(Self { program: built_example("INTEROP_FINETUNE")?, model: Some(small_gpt2()) })
     }
 
     fn command(&self, ranks: usize, steps: u64) -> Command {
@@ -143,7 +135,7 @@ fn the_manuals_diff_changes_at_most_five_lines_and_its_program_learns() {
     assert!(include_str!("../../../crates/dist-candle/examples/regression.rs").ends_with(&after));
     assert!((1..=5).contains(&diff.matches("\n+").count()));
 
-    let program = need!(program("INTEROP_FINETUNE")).with_file_name("regression");
+    let program = need!(built_example("INTEROP_FINETUNE")).with_file_name("regression");
     let job = run(supervised("-n 3").arg(program));
     assert_eq!(job.assert_success().stdout, "[[1.00, 1.00, 1.00, 1.00]]\n".repeat(3));
 }
@@ -161,7 +153,8 @@ fn classify_has_one_hash_on_any_ranks_across_a_kill_and_through_a_checkpoint() {
 #[test]
 #[ignore = "--full"]
 fn distilgpt2_learns_and_has_one_hash_too() {
-    let example = Example { program: need!(program("INTEROP_FINETUNE_RELEASE")), model: None };
+    let example =
+        Example { program: need!(built_example("INTEROP_FINETUNE_RELEASE")), model: None };
     let losses = numbers_after("loss", &example.check_bits());
     assert!(losses.len() == 4 && losses[0] < 6.0 && losses[3] < losses[0], "{losses:?}");
 }
