@@ -240,6 +240,8 @@ fn mismatched_calls_are_reported_with_both_lines() {
     let cases = [
         ("type", differs(1, "all_reduce(1000 x i32, sum)")),
         ("op", differs(1, "all_reduce(1000 x f32, max)")),
+        ("op-late-0", differs(1, "all_reduce(1000 x f32, max)")),
+        ("op-late-2", differs(1, "all_reduce(1000 x f32, max)")),
         ("order", differs(1, "any order")),
         ("call", differs(1, "broadcast(1000 x f32, root 0)")),
         ("split", differs(1, "split()")),

@@ -100,10 +100,10 @@ impl Cause {
         Self::Mismatch(Box::new(sides.map(describe)))
     }
 
-    /// Whether it is about a later collective than the first `entered`.
-    pub(crate) fn is_ahead_of(&self, entered: u64) -> bool {
+    /// Whether it is a mismatch of collectives, and `own_call` cannot yet find this rank's.
+    pub(crate) fn is_ahead_of(&self, own_call: impl Fn(u64) -> Option<Call>) -> bool {
         let Self::Mismatch(sides) = self else { return false };
-        sides.iter().filter_map(|side| side.call).any(|(seq, _)| seq > entered)
+        sides.iter().filter_map(|side| side.call).any(|(seq, _)| own_call(seq).is_none())
     }
 
     /// The error for this rank. `own_call` finds the collective that this rank made with a number.

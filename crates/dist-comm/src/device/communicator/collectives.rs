@@ -211,13 +211,10 @@ impl DeviceComm {
         owners: &[(&str, &CudaStream)],
         checked: Checked<V>,
     ) -> Result<(CheckedCall<'a>, V)> {
-        let (mut issuer, site) = (self.session.issuer()?, Location::caller());
+        let (mut issuer, call) = self.session.number(fingerprint, Location::caller())?;
         match issuer.check(stream, owners).and(checked) {
-            Ok(value) => {
-                let call = issuer.number(fingerprint, site);
-                Ok((CheckedCall { issuer, call, stream }, value))
-            }
-            Err(why) => Err(issuer.refuse(fingerprint, site, why)),
+            Ok(value) => Ok((CheckedCall { issuer, call, stream }, value)),
+            Err(why) => Err(issuer.refuse(call, why)),
         }
     }
 

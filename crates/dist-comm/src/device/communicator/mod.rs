@@ -138,8 +138,8 @@ impl DeviceComm {
     /// Those of [`wait`](Self::wait) and of [`new`](Self::new).
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
-        let mut issuer = self.session.issuer()?;
-        let call = issuer.number(Fingerprint::new(Kind::Split), Location::caller());
+        let (mut issuer, call) =
+            self.session.number(Fingerprint::new(Kind::Split), Location::caller())?;
         issuer.register_empty(call);
         // The split below is a collective on the host communicator, so it must not interleave with
         // a consistency check. After this wait no check is running, and holding `issuer` keeps

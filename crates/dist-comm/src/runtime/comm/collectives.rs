@@ -256,7 +256,10 @@ impl CallQueue {
     ) -> Call {
         self.entered += u64::from(turn.is_none());
         let seq = turn.map_or(self.entered, |turn| turn.seq.get());
-        fingerprint.seq = seq as u32;
+        // A device communicator checks its calls through this one, and has numbered them already.
+        if fingerprint.seq == 0 {
+            fingerprint.seq = seq as u32;
+        }
         self.recent[seq as usize % RECENT].insert((stamp, Call { fingerprint, seq, site })).1
     }
 

@@ -5,7 +5,7 @@ use super::CommState;
 use super::collectives::CallQueue;
 use crate::types::{Call, CallReport, Cause, ErrorKind, RECENT};
 
-/// A mismatch between two other ranks, about a collective that this rank had not yet made when it heard.
+/// A mismatch between two other ranks, about a collective that this rank had not yet begun when it heard.
 /// Only its own call will tell it which side it is on, and so whom its error should blame.
 pub(super) enum PendingMismatch {
     Open(Cause),
@@ -32,7 +32,7 @@ impl CommState {
     pub(crate) fn on_failure(&self, cause: &Cause) -> ErrorKind {
         let redirected = self.redirect_timeout(cause);
         let (cause, mut queue) = (redirected.as_ref().unwrap_or(cause), self.queue.lock());
-        if self.failure().is_none() && cause.is_ahead_of(queue.entered) {
+        if self.failure().is_none() && cause.is_ahead_of(|seq| queue.find(seq)) {
             queue.mismatch.get_or_insert(PendingMismatch::Open(cause.clone()));
         }
         let kind = cause.explain(&self.group, |seq| queue.find(seq));
@@ -45,7 +45,7 @@ impl CommState {
         let ErrorKind::Mismatch { .. } = kind else { return kind };
         let mut queue = self.queue.lock();
         match &queue.mismatch {
-            Some(PendingMismatch::Open(cause)) if !cause.is_ahead_of(queue.entered) => {
+            Some(PendingMismatch::Open(cause)) if !cause.is_ahead_of(|seq| queue.find(seq)) => {
                 let kind = cause.explain(&self.group, |seq| queue.find(seq));
                 queue.mismatch = Some(PendingMismatch::Resolved(kind.clone()));
                 kind

@@ -86,8 +86,9 @@ impl CommState {
                 self.report(call);
                 let since = self.process.progress.clock.now();
                 until(|| (!self.may_yet_be_explained(since)).then_some(())).await;
-                let theirs =
-                    CallReport { rank, seq: fingerprint.seq.into(), fingerprint, location: None };
+                let is_in_step = fingerprint.seq == call.fingerprint.seq;
+                let seq = if is_in_step { call.seq } else { fingerprint.seq.into() };
+                let theirs = CallReport { rank, seq, fingerprint, location: None };
                 self.fail(Cause::mismatch([CallReport::new(self.group.rank, call), theirs]))
             }
             OpError::PeerGone { rank, link } => {

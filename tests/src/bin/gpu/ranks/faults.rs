@@ -196,10 +196,15 @@ pub fn mismatch(me: &Rank, what: &str) -> Result {
     let Rank { gpus, stream, .. } = me;
     let (mut data, mut integers) =
         (stream.alloc_zeros::<f32>(1000)?, stream.alloc_zeros::<i32>(1000)?);
+    // A late rank hears of the mismatch before its own call tells it which side it is on.
+    let (what, late) = what.split_once("-late-").map_or((what, None), |(a, b)| (a, b.parse().ok()));
     if what == "deep" {
         // Rank 1's calls come in a rush, so that the fault is inside a round of the audit.
         std::thread::sleep(Duration::from_millis(if me.rank == 1 { 200 } else { 0 }));
         (0..100).try_for_each(|_| gpus.all_reduce(&mut data.slice_mut(..0), Op::Sum, stream))?;
+    }
+    if late == Some(me.rank) {
+        std::thread::sleep(Duration::from_millis(500));
     }
     let made = match (what, me.rank) {
         ("count" | "deep" | "unwaited", 1) => {

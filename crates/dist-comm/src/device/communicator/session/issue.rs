@@ -71,9 +71,36 @@ impl From<DriverError> for IssueError {
 }
 
 impl Session {
+    /// Lets this thread issue a group of sends and receives.
     pub(crate) fn issuer(&self) -> Result<Issuer<'_>> {
         self.host.refuse_if_inherited()?;
-        let state = lock(&self.issue_state);
+        self.admit(lock(&self.issue_state))
+    }
+
+    /// Gives a collective the next sequence number, and lets this thread issue it. It takes a number
+    /// even after a failure, which may be a mismatch that two other ranks found on this very call.
+    pub(crate) fn number(
+        &self,
+        mut fingerprint: Fingerprint,
+        site: Site,
+    ) -> Result<(Issuer<'_>, Call)> {
+        self.host.refuse_if_inherited()?;
+        let mut state = lock(&self.issue_state);
+        state.collectives += 1;
+        fingerprint.seq = state.collectives as u32;
+        let call = Call { fingerprint, seq: state.collectives, site };
+        let issuer = self.admit(state).map_err(|error| self.mismatch_on(call).unwrap_or(error))?;
+        Ok((issuer, call))
+    }
+
+    /// The error for `call`, if other ranks found a mismatch on it before the monitor had got it.
+    fn mismatch_on(&self, call: Call) -> Option<Error> {
+        let is_this_call = |seq| call.seq > 0 && call.fingerprint.seq == seq;
+        self.host.comm().resolve_device_mismatch(|seq| is_this_call(seq).then_some(call))?;
+        Some(self.report(self.failure()?.clone(), Some(call)))
+    }
+
+    fn admit<'a>(&'a self, state: MutexGuard<'a, IssueState>) -> Result<Issuer<'a>> {
         if let Some(old) = self.issued.load(Ordering::Relaxed).checked_sub(MAX_PENDING)
             && !self.has_retired(old)
         {
@@ -138,10 +165,8 @@ impl Session {
         self.drive_until(|| self.has_nccl_ended.load(Ordering::Acquire));
         self.wake_watchdog();
         poll_for(self.shutdown_timeout(), || self.has_nccl_ended.load(Ordering::Acquire));
-        // Other ranks may have found a mismatch on this very call, which the watchdog never got.
-        let is_this_call = |seq| call.seq > 0 && call.fingerprint.seq == seq;
-        self.host.comm().resolve_device_mismatch(|seq| is_this_call(seq).then_some(call));
-        self.report(self.failure().cloned().unwrap_or(ErrorKind::Closed), Some(call))
+        let kind = self.failure().cloned().unwrap_or(ErrorKind::Closed);
+        self.mismatch_on(call).unwrap_or_else(|| self.report(kind, Some(call)))
     }
 }
 
@@ -167,13 +192,6 @@ impl Issuer<'_> {
         }
     }
 
-    /// Gives a collective the next sequence number.
-    pub(crate) fn number(&mut self, mut fingerprint: Fingerprint, site: Site) -> Call {
-        self.state.collectives += 1;
-        fingerprint.seq = self.state.collectives as u32;
-        Call { fingerprint, seq: self.state.collectives, site }
-    }
-
     /// Registers a collective that queues nothing on the GPU, so that it is still checked against
     /// the other ranks' calls.
     pub(crate) fn register_empty(&mut self, call: Call) {
@@ -181,12 +199,12 @@ impl Issuer<'_> {
         self.session.tell_monitor(Update::Queued(None));
     }
 
-    /// Returns the error for a collective with bad arguments. The call still takes a sequence
+    /// Returns the error for a collective with bad arguments. The call keeps its sequence
     /// number. So if all ranks refuse it they stay in step, and if only some do, the others get a
     /// mismatch rather than pairing their call with a later one.
     #[cold]
-    pub(crate) fn refuse(&mut self, fingerprint: Fingerprint, site: Site, why: String) -> Error {
-        let call = self.number(fingerprint.refused(), site);
+    pub(crate) fn refuse(&mut self, call: Call, why: String) -> Error {
+        let call = Call { fingerprint: call.fingerprint.refused(), ..call };
         self.register_empty(call);
         self.session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call))
     }

@@ -93,6 +93,7 @@ impl Monitor {
     /// other ranks found a mismatch, and then the oldest that is unchecked (after a mismatch) or
     /// that has not run here (after any other failure).
     pub(super) fn call_at_fault(&mut self, comm: &CommState) -> Option<Call> {
+        self.read_inbox(comm.process.progress.clock.now());
         let calls = || self.pending.iter().map(|entry| entry.call);
         let numbered = |seq| calls().find(|call| call.seq > 0 && call.fingerprint.seq == seq);
         self.mismatched = self.mismatched.or_else(|| comm.resolve_device_mismatch(numbered));
@@ -113,9 +114,7 @@ impl Monitor {
     pub(super) fn advance(&mut self, session: &Session) {
         let comm = session.host.comm();
         let now = comm.process.progress.clock.now();
-        while let Ok(update) = self.inbox.try_recv() {
-            self.apply(update, now);
-        }
+        self.read_inbox(now);
         if comm.failure().is_some() {
             return;
         }
@@ -132,6 +131,12 @@ impl Monitor {
         }
         if let Some((text, _)) = self.local_failure.as_ref().filter(|(_, at)| now >= *at) {
             comm.fail(Cause::Failed(comm.group.rank, text.clone()));
+        }
+    }
+
+    fn read_inbox(&mut self, now: Duration) {
+        while let Ok(update) = self.inbox.try_recv() {
+            self.apply(update, now);
         }
     }
 
