@@ -55,3 +55,23 @@ fn show(command: &Command) -> String {
     let words = std::iter::once(program).chain(command.get_args());
     words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
 }
+
+/// A git repository of the working tree as it is now. Its path stays the same, and so does its commit
+/// while the tree does, because cargo keeps a copy of each that it sees.
+pub fn snapshot() -> Result<PathBuf> {
+    let repository = target()?.join("outside/distworld.git");
+    if repository.exists() {
+        std::fs::remove_dir_all(&repository)?;
+    }
+    std::fs::create_dir_all(&repository)?;
+    for args in
+        [&["init", "--quiet"][..], &["add", "--all"], &["commit", "--quiet", "--message=now"]]
+    {
+        let mut git = Command::new("git");
+        git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", root()).current_dir(root());
+        git.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_INDEX_FILE");
+        git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "@0 +0000")));
+        output(git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@localhost"]).args(args))?;
+    }
+    Ok(repository)
+}

@@ -35,6 +35,7 @@ enum Chore {
     Simulate(simulate::Args),
     Soak(soak::Args),
     Bench(bench::Args),
+    BenchTorch(adapters::torch::BenchArgs),
     Packaging(packaging::Args),
     Api(api::Args),
 }
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
         Chore::Simulate(args) => simulate::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
+        Chore::BenchTorch(args) => adapters::torch::bench(args),
         Chore::Packaging(args) => packaging::main(args),
         Chore::Api(args) => api::write(args),
     };

@@ -21,8 +21,12 @@ pub enum Peer {
     IntelMpi,
     /// MLX, with NumPy.
     Mlx,
-    /// PyTorch for the CPU, with NumPy.
+    /// The newest PyTorch that is supported, for the CPU, with NumPy and what its own tests need.
     Torch,
+    /// The same for the oldest.
+    OldTorch,
+    /// maturin, ruff and mypy.
+    PythonTools,
     /// NCCL and NVRTC. The second's version is that of the oldest driver that can read the PTX.
     Nvidia,
     /// Python's reader of safetensors files, with NumPy and BLAKE3.
@@ -57,8 +61,15 @@ fn only_ours(folder: PathBuf) -> Result<PathBuf> {
 
 impl Peer {
     /// Those that the interoperation tests need.
-    pub const TESTED: [Self; 6] =
-        [Self::OpenMpi, Self::Mpich, Self::Mlx, Self::Torch, Self::Nvidia, Self::Safetensors];
+    pub const TESTED: [Self; 7] = [
+        Self::OpenMpi,
+        Self::Mpich,
+        Self::Mlx,
+        Self::Torch,
+        Self::OldTorch,
+        Self::Nvidia,
+        Self::Safetensors,
+    ];
 
     /// Installs the peer if it is absent, and returns its folder. Its programs are in `bin`.
     pub fn install(self) -> Result<PathBuf> {
@@ -70,7 +81,11 @@ impl Peer {
             Self::Mpich => from_wheels("mpich5", &["mpich==5.0.*", "mpi4py"]),
             Self::IntelMpi => from_wheels("impi", &["impi-rt==2021.*", "impi-devel==2021.*"]),
             Self::Mlx => from_wheels("mlx", &["mlx[cpu]==0.32.*", "numpy"]),
-            Self::Torch => torch(),
+            Self::Torch => torch("2.14"),
+            Self::OldTorch => torch("2.13"),
+            Self::PythonTools => {
+                from_wheels("python-tools", &["maturin==1.*", "mypy==2.5.*", "ruff==0.17.*"])
+            }
             Self::Nvidia => from_wheels(
                 "nvidia",
                 &["nvidia-nccl-cu13==2.28.9", "nvidia-cuda-nvrtc-cu12==12.0.140"],
@@ -83,29 +98,35 @@ impl Peer {
 
 fn from_wheels(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let prefix = folder()?.join(name);
-    let marker = prefix.join(".installed");
-    if !marker.exists() {
-        run(Command::new("python3").args(["-m", "venv"]).arg(&prefix))?;
-        let mut pip = Command::new(prefix.join("bin/pip"));
-        run(pip.args(["install", "--quiet", "--disable-pip-version-check"]).args(packages))?;
-        File::create(marker)?;
+    if prefix.join(".installed").exists() {
+        return Ok(prefix);
     }
+    run(Command::new("python3").args(["-m", "venv"]).arg(&prefix))?;
+    add_wheels(prefix, packages)
+}
+
+/// The last step of an installation, which marks it as complete.
+fn add_wheels(prefix: PathBuf, packages: &[&str]) -> Result<PathBuf> {
+    let mut pip = Command::new(prefix.join("bin/pip"));
+    run(pip.args(["install", "--quiet", "--disable-pip-version-check"]).args(packages))?;
+    File::create(prefix.join(".installed"))?;
     Ok(prefix)
 }
 
-fn torch() -> Result<PathBuf> {
-    let prefix = folder()?.join("torch");
-    if prefix.join("bin/torchrun").exists() {
+fn torch(version: &str) -> Result<PathBuf> {
+    let name = format!("torch-{version}");
+    let prefix = folder()?.join(&name);
+    if prefix.join(".installed").exists() {
         return Ok(prefix);
     }
     if Command::new("micromamba").arg("--version").output().is_err() {
         eprintln!("without micromamba, PyTorch comes from its wheel, with gigabytes of CUDA");
-        return from_wheels("torch", &["torch", "numpy"]);
+        return from_wheels(&name, &[&format!("torch=={version}.*"), "numpy", "expecttest"]);
     }
     let mut create = Command::new("micromamba");
     create.args(["create", "--yes", "--quiet", "-c", "conda-forge", "-p"]).arg(&prefix);
-    run(create.args(["python=3.12", "pytorch-cpu", "numpy"]))?;
-    Ok(prefix)
+    run(create.args([&format!("pytorch-cpu={version}"), "numpy", "pip"]))?;
+    add_wheels(prefix, &["expecttest"])
 }
 
 #[cfg(test)]

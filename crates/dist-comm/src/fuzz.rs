@@ -1,17 +1,15 @@
 //! The entry points of the fuzz targets. Not part of a normal build.
 
-use std::panic::Location;
-
 pub use crate::control::fuzz::handshake;
 pub use crate::link::fuzz::link_frames;
 pub use crate::runtime::join::fuzz::join_records;
 use crate::runtime::{CommState, Terms, join};
 pub use crate::transport::fuzz::shm_ring_records;
-use crate::types::{Call, Fingerprint, Kind, Options};
+use crate::types::{Call, Fingerprint, Kind, Options, Site};
 
 /// What a neighbour's control thread says, as far as the errors and reports that are worded from it.
 pub fn control_messages(bytes: &[u8]) {
-    let ((group, membership), site) = (join::alone(Options::default()), Location::caller());
+    let ((group, membership), site) = (join::alone(Options::default()), Site::caller());
     let process = &membership.0;
     let comm = CommState::form(process, group, Call::unnumbered(Kind::Join, site), None).0;
     let terms = Terms { site, timeout: None, turn: None };

@@ -13,6 +13,7 @@ use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
+use dist_comm::Options;
 use dist_env::{Contract, Launcher, Vars, var};
 use dist_rdzv::guest::UnlockedStderr;
 
@@ -170,6 +171,12 @@ impl Reporter {
             rank: contract.rank,
             sender: address.and_then(|it| BlameSender::parse(it.to_str()?)),
         }
+    }
+
+    /// Makes a world that is joined with `options` report its failures here.
+    pub fn attach(self, options: Options) -> Options {
+        let options = options.on_failure(move |culprit| self.report(Some(culprit)));
+        options.on_post_mortem(move |text| self.post_mortem(&text))
     }
 
     /// Blames `culprit`, or with `None` withdraws the blame so far.

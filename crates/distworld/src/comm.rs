@@ -149,6 +149,12 @@ impl Comm {
         self.view((**self).with_timeout(timeout))
     }
 
+    /// See [`Communicator::with_location`].
+    #[must_use]
+    pub fn with_location(&self, file: &str, line: u32) -> Self {
+        self.view((**self).with_location(file, line))
+    }
+
     /// See [`Communicator::with_synchronous_sends`].
     #[must_use]
     pub fn with_synchronous_sends(&self) -> Self {

@@ -52,9 +52,13 @@ pub use dist_comm::{Located, Pattern, SliceOp};
 pub use dist_env::{
     Backend, Endpoint, Error as EnvironmentError, Key, Launcher, ParseError, Rendezvous,
 };
+#[doc(no_inline)]
+pub use dist_rdzv as rendezvous;
 pub use dist_rdzv::Error as RendezvousError;
 pub use dist_spawn::{Bind, Children, Config, Devices, Error as LaunchError, RankExit, Report};
 pub use inter::InterComm;
 #[doc(hidden)]
 pub use logs::start_logs;
-pub use start::{Role, attach, bootstrap, default_group, init, init_backend, init_with, launch};
+pub use start::{
+    Role, attach, bootstrap, default_group, init, init_backend, init_through, init_with, launch,
+};

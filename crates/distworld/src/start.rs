@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use dist_comm::{Error, ErrorKind, Result, check_backend};
 use dist_env::{Backend, Vars, var};
+use dist_rdzv::Exchange;
 use dist_spawn::{Config, Member, Report};
 
 use crate::comm::Comm;
@@ -129,6 +130,26 @@ pub fn init_with(
     let hosts = hosts.into_iter().map(|host| host.to_string()).enumerate().map(row);
     let hosts = hosts.collect::<Result<_, _>>().map_err(ErrorKind::InvalidArgument)?;
     Ok(Comm::world(Arc::new(Member::from_hosts(hosts, rank, &config)?)))
+}
+
+/// Forms a group of the processes that meet through `exchange`, such as a framework's own store. It
+/// takes its settings from `config` and the `DIST_*` variables, but no rank, size or address. The group
+/// is not cached: a process may have any number of them.
+///
+/// ```
+/// use distworld::Config;
+/// use distworld::rendezvous::{MemoryStore, StoreExchange};
+///
+/// let mut exchange = StoreExchange::new(MemoryStore::new(), 0, 1);
+/// assert_eq!(distworld::init_through(&mut exchange, Config::new())?.size(), 1);
+/// # Ok::<(), distworld::Error>(())
+/// ```
+///
+/// # Errors
+/// If a setting is faulty, or the ranks cannot join.
+pub fn init_through(exchange: &mut dyn Exchange, config: Config) -> Result<Comm> {
+    start_logs();
+    Ok(Comm::world(Arc::new(Member::from_exchange(exchange, &config, &Vars::from_process())?)))
 }
 
 /// Joins the world that a launcher started. If this process has joined it already, that world is

@@ -12,4 +12,5 @@ mod nextest;
 mod oracles;
 mod peers;
 mod rdma;
+mod torch;
 mod training;

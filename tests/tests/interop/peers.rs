@@ -20,7 +20,7 @@ macro_rules! need {
 }
 pub(crate) use need;
 
-/// A program of one of the peers `ompi5`, `mpich5`, `mlx`, `torch` and `safetensors`.
+/// A program of one of the peers `ompi5`, `mpich5`, `mlx`, `torch-2.13`, `torch-2.14` and `safetensors`.
 pub fn peer_path(peer: &str, program: &str) -> Option<PathBuf> {
     let folder = std::env::var_os("PEERS").map_or_else(default_folder, PathBuf::from);
     present(folder.join(peer).join("bin").join(program))
@@ -46,11 +46,11 @@ pub fn system_path(program: &str) -> Option<PathBuf> {
     present(Path::new("/usr/bin").join(program))
 }
 
-/// An example from outside the workspace, whose path `cargo xtask interop` puts in `variable`.
+/// An example or a package from outside the workspace, whose path `cargo xtask interop` puts in `variable`.
 pub fn built_example(variable: &str) -> Option<PathBuf> {
     let program = std::env::var_os(variable).map(PathBuf::from);
     if program.is_none() {
-        skip(format!("{variable} is unset; `cargo xtask interop` builds that example"));
+        skip(format!("{variable} is unset; `cargo xtask interop` builds what it names"));
     }
     program
 }

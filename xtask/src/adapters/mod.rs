@@ -1,5 +1,7 @@
 //! Checks the adapters for candle and burn, which are workspaces of their own, and builds their examples.
 
+pub mod torch;
+
 use std::path::PathBuf;
 use std::process::Command;
 

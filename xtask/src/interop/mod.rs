@@ -17,7 +17,7 @@ use self::slurm::Slurm;
 use self::soft_roce::Guest;
 use crate::adapters::{self, ADAPTERS};
 use crate::api;
-use crate::command::{cargo, install_cargo_tool, output, run};
+use crate::command::{cargo, install_cargo_tool, output, run, snapshot};
 use crate::peers::{self, Peer};
 
 /// Debian packages for the default run.
@@ -82,6 +82,14 @@ pub fn main(args: Args) -> Result<()> {
         if args.full {
             api::check_adapters()?;
         }
+    }
+    if listed.lines().any(|test| test.starts_with("torch::")) {
+        adapters::torch::lint()?;
+        tests.envs(optional(adapters::torch::install())?.map(|site| ("INTEROP_TORCH", site)));
+    }
+    if args.full && listed.contains("torch::it_installs_from_a_git_url") {
+        let site = optional(adapters::torch::install_from_git(&snapshot()?))?;
+        tests.envs(site.map(|site| ("INTEROP_TORCH_FROM_GIT", site)));
     }
     if args.full && listed.contains("training::distilgpt2") {
         tests.env("INTEROP_FINETUNE_RELEASE", adapters::CANDLE.build_release()?);

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::command::{cargo, output, root, run, target};
+use crate::command::{cargo, output, root, run, snapshot, target};
 
 const CRATES: [&str; 7] =
     ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld", "dist-cli"];
@@ -52,23 +52,7 @@ pub fn check() -> Result<()> {
 }
 
 fn from_git(folder: &Path) -> Result<()> {
-    // A repository of the working tree as it is now. Its path stays the same, and so does its
-    // commit while the tree does, because cargo keeps a copy of each that it sees.
-    let repository = target()?.join("outside/distworld.git");
-    if repository.exists() {
-        fs::remove_dir_all(&repository)?;
-    }
-    fs::create_dir_all(&repository)?;
-    for args in
-        [&["init", "--quiet"][..], &["add", "--all"], &["commit", "--quiet", "--message=now"]]
-    {
-        let mut git = Command::new("git");
-        git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", root()).current_dir(root());
-        git.env("GIT_CONFIG_GLOBAL", "/dev/null").env_remove("GIT_INDEX_FILE");
-        git.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "@0 +0000")));
-        output(git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@localhost"]).args(args))?;
-    }
-    let url = format!("file://{}", repository.display());
+    let url = format!("file://{}", snapshot()?.display());
     run(install(folder)?.args(["--locked", "--git", &url, "dist-cli"]))?;
     use_crates(folder, &format!("{{ git = {url:?} }}"))
 }

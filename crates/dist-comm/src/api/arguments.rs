@@ -65,6 +65,15 @@ impl Buffer {
         }
     }
 
+    /// Checks this rank's own part against the `count` that the division gives it.
+    pub(super) fn check_count(self, count: usize) -> Checked<()> {
+        if count == self.count {
+            return Ok(());
+        }
+        let Self { name, count: own, .. } = self;
+        Err(format!("the {name} has {own} elements, but this rank's count is {count}"))
+    }
+
     /// Boxed so that it [returns in registers](crate::reduce::Reducer).
     #[cold]
     #[inline(never)]
@@ -99,13 +108,7 @@ impl Caller<'_> {
             Division::Counts(counts) => counts[self.rank()],
             Division::Ranges(ranges) => ranges[self.rank()].len(),
         };
-        if count == own.count {
-            return Ok(parts);
-        }
-        Err(format!(
-            "the {} has {} elements, but this rank's count is {count}",
-            own.name, own.count
-        ))
+        own.check_count(count).map(|()| parts)
     }
 
     /// The parts of a buffer that only the root has, and those of the buffer that each rank has.

@@ -1,7 +1,6 @@
 //! The handle that users hold, and its life from joining to closing.
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use crate::runtime::join::{self, Joined};
 use crate::runtime::{CommState, Membership};
 use crate::sys;
 use crate::transport::TransportKind as Transport;
-use crate::types::{Call, Cause, Error, ErrorKind, Group, Kind, Options, Result};
+use crate::types::{Call, Cause, Error, ErrorKind, Group, Kind, Options, Result, Site};
 use crate::util::lock;
 
 /// A group of ranks that compute together. Clones are cheap, and are the same communicator.
@@ -57,7 +56,7 @@ impl Communicator {
             (0, 1) => join::alone(options),
             _ => join::join(exchange, options, deadline, None)?,
         };
-        let call = Call::unnumbered(Kind::Join, Location::caller());
+        let call = Call::unnumbered(Kind::Join, Site::caller());
         Self::form(joined, call, Some(deadline.saturating_duration_since(Instant::now())))
     }
 
@@ -75,14 +74,14 @@ impl Communicator {
     pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
         let joined = join::join_mlx_ring(hosts, rank, options, deadline)?;
-        Self::form(joined, Call::unnumbered(Kind::Join, Location::caller()), None)
+        Self::form(joined, Call::unnumbered(Kind::Join, Site::caller()), None)
     }
 
     /// A world of one. It starts no thread and opens no socket.
     #[doc(alias = "singleton")]
     #[track_caller]
     pub fn alone() -> Self {
-        let call = Call::unnumbered(Kind::Join, Location::caller());
+        let call = Call::unnumbered(Kind::Join, Site::caller());
         Self::form(join::alone(Options::default()), call, None)
             .expect("a world of one needs nothing that can fail")
     }
@@ -171,6 +170,16 @@ impl Communicator {
         self.comm().failure().map_or(Ok(()), |kind| Err(self.comm().error(kind.clone(), None)))
     }
 
+    /// Who waits for whom, if this process is waiting in what is likely a deadlock: one that only another
+    /// thread or a timeout could end. That is known about two seconds after the last rank has begun to
+    /// wait, and forgotten when this process makes another call. It never blocks.
+    ///
+    /// The text of a [`Timeout`](ErrorKind::Timeout) includes it. This is for callers that keep time by
+    /// themselves. A request counts as waited for once it has been polled as a future.
+    pub fn likely_deadlock(&self) -> Option<String> {
+        self.comm().process.likely_deadlock().map(|waits| waits.to_string())
+    }
+
     /// Closes the communicator on this rank, for every clone, without waiting for the other ranks.
     ///
     /// Pending sends and collectives get up to the peer timeout to finish. When a process has closed or
@@ -232,7 +241,12 @@ impl Communicator {
     #[inline]
     #[track_caller]
     pub(super) fn caller(&self) -> Caller<'_> {
-        Caller { comm: self.comm(), settings: &self.settings, site: Location::caller(), turn: None }
+        Caller {
+            comm: self.comm(),
+            settings: &self.settings,
+            site: self.settings.site(),
+            turn: None,
+        }
     }
 
     /// How long a step that is no collective may wait, by the process's clock.

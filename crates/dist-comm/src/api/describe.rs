@@ -9,7 +9,7 @@ use super::Operator;
 use super::arguments::{Buffer, Checked, Division};
 use super::caller::Caller;
 use super::operator::sealed::Resolved;
-use crate::backend::{Collective, Parts};
+use crate::backend::{Collective, Parts, Slices};
 use crate::reduce::{Plain, Writable, bytes_of};
 use crate::types::{ElementType, Fingerprint, Kind, Result};
 
@@ -111,7 +111,7 @@ impl Caller<'_> {
         let kinds = [Kind::ReduceScatter, Kind::ReduceScatterV];
         let fingerprint = fingerprint_of_counts(kinds, own, division).op(op, self.settings.order);
         let parts = self.divide(whole, division, own);
-        let (input, mut output) = (bytes_of(input), Writable::new(output));
+        let (input, mut output) = (Slices::One(bytes_of(input)), Writable::new(output));
         let output = output.bytes();
         let work = parts.and_then(|parts| {
             Ok(Collective::ReduceScatter { input, output, parts, reducer: reducer? })
@@ -162,7 +162,7 @@ impl Caller<'_> {
         parts: Checked<Parts>,
     ) -> Result<()> {
         let (input, mut output) = (bytes_of(input), Writable::new(output));
-        let output = output.bytes();
+        let output = Slices::One(output.bytes());
         self.run(fingerprint, parts.map(|parts| Collective::AllGather { input, output, parts }))
             .await
     }
@@ -234,7 +234,7 @@ impl Caller<'_> {
         );
         let (input, mut output, longest) =
             (bytes_of(input), Writable::new(output), even.map(|count| count * element.size));
-        let output = output.bytes();
+        let (input, output) = (Slices::One(input), Slices::One(output.bytes()));
         let work = parts.map(|(sends, receives)| Collective::Exchange {
             input,
             sends,
@@ -252,7 +252,7 @@ impl Caller<'_> {
 
 /// The fingerprint of a call in which every rank knows every count. Where a rank keeps the parts is no
 /// concern of the others.
-fn fingerprint_of_counts(
+pub(super) fn fingerprint_of_counts(
     [even, varying]: [Kind; 2],
     own: Buffer,
     division: Division,

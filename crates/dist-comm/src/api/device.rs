@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::caller::Caller;
 use super::request::Background;
 use super::{Communicator, Request};
-use crate::backend::{Collective, Parts};
+use crate::backend::{Collective, Parts, Slices};
 use crate::reduce::{Dtype, Op};
 use crate::types::{Call, Kind, Result, Status};
 
@@ -24,7 +24,8 @@ impl Communicator {
         record: &[u8],
     ) -> Result<Vec<u8>> {
         let (mut all, parts) = (vec![0; record.len() * self.size()], Parts::Even(record.len()));
-        let work = Ok(Collective::AllGather { input: record, output: &mut all, parts });
+        let work =
+            Ok(Collective::AllGather { input: record, output: Slices::One(&mut all), parts });
         let settings =
             &self.settings.with_timeout(deadline.saturating_duration_since(Instant::now()));
         let caller = Caller { settings, site: call.site, ..self.caller() };

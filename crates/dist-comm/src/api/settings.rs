@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Communicator;
 use crate::reduce::{Dtype, Order};
-use crate::types::{ElementType, LONGEST_TIMEOUT};
+use crate::types::{ElementType, LONGEST_TIMEOUT, Site};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Settings {
@@ -15,6 +15,8 @@ pub(crate) struct Settings {
     pub dtype: Option<Dtype>,
     /// In nanoseconds. Every pending collective holds a copy, so it is kept small.
     timeout: Option<NonZeroU64>,
+    /// The line that calls name, if not the one that makes them.
+    site: Option<Site>,
     pub(super) are_sends_synchronous: bool,
     pub(super) are_receives_partial: bool,
 }
@@ -23,6 +25,12 @@ impl Settings {
     #[inline]
     pub(crate) fn timeout(&self) -> Option<Duration> {
         self.timeout.map(|nanos| Duration::from_nanos(nanos.get()))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn site(&self) -> Site {
+        self.site.unwrap_or(Site::caller())
     }
 
     /// For a call of the library's own that must be over by a deadline.
@@ -67,6 +75,16 @@ impl Communicator {
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         self.with(self.settings.with_timeout(timeout))
+    }
+
+    /// The same communicator, whose calls name this line in errors and reports, on every rank. It is for
+    /// a binding to another language, whose users need their own line and not the binding's.
+    ///
+    /// A process keeps 65,536 different lines, and the last 256 bytes of a path. Further lines are
+    /// reported as unknown.
+    #[must_use]
+    pub fn with_location(&self, file: &str, line: u32) -> Self {
+        self.with(Settings { site: Some(Site::named(file, line)), ..self.settings })
     }
 
     /// The same communicator, on which a send is over only once a receive has matched it.

@@ -6,7 +6,6 @@
 //!    refuses a connection of theirs.
 //! 4. Both sides form one communicator, and the parents agree on whether that worked.
 
-use std::panic::Location;
 use std::time::Instant;
 
 use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
@@ -87,7 +86,7 @@ pub fn join(
     reply: impl FnOnce(&[u8]) -> Result<()>,
 ) -> Result<(Communicator, InterCommunicator)> {
     let (parents, deadline) = (SpawnInfo::decode(spawn_info)?, options.join_deadline());
-    let call = Call::unnumbered(Kind::Join, Location::caller());
+    let call = Call::unnumbered(Kind::Join, Site::caller());
     let joined = join::join(exchange, options, deadline, Some(&parents))?;
     let (membership, limit) =
         (joined.1.clone(), deadline.saturating_duration_since(Instant::now()));

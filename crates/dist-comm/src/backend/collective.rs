@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::SegmentSlice;
 use super::subtrees::{Forest, Values};
+use super::{Input, Output, SegmentSlice};
 use crate::reduce::Reducer;
 use crate::types::ErrorKind;
 
@@ -21,7 +21,7 @@ pub(crate) enum Collective<'a> {
     },
     /// `parts` divides `input`.
     ReduceScatter {
-        input: &'a [u8],
+        input: Input<'a>,
         output: &'a mut [u8],
         parts: Parts,
         reducer: Reducer<'a>,
@@ -34,14 +34,14 @@ pub(crate) enum Collective<'a> {
     /// `parts` divides `output`. With an empty `input`, this rank's part is in `output` already.
     AllGather {
         input: &'a [u8],
-        output: &'a mut [u8],
+        output: Output<'a>,
         parts: Parts,
     },
     /// Each rank sends each other a part, maybe an empty one: all-to-all, gather and scatter.
     Exchange {
-        input: &'a [u8],
+        input: Input<'a>,
         sends: Parts,
-        output: &'a mut [u8],
+        output: Output<'a>,
         receives: Parts,
         /// The longest part that any rank sends. With variable counts no rank knows it at first; the
         /// check of the counts finds it, before a backend sees the exchange.

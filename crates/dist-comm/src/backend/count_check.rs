@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{AnyBackend, Backend, Collective, OpError, OpResult, Parts};
+use super::{AnyBackend, Backend, Collective, OpError, OpResult, Parts, Slices};
 use crate::reduce::{Reducer, UserOp};
 use crate::types::{Call, Cause, Group};
 use crate::util::digest;
@@ -55,9 +55,9 @@ pub(super) async fn check_counts(
         .collect();
     let mut received = sent.clone();
     let mut counts = Collective::Exchange {
-        input: bytemuck::cast_slice(&sent),
+        input: Slices::One(bytemuck::cast_slice(&sent)),
         sends: Parts::Even(size_of::<SendCount>()),
-        output: bytemuck::cast_slice_mut(&mut received),
+        output: Slices::One(bytemuck::cast_slice_mut(&mut received)),
         receives: Parts::Even(size_of::<SendCount>()),
         longest: Some(size_of::<SendCount>()),
     };

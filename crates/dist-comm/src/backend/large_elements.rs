@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::collective::{piece, share};
-use super::{AnyBackend, Backend, Collective, OpResult, Parts};
+use super::{AnyBackend, Backend, Collective, Input, OpResult, Parts, Slices};
 use crate::reduce::{MAX_USER_ELEMENT, Reducer};
 use crate::types::{Call, Group, zeroed_vec};
 
@@ -59,13 +59,13 @@ impl Stripes<'_> {
         root: Option<usize>,
     ) -> OpResult {
         for stripes in self.chunks(data.len(), reducer) {
-            let len = self.collect(data, &stripes).await?;
+            let len = self.collect(Slices::One(data), &stripes).await?;
             reduce_rows(&mut self.scratch, len, self.group.size(), reducer);
-            let (input, output) = (&self.scratch[..len], &mut *data);
+            let (input, output) = (&self.scratch[..len], Slices::One(&mut *data));
             let mut work = match root {
                 None => Collective::AllGather { input, output, parts: stripes },
                 Some(root) => Collective::Exchange {
-                    input,
+                    input: Slices::One(input),
                     sends: Parts::Only { rank: root, len },
                     output,
                     longest: Some(stripes.longest()),
@@ -79,7 +79,7 @@ impl Stripes<'_> {
 
     async fn reduce_scatter(
         &mut self,
-        input: &[u8],
+        input: &mut Input<'_>,
         output: &mut [u8],
         parts: &Parts,
         reducer: &Reducer<'_>,
@@ -87,7 +87,7 @@ impl Stripes<'_> {
         let (size, stripe_len) = (self.group.size(), self.stripe_len(reducer));
         for index in 0..parts.longest().div_ceil(stripe_len).max(1) {
             let stripes = ranges(size, |owner| parts.piece(owner, index, stripe_len));
-            let len = self.collect(input, &stripes).await?;
+            let len = self.collect(input.reborrow(), &stripes).await?;
             reduce_rows(&mut self.scratch, len, size, reducer);
             let place = piece(0..output.len(), index, stripe_len);
             output[place].copy_from_slice(&self.scratch[..len]);
@@ -105,13 +105,13 @@ impl Stripes<'_> {
         // The row that holds a rank's result. Rank 0 has none in an exclusive scan.
         let row_for = |rank: usize| rank.checked_sub(usize::from(!is_inclusive));
         for stripes in self.chunks(data.len(), reducer) {
-            let len = self.collect(data, &stripes).await?;
+            let len = self.collect(Slices::One(data), &stripes).await?;
             scan_rows(&mut self.scratch, len, size - usize::from(!is_inclusive), reducer);
             let result = |rank| row_for(rank).map_or(0..0, |row| row * len..(row + 1) * len);
             let mut work = Collective::Exchange {
-                input: &self.scratch,
+                input: Slices::One(&self.scratch),
                 sends: ranges(size, result),
-                output: data,
+                output: Slices::One(data),
                 longest: Some(stripes.longest()),
                 receives: row_for(self.group.rank).map_or(Parts::NONE, |_| stripes),
             };
@@ -121,7 +121,7 @@ impl Stripes<'_> {
     }
 
     /// Sends each rank its stripe of `input`, and fills the rows. Returns the length of a row.
-    async fn collect(&mut self, input: &[u8], stripes: &Parts) -> OpResult<usize> {
+    async fn collect(&mut self, input: Input<'_>, stripes: &Parts) -> OpResult<usize> {
         let len = stripes.of(self.group.rank).len();
         let total = len.saturating_mul(self.group.size());
         // No stripe is longer than the same rank's in the first chunk, so this allocates once.
@@ -131,7 +131,7 @@ impl Stripes<'_> {
         let mut work = Collective::Exchange {
             input,
             sends: stripes.clone(),
-            output: &mut self.scratch,
+            output: Slices::One(&mut self.scratch),
             receives: Parts::Even(len),
             longest: Some(stripes.longest()),
         };

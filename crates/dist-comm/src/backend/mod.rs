@@ -11,6 +11,7 @@
 //! layers above use only it and [`Backend`]. `crate::tests::backends` checks each against the
 //! trait's rules.
 
+mod buffers;
 mod collective;
 mod count_check;
 mod deferred;
@@ -21,6 +22,7 @@ mod schedule;
 mod shm;
 mod subtrees;
 
+pub(crate) use buffers::{Input, Output, Slices};
 pub(crate) use collective::{Collective, Compound, Parts};
 #[cfg(test)]
 pub(crate) use deferred::LACKS_MEMORY;

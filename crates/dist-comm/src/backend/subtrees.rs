@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::collective::piece;
-use super::{AnyBackend, Backend, Collective, Compound, OpResult, Parts};
+use super::{AnyBackend, Backend, Collective, Compound, OpResult, Parts, Slices};
 use crate::reduce::{Reducer, left_subtree};
 use crate::types::{Call, Group};
 
@@ -158,7 +158,7 @@ impl<'a> TreeReduction<'a> {
         let stripe = |rank| piece(chunk.clone(), rank, chunk.len().div_ceil(group.size()));
         let parts = Parts::of_lengths((0..group.size()).map(|rank| stripe(rank).len() * raw));
         self.reduce_stripes(backend, values, stripe, &mut output[parts.of(group.rank)]).await?;
-        let mut gather = Collective::AllGather { input: &[], output, parts };
+        let mut gather = Collective::AllGather { input: &[], output: Slices::One(output), parts };
         backend.run(group, self.call, &mut gather).await
     }
 
@@ -188,9 +188,9 @@ impl<'a> TreeReduction<'a> {
         }
         scratch.received.resize(self.forest.subtrees.len() * own_len * wide, 0);
         let mut exchange = Collective::Exchange {
-            input: &scratch.staged,
+            input: Slices::One(&scratch.staged),
             sends: Parts::of_lengths(lens().map(|len| values.buffers.len() * len * wide)),
-            output: &mut scratch.received,
+            output: Slices::One(&mut scratch.received),
             receives: Parts::of_lengths(held.iter().map(|count| count * own_len * wide)),
             longest: Some(self.most_held * lens().max().unwrap_or(0) * wide),
         };

@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::panic::Location;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,7 +13,7 @@ use super::frame::{Frame, HEADER_LEN, Header};
 use super::message_channel::MAX_WINDOW;
 use super::{Closing, Key, Links, MessageBuf, Mode, Notice, Post, RecvBuf, Route, SendBuf};
 use crate::transport::Tcp;
-use crate::types::{ContextId, ElementType, Fingerprint, Kind, Member, ProcessId};
+use crate::types::{ContextId, ElementType, Fingerprint, Kind, Member, ProcessId, Site};
 
 const UNTOUCHED: u8 = 0xa5;
 
@@ -65,7 +64,7 @@ pub fn link_frames(mut script: &[u8]) {
             // SAFETY: as above.
             buffer: unsafe { MessageBuf::to_fill(slice_from_raw_parts_mut(ptr, len)) },
             kind: Kind::SendRecv,
-            site: Location::caller(),
+            site: Site::caller(),
             timeout: None,
             scope: None,
         };

@@ -160,7 +160,7 @@ impl MessageChannel {
         let send = &mut requests[id];
         let Some(site) = sites.number(send.site) else {
             let path = SendBuf::of_static(sites.announce(send.site));
-            return Some((FrameKind::Site { line: send.site.line() }, path, None));
+            return Some((FrameKind::Site { line: send.site.file_and_line().1 }, path, None));
         };
         self.queued.pop_front();
         let envelope = self.envelope(send.key, send.element, send.buffer.len(), site);

@@ -13,7 +13,7 @@ pub(super) const UNKNOWN: u16 = u16::MAX;
 
 #[derive(Default)]
 pub(super) struct Sites {
-    /// By the address of the `Location`.
+    /// By [`Site::id`].
     announced: SmallMap<usize, u16>,
     heard: Vec<String>,
 }
@@ -22,15 +22,15 @@ impl Sites {
     /// `None` if the site must be announced first.
     #[inline]
     pub(super) fn number(&self, site: Site) -> Option<u16> {
-        let number = self.announced.get(&std::ptr::from_ref(site).addr()).copied();
+        let number = self.announced.get(&site.id()).copied();
         number.or((self.announced.len() == MAX_SITES).then_some(UNKNOWN))
     }
 
     /// Numbers a site, and returns the payload of the frame that must announce it next.
     pub(super) fn announce(&mut self, site: Site) -> &'static [u8] {
         let number = self.announced.len() as u16;
-        self.announced.get_or_insert(std::ptr::from_ref(site).addr(), || number);
-        let path = site.file().as_bytes();
+        self.announced.get_or_insert(site.id(), || number);
+        let path = site.file_and_line().0.as_bytes();
         &path[path.len().saturating_sub(MAX_PATH)..]
     }
 
@@ -49,7 +49,8 @@ impl Sites {
     pub(super) fn number_locally(&mut self, site: Site) -> u16 {
         self.number(site).unwrap_or_else(|| {
             let path = self.announce(site);
-            self.on_announced(path, site.line()).map_or(UNKNOWN, |()| self.heard.len() as u16 - 1)
+            self.on_announced(path, site.file_and_line().1)
+                .map_or(UNKNOWN, |()| self.heard.len() as u16 - 1)
         })
     }
 }

@@ -80,7 +80,7 @@ pub(super) fn recent_calls(ledgers: &[Ledger], messages: Vec<RecentMessage>) -> 
     for RecentMessage { stamp, mode, key, peer, site } in messages {
         if stamp >= oldest {
             let call = describe_message(mode.name(), key.rank().map(|_| peer as usize), key.tag());
-            let location = format!("{}:{}", site.file(), site.line());
+            let location = site.to_string();
             calls.push((stamp, PastCall { call, location, collective: None }));
         }
     }

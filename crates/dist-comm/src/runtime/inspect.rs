@@ -1,6 +1,7 @@
 //! What a process tells those who ask where it is.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::comm::STALL;
 use super::waits::{Record, are_all_waiting};
@@ -77,9 +78,8 @@ impl Inspect for ProcessState {
                     .retain(|&other, last| (other, *last) != (context, seq));
             }
         }
-        let is_waiting = has_threads
-            || has_awaited
-            || self.links.try_lock().is_some_and(|links| links.has_awaited());
+        let is_waiting =
+            has_threads || has_awaited || self.try_links().is_some_and(|links| links.has_awaited());
         is_waiting.then(|| Stall {
             version: version + self.history.last_stamp(),
             may_be_certain: has_threads && self.options.op_timeout.is_none() && are_all_waiting(),
@@ -88,6 +88,10 @@ impl Inspect for ProcessState {
 
     fn on_deadlock(&self, deadlock: &Deadlock) {
         self.end_deadlock(deadlock);
+    }
+
+    fn on_likely_deadlock(&self, waits: &Arc<str>) {
+        *lock(&self.waits.likely_deadlock) = Some((self.history.last_stamp(), Arc::clone(waits)));
     }
 
     fn warn(&self, warning: &str) {

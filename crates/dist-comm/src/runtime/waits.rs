@@ -4,8 +4,8 @@
 //! one out, as those with a time limit of their own are, can hide a deadlock, but never make one up: a thread with no
 //! recorded wait counts as running.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -40,6 +40,8 @@ pub(crate) struct Awaited {
 #[derive(Default)]
 pub(super) struct Waits {
     pub record: Mutex<Record>,
+    /// Who waited for whom, and the stamp of this process's last call at that time.
+    pub likely_deadlock: Mutex<Option<(u64, Arc<str>)>>,
     solitary: Mutex<Option<Solitary>>,
 }
 
@@ -95,6 +97,12 @@ impl ProcessState {
                 None
             })
         }))
+    }
+
+    /// Who waits for whom, if this process was found in a likely deadlock and has made no call since.
+    pub(crate) fn likely_deadlock(&self) -> Option<Arc<str>> {
+        let (stamp, waits) = lock(&self.waits.likely_deadlock).clone()?;
+        (stamp == self.history.last_stamp()).then_some(waits)
     }
 
     /// An executor waits to be woken by this collective.

@@ -2,15 +2,12 @@
 //! with its data, so that ranks which make different calls get an error and not a wrong result.
 
 use std::fmt;
-use std::panic::Location;
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use super::Site;
 use crate::reduce::{Dtype, Op, Order};
-
-/// The user's line that made a call.
-pub(crate) type Site = &'static Location<'static>;
 
 /// How many of its last calls a process remembers, and how many collectives of each communicator.
 pub(crate) const RECENT: usize = 16;
@@ -290,7 +287,7 @@ impl Call {
     }
 
     pub(crate) fn location(&self) -> String {
-        format!("{}:{}", self.site.file(), self.site.line())
+        self.site.to_string()
     }
 }
 

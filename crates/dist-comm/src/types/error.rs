@@ -20,7 +20,7 @@ struct Details {
     reporter: Option<(usize, usize)>,
     call: Option<Call>,
     /// Why the cause may not be the whole truth.
-    caveat: Option<&'static str>,
+    caveat: Option<Box<str>>,
 }
 
 /// The cause of an [`Error`]. Ranks are those of the communicator whose call failed.
@@ -192,6 +192,8 @@ pub struct Peer {
     pub host: Arc<str>,
     /// Whether that is a rank of the other side of an intercommunicator.
     pub is_remote: bool,
+    /// Its rank in the world, if that is another number than `rank` and the world is this process's.
+    pub world_rank: Option<usize>,
 }
 
 /// What one of two disagreeing ranks did.
@@ -209,7 +211,7 @@ pub struct Party {
 
 impl Peer {
     pub(crate) fn new(rank: usize, host: impl Into<Arc<str>>) -> Self {
-        Self { rank, host: host.into(), is_remote: false }
+        Self { rank, host: host.into(), is_remote: false, world_rank: None }
     }
 }
 
@@ -268,7 +270,7 @@ impl Error {
         rank: usize,
         size: usize,
         call: Option<Call>,
-        caveat: Option<&'static str>,
+        caveat: Option<Box<str>>,
     ) -> Self {
         Self(Box::new(Details { kind, reporter: Some((rank, size)), call, caveat }))
     }
@@ -349,7 +351,8 @@ impl From<dist_rdzv::Error> for Error {
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let side = if self.is_remote { "remote " } else { "" };
-        write!(f, "{side}rank {} on {}", self.rank, self.host)
+        write!(f, "{side}rank {} on {}", self.rank, self.host)?;
+        self.world_rank.map_or(Ok(()), |rank| write!(f, " (world rank {rank})"))
     }
 }
 

@@ -96,7 +96,11 @@ impl Group {
         let side = if is_remote { self.remote() } else { self.local() };
         let first = if side.contains(&rank) { side.start } else { 0 };
         let in_parent = self.meeting.as_ref().and_then(|it| it.ranks.get(rank).copied());
-        Peer { rank: in_parent.unwrap_or(rank - first), host: host.into(), is_remote }
+        let own_world = self.members[self.rank].world;
+        let member = self.members.get(rank).filter(|member| member.world == own_world);
+        let rank = in_parent.unwrap_or(rank - first);
+        let world_rank = member.map(|it| it.world_rank).filter(|&it| it != rank);
+        Peer { rank, host: host.into(), is_remote, world_rank }
     }
 
     /// The reverse of [`peer`](Self::peer).

@@ -1,6 +1,6 @@
 //! The plain data that all layers share: ids, members and groups, calls, errors and options.
 //!
-//! Nothing here owns a socket, a thread or a lock.
+//! Nothing here owns a socket or a thread.
 
 mod call;
 mod cause;
@@ -10,8 +10,9 @@ mod id;
 mod member;
 mod message;
 mod options;
+mod site;
 
-pub(crate) use call::{Call, ElementType, Fingerprint, Kind, RECENT, Site};
+pub(crate) use call::{Call, ElementType, Fingerprint, Kind, RECENT};
 pub(crate) use cause::{CallReport, Cause};
 pub(crate) use error::zeroed_vec;
 pub use error::{Error, ErrorKind, Party, Peer, Result};
@@ -22,3 +23,4 @@ pub(crate) use message::RecvSpec;
 pub use message::{NULL_PEER, Status};
 pub(crate) use options::LONGEST_TIMEOUT;
 pub use options::{Fault, Options};
+pub(crate) use site::Site;

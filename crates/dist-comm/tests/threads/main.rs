@@ -7,6 +7,7 @@ mod dtypes;
 mod errors;
 mod faults;
 mod groups;
+mod lists;
 mod matching;
 mod meshes;
 mod message_modes;

@@ -200,3 +200,22 @@ fn a_short_send_meets_any_deadline_while_its_receiver_computes() {
         },
     );
 }
+
+#[test]
+fn a_timeout_in_a_deadlock_shows_who_waits_for_whom_at_the_lines_that_were_named() {
+    run(Layout::Shm, 2, |world| {
+        let named = world.with_location("train.py", 10 + world.rank() as u32);
+        let patient = named.with_timeout(Duration::from_secs(8));
+        let result = match world.rank() {
+            0 => patient.barrier(),
+            _ => named.recv(&mut [0u8], 0, 7).map(drop),
+        };
+        let text = result.unwrap_err().to_string();
+        let waits = "rank 0 waits in barrier #1 at train.py:10 (for rank 1); \
+                     rank 1 waits in recv(rank 0, tag 7) at train.py:11";
+        assert!(text.contains(waits), "{text}");
+        assert_eq!(world.likely_deadlock().as_deref(), Some(waits));
+        world.barrier().unwrap_err();
+        assert_eq!(world.likely_deadlock(), None);
+    });
+}

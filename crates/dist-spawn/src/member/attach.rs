@@ -74,8 +74,7 @@ pub(super) fn join(
             .map_err(dist_comm::Error::from)
             .inspect_err(blame_culprit)?;
         check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
-        let options = options(&contract, settings, deadline).on_failure(blame);
-        let options = options.on_post_mortem(move |text| reporter.post_mortem(&text));
+        let options = reporter.attach(options(&contract, settings, deadline));
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());

@@ -5,9 +5,11 @@ mod attach;
 mod device_binding;
 
 use std::process::Command;
+use std::time::Instant;
 
 use dist_comm::{Communicator, InterCommunicator, spawning};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
+use dist_rdzv::Exchange;
 
 use crate::blame::Reporter;
 use crate::config::Config;
@@ -60,20 +62,7 @@ impl Member {
         };
         let deadline = join_deadline(&settings);
         let communicator = attach::singleton(base_options(&settings, deadline))?;
-        Ok(Self {
-            device_binding: DeviceBinding::new(&communicator, device, &settings, deadline)?,
-            communicator,
-            launcher: None,
-            backend: settings.backend.unwrap_or_default(),
-            job_id: settings.job_id.clone(),
-            seed: settings.seed.unwrap_or(0),
-            device,
-            local_rank: 0,
-            local_size: 1,
-            parents: None,
-            settings,
-            reporter: Reporter::default(),
-        })
+        Self::unlaunched(communicator, device, settings, deadline)
     }
 
     /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
@@ -89,6 +78,48 @@ impl Member {
             .map_err(|why| dist_comm::ErrorKind::InvalidArgument(why.to_string()))?;
         let member = attach::join(contract, config, &settings, &vars, |options| options)?;
         Ok(Self { launcher: None, ..member })
+    }
+
+    /// Joins through a store of the caller's, whatever launcher `vars` show.
+    #[doc(hidden)]
+    pub fn from_exchange(
+        exchange: &mut dyn Exchange,
+        config: &Config,
+        vars: &Vars,
+    ) -> dist_comm::Result<Self> {
+        let settings = config.settings(vars)?;
+        let deadline = join_deadline(&settings);
+        // A supervisor knows ranks by their numbers, so it is told only of the world that it started.
+        let place = (exchange.rank(), Some(exchange.size()));
+        let contract = Contract::detect_with(vars, &settings).ok().flatten();
+        let contract = contract.filter(|it| (it.rank, it.world) == place);
+        let reporter = contract.map_or(Reporter::default(), |it| Reporter::new(&it, vars));
+        let options = reporter.attach(base_options(&settings, deadline));
+        let communicator = Communicator::join(exchange, options)?;
+        let device = device_for(Some(communicator.local_rank()), vars)?;
+        Ok(Self { reporter, ..Self::unlaunched(communicator, device, settings, deadline)? })
+    }
+
+    fn unlaunched(
+        communicator: Communicator,
+        device: Option<usize>,
+        settings: Settings,
+        deadline: Instant,
+    ) -> dist_comm::Result<Self> {
+        Ok(Self {
+            device_binding: DeviceBinding::new(&communicator, device, &settings, deadline)?,
+            launcher: None,
+            backend: settings.backend.unwrap_or_default(),
+            job_id: settings.job_id.clone(),
+            seed: settings.seed.unwrap_or(0),
+            device,
+            local_rank: communicator.local_rank(),
+            local_size: communicator.local_size(),
+            parents: None,
+            settings,
+            reporter: Reporter::default(),
+            communicator,
+        })
     }
 
     /// Starts each command its number of times on `root`'s host, all as one new world. Collective

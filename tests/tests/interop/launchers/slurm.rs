@@ -114,7 +114,7 @@ fn launchers_inside_sbatch() {
 #[ignore = "--full"]
 fn torchrun_inside_srun() {
     let mut srun = need!(srun(&["-n1"]));
-    srun.arg(need!(peer_path("torch", "torchrun")));
+    srun.arg(need!(peer_path("torch-2.14", "torchrun")));
     assert_joins(srun.args([
         "--standalone",
         "--local-addr=127.0.0.1",

@@ -12,7 +12,7 @@ const TORCH_SUM: &str =
 
 fn run_pytorch(flags: &[&str], args: &[&str]) -> Option<Finished> {
     let mut command = distworld();
-    command.args(["run", "-n", "2"]).args(flags).arg(peer_path("torch", "python")?);
+    command.args(["run", "-n", "2"]).args(flags).arg(peer_path("torch-2.14", "python")?);
     let job = run(command.arg(TORCH_SUM).args(args).env("GLOO_SOCKET_IFNAME", "lo"));
     let expected = ["torch sum 3 on local rank 0", "torch sum 3 on local rank 1"];
     assert_eq!(job.assert_success().sorted_lines(), expected);

@@ -9,7 +9,7 @@ use super::{assert_conforms, assert_gives_up, assert_joins, assert_scenario_sums
 use crate::peers::{need, peer};
 
 pub fn torchrun(ranks: usize, options: &[&str]) -> Option<Command> {
-    let mut torchrun = peer("torch", "torchrun")?;
+    let mut torchrun = peer("torch-2.14", "torchrun")?;
     torchrun.args([
         "--no-python",
         "--local-addr=127.0.0.1",

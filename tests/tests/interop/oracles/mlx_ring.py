@@ -10,12 +10,25 @@ import mlx.core as mx
 import numpy as np
 
 DTYPES = {
-    "bool": mx.bool_, "u8": mx.uint8, "i8": mx.int8, "u16": mx.uint16, "i16": mx.int16,
-    "u32": mx.uint32, "i32": mx.int32, "u64": mx.uint64, "i64": mx.int64, "f16": mx.float16,
-    "bf16": mx.bfloat16, "f32": mx.float32, "f64": mx.float64, "complex-f32": mx.complex64,
+    "bool": mx.bool_,
+    "u8": mx.uint8,
+    "i8": mx.int8,
+    "u16": mx.uint16,
+    "i16": mx.int16,
+    "u32": mx.uint32,
+    "i32": mx.int32,
+    "u64": mx.uint64,
+    "i64": mx.int64,
+    "f16": mx.float16,
+    "bf16": mx.bfloat16,
+    "f32": mx.float32,
+    "f64": mx.float64,
+    "complex-f32": mx.complex64,
 }
 COLLECTIVES = {
-    "sum": mx.distributed.all_sum, "max": mx.distributed.all_max, "min": mx.distributed.all_min,
+    "sum": mx.distributed.all_sum,
+    "max": mx.distributed.all_max,
+    "min": mx.distributed.all_min,
     "gather": mx.distributed.all_gather,
 }
 # A prime, so that no wrong offset lines up with the pattern.

@@ -37,7 +37,9 @@ def call(case):
     to_root, to_me = [row[root] for row in counts], [row[rank] for row in counts]
     given, same = data[: counts[rank][root]], room(len(data))
     gathered, part, exchanged = room(sum(to_root)), room(counts[root][rank]), room(sum(to_me))
-    at_root = lambda output: output if rank == root else []
+
+    def at_root(output):
+        return output if rank == root else []
 
     def split():
         return world.Split(data[0] % 2, data[1] % 2**64 % 3).allgather(rank)
@@ -62,8 +64,7 @@ def call(case):
         "scatter": lambda: world.Scatter(data, part, root) or part,
         "scatter_v": lambda: world.Scatterv([data, counts[root]], part, root) or part,
         "all_to_all": lambda: world.Alltoall(data, exchanged) or exchanged,
-        "all_to_all_v": lambda: world.Alltoallv([data, counts[rank]], [exchanged, to_me])
-        or exchanged,
+        "all_to_all_v": lambda: world.Alltoallv([data, counts[rank]], [exchanged, to_me]) or exchanged,
         "split": split,
     }[case["call"]]()
 

@@ -88,7 +88,7 @@ def transcript(port):
 
 def compare(port):
     server = own_server()
-    for index, (theirs, ours) in enumerate(zip(transcript(server.port), transcript(port))):
+    for index, (theirs, ours) in enumerate(zip(transcript(server.port), transcript(port), strict=True)):
         assert theirs == ours, f"reply {index}: {theirs!r:.200} from PyTorch, {ours!r:.200} from us"
     print("replies agree")
 

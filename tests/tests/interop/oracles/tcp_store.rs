@@ -15,7 +15,7 @@ fn later() -> Instant {
 }
 
 fn python(role: &str) -> Option<Command> {
-    let mut python = peer("torch", "python")?;
+    let mut python = peer("torch-2.14", "python")?;
     python.args(["-u", "-c", include_str!("tcp_store.py"), role]);
     Some(python)
 }

@@ -1,9 +1,7 @@
 //! Grids of ranks, in row-major order: the communicators along their axes, and who lies where.
 
-use std::panic::Location;
-
 use crate::api::Communicator;
-use crate::types::{Call, Error, ErrorKind, Fingerprint, Kind, Result};
+use crate::types::{Call, Error, ErrorKind, Fingerprint, Kind, Result, Site};
 
 /// The communicators along the axes of a grid of ranks, such as data x tensor.
 ///
@@ -121,7 +119,7 @@ impl<C> Mesh<C> {
 
     #[track_caller]
     fn refusal(&self, reason: String) -> Error {
-        let call = Call::unnumbered(Kind::Mesh, Location::caller());
+        let call = Call::unnumbered(Kind::Mesh, Site::caller());
         Error::on_rank(ErrorKind::InvalidArgument(reason), self.rank, self.size, Some(call), None)
     }
 }

@@ -2,7 +2,6 @@
 //! that waits for it. So leaking its request cannot leave a pointer to freed memory.
 
 use std::marker::PhantomData;
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -79,6 +78,7 @@ macro_rules! start {
 }
 
 mod collectives;
+mod lists;
 mod messages;
 
 impl<'env> Nonblocking<'env> {
@@ -100,7 +100,7 @@ impl<'env> Nonblocking<'env> {
     {
         // SAFETY: the operation lives for `'env`, and the caller of `new` has promised that
         // the task is done by then.
-        unsafe { Request::start(self, Location::caller(), true, None, operation) }
+        unsafe { Request::start(self, self.settings().site(), true, None, operation) }
     }
 
     /// Starts a task that takes no place among the collectives. A receive has a flag to `cancel` it.
@@ -115,7 +115,7 @@ impl<'env> Nonblocking<'env> {
         F: Future<Output = Result<R>> + Send + 'env,
     {
         // SAFETY: as in `start`.
-        unsafe { Request::start(self, Location::caller(), false, cancel, operation) }
+        unsafe { Request::start(self, self.settings().site(), false, cancel, operation) }
     }
 
     #[inline]

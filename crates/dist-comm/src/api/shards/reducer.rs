@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::api::arguments::{Buffer, Checked, Division};
 use crate::api::operator::sealed::Resolved;
 use crate::api::{Communicator, Operator, Shards};
-use crate::backend::{Collective, Compound, Forest, Values, subtrees};
+use crate::backend::{Collective, Compound, Forest, Slices, Values, subtrees};
 use crate::reduce::{Op, Order, Plain, Reducer, Writable, bytes_of};
 use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
@@ -152,7 +152,12 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
                 // the ranks, which an ordinary reduction follows.
                 let input = buffers[0];
                 if let Some(parts) = parts {
-                    return Collective::ReduceScatter { input, output, parts, reducer };
+                    return Collective::ReduceScatter {
+                        input: Slices::One(input),
+                        output,
+                        parts,
+                        reducer,
+                    };
                 }
                 output.copy_from_slice(input);
                 return Collective::Reduce { data: output, reducer, root: None };

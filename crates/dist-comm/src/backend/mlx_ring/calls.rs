@@ -10,7 +10,7 @@ use super::layout::{Side, Subring};
 use super::sockets::{SocketError, Sockets, Streams};
 use super::transfer::{SubringTransfer, advance_stripes};
 use super::{CallId, MlxRing, Queued};
-use crate::backend::{Backend, Collective, OpError, OpResult};
+use crate::backend::{Backend, Collective, OpError, OpResult, Slices};
 use crate::progress::{LONGEST_STEP, until};
 use crate::reduce::{Dtype, Op, Plain, Reducer, Writable, bytes_of};
 use crate::types::{Call, ErrorKind, Group, Kind, RecvSpec, Status};
@@ -43,9 +43,22 @@ impl Backend for Arc<MlxRing> {
                 Ok(())
             }
             Collective::AllGather { input, output, parts } => {
-                // `admit` refuses the in-place form.
-                output[parts.of(position.rank)].copy_from_slice(input);
-                queued.run_subrings(group, position.all_gather(input.len()), None, output).await
+                let own = parts.of(position.rank);
+                let (len, subrings) = (own.len(), position.all_gather(own.len()));
+                if !input.is_empty() {
+                    output[own].copy_from_slice(input);
+                }
+                if let Slices::One(output) = output {
+                    return queued.run_subrings(group, subrings, None, output).await;
+                }
+                // MLX's transfers are laid out over one buffer. `admit` has seen that the parts are even.
+                let ranks = || (0..position.size).map(|rank| parts.of(rank));
+                let mut joined = ranks().map(|part| &output[part]).collect::<Vec<_>>().concat();
+                queued.run_subrings(group, subrings, None, &mut joined).await?;
+                for (rank, part) in ranks().enumerate() {
+                    output[part].copy_from_slice(&joined[rank * len..][..len]);
+                }
+                Ok(())
             }
             // MLX's ranks do not meet in a barrier when they join, and `admit` refuses the user's.
             Collective::Barrier if call.fingerprint.is(Kind::Join) => Ok(()),

@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 
 use super::step::{Area, Block, Schedule, Span, Step};
-use crate::backend::OpResult;
+use crate::backend::{Input, OpResult, Output, Slices};
 use crate::progress::{activity, until};
 use crate::reduce::{Operand, Reducer, Target};
 
@@ -73,8 +73,8 @@ pub(super) struct Executor<'a, Io> {
     pub io: Io,
     rank: usize,
     workspace: &'a mut Workspace,
-    input: &'a [u8],
-    output: Region,
+    input: Input<'a>,
+    output: Slices<Region>,
     reducer: Option<&'a Reducer<'a>>,
 }
 
@@ -84,12 +84,12 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
         io: Io,
         rank: usize,
         workspace: &'a mut Workspace,
-        (input, output): (&'a [u8], &'a mut [u8]),
+        (input, mut output): (Input<'a>, Output<'a>),
         reducer: Option<&'a Reducer<'a>>,
     ) -> Self {
         workspace.transfers.clear();
         workspace.tokens.resize(2, 0);
-        let output = Region { ptr: output.as_mut_ptr(), len: output.len() };
+        let output = output.map(|slice| Region { ptr: slice.as_mut_ptr(), len: slice.len() });
         Self { io, rank, workspace, input, output, reducer }
     }
 
@@ -242,16 +242,23 @@ impl<'a, Io: PeerIo> Executor<'a, Io> {
         let Workspace { slots, tokens, .. } = &mut *self.workspace;
         // `Vec::as_mut_ptr` makes no reference to the bytes, which transfers may be using.
         let scratch = |bytes: &mut Vec<u8>| Region { ptr: bytes.as_mut_ptr(), len: bytes.len() };
-        let area = match span.area {
-            Area::Input => Region { ptr: self.input.as_ptr().cast_mut(), len: self.input.len() },
-            Area::Output => self.output,
-            Area::Raw => scratch(&mut slots[slot].raw),
-            Area::Partial => scratch(&mut slots[slot].partial),
-            Area::Token => scratch(tokens),
+        let range = span.start * size..(span.start + span.len) * size;
+        let (area, range) = match span.area {
+            Area::Input => {
+                let (slice, range) = self.input.find(range);
+                (Region { ptr: slice.as_ptr().cast_mut(), len: slice.len() }, range)
+            }
+            Area::Output => {
+                let (area, range) = self.output.find(range);
+                (*area, range)
+            }
+            Area::Raw => (scratch(&mut slots[slot].raw), range),
+            Area::Partial => (scratch(&mut slots[slot].partial), range),
+            Area::Token => (scratch(tokens), range),
         };
-        assert!((span.start + span.len) * size <= area.len);
+        assert!(range.start <= range.end && range.end <= area.len);
         assert!(!(is_written && span.area == Area::Input));
-        Region { ptr: area.ptr.wrapping_add(span.start * size), len: span.len * size }
+        Region { ptr: area.ptr.wrapping_add(range.start), len: range.len() }
     }
 }
 

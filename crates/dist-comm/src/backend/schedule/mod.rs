@@ -20,7 +20,7 @@ use executor::{Executor, PeerIo, Workspace};
 use link_io::LinkIo;
 use topology::Topology;
 
-use super::{Backend, Collective, OpResult};
+use super::{Backend, Collective, Input, OpResult, Output};
 use crate::link::Links;
 use crate::transport::is_cabled_ring;
 use crate::types::{Call, Group};
@@ -60,30 +60,34 @@ async fn execute<P: PeerIo>(
     workspace: &mut Workspace,
     work: &mut Collective<'_>,
 ) -> OpResult<P> {
-    let none: &[u8] = &[];
-    let (schedule, input, output, reducer): (_, _, &mut [u8], _) = match work {
+    let (none, one) = (Input::One(&[]), Output::One);
+    let (schedule, input, output, reducer) = match work {
         Collective::Compound(_) => unreachable!("it runs as its parts"),
         Collective::Barrier | Collective::Allocate { .. } => {
-            (choose.barrier(), none, &mut [], None)
+            (choose.barrier(), none, one(&mut []), None)
         }
         Collective::Broadcast { data, root } => {
-            (choose.broadcast(data.len(), *root), none, data, None)
+            (choose.broadcast(data.len(), *root), none, one(data), None)
         }
-        Collective::Reduce { data, reducer, root } => {
-            (choose.reduce(data.len(), Reduction::of(reducer), *root), none, data, Some(&*reducer))
-        }
+        Collective::Reduce { data, reducer, root } => (
+            choose.reduce(data.len(), Reduction::of(reducer), *root),
+            none,
+            one(data),
+            Some(&*reducer),
+        ),
         Collective::ReduceScatter { input, output, parts, reducer } => {
-            (choose.reduce_scatter(parts, Reduction::of(reducer)), *input, output, Some(&*reducer))
+            let schedule = choose.reduce_scatter(parts, Reduction::of(reducer));
+            (schedule, input.reborrow(), one(output), Some(&*reducer))
         }
         Collective::Scan { data, reducer, is_inclusive } => {
             let schedule = choose.scan(data.len(), Reduction::of(reducer), *is_inclusive);
-            (schedule, none, data, Some(&*reducer))
+            (schedule, none, one(data), Some(&*reducer))
         }
         Collective::AllGather { input, output, parts } => {
-            (choose.all_gather(parts, input.is_empty()), *input, output, None)
+            (choose.all_gather(parts, input.is_empty()), Input::One(input), output.reborrow(), None)
         }
         Collective::Exchange { input, sends, output, receives, .. } => {
-            (choose.exchange(sends, receives), *input, output, None)
+            (choose.exchange(sends, receives), input.reborrow(), output.reborrow(), None)
         }
     };
     let mut executor = Executor::new(io, rank, workspace, (input, output), reducer);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::round::RoundView;
 use super::rounds;
 use crate::backend::collective::piece;
-use crate::backend::{OpResult, Parts};
+use crate::backend::{Input, OpResult, Output, Parts};
 use crate::sys::{copy_non_temporal, copy_shared};
 
 /// An output this long cannot stay in the caches anyway, so it is written past them. That saves
@@ -14,7 +14,7 @@ const BEYOND_CACHE: usize = 16 << 20;
 
 /// Fills the part `range` of `output`.
 #[inline]
-fn deliver(output: &mut [u8], range: Range<usize>, bytes: &[u8]) {
+fn deliver(output: &mut Output<'_>, range: Range<usize>, bytes: &[u8]) {
     if output.len() < BEYOND_CACHE {
         copy_shared(&mut output[range], bytes);
     } else {
@@ -52,7 +52,7 @@ pub(super) async fn broadcast(
 pub(super) async fn all_gather(
     view: &mut RoundView<'_>,
     input: &[u8],
-    output: &mut [u8],
+    output: &mut Output<'_>,
     parts: &Parts,
 ) -> OpResult {
     let per_round = view.segment.layout.staging;
@@ -71,7 +71,7 @@ pub(super) async fn all_gather(
 pub(super) fn stage_own(
     view: &mut RoundView<'_>,
     input: &[u8],
-    output: &mut [u8],
+    output: &mut Output<'_>,
     range: Range<usize>,
 ) {
     if input.is_empty() {
@@ -85,7 +85,7 @@ pub(super) fn stage_own(
 #[inline]
 pub(super) fn gather_slots(
     view: &RoundView<'_>,
-    output: &mut [u8],
+    output: &mut Output<'_>,
     piece: impl Fn(usize) -> Range<usize>,
 ) {
     for peer in view.peers() {
@@ -95,8 +95,8 @@ pub(super) fn gather_slots(
 
 pub(super) async fn exchange(
     view: &mut RoundView<'_>,
-    (input, sends): (&[u8], &Parts),
-    (output, receives): (&mut [u8], &Parts),
+    (input, sends): (&Input<'_>, &Parts),
+    (output, receives): (&mut Output<'_>, &Parts),
     longest: usize,
 ) -> OpResult {
     let per_round = view.segment.layout.staging;
@@ -113,7 +113,7 @@ pub(super) async fn exchange(
 pub(super) fn gather_staged(
     view: &mut RoundView<'_>,
     own: &[u8],
-    output: &mut [u8],
+    output: &mut Output<'_>,
     piece: impl Fn(usize) -> Range<usize>,
 ) {
     deliver(output, piece(view.group.rank), own);

@@ -4,7 +4,7 @@
 use super::round::{OperandsIn, Own, RoundView};
 use super::rounds;
 use crate::backend::collective::{piece, share};
-use crate::backend::{OpResult, Parts};
+use crate::backend::{Input, OpResult, Parts};
 use crate::reduce::Reducer;
 use crate::sys::{copy_shared, swap_shared};
 
@@ -89,7 +89,7 @@ pub(super) async fn reduce_striped(
 
 pub(super) async fn reduce_scatter(
     view: &mut RoundView<'_>,
-    input: &[u8],
+    input: &Input<'_>,
     output: &mut [u8],
     parts: &Parts,
     reducer: &Reducer<'_>,

@@ -12,7 +12,7 @@ use dist_rdzv::guest::DefaultFloatMode;
 
 use super::lockstep::Lockstep;
 use super::segment::{INLINE, Segment};
-use crate::backend::{OpError, OpResult};
+use crate::backend::{Input, OpError, OpResult};
 use crate::progress::{Doorbell, activity, until};
 use crate::reduce::{Operand, Reducer, Target};
 use crate::sys;
@@ -206,7 +206,7 @@ impl<'a> RoundView<'a> {
 
     /// Stages each peer's piece of `input`, for it to read next round.
     #[inline]
-    pub(super) fn scatter(&mut self, input: &[u8], piece: impl Fn(usize) -> Range<usize>) {
+    pub(super) fn scatter(&mut self, input: &Input<'_>, piece: impl Fn(usize) -> Range<usize>) {
         for peer in self.peers() {
             if !*self.is_published {
                 let piece = &input[piece(peer)];

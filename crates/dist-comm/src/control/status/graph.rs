@@ -21,7 +21,7 @@ pub(super) type Processes = BTreeSet<ProcessId>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Certainty {
     Certain,
-    /// What threads that are not waiting may do is left aside, and so is `DIST_OP_TIMEOUT`.
+    /// What threads that are not waiting may do is left aside, and so are timeouts.
     Likely,
 }
 
@@ -29,9 +29,10 @@ pub(super) struct WaitGraph<'a> {
     statuses: &'a Statuses,
     /// The processes that have each communicator open.
     comms: BTreeMap<ContextId, BTreeMap<ProcessId, &'a CommStatus>>,
-    /// Communicators whose waits may end by an error: they have failed, a rank is shrinking them, or a
-    /// send or a collective on them has a deadline.
+    /// Communicators whose waits will end by an error: they have failed, or a rank is shrinking them.
     failing: BTreeSet<ContextId>,
+    /// Communicators that a send or a collective fails if its deadline passes.
+    timed: BTreeSet<ContextId>,
     /// Communicators that some rank shrinks with a deadline.
     timed_shrinks: BTreeSet<ContextId>,
     /// Channels on which a frame that could match is in flight: the communicator, to whom, and from whom.
@@ -49,26 +50,35 @@ struct Gate {
 impl<'a> WaitGraph<'a> {
     pub(super) fn new(statuses: &'a Statuses) -> Self {
         let (mut comms, mut failing) = (BTreeMap::<_, BTreeMap<_, _>>::new(), BTreeSet::new());
+        let mut timed = BTreeSet::new();
         let mut ends = BTreeMap::<_, [MatchCounts; 2]>::new();
         let has_traffic = |id| statuses.get(&id).is_some_and(|it| it.traffic.is_some());
         for (&id, status) in statuses.iter().filter(|(_, status)| !status.has_left) {
             for comm in status.comms.iter().filter(|comm| comm.is_open) {
                 comms.entry(comm.context).or_default().insert(id, comm);
-                failing.extend((comm.is_failing || comm.shrinks > 0).then_some(comm.context));
+                failing.extend((comm.has_failed || comm.shrinks > 0).then_some(comm.context));
+                timed.extend(comm.has_deadline.then_some(comm.context));
             }
             let operations = status.waits.iter().flat_map(|wait| &wait.operations);
-            let timed =
+            let sends =
                 operations.filter(|it| it.has_deadline && matches!(it.need, Need::Receiver(_)));
-            failing.extend(timed.map(|send| send.context));
+            timed.extend(sends.map(|send| send.context));
             for traffic in status.traffic.iter().flatten().filter(|it| has_traffic(it.peer)) {
                 ends.entry((traffic.context, traffic.peer, id)).or_default()[0] = traffic.sent;
                 ends.entry((traffic.context, id, traffic.peer)).or_default()[1] = traffic.received;
             }
         }
         ends.retain(|_, [sent, received]| sent != received);
-        let timed = statuses.values().flat_map(|it| &it.comms).filter(|it| it.has_timed_shrink);
-        let timed_shrinks = timed.map(|comm| comm.context).collect();
-        Self { statuses, comms, failing, timed_shrinks, in_flight: ends.into_keys().collect() }
+        let shrinks = statuses.values().flat_map(|it| &it.comms).filter(|it| it.has_timed_shrink);
+        let timed_shrinks = shrinks.map(|comm| comm.context).collect();
+        Self {
+            statuses,
+            comms,
+            failing,
+            timed,
+            timed_shrinks,
+            in_flight: ends.into_keys().collect(),
+        }
     }
 
     /// The processes whose programs an operation waits for, of those that have replied.
@@ -99,16 +109,17 @@ impl<'a> WaitGraph<'a> {
     }
 
     /// Whether an operation of `owner` may end whatever the programs do.
-    fn may_end(&self, owner: ProcessId, operation: &Operation) -> bool {
-        let context = operation.context;
+    fn may_end(&self, owner: ProcessId, operation: &Operation, certainty: Certainty) -> bool {
+        let (context, has_timeouts) = (operation.context, certainty == Certainty::Certain);
         let is_in_flight = |to, from| self.in_flight.contains(&(context, to, from));
-        let is_failing = self.failing.contains(&context);
-        operation.has_deadline
+        let may_fail = |it| self.failing.contains(it) || (has_timeouts && self.timed.contains(it));
+        let is_failing = may_fail(&context);
+        (has_timeouts && operation.has_deadline)
             || match &operation.need {
                 Need::Nothing => true,
-                Need::Shrink(_) => self.timed_shrinks.contains(&context),
+                Need::Shrink(_) => has_timeouts && self.timed_shrinks.contains(&context),
                 Need::Collective(_) => is_failing,
-                Need::Meeting(meeting) => is_failing || self.failing.contains(&meeting.parent),
+                Need::Meeting(meeting) => is_failing || may_fail(&meeting.parent),
                 Need::Sender(peer) => is_failing || is_in_flight(owner, *peer),
                 Need::Receiver(peer) => {
                     is_failing || is_in_flight(*peer, owner) || is_in_flight(owner, *peer)
@@ -131,7 +142,7 @@ impl<'a> WaitGraph<'a> {
         for (&id, wait) in statuses().flat_map(|(id, it)| it.blocking_waits().map(move |w| (id, w)))
         {
             let mut blocked = 0usize;
-            for operation in wait.operations.iter().filter(|it| !self.may_end(id, it)) {
+            for operation in wait.operations.iter().filter(|it| !self.may_end(id, it, certainty)) {
                 let index =
                     *gate_of.entry((operation.context, &operation.need)).or_insert_with(|| {
                         let (closed_by, awaited) = self.gate(operation, &candidates, certainty);

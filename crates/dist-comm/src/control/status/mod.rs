@@ -33,7 +33,7 @@ pub use job_status::{job_status, job_status_json, post_mortem};
 use mio::Token;
 pub(crate) use post_mortem::LONGEST_DELAY;
 use post_mortem::PostMortem;
-use probe::{Finding, Schedule, Warning};
+use probe::{Finding, LikelyDeadlock, Schedule, Warning};
 pub(crate) use record::*;
 use serde::{Deserialize, Serialize};
 use view::World;
@@ -84,6 +84,7 @@ enum Message {
 enum News {
     Query(Detail),
     Deadlock(Deadlock),
+    Likely(LikelyDeadlock),
     Warning(Warning),
     PostMortemWanted,
     PostMortemDone,
@@ -230,7 +231,10 @@ impl StatusService {
                     Finding::Suspicion => self.ask(Purpose::Probe(Some(statuses)), context),
                     Finding::Unconfirmed => self.schedule.must_repeat = true,
                     Finding::Deadlock(deadlock) => self.flood(News::Deadlock(deadlock), context),
-                    Finding::Warning(warning) => self.flood(News::Warning(warning), context),
+                    Finding::Likely(likely, warning) => {
+                        self.flood(News::Likely(likely), context);
+                        warning.into_iter().for_each(|it| self.flood(News::Warning(it), context));
+                    }
                 }
             }
         }
@@ -273,6 +277,12 @@ impl StatusService {
         match news {
             News::Query(detail) => self.reply(id, detail, is_own_world, context),
             News::Deadlock(deadlock) => context.process.on_deadlock(&deadlock),
+            News::Likely(LikelyDeadlock { stuck, waits }) => {
+                let is_waiting = self.schedule.stalled_for(now).is_some_and(|it| !it.is_zero());
+                if is_waiting && stuck.binary_search(&context.me.id).is_ok() {
+                    context.process.on_likely_deadlock(&waits);
+                }
+            }
             News::Warning(Warning { printer, keys, text }) => {
                 if printer == context.me.id && !keys.iter().any(|key| self.warned.contains(key)) {
                     context.process.warn(&text);
@@ -371,6 +381,8 @@ impl Inspect for Idle {
     }
 
     fn on_deadlock(&self, _: &Deadlock) {}
+
+    fn on_likely_deadlock(&self, _: &Arc<str>) {}
 
     fn warn(&self, _: &str) {}
 

@@ -10,6 +10,7 @@
 //! whole makes at most about one probe a second, and one a minute while its waits are old.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Context;
@@ -22,7 +23,7 @@ use crate::util::digest;
 
 /// How often a process looks whether it has stalled.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-/// The checkpoints for a certain deadlock. The second is there in case the first probe is lost.
+/// The first checkpoints. The second is there in case the first probe is lost.
 const EARLY: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(2250)];
 /// Ranks that have waited for each other this long, and made no call, get the warning.
 const WARN_AFTER: Duration = Duration::from_secs(20);
@@ -68,14 +69,15 @@ impl Schedule {
                 self.since = *now;
             }
         }
-        let Some((stall, _)) = self.stall else { return false };
+        if self.stall.is_none() {
+            return false;
+        }
         let covered = self.last_probe.and_then(|time| time.checked_sub(self.since));
-        let early = EARLY.into_iter().filter(|_| stall.may_be_certain);
         let checkpoint = match covered {
             // No backing off: the last message in flight may arrive at any moment, and the error is
             // then due as soon as for any other deadlock.
             Some(covered) if self.must_repeat => covered + GAP,
-            _ => (early.chain([WARN_AFTER]).find(|&it| Some(it) > covered))
+            _ => (EARLY.into_iter().chain([WARN_AFTER]).find(|&it| Some(it) > covered))
                 .unwrap_or(covered.unwrap_or_default() + LATE),
         };
         let gap = GAP + GAP * members.len().min(4096) as u32 / 4096;
@@ -87,7 +89,15 @@ impl Schedule {
     }
 }
 
-/// A deadlock that is only likely.
+/// A deadlock that is only likely, since another thread or a timeout may yet end a wait.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(super) struct LikelyDeadlock {
+    /// In ascending order.
+    pub stuck: Vec<ProcessId>,
+    pub waits: Arc<str>,
+}
+
+/// A likely deadlock that has lasted long.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(super) struct Warning {
     /// One process prints it, even if several have found it.
@@ -104,7 +114,7 @@ pub(super) enum Finding {
     /// The second round does not bear out a certain deadlock, though it may yet come to one.
     Unconfirmed,
     Deadlock(Deadlock),
-    Warning(Warning),
+    Likely(LikelyDeadlock, Option<Warning>),
 }
 
 /// Judges a round of replies, which is the second if there is an `earlier` one. `was_warned_of` knows the
@@ -117,16 +127,16 @@ pub(super) fn judge(
 ) -> Finding {
     let graph = WaitGraph::new(statuses);
     let certain = graph.stuck(graph.wholly_waiting(earlier), Certainty::Certain);
-    let has_waited = statuses.iter().filter(|(_, status)| {
-        status.stalled_for >= WARN_AFTER && status.blocking_waits().next().is_some()
-    });
-    let likely = graph.stuck(has_waited.map(|(&id, _)| id).collect(), Certainty::Likely);
-    let keys = Vec::from_iter(likely.iter().map(|id| key(*id, statuses)));
-    let rank = |id: &&ProcessId| context.members.get(*id).map(|member| member.world_rank);
-    let printer = likely.iter().min_by_key(rank).filter(|_| !keys.iter().any(was_warned_of));
+    let likely_for = |time| {
+        let has_waited = statuses.iter().filter(|(_, status)| {
+            status.stalled_for >= time && status.blocking_waits().next().is_some()
+        });
+        graph.stuck(has_waited.map(|(&id, _)| id).collect(), Certainty::Likely)
+    };
+    let likely = likely_for(EARLY[0]);
 
     let Some(earlier) = earlier else {
-        let is_suspect = !certain.is_empty() || printer.is_some();
+        let is_suspect = !certain.is_empty() || !likely.is_empty();
         return if is_suspect { Finding::Suspicion } else { Finding::Nothing };
     };
     let describe =
@@ -144,19 +154,28 @@ pub(super) fn judge(
         let stuck = certain.into_iter().collect();
         return Finding::Deadlock(Deadlock { stuck, versions, contexts, report: report.into() });
     }
-    if let Some(&printer) = printer {
+    let old = likely_for(WARN_AFTER);
+    let keys = Vec::from_iter(old.iter().map(|id| key(*id, statuses)));
+    let rank = |id: &&ProcessId| context.members.get(*id).map(|member| member.world_rank);
+    let printer = old.iter().min_by_key(rank).filter(|_| !keys.iter().any(was_warned_of));
+    let warning = printer.map(|&printer| {
         let text = format!(
             "warning: a deadlock is likely, since these ranks have waited for each other for {WARN_AFTER:?}: \
              {}; it is no error, because another thread or a timeout may yet end a wait",
-            describe(&likely)
+            describe(&old)
         );
-        return Finding::Warning(Warning { printer, keys, text });
-    }
+        Warning { printer, keys, text }
+    });
     let first = WaitGraph::new(earlier);
-    match first.stuck(first.wholly_waiting(None), Certainty::Certain).is_empty() {
-        true => Finding::Nothing,
-        false => Finding::Unconfirmed,
+    let seemed_certain = !first.stuck(first.wholly_waiting(None), Certainty::Certain).is_empty();
+    if seemed_certain && warning.is_none() {
+        return Finding::Unconfirmed;
     }
+    if likely.is_empty() {
+        return Finding::Nothing;
+    }
+    let waits = describe(&likely).into();
+    Finding::Likely(LikelyDeadlock { stuck: likely.into_iter().collect(), waits }, warning)
 }
 
 fn key(id: ProcessId, statuses: &Statuses) -> u64 {

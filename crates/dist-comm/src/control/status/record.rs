@@ -16,6 +16,8 @@ pub(crate) trait Inspect {
     fn stall(&self) -> Option<Stall>;
     /// Ends the waits on the communicators that are named.
     fn on_deadlock(&self, deadlock: &Deadlock);
+    /// The waits of this process and of others block each other, and `waits` says how.
+    fn on_likely_deadlock(&self, waits: &Arc<str>);
     fn warn(&self, warning: &str);
     fn on_post_mortem(&self, report: String);
 }
@@ -35,7 +37,8 @@ pub(crate) enum Detail {
 pub(crate) struct Stall {
     /// Grows with every call, and whenever a thread begins or ends a wait.
     pub version: u64,
-    /// False if the process is known to be able to go on, such as by another thread.
+    /// False if the process is known to be able to go on, such as by another thread. It is here so that
+    /// the end of that thread begins a new stall, and with it a new probe.
     pub may_be_certain: bool,
 }
 
@@ -67,8 +70,9 @@ pub(crate) struct CommStatus {
     pub rank: usize,
     pub size: usize,
     pub is_open: bool,
-    /// Whether it has failed, or has a collective whose deadline may fail it.
-    pub is_failing: bool,
+    pub has_failed: bool,
+    /// Whether it has a collective whose deadline may fail it.
+    pub has_deadline: bool,
     /// How many collectives it has entered.
     pub entered: u64,
     /// How many times it has called `shrink`.

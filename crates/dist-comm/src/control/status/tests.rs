@@ -31,7 +31,8 @@ fn status(rank: usize, size: usize, needs: &[Need], spare: usize) -> Status {
         rank,
         size,
         is_open: true,
-        is_failing: false,
+        has_failed: false,
+        has_deadline: false,
         entered: u64::from(needs.contains(&Need::Collective(1))),
         shrinks: 0,
         meetings: None,
@@ -60,6 +61,7 @@ struct Process {
     /// If set, it makes a call between any two looks at it that see a wait.
     is_restless: Cell<bool>,
     deadlock: RefCell<Option<Deadlock>>,
+    likely: RefCell<Option<Arc<str>>>,
     warnings: Cell<usize>,
 }
 
@@ -84,7 +86,11 @@ impl Inspect for Process {
 
     fn on_deadlock(&self, deadlock: &Deadlock) {
         self.deadlock.replace(Some(deadlock.clone()));
-        self.status.borrow_mut().comms[0].is_failing = true;
+        self.status.borrow_mut().comms[0].has_failed = true;
+    }
+
+    fn on_likely_deadlock(&self, waits: &Arc<str>) {
+        self.likely.replace(Some(Arc::clone(waits)));
     }
 
     fn warn(&self, _: &str) {
@@ -268,6 +274,18 @@ fn a_further_thread_makes_it_one_warning_until_that_thread_ends() {
     job.status(3).census.as_mut().unwrap().threads = 1;
     job.run(5 * SECOND);
     assert_eq!(job.stuck(), 8);
+}
+
+#[test]
+fn a_cycle_with_deadlines_is_soon_known_to_its_ranks_and_then_warned_of() {
+    let mut job = Job::new(4, |rank| Vec::from_iter((rank < 3).then(|| from((rank + 1) % 3))));
+    (0..3).for_each(|rank| job.status(rank).waits[0].operations[0].has_deadline = true);
+    job.run(3 * SECOND);
+    let knows = |(_, process): &(_, Process)| process.likely.borrow().is_some();
+    assert_eq!(Vec::from_iter(job.ranks.iter().map(knows)), [true, true, true, false]);
+    assert_eq!(job.warnings(), 0);
+    job.run(25 * SECOND);
+    assert_eq!((job.stuck(), job.warnings()), (0, 1));
 }
 
 #[test]

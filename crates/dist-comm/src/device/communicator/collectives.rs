@@ -7,8 +7,6 @@
 //! implement. Nothing here can verify them, so every `SAFETY` comment below assumes that they are
 //! true, as the `device` module's docs tell users.
 
-use std::panic::Location;
-
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::DeviceComm;
@@ -17,7 +15,7 @@ use super::session::{Issuer, Work};
 use crate::device::kernel::Variant;
 use crate::device::nccl::{NcclReduction, Operation, Transfer};
 use crate::reduce::{Element, Op, Order};
-use crate::types::{Call, Fingerprint, Kind, Result};
+use crate::types::{Call, Fingerprint, Kind, Result, Site};
 
 /// The error says why the call is refused.
 type Checked<T> = Result<T, String>;
@@ -211,7 +209,7 @@ impl DeviceComm {
         owners: &[(&str, &CudaStream)],
         checked: Checked<V>,
     ) -> Result<(CheckedCall<'a>, V)> {
-        let (mut issuer, call) = self.session.number(fingerprint, Location::caller())?;
+        let (mut issuer, call) = self.session.number(fingerprint, Site::caller())?;
         match issuer.check(stream, owners).and(checked) {
             Ok(value) => Ok((CheckedCall { issuer, call, stream }, value)),
             Err(why) => Err(issuer.refuse(call, why)),

@@ -21,7 +21,6 @@ mod session;
 mod transfers;
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 
 pub use cache::DeviceCommCache;
@@ -31,7 +30,7 @@ pub use transfers::Transfers;
 use super::Gpu;
 use crate::api::Communicator;
 use crate::reduce::Order;
-use crate::types::{Call, Fingerprint, Kind, Result};
+use crate::types::{Call, Fingerprint, Kind, Result, Site};
 use form::form;
 use session::SessionGuard;
 
@@ -86,7 +85,7 @@ impl DeviceComm {
     /// or is not ready in time. Unless a rank is lost or never calls this, `host` still works.
     #[track_caller]
     pub fn new(host: &Communicator, mut options: DeviceOptions) -> Result<Self> {
-        let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Location::caller()))?;
+        let session = form(host, &options, Call::unnumbered(Kind::DeviceInit, Site::caller()))?;
         options.deadline = None;
         Ok(Self { session, order: host.settings.order, options })
     }
@@ -139,7 +138,7 @@ impl DeviceComm {
     #[track_caller]
     pub fn split(&self, colour: Option<usize>, key: usize) -> Result<Option<Self>> {
         let (mut issuer, call) =
-            self.session.number(Fingerprint::new(Kind::Split), Location::caller())?;
+            self.session.number(Fingerprint::new(Kind::Split), Site::caller())?;
         issuer.register_empty(call);
         // The split below is a collective on the host communicator, so it must not interleave with
         // a consistency check. After this wait no check is running, and holding `issuer` keeps

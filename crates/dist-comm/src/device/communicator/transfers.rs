@@ -1,7 +1,6 @@
 //! Sends and receives of device buffers.
 
 use std::fmt;
-use std::panic::Location;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 
@@ -10,7 +9,7 @@ use super::consistency::{CallType, TransferInfo};
 use super::session::Work;
 use crate::device::nccl::{Operation, Transfer};
 use crate::reduce::Element;
-use crate::types::{Call, ErrorKind, Kind, Result};
+use crate::types::{Call, ErrorKind, Kind, Result, Site};
 
 /// Sends and receives that progress together, so that ranks which swap data do not wait for each other.
 ///
@@ -97,7 +96,7 @@ impl<'a> Transfers<'a> {
     #[track_caller]
     fn submit_as(self, kind: Kind) -> Result<()> {
         let (session, rank) = (&self.communicator.session, self.communicator.rank());
-        let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Location::caller()));
+        let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Site::caller()));
         let checked = self.refusal.clone().map_or_else(|| self.check_self_transfers(), Err);
         if let Err(why) = checked.and_then(|()| issuer.check(self.stream, &[])) {
             return Err(session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call)));

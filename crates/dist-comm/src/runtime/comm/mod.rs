@@ -78,7 +78,13 @@ impl CommState {
     fn describe(&self, kind: ErrorKind, call: Option<Call>) -> Error {
         self.unclaimed.count_error();
         let local = self.group.local();
-        let caveat = kind.culprit().and(self.process.protocol.caveat());
+        let deadlock = match kind {
+            ErrorKind::Timeout { .. } => self.process.likely_deadlock(),
+            _ => None,
+        };
+        let deadlock = deadlock.map(|waits| format!("a deadlock is likely: {waits}").into());
+        let caveat =
+            deadlock.or(kind.culprit().and(self.process.protocol.caveat()).map(Into::into));
         let error = Error::on_rank(kind, self.group.rank - local.start, local.len(), call, caveat);
         if call.is_some() && error.culprit().is_some() {
             tracing::info!(%error, "a call failed");

@@ -29,13 +29,14 @@ impl Ledger {
             format!("#{} ({} at {})", call.seq, call.fingerprint.name(), call.location())
         };
         let last_finished = self.last_finished.filter(|call| call.seq > 0).map(describe);
-        let (is_open, is_failing, meetings) = (false, false, None);
+        let (is_open, has_failed, has_deadline, meetings) = (false, false, false, None);
         CommStatus {
             context,
             rank,
             size,
             is_open,
-            is_failing,
+            has_failed,
+            has_deadline,
             entered,
             shrinks,
             has_timed_shrink: false,
@@ -60,11 +61,11 @@ impl CommState {
     }
 
     pub(in crate::runtime) fn status(&self) -> CommStatus {
-        let (is_failing, meetings) =
-            (self.failure().is_some() || self.has_deadline(), self.meetings(MOST_MEETINGS));
+        let (has_failed, has_deadline) = (self.failure().is_some(), self.has_deadline());
+        let meetings = self.meetings(MOST_MEETINGS);
         let status = self.ledger().status();
         let has_timed_shrink = self.queue.lock().has_timed_shrink;
-        CommStatus { is_open: true, is_failing, has_timed_shrink, meetings, ..status }
+        CommStatus { is_open: true, has_failed, has_deadline, has_timed_shrink, meetings, ..status }
     }
 
     fn has_deadline(&self) -> bool {

@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use super::super::choose::Chooser;
 use super::super::topology::Topology;
 use super::{mix, simulate};
-use crate::backend::{Collective, Parts};
+use crate::backend::{Collective, Parts, Slices};
 use crate::reduce::{Dtype, Kernel, Op, Order, Reducer, UserOp};
 
 const WORD: usize = size_of::<u64>();
@@ -175,7 +175,7 @@ impl Case {
         let buffers = buffers.collect();
         let outputs = self.run(buffers, |_, (input, output)| Collective::AllGather {
             input: cast_slice(input),
-            output: cast_slice_mut(output),
+            output: Slices::One(cast_slice_mut(output)),
             parts: parts.clone(),
         });
         assert!(outputs.iter().all(|(_, output)| *output == all));
@@ -218,7 +218,7 @@ proptest! {
         let len = counts().sum();
         let buffers = counts().enumerate().map(|(rank, count)| (case.input(rank, len), vec![0u64; count])).collect();
         let outputs = case.run(buffers, |_, (input, output)| Collective::ReduceScatter {
-            input: cast_slice(input),
+            input: Slices::One(cast_slice(input)),
             output: cast_slice_mut(output),
             parts: parts(counts()),
             reducer,
@@ -246,7 +246,7 @@ proptest! {
         let buffers = (0..size).map(|rank| (own(rank), vec![0u64; placed[rank].0.len()])).collect();
         let outputs = case.run(buffers, |rank, (input, output)| Collective::AllGather {
             input: cast_slice(input),
-            output: cast_slice_mut(output),
+            output: Slices::One(cast_slice_mut(output)),
             parts: placed[rank].1.clone(),
         });
         prop_assert!((0..size).all(|rank| outputs[rank].1 == placed[rank].0));
@@ -297,7 +297,7 @@ proptest! {
         let total = counts().sum();
         let buffers = counts().enumerate().map(|(rank, count)| (case.input(rank, total), vec![0u64; count])).collect();
         let outputs = case.run(buffers, |_, (input, output)| Collective::ReduceScatter {
-            input: cast_slice(input),
+            input: Slices::One(cast_slice(input)),
             output: cast_slice_mut(output),
             parts: parts(counts()),
             reducer: mix_reducer(),
@@ -313,9 +313,9 @@ proptest! {
         let buffers = ranks().map(|rank| (ranks().flat_map(|to| part(rank, to)).collect::<Vec<_>>(), vec![0u64; expected(rank).len()]));
         let divide = |counts: Parts| if case.seed.is_multiple_of(2) { Parts::Even(counts.longest()) } else { counts };
         let outputs = case.run(buffers.collect(), |rank, (input, output)| Collective::Exchange {
-            input: cast_slice(input),
+            input: Slices::One(cast_slice(input)),
             sends: divide(parts(ranks().map(|to| case.count_between(rank, to)))),
-            output: cast_slice_mut(output),
+            output: Slices::One(cast_slice_mut(output)),
             receives: divide(parts(ranks().map(|from| case.count_between(from, rank)))),
             longest: None,
         });
@@ -332,9 +332,9 @@ proptest! {
         let all: Vec<_> = ranks().flat_map(own).collect();
         let buffers = ranks().map(|rank| (own(rank), vec![0u64; if rank == root { all.len() } else { 0 }]));
         let mut buffers = case.run(buffers.collect(), |rank, (part, whole)| Collective::Exchange {
-            input: cast_slice(part),
+            input: Slices::One(cast_slice(part)),
             sends: with_root(rank),
-            output: cast_slice_mut(whole),
+            output: Slices::One(cast_slice_mut(whole)),
             receives: at_root(rank),
             longest: None,
         });
@@ -342,9 +342,9 @@ proptest! {
 
         buffers.iter_mut().for_each(|(part, _)| part.fill(0));
         let buffers = case.run(buffers, |rank, (part, whole)| Collective::Exchange {
-            input: cast_slice(whole),
+            input: Slices::One(cast_slice(whole)),
             sends: at_root(rank),
-            output: cast_slice_mut(part),
+            output: Slices::One(cast_slice_mut(part)),
             receives: with_root(rank),
             longest: None,
         });

@@ -13,14 +13,12 @@ mod call_ids;
 mod collectives;
 mod transfers;
 
-use std::panic::Location;
-
 use serde::{Deserialize, Serialize};
 
 use super::consistency::CallType;
 use super::host_messages::{self, ACK_TAG, Receive};
 use crate::api::{ANY_SOURCE, Communicator};
-use crate::types::{Call, Cause, Kind};
+use crate::types::{Call, Cause, Kind, Site};
 
 #[derive(Serialize, Deserialize)]
 enum Ack {
@@ -80,7 +78,7 @@ impl Completion {
         loop {
             if self.arriving.is_none() {
                 let Some(peer) = self.find_sender(host) else { return Ok(()) };
-                let call = Call::unnumbered(Kind::Recv, Location::caller());
+                let call = Call::unnumbered(Kind::Recv, Site::caller());
                 self.arriving = Some((peer, host.start_recv(call, peer, ACK_TAG)));
             }
             let Some((peer, receive)) = self.arriving.take_if(|(_, request)| request.test()) else {

@@ -5,14 +5,13 @@
 //! communicator's calls in order, so otherwise each end would wait for the other for ever.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::api::{ANY_SOURCE, Communicator};
 use crate::device::communicator::host_messages::{self, CHECK_TAG, Receive};
-use crate::types::{Call, Cause, ElementType, Kind};
+use crate::types::{Call, Cause, ElementType, Kind, Site};
 
 /// How often to probe for descriptions of transfers that this rank has no call for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(50);
@@ -87,7 +86,7 @@ impl TransferCheck {
 
     pub(super) fn advance(&mut self, host: &Communicator) {
         if let Some(peer) = self.probe(host) {
-            let call = Call::unnumbered(Kind::Recv, Location::caller());
+            let call = Call::unnumbered(Kind::Recv, Site::caller());
             let start = || host.start_recv(call, peer, CHECK_TAG);
             self.peers.entry(peer).or_default().receive.get_or_insert_with(start);
         }
