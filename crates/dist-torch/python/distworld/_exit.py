@@ -13,7 +13,12 @@ def close_at_exit(group: object, close: Callable[[], None]) -> Callable[[], obje
     """Calls `close` once: at the exit, when `group` is freed, or when the result is called."""
     # Python 3.12 runs finalizers before it joins the program's threads, which may still use a group.
     join_threads = Finalize(None, threading._shutdown, exitpriority=-1)  # type: ignore[attr-defined]
-    return Finalize(group, lambda: (join_threads.cancel(), close()), exitpriority=-2)
+
+    def finish() -> None:
+        join_threads.cancel()
+        close()
+
+    return Finalize(group, finish, exitpriority=-2)
 
 
 def after_groups_close(stop: Callable[[], None]) -> None:

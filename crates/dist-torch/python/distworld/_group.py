@@ -73,7 +73,7 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
     alltoall = _out_of_place("all_to_all")
 
-    def all_to_all_single(
+    def all_to_all_single(  # type: ignore[override]
         self,
         output: Tensor,
         input: Tensor,
@@ -86,7 +86,7 @@ class ProcessGroup(dist.ProcessGroup):
         call = self._native.collective("all_to_all_single", output, input, options, named)
         return DONE if call is None else Work(call)
 
-    alltoall_base = all_to_all_single
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def barrier(self, *options: Any, **named: Any) -> dist.Work:
         call = self._native.collective("barrier", (), (), options, named)
