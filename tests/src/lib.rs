@@ -31,7 +31,8 @@ pub mod unsupervised;
 pub use process::{Finished, Process, eventually, finish_all, run, spawn_all, wait_all};
 pub use process_table::{is_alive, is_stopped, send_signal, to_pid};
 pub use programs::{
-    command, distworld, distworld_path, distworld_run, example_path, rank, rank_path, supervised,
+    command, distworld, distworld_path, distworld_run, example_path, program_path, rank, rank_path,
+    supervised,
 };
 pub use rustix::process::Signal;
 

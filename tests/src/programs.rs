@@ -83,10 +83,12 @@ pub fn example_path(name: &str) -> PathBuf {
     EXAMPLES.get(name).unwrap_or_else(|| panic!("there is no example named {name}")).clone()
 }
 
-fn program_path(name: &str) -> PathBuf {
+/// `distworld`, `rank` or a program of `tests/rsmpi`, brought up to date on first use.
+pub fn program_path(name: &str) -> PathBuf {
     // Selecting an example brings in the tests' dependencies, and so keeps their features.
-    static PROGRAMS: LazyLock<Built> =
-        LazyLock::new(|| build(&["--bin=distworld", "--bin=rank", "--example=my_share"]));
+    static PROGRAMS: LazyLock<Built> = LazyLock::new(|| {
+        build(&["--bin=distworld", "--bin=rank", "--bin=rsmpi-*", "--example=my_share"])
+    });
     PROGRAMS[name].clone()
 }
 

@@ -75,3 +75,16 @@ pub fn snapshot() -> Result<PathBuf> {
     }
     Ok(repository)
 }
+
+/// Cargo in a `folder` outside the checkout, building as cheaply as it can.
+pub fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
+    std::fs::create_dir_all(folder)?;
+    let mut outsider = cargo(&["--config=profile.dev.debug=false"]);
+    outsider.args(
+        ["dist-comm", "blake3"]
+            .map(|name| format!("--config=profile.dev.package.{name}.opt-level=0")),
+    );
+    outsider.current_dir(folder).env("CARGO_TARGET_DIR", target()?.join("outside"));
+    outsider.env("CARGO_INCREMENTAL", "0").args(args);
+    Ok(outsider)
+}

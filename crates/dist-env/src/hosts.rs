@@ -74,8 +74,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<Vec<Vec<Endpoint>>, String> {
     Ok(rows.into_iter().map(|List(row)| row.into_iter().map(|at| at.0).collect()).collect())
 }
 
-// serde_json adds a line number only to errors that are raised while it parses, so the checks run
-// inside visitors.
+// An error names the line at which the parser stopped, so the checks run inside visitors.
 
 struct Address(Endpoint);
 struct List<T>(Vec<T>);
@@ -134,7 +133,7 @@ impl<'de, T: ListItem + Deserialize<'de>> Visitor<'de> for List<T> {
 
 impl<'de> Deserialize<'de> for Address {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_str(AddressText)
+        input.deserialize_any(AddressText)
     }
 }
 

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Read;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
+use struson::reader::{JsonReader, JsonStreamReader, ReaderError, SyntaxErrorKind};
+use struson::serde::DeserializerError;
 
 use crate::error::Result;
 use crate::vars::Vars;
@@ -43,7 +45,7 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], example: &str) -> Result<
     if text.trim().is_empty() {
         return Ok(None);
     }
-    let error = match serde_json::from_str(text) {
+    let error = match from_str(text) {
         Ok(value) => return Ok(Some(value)),
         Err(error) => error,
     };
@@ -51,16 +53,39 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], example: &str) -> Result<
         // The parser would take the start of `10.0.0.1:5000` for a number, and complain of that.
         let line = text.trim_start().lines().next().unwrap_or_default();
         format!("it starts with the plain line {:?}", format!("{line:.80}"))
-    } else if !error.is_data() {
-        error.to_string()
     } else {
         // A value of the wrong type may be only the first sign of text that is no JSON.
-        match serde_json::from_str::<IgnoredAny>(text) {
-            Ok(_) => return Err(error.to_string()),
-            Err(syntax) => syntax.to_string(),
-        }
+        from_str::<IgnoredAny>(text).err().ok_or(error)?
     };
     Err(format!(
         "the file is not JSON: {fault}; it needs a list with one entry for each rank, such as {example}"
     ))
+}
+
+/// An error ends with the line at which the parser stopped.
+fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    let mut reader = JsonStreamReader::new(text.as_bytes());
+    let value = reader.deserialize_next();
+    let stop = reader.current_position(false);
+    let whole = value.and_then(|value| Ok(reader.consume_trailing_whitespace().map(|()| value)?));
+    let (fault, position) = match whole {
+        Ok(value) => return Ok(value),
+        Err(DeserializerError::ReaderError(ReaderError::SyntaxError(error))) => {
+            (in_words(error.kind), error.location)
+        }
+        Err(DeserializerError::ReaderError(ReaderError::MaxNestingDepthExceeded { .. })) => {
+            ("it is nested too deeply".to_owned(), stop)
+        }
+        Err(error) => (error.to_string(), stop),
+    };
+    Err(format!("{fault} at line {}", position.line_pos.map_or(0, |at| at.line) + 1))
+}
+
+/// The parser has only names such as `TrailingCommaNotEnabled`.
+fn in_words(kind: SyntaxErrorKind) -> String {
+    let name = kind.to_string();
+    let letters = name.trim_end_matches("NotEnabled").chars().flat_map(|letter| {
+        letter.is_uppercase().then_some(' ').into_iter().chain(letter.to_lowercase())
+    });
+    letters.skip(1).collect()
 }

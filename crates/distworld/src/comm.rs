@@ -173,6 +173,12 @@ impl Comm {
         self.view((**self).with_dtype(dtype))
     }
 
+    /// See [`Communicator::with_signature`].
+    #[must_use]
+    pub fn with_signature(&self, signature: u32) -> Self {
+        self.view((**self).with_signature(signature))
+    }
+
     /// The same group, through another handle to its communicator.
     fn view(&self, handle: Communicator) -> Self {
         Self { derived: Some(handle), ..self.clone() }

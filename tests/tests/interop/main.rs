@@ -12,5 +12,6 @@ mod nextest;
 mod oracles;
 mod peers;
 mod rdma;
+mod rsmpi;
 mod torch;
 mod training;

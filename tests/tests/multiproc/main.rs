@@ -19,6 +19,7 @@ mod mlx_ring;
 #[cfg(target_os = "linux")]
 mod nested;
 mod post_mortem;
+mod rsmpi;
 mod shrink;
 mod supervisor;
 mod testing;

@@ -1,5 +1,6 @@
 //! Checks the adapters for candle and burn, which are workspaces of their own, and builds their examples.
 
+pub mod rsmpi;
 pub mod torch;
 
 use std::path::PathBuf;

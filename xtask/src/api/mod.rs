@@ -21,8 +21,16 @@ use crate::adapters::{ADAPTERS, Adapter};
 use crate::command::{cargo, root, run, target};
 use crate::published::{self, Package};
 
-const LIBRARIES: [&str; 6] =
-    ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld"];
+const LIBRARIES: [&str; 8] = [
+    "dist-env",
+    "dist-rdzv",
+    "dist-comm",
+    "dist-train",
+    "dist-spawn",
+    "distworld",
+    "dist-mpi-derive",
+    "dist-mpi",
+];
 
 /// Other crates whose types are in ours, each after the library that brings it in.
 const PUBLIC_DEPENDENCIES: [(&str, &str); 5] = [

@@ -55,6 +55,7 @@ impl Case {
             Row::Shared => "all_reduce in shared buffers".to_owned(),
             Row::Links => "all_reduce on shaped links".to_owned(),
             Row::Limit => "all_reduce against bare loops".to_owned(),
+            Row::Rsmpi => "a program for rsmpi".to_owned(),
             row if row.times_patterns() => "patterns".to_owned(),
             _ => name(self.collective),
         }

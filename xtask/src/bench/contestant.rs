@@ -51,6 +51,7 @@ impl Contestant {
         let patterns = case.row.times_patterns();
         let plays = |peer: &Peer| match peer {
             Peer::OpenMpi => true,
+            _ if case.row == Row::Rsmpi => false,
             // It never yields, so with more ranks than cores one call can take minutes.
             Peer::Mpich => !tcp && (case.pinned || case.row == Row::Start),
             Peer::IntelMpi => {

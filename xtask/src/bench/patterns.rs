@@ -1,5 +1,5 @@
 //! The rows that time patterns of messages, with the twin programs `xtask/patterns` and
-//! `xtask/peers/patterns.c`.
+//! `xtask/peers/patterns.c`, or with the two builds of `tests/rsmpi`.
 //!
 //! A *group* is what the programs can be asked to run. A *set* is the patterns that share a table.
 
@@ -9,6 +9,7 @@ use super::case::{Case, Transport, show_size};
 use super::contestant::{Contestant, Peer};
 use super::programs::Programs;
 use super::rounds::{Rounds, geometric_mean, minimum};
+use super::row::Row;
 use super::table::{figure, row, table};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -58,10 +59,19 @@ enum Set {
     Rooted,
     /// Controls, halos whose time is mostly computation, and what is basic only in shared memory.
     Other,
+    RsmpiAllReduce,
+    RsmpiMessages,
 }
 
 impl Set {
-    const ALL: [Set; 4] = [Set::Basic, Set::Further, Set::Rooted, Set::Other];
+    const ALL: [Set; 6] = [
+        Set::Basic,
+        Set::Further,
+        Set::Rooted,
+        Set::Other,
+        Set::RsmpiAllReduce,
+        Set::RsmpiMessages,
+    ];
 
     fn title(self) -> &'static str {
         match self {
@@ -69,11 +79,13 @@ impl Set {
             Set::Further => "Further patterns",
             Set::Rooted => "Rooted collectives",
             Set::Other => "Other patterns",
+            Set::RsmpiAllReduce => "Allreduce",
+            Set::RsmpiMessages => "Messages",
         }
     }
 
     fn has_mean(self) -> bool {
-        matches!(self, Set::Basic | Set::Further)
+        !matches!(self, Set::Rooted | Set::Other)
     }
 }
 
@@ -84,8 +96,10 @@ struct Pattern {
 }
 
 impl Pattern {
-    fn set(&self, transport: Transport) -> Set {
+    fn set(&self, row: Row, transport: Transport) -> Set {
         match (self.name.as_str(), self.parameter) {
+            ("all_reduce_into", _) => Set::RsmpiAllReduce,
+            _ if row == Row::Rsmpi => Set::RsmpiMessages,
             ("sendrecv", 8) | ("window" | "window_both_ways", 8 | 1024 | 65536) | ("halo", _) => {
                 Set::Basic
             }
@@ -135,7 +149,8 @@ pub fn contest(
         Ok(times)
     };
     let rounds = Rounds::play(case, rivals, count, time, |_, _| true)?;
-    let tables = Set::ALL.map(|set| tabulate(set, case.transport, &patterns, &rounds));
+    let set_of = |pattern: &Pattern| pattern.set(case.row, case.transport);
+    let tables = Set::ALL.map(|set| tabulate(set, set_of, &patterns, &rounds));
     let tables = tables.into_iter().flatten().collect::<Vec<_>>().join("\n");
     Ok(format!("{case}; microseconds, medians of {count} round(s)\n\n{tables}"))
 }
@@ -154,12 +169,12 @@ fn parse(line: &str) -> Option<(Pattern, f64)> {
 /// One set's table, if any of its patterns ran. Intel MPI has a ratio of its own.
 fn tabulate(
     set: Set,
-    transport: Transport,
+    set_of: impl Fn(&Pattern) -> Set,
     patterns: &[Pattern],
     rounds: &Rounds,
 ) -> Option<String> {
     let columns: Vec<usize> =
-        (0..patterns.len()).filter(|&column| patterns[column].set(transport) == set).collect();
+        (0..patterns.len()).filter(|&column| set_of(&patterns[column]) == set).collect();
     if columns.is_empty() {
         return None;
     }
@@ -211,12 +226,13 @@ mod tests {
         rounds.record(Contestant::Peer(Peer::OpenMpi), vec![2.0, 9.0, 50.0]);
         rounds.record(Contestant::Peer(Peer::Mpich), vec![3.0, 8.0, 50.0]);
         rounds.record(Contestant::Peer(Peer::IntelMpi), vec![1.0, 9.0, 50.0]);
+        let on = |transport| move |pattern: &Pattern| pattern.set(Row::Patterns, transport);
         let basic = |transport| {
-            tabulate(Set::Basic, transport, &patterns, &rounds).unwrap().replace(' ', "")
+            tabulate(Set::Basic, on(transport), &patterns, &rounds).unwrap().replace(' ', "")
         };
         let (shm, tcp) = (basic(Transport::Shm), basic(Transport::Tcp));
         assert!(shm.ends_with("|Geometricmean|||||4.00|3.00|\n|Minimum|||||2.00|1.00|\n"), "{shm}");
         assert!(tcp.contains("|Geometricmean|||||2.00|1.00|"), "{tcp}");
-        assert_eq!(tabulate(Set::Rooted, Transport::Shm, &patterns, &rounds), None);
+        assert_eq!(tabulate(Set::Rooted, on(Transport::Shm), &patterns, &rounds), None);
     }
 }

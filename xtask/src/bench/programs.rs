@@ -12,6 +12,7 @@ use super::contestant::{Contestant, Peer};
 use super::name;
 use super::patterns::Group;
 use super::row::Row;
+use crate::adapters::rsmpi;
 use crate::command::{cargo, output, root, run, target};
 use crate::peers;
 use crate::ports::free_ports;
@@ -45,6 +46,9 @@ impl Programs {
         if rows.iter().any(|row| row.times_patterns()) {
             build.args(["-p", "dist-patterns", "--bin", "patterns"]);
         }
+        if rows.contains(&Row::Rsmpi) {
+            build.args(["-p", "rsmpi-programs", "--bin", "rsmpi-programs"]);
+        }
         run(&mut build)?;
         Ok(Programs { target: target()?, prefixes: HashMap::new(), compiled: HashSet::new() })
     }
@@ -77,6 +81,10 @@ impl Programs {
         case: &Case,
         groups: &[Group],
     ) -> Result<String> {
+        let (program, args) = match case.row {
+            Row::Rsmpi => ("rsmpi-programs", vec!["timing".to_owned()]),
+            _ => ("patterns", groups.iter().copied().map(name).collect()),
+        };
         let mut launch;
         match contestant {
             Contestant::Distworld => {
@@ -84,7 +92,7 @@ impl Programs {
                 launch.env("DIST_BACKEND", name(case.transport));
                 launch.args(["run", "-n", &case.ranks.to_string()]);
                 launch.args(["--bind", if case.pinned { "core" } else { "none" }]);
-                launch.arg(self.target.join("release/patterns"));
+                launch.arg(self.target.join("release").join(program));
             }
             Contestant::Peer(peer) => launch = self.peer(peer, case)?,
             _ => bail!("it has no twin of the patterns"),
@@ -94,7 +102,7 @@ impl Programs {
         command.args(["--verbose", "--foreground", PATTERNS_DEADLINE]);
         command.arg(launch.get_program()).args(launch.get_args());
         command.envs(launch.get_envs().filter_map(|(key, value)| Some((key, value?))));
-        output(command.args(groups.iter().copied().map(name)).stdin(Stdio::null()))
+        output(command.args(args).stdin(Stdio::null()))
     }
 
     /// Runs distworld.
@@ -222,6 +230,9 @@ impl Programs {
     }
 
     fn mpi_program(&mut self, peer: Peer, prefix: &Path, case: &Case) -> Result<PathBuf> {
+        if case.row == Row::Rsmpi {
+            return rsmpi::on_open_mpi();
+        }
         let mut mpicc = Command::new(prefix.join("bin/mpicc"));
         if peer == Peer::IntelMpi {
             mpicc.env("I_MPI_ROOT", prefix);

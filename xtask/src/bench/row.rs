@@ -24,6 +24,8 @@ pub enum Row {
     Patterns,
     /// The same patterns on 4 ranks
     PatternsCrowd,
+    /// One program for rsmpi on 2 pinned ranks, built on dist-mpi and on rsmpi with Open MPI
+    Rsmpi,
     /// bf16 and f16 sums, against distworld's own f32 of as many bytes
     Halves,
     /// 64 MiB on 4 hosts with 1 Gbit/s links, against one plain TCP stream. Needs root
@@ -37,9 +39,9 @@ pub enum Row {
 }
 
 impl Row {
-    /// Whether it runs the twin programs of patterns, which fix their own sizes and batches.
+    /// Whether it runs programs of patterns, which fix their own sizes and batches.
     pub fn times_patterns(self) -> bool {
-        matches!(self, Row::Patterns | Row::PatternsCrowd)
+        matches!(self, Row::Patterns | Row::PatternsCrowd | Row::Rsmpi)
     }
 
     /// How many turns each contestant gets, unless `--rounds` says.
@@ -52,7 +54,7 @@ impl Row {
         use Collective::*;
         let (ranks, sizes): (&[u16], &[u64]) = match self {
             Row::Pair | Row::Limit | Row::Collectives | Row::Halves => (&[2], &SIZES),
-            Row::Patterns => (&[2], &[]),
+            Row::Patterns | Row::Rsmpi => (&[2], &[]),
             Row::PatternsCrowd => (&[4], &[]),
             Row::Shared => (&[2], &SIZES[2..]),
             Row::Crowd => (&[3, 4, 8], &SIZES[..5]),
@@ -64,14 +66,14 @@ impl Row {
         let collectives: &[_] = match self {
             Row::Collectives => &[Barrier, Broadcast, AllGather, ReduceScatter, AllToAll, PingPong],
             Row::Start => &[Barrier],
-            Row::Patterns | Row::PatternsCrowd => &[PingPong],
+            row if row.times_patterns() => &[PingPong],
             _ => &[AllReduce],
         };
         let dtypes: &[_] =
             if self == Row::Halves { &[Dtype::Bf16, Dtype::F16] } else { &[Dtype::F32] };
         let transports: &[_] = match self {
             Row::Links => &[Transport::Tcp],
-            Row::Start | Row::Shared | Row::Limit => &[Transport::Shm],
+            Row::Start | Row::Shared | Row::Limit | Row::Rsmpi => &[Transport::Shm],
             _ => &[Transport::Shm, Transport::Tcp],
         };
         // Fewer batches away from the main figures keep the whole table short.
@@ -79,7 +81,7 @@ impl Row {
             Row::Pair | Row::Limit | Row::Shared | Row::Halves => 9,
             Row::Crowd | Row::Collectives => 5,
             Row::Scale => 3,
-            Row::Links | Row::Start | Row::Memory | Row::Patterns | Row::PatternsCrowd => 1,
+            _ => 1,
         });
         let mut sizes = if args.sizes.is_empty() { sizes } else { &args.sizes }.to_vec();
         sizes.sort_unstable();

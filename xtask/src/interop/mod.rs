@@ -94,6 +94,16 @@ pub fn main(args: Args) -> Result<()> {
     if args.full && listed.contains("training::distilgpt2") {
         tests.env("INTEROP_FINETUNE_RELEASE", adapters::CANDLE.build_release()?);
     }
+    if listed.contains("rsmpi::its_examples") {
+        tests.env("INTEROP_RSMPI_EXAMPLES", adapters::rsmpi::examples()?);
+    }
+    if args.full && listed.contains("rsmpi::published") {
+        tests.env("INTEROP_RSMPI_USERS", adapters::rsmpi::users()?);
+    }
+    if args.full && listed.contains("rsmpi::on_open_mpi") {
+        let program = optional(adapters::rsmpi::on_open_mpi())?;
+        tests.envs(program.map(|program| ("INTEROP_RSMPI_ON_OPEN_MPI", program)));
+    }
     let slurm = if listed.contains("slurm") { optional(Slurm::start())? } else { None };
     if let Some(slurm) = &slurm {
         tests.env("INTEROP_SLURM_CONF", slurm.conf());

@@ -9,18 +9,18 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::command::{cargo, output, root, run, snapshot, target};
+use crate::command::{cargo, output, outsider, root, run, snapshot, target};
+use crate::published;
 
-const CRATES: [&str; 7] =
-    ["dist-env", "dist-rdzv", "dist-comm", "dist-train", "dist-spawn", "distworld", "dist-cli"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// A new user's programs: each one's only dependency, and its `main`.
-const USERS: [(&str, &str); 6] = [
+const USERS: [(&str, &str); 7] = [
     ("dist-env", "dist_env::Contract::detect(&dist_env::Vars::from_process()).unwrap();"),
     ("dist-rdzv", "dist_rdzv::StoreExchange::new(dist_rdzv::MemoryStore::new(), 0, 1);"),
     ("dist-comm", "dist_comm::Communicator::alone().barrier().unwrap();"),
     ("dist-train", "dist_train::clip_norm(&mut [], 1.0).unwrap();"),
+    ("dist-mpi", "dist_mpi::initialize().unwrap();"),
     (
         "dist-spawn",
         r#"let (config, vars) = (dist_spawn::Config::new(), dist_spawn::dist_env::Vars::new());
@@ -59,12 +59,13 @@ fn from_git(folder: &Path) -> Result<()> {
 
 fn from_packages(folder: &Path) -> Result<()> {
     let mut package = cargo(&["package", "--quiet", "--no-verify", "--allow-dirty"]);
-    run(package.args(CRATES.iter().flat_map(|name| ["-p", name])))?;
+    let crates = Vec::from_iter(published::packages()?.into_iter().map(|package| package.name));
+    run(package.args(crates.iter().flat_map(|name| ["-p", name])))?;
 
     // The unpacked crates stand in for the registry's.
     let mut patches = "[patch.crates-io]\n".to_owned();
     fs::create_dir_all(folder.join(".cargo"))?;
-    for name in CRATES {
+    for name in crates {
         let archive = target()?.join(format!("package/{name}-{VERSION}.crate"));
         output(Command::new("tar").arg("-xzmf").arg(archive).current_dir(folder))?;
         if name != "dist-cli" {
@@ -109,17 +110,4 @@ fn use_crates(folder: &Path, source: &str) -> Result<()> {
     let report = output(distworld().arg("doctor"))?;
     ensure!(report.contains("--features nccl"), "doctor should say how to get NCCL:\n{report}");
     run(distworld().args(["bench", "-n", "2", "--sizes", "1KiB", "--calls", "10"]))
-}
-
-/// Cargo in `folder`, building as cheaply as it can.
-fn outsider(folder: &Path, args: &[&str]) -> Result<Command> {
-    fs::create_dir_all(folder)?;
-    let mut outsider = cargo(&["--config=profile.dev.debug=false"]);
-    outsider.args(
-        ["dist-comm", "blake3"]
-            .map(|name| format!("--config=profile.dev.package.{name}.opt-level=0")),
-    );
-    outsider.current_dir(folder).env("CARGO_TARGET_DIR", target()?.join("outside"));
-    outsider.env("CARGO_INCREMENTAL", "0").args(args);
-    Ok(outsider)
 }

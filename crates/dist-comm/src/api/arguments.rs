@@ -83,6 +83,17 @@ impl Buffer {
     }
 }
 
+/// Checks that `output` has room for exactly the reduction of `input`.
+#[inline(always)]
+pub(super) fn check_same_length<T>(input: &[T], output: &[T]) -> Checked<()> {
+    #[cold]
+    #[inline(never)]
+    fn differ(input: usize, output: usize) -> Box<str> {
+        format!("the input's length is {input}, but the output's is {output}").into()
+    }
+    if input.len() == output.len() { Ok(()) } else { Err(differ(input.len(), output.len()).into()) }
+}
+
 impl Division<'_> {
     pub(super) fn is_even(self) -> bool {
         matches!(self, Self::Even)

@@ -1,10 +1,10 @@
 //! The blocking collectives.
 
-use super::arguments::Buffer;
 use super::arguments::Division::{Counts, Even};
+use super::arguments::{Buffer, check_same_length};
 use super::operator::sealed::Resolved;
 use super::{Communicator, Operator};
-use crate::backend::Collective;
+use crate::backend::{Collective, ReduceBuffers};
 use crate::reduce::{Dtype, Op, Plain, Writable, bytes_of};
 use crate::types::{ErrorKind, Fingerprint, Kind, Result};
 
@@ -20,8 +20,11 @@ impl Communicator {
             self.settings.order,
         );
         let mut data = Writable::new(data);
-        let work =
-            reducer.map(|reducer| Collective::Reduce { data: data.bytes(), reducer, root: None });
+        let work = reducer.map(|reducer| Collective::Reduce {
+            data: data.bytes().into(),
+            reducer,
+            root: None,
+        });
         self.comm().run_blocking(fingerprint, self.caller().terms(), work)
     }
 
@@ -31,7 +34,8 @@ impl Communicator {
     pub fn all_reduce_bytes(&self, bytes: &mut [u8], dtype: Dtype, op: Op) -> Result<()> {
         let resolved = self.caller().built_in(dtype, op, self.size());
         let (fingerprint, reducer) = resolved.in_place(Kind::AllReduce, bytes, self.settings.order);
-        let work = reducer.map(|reducer| Collective::Reduce { data: bytes, reducer, root: None });
+        let work =
+            reducer.map(|reducer| Collective::Reduce { data: bytes.into(), reducer, root: None });
         self.comm().run_blocking(fingerprint, self.caller().terms(), work)
     }
 
@@ -43,7 +47,7 @@ impl Communicator {
         op: impl Operator<T>,
         root: usize,
     ) -> Result<()> {
-        self.block_on(self.caller().reduce(Kind::Reduce, data, &op, Some(root)))
+        self.block_on(self.caller().reduce(Kind::Reduce, None, data, &op, Some(root)))
     }
 
     /// Reduces all ranks' `input`, and gives each rank its part of the result, in rank order.
@@ -73,13 +77,13 @@ impl Communicator {
     /// Replaces `data` with the reduction over ranks 0 to this one. A mean is over those ranks.
     #[track_caller]
     pub fn scan<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        self.block_on(self.caller().scan(data, &op, true))
+        self.block_on(self.caller().scan(None, data, &op, true))
     }
 
     /// Replaces `data` with the reduction over the ranks below this one. Rank 0's stays as it is.
     #[track_caller]
     pub fn exclusive_scan<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
-        self.block_on(self.caller().scan(data, &op, false))
+        self.block_on(self.caller().scan(None, data, &op, false))
     }
 
     /// Replaces `right` with the element-wise reduction of `left` and `right`, with the bits that a
@@ -123,14 +127,79 @@ impl Communicator {
     #[track_caller]
     pub fn any(&self, flag: bool) -> Result<bool> {
         let mut flag = [flag];
-        self.block_on(self.caller().reduce(Kind::Any, &mut flag, &Op::Max, None)).map(|()| flag[0])
+        self.block_on(self.caller().reduce(Kind::Any, None, &mut flag, &Op::Max, None))
+            .map(|()| flag[0])
     }
 
     /// Whether `flag` is true on every rank.
     #[track_caller]
     pub fn all(&self, flag: bool) -> Result<bool> {
         let mut flag = [flag];
-        self.block_on(self.caller().reduce(Kind::All, &mut flag, &Op::Min, None)).map(|()| flag[0])
+        self.block_on(self.caller().reduce(Kind::All, None, &mut flag, &Op::Min, None))
+            .map(|()| flag[0])
+    }
+}
+
+/// Reductions that leave their input as it is. Each matches the call that works in place, and gives the
+/// same bits. `output` is as long as `input`; on a rank that gets no result it is not used.
+impl Communicator {
+    /// [`all_reduce`](Self::all_reduce) from `input` to `output`.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// let (mine, mut total) = ([1.5, 2.5], [0.0; 2]);
+    /// world.all_reduce_into(&mine, &mut total, dist_comm::Op::Sum)?;
+    /// # assert_eq!(total, mine);
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_into<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
+        let resolved = op.resolve(self.caller(), self.size());
+        let (fingerprint, reducer) = resolved.in_place(Kind::AllReduce, input, self.settings.order);
+        let reducer = check_same_length(input, output).and(reducer);
+        let mut output = Writable::new(output);
+        let data = ReduceBuffers::new(Some(bytes_of(input)), output.bytes());
+        let work = reducer.map(|reducer| Collective::Reduce { data, reducer, root: None });
+        self.comm().run_blocking(fingerprint, self.caller().terms(), work)
+    }
+
+    /// [`reduce`](Self::reduce) from `input` to `output`.
+    #[track_caller]
+    pub fn reduce_into<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.block_on(self.caller().reduce(Kind::Reduce, Some(input), output, &op, Some(root)))
+    }
+
+    /// [`scan`](Self::scan) from `input` to `output`.
+    #[track_caller]
+    pub fn scan_into<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
+        self.block_on(self.caller().scan(Some(input), output, &op, true))
+    }
+
+    /// [`exclusive_scan`](Self::exclusive_scan) from `input` to `output`.
+    #[track_caller]
+    pub fn exclusive_scan_into<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
+        self.block_on(self.caller().scan(Some(input), output, &op, false))
     }
 }
 

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::Operator;
-use super::arguments::{Buffer, Checked, Division};
+use super::arguments::{Buffer, Checked, Division, check_same_length};
 use super::caller::Caller;
 use super::operator::sealed::Resolved;
-use crate::backend::{Collective, Parts, Slices};
+use crate::backend::{Collective, Parts, ReduceBuffers, Slices};
 use crate::reduce::{Plain, Writable, bytes_of};
 use crate::types::{ElementType, Fingerprint, Kind, Result};
 
@@ -67,35 +67,44 @@ impl Caller<'_> {
         self.run(fingerprint.root(root), work).await
     }
 
+    /// With no `input`, the operand is in `output`.
     #[inline]
     pub(super) async fn reduce<T: Plain>(
         self,
         kind: Kind,
-        data: &mut [T],
+        input: Option<&[T]>,
+        output: &mut [T],
         op: &impl Operator<T>,
         root: Option<usize>,
     ) -> Result<()> {
+        let resolved = op.resolve(self, self.size());
         let (fingerprint, reducer) =
-            op.resolve(self, self.size()).in_place(kind, data, self.settings.order);
-        let mut data = Writable::new(data);
-        let (data, reducer) =
-            (data.bytes(), root.map_or(Ok(()), |root| self.check_root(root)).and(reducer));
+            resolved.in_place(kind, input.unwrap_or(output), self.settings.order);
+        let (mut output, checked) =
+            result_place(input, output, root.is_none_or(|root| root == self.rank()));
+        let data = ReduceBuffers::new(input.map(bytes_of), output.bytes());
+        let reducer = root.map_or(Ok(()), |root| self.check_root(root)).and(checked).and(reducer);
         let work = reducer.map(|reducer| Collective::Reduce { data, reducer, root });
         self.run(fingerprint.root(root), work).await
     }
 
+    /// With no `input`, the operand is in `output`.
     pub(super) async fn scan<T: Plain>(
         self,
-        data: &mut [T],
+        input: Option<&[T]>,
+        output: &mut [T],
         op: &impl Operator<T>,
         is_inclusive: bool,
     ) -> Result<()> {
-        let resolved = op.resolve(self, (self.rank() + usize::from(is_inclusive)).max(1));
+        let ranks = self.rank() + usize::from(is_inclusive);
+        let resolved = op.resolve(self, ranks.max(1));
         let kind = if is_inclusive { Kind::Scan } else { Kind::ExclusiveScan };
-        let (fingerprint, reducer) = resolved.in_place(kind, data, self.settings.order);
-        let mut data = Writable::new(data);
+        let (fingerprint, reducer) =
+            resolved.in_place(kind, input.unwrap_or(output), self.settings.order);
+        let (mut output, checked) = result_place(input, output, ranks > 0);
+        let data = ReduceBuffers::new(input.map(bytes_of), output.bytes());
         let work =
-            reducer.map(|reducer| Collective::Scan { data: data.bytes(), reducer, is_inclusive });
+            checked.and(reducer).map(|reducer| Collective::Scan { data, reducer, is_inclusive });
         self.run(fingerprint, work).await
     }
 
@@ -264,4 +273,20 @@ pub(super) fn fingerprint_of_counts(
         Division::Ranges(ranges) => of_counts(&ranges.iter().map(Range::len).collect::<Vec<_>>()),
     };
     fingerprint.element(own.element)
+}
+
+/// What a reduction may write of `output`.
+#[inline(always)]
+fn result_place<'a, T: Plain>(
+    input: Option<&[T]>,
+    output: &'a mut [T],
+    gets_result: bool,
+) -> (Writable<'a, T>, Checked<()>) {
+    match input {
+        Some(_) if !gets_result => (Writable::new(&mut []), Ok(())),
+        _ => {
+            let checked = input.map_or(Ok(()), |input| check_same_length(input, output));
+            (Writable::new(output), checked)
+        }
+    }
 }

@@ -42,7 +42,11 @@ impl Communicator {
         let op = self.caller().built_in(Dtype::U64, Op::Max, 1);
         let operation = move |background: Background| async move {
             let data = bytemuck::cast_slice_mut(&mut words);
-            let work = op.reducer.map(|reducer| Collective::Reduce { data, reducer, root: None });
+            let work = op.reducer.map(|reducer| Collective::Reduce {
+                data: data.into(),
+                reducer,
+                root: None,
+            });
             background.caller().run(call.fingerprint, work).await?;
             Ok(words)
         };

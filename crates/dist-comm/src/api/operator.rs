@@ -141,8 +141,7 @@ impl Caller<'_> {
                 "the operator's {size}-byte elements hold no whole number of this handle's {held}"
             )),
         });
-        let element =
-            if op.is_ok() && size != held.size { ElementType::opaque(size) } else { held };
+        let element = if op.is_ok() && size != held.size { held.in_arrays_of(size) } else { held };
         Resolved { op: None, element, reducer: op.map(Reducer::User) }
     }
 }

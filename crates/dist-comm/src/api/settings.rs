@@ -1,7 +1,7 @@
 //! What a handle carries beside its communicator. Each `with_` method gives the same communicator
 //! under other settings.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use super::Communicator;
@@ -13,6 +13,8 @@ pub(crate) struct Settings {
     pub order: Order,
     /// What buffers of `u8` hold, if not bytes.
     pub dtype: Option<Dtype>,
+    /// Without a `dtype`: the user's name for what they hold.
+    signature: Option<NonZeroU32>,
     /// In nanoseconds. Every pending collective holds a copy, so it is kept small.
     timeout: Option<NonZeroU64>,
     /// The line that calls name, if not the one that makes them.
@@ -42,8 +44,10 @@ impl Settings {
     /// The type of the elements in a user's buffer of `T`.
     #[inline]
     pub(super) fn element<T: 'static>(&self) -> ElementType {
-        match self.dtype {
-            Some(dtype) if Dtype::of::<T>() == Some(Dtype::U8) => dtype.into(),
+        let is_bytes = Dtype::of::<T>() == Some(Dtype::U8);
+        match (self.dtype, self.signature) {
+            (Some(dtype), _) if is_bytes => dtype.into(),
+            (_, Some(signature)) if is_bytes => ElementType::signed(signature.get()),
             _ => ElementType::of::<T>(),
         }
     }
@@ -115,5 +119,20 @@ impl Communicator {
     #[must_use]
     pub fn with_dtype(&self, dtype: Dtype) -> Self {
         self.with(Settings { dtype: Some(dtype), ..self.settings })
+    }
+
+    /// The same communicator, on which every buffer of `u8` holds data that `signature` stands for, such
+    /// as a hash of a layout or a schema's version. Messages and collectives that move data are a
+    /// mismatch if the signatures differ. Counts are in bytes, and 0 stands for plain bytes.
+    ///
+    /// ```
+    /// # let world = dist_comm::Communicator::alone();
+    /// world.with_signature(1).send(b"old format", 0, 0)?;
+    /// assert!(world.with_signature(2).recv_vec::<u8>(0, 0).is_err());
+    /// # Ok::<(), dist_comm::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_signature(&self, signature: u32) -> Self {
+        self.with(Settings { dtype: None, signature: NonZeroU32::new(signature), ..self.settings })
     }
 }

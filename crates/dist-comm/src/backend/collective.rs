@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::subtrees::{Forest, Values};
-use super::{Input, Output, SegmentSlice};
+use super::{Input, Output, ReduceBuffers, SegmentSlice};
 use crate::reduce::Reducer;
 use crate::types::ErrorKind;
 
@@ -15,7 +15,7 @@ pub(crate) enum Collective<'a> {
     },
     /// With no root, every rank gets the result.
     Reduce {
-        data: &'a mut [u8],
+        data: ReduceBuffers<'a>,
         reducer: Reducer<'a>,
         root: Option<usize>,
     },
@@ -27,7 +27,7 @@ pub(crate) enum Collective<'a> {
         reducer: Reducer<'a>,
     },
     Scan {
-        data: &'a mut [u8],
+        data: ReduceBuffers<'a>,
         reducer: Reducer<'a>,
         is_inclusive: bool,
     },

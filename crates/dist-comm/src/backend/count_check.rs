@@ -40,7 +40,9 @@ pub(super) async fn check_counts(
         |left: [u64; 2], right: [u64; 2]| [left[0].wrapping_add(right[0]), left[1].max(right[1])];
     let (data, reducer) =
         (bytemuck::bytes_of_mut(&mut totals), Reducer::User(UserOp::new(&combine)));
-    backend.run(group, call, &mut Collective::Reduce { data, reducer, root: None }).await?;
+    backend
+        .run(group, call, &mut Collective::Reduce { data: data.into(), reducer, root: None })
+        .await?;
     if totals[0] == 0 {
         *longest = Some(totals[1] as usize);
         return Ok(());

@@ -89,7 +89,7 @@ impl DeferredBackend {
     async fn all(&mut self, group: &Group, call: &Call, holds: bool) -> OpResult<bool> {
         let (mut data, both) = ([u8::from(holds)], |left: u8, right: u8| left & right);
         let reducer = Reducer::User(UserOp::new(&both));
-        let mut work = Collective::Reduce { data: &mut data, reducer, root: None };
+        let mut work = Collective::Reduce { data: data[..].as_mut().into(), reducer, root: None };
         self.schedule(group).run(group, call, &mut work).await?;
         Ok(data == [1])
     }
@@ -121,9 +121,8 @@ impl Backend for DeferredBackend {
 fn worth(work: &Collective<'_>) -> usize {
     let bytes = match work {
         Collective::Barrier | Collective::Compound(_) => 0,
-        Collective::Broadcast { data, .. }
-        | Collective::Reduce { data, .. }
-        | Collective::Scan { data, .. } => data.len(),
+        Collective::Broadcast { data, .. } => data.len(),
+        Collective::Reduce { data, .. } | Collective::Scan { data, .. } => data.len(),
         Collective::ReduceScatter { parts, .. } | Collective::AllGather { parts, .. } => {
             parts.longest()
         }

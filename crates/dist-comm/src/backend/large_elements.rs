@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::collective::{piece, share};
-use super::{AnyBackend, Backend, Collective, Input, OpResult, Parts, Slices};
+use super::{AnyBackend, Backend, Collective, Input, OpResult, Parts, ReduceBuffers, Slices};
 use crate::reduce::{MAX_USER_ELEMENT, Reducer};
 use crate::types::{Call, Group, zeroed_vec};
 
@@ -54,14 +54,14 @@ struct Stripes<'a> {
 impl Stripes<'_> {
     async fn reduce(
         &mut self,
-        data: &mut [u8],
+        data: &mut ReduceBuffers<'_>,
         reducer: &Reducer<'_>,
         root: Option<usize>,
     ) -> OpResult {
         for stripes in self.chunks(data.len(), reducer) {
-            let len = self.collect(Slices::One(data), &stripes).await?;
+            let len = self.collect(Slices::One(data.operand()), &stripes).await?;
             reduce_rows(&mut self.scratch, len, self.group.size(), reducer);
-            let (input, output) = (&self.scratch[..len], Slices::One(&mut *data));
+            let (input, output) = (&self.scratch[..len], Slices::One(&mut *data.output));
             let mut work = match root {
                 None => Collective::AllGather { input, output, parts: stripes },
                 Some(root) => Collective::Exchange {
@@ -97,7 +97,7 @@ impl Stripes<'_> {
 
     async fn scan(
         &mut self,
-        data: &mut [u8],
+        data: &mut ReduceBuffers<'_>,
         reducer: &Reducer<'_>,
         is_inclusive: bool,
     ) -> OpResult {
@@ -105,13 +105,13 @@ impl Stripes<'_> {
         // The row that holds a rank's result. Rank 0 has none in an exclusive scan.
         let row_for = |rank: usize| rank.checked_sub(usize::from(!is_inclusive));
         for stripes in self.chunks(data.len(), reducer) {
-            let len = self.collect(Slices::One(data), &stripes).await?;
+            let len = self.collect(Slices::One(data.operand()), &stripes).await?;
             scan_rows(&mut self.scratch, len, size - usize::from(!is_inclusive), reducer);
             let result = |rank| row_for(rank).map_or(0..0, |row| row * len..(row + 1) * len);
             let mut work = Collective::Exchange {
                 input: Slices::One(&self.scratch),
                 sends: ranges(size, result),
-                output: Slices::One(data),
+                output: Slices::One(data.output),
                 longest: Some(stripes.longest()),
                 receives: row_for(self.group.rank).map_or(Parts::NONE, |_| stripes),
             };

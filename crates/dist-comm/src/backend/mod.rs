@@ -18,6 +18,7 @@ mod deferred;
 mod large_elements;
 mod mlx_ring;
 mod protocol;
+mod reduce_buffers;
 mod schedule;
 mod shm;
 mod subtrees;
@@ -28,6 +29,7 @@ pub(crate) use collective::{Collective, Compound, Parts};
 pub(crate) use deferred::LACKS_MEMORY;
 pub(crate) use mlx_ring::MlxRing;
 pub(crate) use protocol::{Native, Protocol};
+pub(crate) use reduce_buffers::ReduceBuffers;
 pub(crate) use shm::{SegmentSlice, largest_segment};
 pub(crate) use subtrees::{Forest, Values, subtrees};
 

@@ -63,6 +63,7 @@ impl Envelope {
     #[inline]
     pub(crate) fn status(&self) -> Status {
         let count = self.bytes.checked_div(ElementType::decode(self.element).size).unwrap_or(0);
-        Status { source: self.key.rank().unwrap_or(0), tag: self.key.tag().unwrap_or(0), count }
+        let (source, tag) = (self.key.rank().unwrap_or(0), self.key.tag().unwrap_or(0));
+        Status { source, tag, count, bytes: self.bytes }
     }
 }

@@ -68,12 +68,16 @@ call_kinds! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ElementType {
     /// A [`Dtype`], or 0 for a type of the user's, which is known by its size alone. With `LOCATED`
-    /// set, each value of that type comes with an index.
+    /// set, each value of that type comes with an index. With `ARRAY`, an element is several values.
     code: u8,
+    /// Of bytes whose code is `SIGNED`: what the user says that they hold.
+    signature: u32,
     pub size: usize,
 }
 
 const LOCATED: u8 = 0x80;
+const ARRAY: u8 = 0x40;
+const SIGNED: u8 = 0x3f;
 
 impl ElementType {
     #[inline]
@@ -82,11 +86,29 @@ impl ElementType {
     }
 
     pub(crate) fn opaque(size: usize) -> Self {
-        Self { code: 0, size }
+        Self { code: 0, signature: 0, size }
     }
 
     pub(crate) fn located(dtype: Dtype, size: usize) -> Self {
-        Self { code: dtype as u8 | LOCATED, size }
+        Self { code: dtype as u8 | LOCATED, signature: 0, size }
+    }
+
+    pub(crate) fn signed(signature: u32) -> Self {
+        Self { code: SIGNED, signature, size: 1 }
+    }
+
+    /// Elements of `size` bytes, each of which holds several of these.
+    pub(crate) fn in_arrays_of(self, size: usize) -> Self {
+        match self.code {
+            0 => Self::opaque(size),
+            // Only 32 bits travel, so the signature stands for the size too.
+            SIGNED => Self {
+                code: SIGNED | ARRAY,
+                signature: self.signature ^ (size as u32).wrapping_mul(0x9e37_79b9),
+                size,
+            },
+            code => Self { code: code | ARRAY, signature: 0, size },
+        }
     }
 
     /// The length of a slice of `T` that holds `count` of these. It saturates.
@@ -96,12 +118,17 @@ impl ElementType {
 
     #[inline]
     pub(crate) fn encode(self) -> u64 {
-        (self.size as u64) << 8 | u64::from(self.code)
+        let detail =
+            if self.code & !ARRAY == SIGNED { self.signature.into() } else { self.size as u64 };
+        detail << 8 | u64::from(self.code)
     }
 
     #[inline]
     pub(crate) fn decode(word: u64) -> Self {
-        Self { code: word as u8, size: (word >> 8) as usize }
+        match word as u8 {
+            code if code & !ARRAY == SIGNED => Self { code, ..Self::signed((word >> 8) as u32) },
+            code => Self { code, signature: 0, size: (word >> 8) as usize },
+        }
     }
 
     pub(crate) fn describe_any_count(self) -> String {
@@ -110,19 +137,24 @@ impl ElementType {
 
     /// Such as `12 x f32`.
     pub(crate) fn describe(self, count: impl fmt::Display) -> String {
-        match Dtype::from_code(self.code & !LOCATED) {
+        match Dtype::from_code(self.code & !(LOCATED | ARRAY)) {
             Some(_) => format!("{count} x {self}"),
+            None if self.code == SIGNED => format!("{count} bytes of {self}"),
             None => format!("{count} x {self} elements"),
         }
     }
 }
 
-/// Such as `f32`, `located f32` or `24-byte`.
+/// Such as `f32`, `located f32`, `[f32; 4]`, `24-byte` or `signature 3fa2c1`.
 impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match Dtype::from_code(self.code & !LOCATED) {
+        match Dtype::from_code(self.code & !(LOCATED | ARRAY)) {
             Some(dtype) if self.code & LOCATED != 0 => write!(f, "located {dtype}"),
+            Some(dtype) if self.code & ARRAY != 0 => {
+                write!(f, "[{dtype}; {}]", self.size / dtype.size())
+            }
             Some(dtype) => write!(f, "{dtype}"),
+            None if self.code & !ARRAY == SIGNED => write!(f, "signature {:x}", self.signature),
             None => write!(f, "{}-byte", self.size),
         }
     }
@@ -130,7 +162,7 @@ impl fmt::Display for ElementType {
 
 impl From<Dtype> for ElementType {
     fn from(dtype: Dtype) -> Self {
-        Self { code: dtype as u8, size: dtype.size() }
+        Self { code: dtype as u8, signature: 0, size: dtype.size() }
     }
 }
 
@@ -144,7 +176,8 @@ pub(crate) struct Fingerprint {
     count: u64,
     /// The root, or a number of logical shards.
     root: u32,
-    element_size: u32,
+    /// With `element_code`, an encoded [`ElementType`].
+    element_detail: u32,
     /// The low half of the call's number on its communicator.
     pub seq: u32,
     kind: u8,
@@ -175,7 +208,7 @@ impl Fingerprint {
 
     #[inline]
     pub(crate) fn element(self, element: ElementType) -> Self {
-        Self { element_code: element.code, element_size: element.size as u32, ..self }
+        Self { element_code: element.code, element_detail: (element.encode() >> 8) as u32, ..self }
     }
 
     #[inline]
@@ -237,11 +270,12 @@ impl Fingerprint {
 
     /// So many bytes of this call's elements, such as `12 x f32`.
     pub(crate) fn describe_bytes(&self, bytes: usize) -> String {
-        self.element_type().describe(bytes.checked_div(self.element_size as usize).unwrap_or(0))
+        let element = self.element_type();
+        element.describe(bytes.checked_div(element.size).unwrap_or(0))
     }
 
     fn element_type(&self) -> ElementType {
-        ElementType { code: self.element_code, size: self.element_size as usize }
+        ElementType::decode(u64::from(self.element_detail) << 8 | u64::from(self.element_code))
     }
 
     fn has(&self, flag: u8) -> bool {

@@ -10,6 +10,8 @@ pub struct Status {
     pub tag: u32,
     /// Its number of elements.
     pub count: usize,
+    /// Its length in bytes, which a probe's caller needs if it does not know the elements' type.
+    pub bytes: usize,
 }
 
 /// In place of a rank: a send to it, and a receive or probe from it, succeed at once and move nothing.
@@ -30,6 +32,6 @@ pub(crate) struct RecvSpec {
 impl Status {
     #[inline]
     pub(crate) fn of_null_peer(tag: Option<u32>) -> Self {
-        Self { source: NULL_PEER, tag: tag.unwrap_or(0), count: 0 }
+        Self { source: NULL_PEER, tag: tag.unwrap_or(0), count: 0, bytes: 0 }
     }
 }

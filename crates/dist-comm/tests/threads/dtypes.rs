@@ -147,3 +147,37 @@ fn the_librarys_own_bytes_have_no_dtype() {
         assert_eq!(world.duplicate().unwrap().size(), 3);
     });
 }
+
+#[test]
+fn bytes_match_only_bytes_of_their_signature() {
+    everywhere(&[2], |world| {
+        let (peer, same) = (1 - world.rank(), world.with_signature(u32::MAX));
+        same.send(b"abc", peer, 0).unwrap();
+        world.send(&[1u32, 2], peer, 1).unwrap();
+        assert_eq!(same.recv_vec::<u8>(peer, 0).unwrap().0, b"abc");
+        let status = same.probe(peer, 1).unwrap();
+        assert_eq!((status.count, status.bytes), (2, 8));
+        assert_eq!(same.recv_vec::<u32>(peer, 1).unwrap().0, [1, 2]);
+        world.barrier().unwrap();
+
+        let differing = world.with_signature(0xa0 + world.rank() as u32);
+        let error = differing.broadcast(&mut [0u8; 3], 0).unwrap_err();
+        assert_mismatch(&error, ["3 bytes of signature a0", "3 bytes of signature a1"]);
+    });
+}
+
+#[test]
+fn an_operator_on_slices_hides_no_difference_of_type() {
+    fn reduce(typed: dist_comm::Communicator) -> dist_comm::Error {
+        let keep_left = dist_comm::SliceOp::new(8, |_: &mut [u8], _: &[u8]| {});
+        typed.all_reduce(&mut [0u8; 16], keep_left).unwrap_err()
+    }
+    everywhere(&[2], |world| {
+        let error = reduce(world.with_dtype([Dtype::I32, Dtype::F32][world.rank()]));
+        assert_mismatch(&error, ["2 x [i32; 2]", "2 x [f32; 2]"]);
+    });
+    everywhere(&[2], |world| {
+        let error = reduce(world.with_signature(1 + world.rank() as u32));
+        assert_mismatch(&error, ["2 x signature"; 2]);
+    });
+}

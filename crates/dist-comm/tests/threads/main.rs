@@ -15,6 +15,7 @@ mod messages;
 mod model;
 mod nonblocking;
 mod operators;
+mod out_of_place;
 mod requests;
 mod shards;
 mod shrink;

@@ -2,7 +2,8 @@
 //!
 //! Cell `[i][j]` names the devices of rank `i` that are cabled to rank `j`.
 
-use serde_json::Value;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::mlx::contract_from_rows;
 use crate::contract::{Contract, MAX_WORLD};
@@ -17,6 +18,15 @@ pub(super) const RANK: [&str; 2] = ["JACCL_RANK", "MLX_RANK"];
 pub(super) const DEVICE_FILE: [&str; 2] = ["JACCL_IBV_DEVICES", "MLX_IBV_DEVICES"];
 pub(super) const COORDINATOR: [&str; 2] = ["JACCL_COORDINATOR", "MLX_JACCL_COORDINATOR"];
 const RING: [&str; 2] = ["JACCL_RING", "MLX_JACCL_RING"];
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Value {
+    Null,
+    String(String),
+    Array(Vec<Value>),
+    Other(IgnoredAny),
+}
 
 /// Reads the contract from the device matrix that the variable `file` names. Also returns the
 /// coordinator's address, where the ranks meet, or the error for its absence.
@@ -44,13 +54,17 @@ pub(crate) fn parse_matrix(file: &[u8]) -> Result<Vec<Vec<Vec<RdmaPort>>>, Strin
     };
     let size = rows.len();
     let parse_row = |(from, row): (usize, &Value)| {
-        let cells = row.as_array().filter(|cells| cells.len() == size).ok_or_else(|| {
-            format!("the row of rank {from}: expected a list of {size} entries, one for each rank")
-        })?;
         let parse = |(to, cell)| {
             parse_cell(cell).map_err(|why| format!("the entry of rank {from} for rank {to}: {why}"))
         };
-        cells.iter().enumerate().map(parse).collect::<Result<Vec<_>, _>>()
+        match row {
+            Value::Array(cells) if cells.len() == size => {
+                cells.iter().enumerate().map(parse).collect::<Result<Vec<_>, _>>()
+            }
+            _ => Err(format!(
+                "the row of rank {from}: expected a list of {size} entries, one for each rank"
+            )),
+        }
     };
     let matrix = rows.iter().enumerate().map(parse_row).collect::<Result<Vec<_>, _>>()?;
     for (from, row) in matrix.iter().enumerate() {
@@ -69,9 +83,9 @@ pub(crate) fn parse_matrix(file: &[u8]) -> Result<Vec<Vec<Vec<RdmaPort>>>, Strin
 }
 
 fn parse_cell(cell: &Value) -> Result<Vec<RdmaPort>, String> {
-    let parse = |name: &Value| {
-        let name = name.as_str().ok_or("expected null, a device's name or a list of names")?;
-        name.parse().map_err(|why| format!("\"{name:.80}\": {why}"))
+    let parse = |name: &Value| match name {
+        Value::String(name) => name.parse().map_err(|why| format!("\"{name:.80}\": {why}")),
+        _ => Err("expected null, a device's name or a list of names".to_owned()),
     };
     match cell {
         Value::Null => Ok(Vec::new()),

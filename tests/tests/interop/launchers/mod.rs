@@ -2,8 +2,8 @@
 
 mod elastic;
 mod mlx;
-mod mpi;
-mod slurm;
+pub mod mpi;
+pub mod slurm;
 mod supervisor;
 pub mod torchrun;
 

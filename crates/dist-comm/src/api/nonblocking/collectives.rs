@@ -32,7 +32,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, data, |caller| caller.reduce(Kind::AllReduce, data.as_mut(), &op, None))
+        start!(self, data, |caller| caller.reduce(Kind::AllReduce, None, data.as_mut(), &op, None))
     }
 
     /// Starts [`Communicator::reduce`].
@@ -43,7 +43,13 @@ impl<'env> Nonblocking<'env> {
         op: impl Operator<T> + Send + 'env,
         root: usize,
     ) -> Request<B> {
-        start!(self, data, |caller| caller.reduce(Kind::Reduce, data.as_mut(), &op, Some(root)))
+        start!(self, data, |caller| caller.reduce(
+            Kind::Reduce,
+            None,
+            data.as_mut(),
+            &op,
+            Some(root)
+        ))
     }
 
     /// Starts [`Communicator::scan`].
@@ -53,7 +59,7 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, data, |caller| caller.scan(data.as_mut(), &op, true))
+        start!(self, data, |caller| caller.scan(None, data.as_mut(), &op, true))
     }
 
     /// Starts [`Communicator::exclusive_scan`].
@@ -63,7 +69,90 @@ impl<'env> Nonblocking<'env> {
         mut data: B,
         op: impl Operator<T> + Send + 'env,
     ) -> Request<B> {
-        start!(self, data, |caller| caller.scan(data.as_mut(), &op, false))
+        start!(self, data, |caller| caller.scan(None, data.as_mut(), &op, false))
+    }
+
+    /// Starts [`Communicator::all_reduce_into`].
+    #[track_caller]
+    pub fn all_reduce_into<T: Plain, A, B>(
+        &self,
+        input: A,
+        mut output: B,
+        op: impl Operator<T> + Send + 'env,
+    ) -> Request<(A, B)>
+    where
+        A: AsRef<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
+    {
+        start!(self, (input, output), |caller| caller.reduce(
+            Kind::AllReduce,
+            Some(input.as_ref()),
+            output.as_mut(),
+            &op,
+            None
+        ))
+    }
+
+    /// Starts [`Communicator::reduce_into`].
+    #[track_caller]
+    pub fn reduce_into<T: Plain, A, B>(
+        &self,
+        input: A,
+        mut output: B,
+        op: impl Operator<T> + Send + 'env,
+        root: usize,
+    ) -> Request<(A, B)>
+    where
+        A: AsRef<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
+    {
+        start!(self, (input, output), |caller| caller.reduce(
+            Kind::Reduce,
+            Some(input.as_ref()),
+            output.as_mut(),
+            &op,
+            Some(root)
+        ))
+    }
+
+    /// Starts [`Communicator::scan_into`].
+    #[track_caller]
+    pub fn scan_into<T: Plain, A, B>(
+        &self,
+        input: A,
+        mut output: B,
+        op: impl Operator<T> + Send + 'env,
+    ) -> Request<(A, B)>
+    where
+        A: AsRef<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
+    {
+        start!(self, (input, output), |caller| caller.scan(
+            Some(input.as_ref()),
+            output.as_mut(),
+            &op,
+            true
+        ))
+    }
+
+    /// Starts [`Communicator::exclusive_scan_into`].
+    #[track_caller]
+    pub fn exclusive_scan_into<T: Plain, A, B>(
+        &self,
+        input: A,
+        mut output: B,
+        op: impl Operator<T> + Send + 'env,
+    ) -> Request<(A, B)>
+    where
+        A: AsRef<[T]> + Send + 'env,
+        B: OutputBuffer<T> + Send + 'env,
+    {
+        start!(self, (input, output), |caller| caller.scan(
+            Some(input.as_ref()),
+            output.as_mut(),
+            &op,
+            false
+        ))
     }
 
     /// Starts [`Communicator::reduce_scatter`].

@@ -160,7 +160,7 @@ impl<T: Plain, O: Operator<T>> ShardReducer<T, O> {
                     };
                 }
                 output.copy_from_slice(input);
-                return Collective::Reduce { data: output, reducer, root: None };
+                return Collective::Reduce { data: output.into(), reducer, root: None };
             }
             let forest = Forest::new(count, (0..size).map(|rank| self.shards.of_rank(rank, size)));
             let values = Values { buffers: &buffers, are_partial: true };

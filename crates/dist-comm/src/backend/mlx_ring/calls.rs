@@ -31,6 +31,8 @@ impl Backend for Arc<MlxRing> {
         let position = self.position;
         match work {
             Collective::Reduce { data, reducer, .. } => {
+                let spare = &mut Vec::new();
+                let data = data.in_place(spare)?;
                 let (len, element) = (data.len(), reducer.raw_size());
                 let subrings = position.all_reduce(len / element, element);
                 if len >= position.size * element {
@@ -129,7 +131,12 @@ impl MlxRing {
             })
         };
         self.queue_message(Streams::one(side, PollFlags::IN)).run(group, cancel, advance).await?;
-        Ok(Status { source: self.position.neighbour(side), tag: 0, count })
+        Ok(Status {
+            source: self.position.neighbour(side),
+            tag: 0,
+            count,
+            bytes: count * size_of::<T>(),
+        })
     }
 
     /// The side that a message uses. In a ring of two the peer is on both, and `first` counts.

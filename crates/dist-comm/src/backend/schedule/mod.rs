@@ -60,7 +60,7 @@ async fn execute<P: PeerIo>(
     workspace: &mut Workspace,
     work: &mut Collective<'_>,
 ) -> OpResult<P> {
-    let (none, one) = (Input::One(&[]), Output::One);
+    let (none, one, spare) = (Input::One(&[]), Output::One, &mut Vec::new());
     let (schedule, input, output, reducer) = match work {
         Collective::Compound(_) => unreachable!("it runs as its parts"),
         Collective::Barrier | Collective::Allocate { .. } => {
@@ -72,7 +72,7 @@ async fn execute<P: PeerIo>(
         Collective::Reduce { data, reducer, root } => (
             choose.reduce(data.len(), Reduction::of(reducer), *root),
             none,
-            one(data),
+            one(data.in_place(spare)?),
             Some(&*reducer),
         ),
         Collective::ReduceScatter { input, output, parts, reducer } => {
@@ -81,7 +81,7 @@ async fn execute<P: PeerIo>(
         }
         Collective::Scan { data, reducer, is_inclusive } => {
             let schedule = choose.scan(data.len(), Reduction::of(reducer), *is_inclusive);
-            (schedule, none, one(data), Some(&*reducer))
+            (schedule, none, one(data.in_place(spare)?), Some(&*reducer))
         }
         Collective::AllGather { input, output, parts } => {
             (choose.all_gather(parts, input.is_empty()), Input::One(input), output.reborrow(), None)

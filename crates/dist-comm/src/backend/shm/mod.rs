@@ -22,9 +22,10 @@ use buffers::Allocations;
 pub(crate) use buffers::SegmentSlice;
 use dist_rdzv::guest::DefaultFloatMode;
 use lockstep::Lockstep;
-use round::{OperandsIn, Own, RoundView};
+use round::{OperandsIn, RoundView};
 use segment::{Layout, Segment};
 
+use super::reduce_buffers::Own;
 use super::{Backend, Collective, OpError, OpResult};
 use crate::control::{Command, Control};
 use crate::progress::{Doorbell, until};
@@ -119,11 +120,12 @@ impl Backend for ShmBackend {
             Collective::Reduce { data, reducer: reducer @ Reducer::BuiltIn(..), root }
                 if reductions::is_small(view, data.len(), false) =>
             {
-                view.write_slot(data);
-                let (len, own) = (data.len(), Own::Replace(data));
+                view.write_slot(data.operand());
+                let len = data.len();
                 view.try_next_round_with(DefaultFloatMode::enter, |view, mode| {
                     view.prepare_slot(len);
                     if root.is_none_or(|root| root == rank) {
+                        let own = data.own(0..len);
                         view.reduce_in(&mode, reducer, size, OperandsIn::Slots, own, false)
                     }
                 })
@@ -176,7 +178,9 @@ impl Backend for ShmBackend {
                 } else if root.is_none()
                     && matches!(reducer, Reducer::BuiltIn(..))
                     && allocations.may_help(view, data.len())
-                    && allocations.try_all_reduce(view, data, reducer).await?
+                    && allocations
+                        .try_all_reduce(view, data.in_place(&mut Vec::new())?, reducer)
+                        .await?
                 {
                     Ok(())
                 } else {

@@ -1,10 +1,11 @@
 //! Reductions in shared memory. A rank that reduces an element reads every rank's raw operand for it,
 //! so the order is always the pairwise tree's.
 
-use super::round::{OperandsIn, Own, RoundView};
+use super::round::{OperandsIn, RoundView};
 use super::rounds;
 use crate::backend::collective::{piece, share};
-use crate::backend::{Input, OpResult, Parts};
+use crate::backend::reduce_buffers::Own;
+use crate::backend::{Input, OpResult, Parts, ReduceBuffers};
 use crate::reduce::Reducer;
 use crate::sys::{copy_shared, swap_shared};
 
@@ -22,14 +23,15 @@ pub(super) fn is_small(view: &RoundView<'_>, len: usize, is_oversubscribed: bool
 #[inline]
 pub(super) async fn reduce_whole(
     view: &mut RoundView<'_>,
-    data: &mut [u8],
+    data: &mut ReduceBuffers<'_>,
     reducer: &Reducer<'_>,
     root: Option<usize>,
 ) -> OpResult {
-    view.write_slot(data);
+    view.write_slot(data.operand());
     view.next_round().await?;
     if root.is_none_or(|root| root == view.group.rank) {
-        view.reduce(reducer, view.group.size(), OperandsIn::Slots, Own::Replace(data), false);
+        let own = data.own(0..data.len());
+        view.reduce(reducer, view.group.size(), OperandsIn::Slots, own, false);
     }
     Ok(())
 }
@@ -39,7 +41,7 @@ pub(super) async fn reduce_whole(
 /// operands for the chunk after.
 pub(super) async fn reduce_striped(
     view: &mut RoundView<'_>,
-    data: &mut [u8],
+    data: &mut ReduceBuffers<'_>,
     reducer: &Reducer<'_>,
     root: Option<usize>,
 ) -> OpResult {
@@ -57,26 +59,25 @@ pub(super) async fn reduce_striped(
 
     for round in 0..chunks + 2 {
         if let Some(chunk) = round.checked_sub(1).filter(|&chunk| chunk < chunks) {
-            let own = &mut data[stripe(chunk, rank)];
-            let own = if wants_result { Own::Replace(own) } else { Own::Keep(own) };
+            let own = stripe(chunk, rank);
+            let own = if wants_result { data.own(own) } else { Own::Keep(&data.operand()[own]) };
             view.reduce(reducer, size, OperandsIn::Staging(offset(chunk)), own, root != Some(rank));
         }
         for peer in view.peers() {
             // With two ranks the next operand goes exactly where the last result lies, so one pass swaps
             // them. The last chunk is left out, because its stripes may be shorter.
             if view.only_peer().is_some() && wants_result && (2..chunks - 1).contains(&round) {
-                let (earlier, later) = data.split_at_mut(round * chunk_len);
                 let (result, operand) =
-                    (&mut earlier[stripe(round - 2, peer)], &later[stripe(0, peer)]);
+                    data.result_and_operand(stripe(round - 2, peer), stripe(round, peer));
                 swap_shared(result, view.staging(peer, offset(round), operand.len()), operand);
                 continue;
             }
             if let Some(chunk) = round.checked_sub(2).filter(|_| wants_result) {
-                let result = &mut data[stripe(chunk, peer)];
+                let result = &mut data.output[stripe(chunk, peer)];
                 copy_shared(result, view.shared_result(peer, offset(chunk), result.len()));
             }
             if round < chunks {
-                let operand = &data[stripe(round, peer)];
+                let operand = &data.operand()[stripe(round, peer)];
                 copy_shared(view.staging(peer, offset(round), operand.len()), operand);
             }
         }
@@ -108,7 +109,7 @@ pub(super) async fn reduce_scatter(
 
 pub(super) async fn scan(
     view: &mut RoundView<'_>,
-    data: &mut [u8],
+    data: &mut ReduceBuffers<'_>,
     reducer: &Reducer<'_>,
     is_inclusive: bool,
 ) -> OpResult {
@@ -117,11 +118,11 @@ pub(super) async fn scan(
     for round in 0..rounds(data.len(), per_round) {
         let range = piece(0..data.len(), round, per_round);
         if view.group.rank + 1 < view.group.size() {
-            view.write_slot(&data[range.clone()]);
+            view.write_slot(&data.operand()[range.clone()]);
         }
         view.next_round().await?;
         if prefix > 0 {
-            view.reduce(reducer, prefix, OperandsIn::Slots, Own::Replace(&mut data[range]), false);
+            view.reduce(reducer, prefix, OperandsIn::Slots, data.own(range), false);
         }
     }
     Ok(())

@@ -12,6 +12,7 @@ use dist_rdzv::guest::DefaultFloatMode;
 
 use super::lockstep::Lockstep;
 use super::segment::{INLINE, Segment};
+use crate::backend::reduce_buffers::Own;
 use crate::backend::{Input, OpError, OpResult};
 use crate::progress::{Doorbell, activity, until};
 use crate::reduce::{Operand, Reducer, Target};
@@ -52,14 +53,6 @@ pub(super) enum OperandsIn {
     Slots,
     /// In the staging buffers, at this offset.
     Staging(usize),
-}
-
-/// This rank's own operand of a reduction, and where the result goes.
-pub(super) enum Own<'a> {
-    Replace(&'a mut [u8]),
-    /// This rank does not want the result.
-    Keep(&'a [u8]),
-    Into(&'a [u8], &'a mut [u8]),
 }
 
 impl<'a> RoundView<'a> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
+use struson::writer::{JsonStreamWriter, JsonWriter};
 
 use super::view::World;
 use crate::control::connection::encode;
@@ -21,12 +22,13 @@ const POST_MORTEM_TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_ANSWER: usize = 160 << 10;
 const MAX_TEXT: usize = 32 << 10;
 
-/// It travels as JSON. The rank cannot know which form the tool wants, so it gives all.
+/// The rank cannot know which form the tool wants, so it gives all.
 #[derive(Serialize, Deserialize)]
-struct Answer<W> {
+pub(crate) struct Answer {
     text: String,
     post_mortem: String,
-    world: W,
+    /// A [`World`].
+    pub json: String,
 }
 
 /// Asks the rank whose process id is `pid` where every rank of its job is.
@@ -45,8 +47,8 @@ pub fn job_status(pid: u32) -> Result<String> {
 /// [`job_status`] as JSON, with all that the ranks have said.
 #[doc(hidden)]
 pub fn job_status_json(pid: u32) -> Result<String> {
-    let worlds = Vec::from_iter(ask_all(pid, TIMEOUT)?.into_iter().map(|answer| answer.world));
-    Ok(serde_json::json!({ "worlds": worlds }).to_string())
+    let worlds = Vec::from_iter(ask_all(pid, TIMEOUT)?.into_iter().map(|answer| answer.json));
+    Ok(format!(r#"{{"worlds":[{}]}}"#, worlds.join(",")))
 }
 
 /// Like [`job_status`], but tells what each rank did last, and where they first differ.
@@ -57,7 +59,7 @@ pub fn post_mortem(pid: u32) -> Result<String> {
 }
 
 /// An answer for each world that the process has joined.
-fn ask_all(pid: u32, timeout: Duration) -> Result<Vec<Answer<serde_json::Value>>> {
+fn ask_all(pid: u32, timeout: Duration) -> Result<Vec<Answer>> {
     let (prefix, suffix) = LocalSocket::Listener.affixes(pid);
     let mut listeners =
         sys::local_names().map_err(|cause| ErrorKind::system("list local sockets", cause))?;
@@ -73,7 +75,7 @@ fn ask_all(pid: u32, timeout: Duration) -> Result<Vec<Answer<serde_json::Value>>
     Ok(answers.map_err(|cause| ErrorKind::system("ask that rank, which may be stopped", cause))?)
 }
 
-fn ask(listener: &str, timeout: Duration) -> io::Result<Answer<serde_json::Value>> {
+fn ask(listener: &str, timeout: Duration) -> io::Result<Answer> {
     let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))?;
@@ -84,24 +86,24 @@ fn ask(listener: &str, timeout: Duration) -> io::Result<Answer<serde_json::Value
     socket.write_all(&encode(&HandshakeMessage::JobStatus))?;
     let mut reply = Vec::new();
     socket.take(2 * MAX_ANSWER as u64).read_to_end(&mut reply)?;
-    let json = reply.get(size_of::<u32>()..).and_then(|body| postcard::from_bytes(body).ok());
-    let answer = json.and_then(|json| serde_json::from_str(json).ok());
+    let answer = reply.get(size_of::<u32>()..).and_then(|body| postcard::from_bytes(body).ok());
     answer.ok_or_else(|| io::Error::other("it gave no report"))
 }
 
 /// What a rank sends to a tool. If that is too long, it drops the oldest calls, and then the last ranks.
-pub(super) fn answer(world: World) -> String {
+pub(super) fn answer(mut world: World) -> Answer {
     let [text, post_mortem] = [world.whereabouts(), world.post_mortem()].map(|mut text| {
         text.truncate(text.floor_char_boundary(MAX_TEXT));
         text
     });
-    let mut answer = Answer { text, post_mortem, world };
     loop {
-        let json = serde_json::to_string(&answer).expect("it has no part that can fail");
-        let World { ranks, communicators, is_truncated, .. } = &mut answer.world;
-        let excess = json.len().div_ceil(MAX_ANSWER);
+        let mut writer = JsonStreamWriter::new(Vec::new());
+        writer.serialize_value(&world).expect("it has no part that can fail");
+        let json = writer.finish_document().expect("it is whole, and in memory");
+        let World { ranks, communicators, is_truncated, .. } = &mut world;
+        let excess = json.len().div_ceil(MAX_ANSWER - text.len() - post_mortem.len());
         if excess == 1 || ranks.len() + communicators.len() == 0 {
-            return json;
+            return Answer { text, post_mortem, json: String::from_utf8_lossy(&json).into() };
         }
         *is_truncated = true;
         match ranks.iter().map(|rank| rank.recent.len()).max().unwrap_or(0) {

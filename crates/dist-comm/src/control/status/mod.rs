@@ -106,7 +106,7 @@ pub(super) enum Output {
     Broadcast(StatusMessage, Option<Token>),
     Send(StatusMessage, Token),
     /// Send this to a tool, and close its connection.
-    Answer(String, Token),
+    Answer(job_status::Answer, Token),
     /// Wake the threads that are asleep in calls.
     Wake,
 }

@@ -307,9 +307,9 @@ fn an_answer_for_a_tool_is_cut_to_fit_and_names_who_holds_up_a_chain() {
     let mut job = Job::new(2000, |rank| Vec::from_iter(rank.checked_sub(1).map(from)));
     let statuses = Statuses::from_iter((0..2000).map(|rank| (id(rank), job.status(rank).clone())));
     let answer = job_status::answer(World::new(&job.members[&id(0)], &job.members, &statuses));
-    let world = &serde_json::from_str::<serde_json::Value>(&answer).unwrap()["world"];
+    let world: serde_json::Value = serde_json::from_str(&answer.json).unwrap();
     assert_eq!(world["most_awaited"], serde_json::json!({ "rank": 0, "by": 1999 }));
-    assert!(answer.len() <= 160 << 10 && world["is_truncated"] == true);
+    assert!(answer.json.len() <= 160 << 10 && world["is_truncated"] == true);
 }
 
 proptest! {

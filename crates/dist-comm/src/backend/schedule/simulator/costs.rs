@@ -60,8 +60,10 @@ fn traffic(hosts: &[u64], len: usize, order: Order) -> Traffic {
 
 fn rounds(hosts: &[u64], len: usize) -> usize {
     let (mut buffers, reducer) = (vec![vec![0; len]; hosts.len()], sum(hosts.len(), Order::Tree));
-    let mut work: Vec<_> =
-        buffers.iter_mut().map(|data| Collective::Reduce { data, reducer, root: None }).collect();
+    let mut work: Vec<_> = buffers
+        .iter_mut()
+        .map(|data| Collective::Reduce { data: data[..].as_mut().into(), reducer, root: None })
+        .collect();
     let run = simulate(&Chooser::new(&Topology::new(hosts)), &mut work, None, None);
     assert_eq!(run.finished, hosts.len());
     run.rounds

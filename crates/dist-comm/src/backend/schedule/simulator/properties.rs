@@ -122,7 +122,7 @@ impl Case {
 
     fn check_reduce(&self, root: Option<usize>) {
         let outputs = self.run(self.inputs(self.count), |_, data| Collective::Reduce {
-            data: cast_slice_mut(data),
+            data: cast_slice_mut::<_, u8>(data).into(),
             reducer: mix_reducer(),
             root,
         });
@@ -138,7 +138,7 @@ impl Case {
 
     fn check_scan(&self, is_inclusive: bool) {
         let outputs = self.run(self.inputs(self.count), |_, data| Collective::Scan {
-            data: cast_slice_mut(data),
+            data: cast_slice_mut::<_, u8>(data).into(),
             reducer: mix_reducer(),
             is_inclusive,
         });
@@ -203,13 +203,13 @@ proptest! {
             (0..len as u64).map(at).collect::<Vec<_>>()
         };
         let (root, total) = (is_rooted.then(|| case.some_rank(1)), fold(size, case.count));
-        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root });
+        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Reduce { data: cast_slice_mut::<_, u8>(data).into(), reducer, root });
         for (rank, output) in outputs.into_iter().enumerate() {
             let expected = if root.is_none_or(|root| root == rank) { &total } else { &case.input(rank, case.count) };
             prop_assert_eq!(&output, expected);
         }
 
-        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Scan { data: cast_slice_mut(data), reducer, is_inclusive });
+        let outputs = case.run(case.inputs(case.count), |_, data| Collective::Scan { data: cast_slice_mut::<_, u8>(data).into(), reducer, is_inclusive });
         for (rank, output) in outputs.into_iter().enumerate() {
             prop_assert_eq!(output, fold((rank + usize::from(is_inclusive)).max(1), case.count));
         }
@@ -275,7 +275,7 @@ proptest! {
         let reducer = Reducer::BuiltIn(Kernel::new(Dtype::U64, Op::Sum, case.size()).unwrap(), Order::Tree);
         let inputs = case.inputs(case.count);
         let sums: Vec<_> = (0..case.count).map(|index| inputs.iter().fold(0u64, |sum, input| sum.wrapping_add(input[index]))).collect();
-        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root });
+        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut::<_, u8>(data).into(), reducer, root });
         prop_assert!(outputs[root.map_or(0..case.size(), |root| root..root + 1)].iter().all(|output| *output == sums));
     }
 
@@ -287,7 +287,7 @@ proptest! {
         let inputs: Vec<Vec<_>> = case.inputs(case.count).into_iter().map(narrow).collect();
         let sum = |index: usize| tree(inputs.iter().map(|input| input[index].to_f32()).collect(), |left, right| left + right);
         let means: Vec<_> = (0..case.count).map(|index| bf16::from_f32(sum(index) * (1.0 / case.size() as f32))).collect();
-        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut(data), reducer, root: None });
+        let outputs = case.run(inputs, |_, data| Collective::Reduce { data: cast_slice_mut::<_, u8>(data).into(), reducer, root: None });
         prop_assert!(outputs.iter().all(|output| *output == means));
     }
 
