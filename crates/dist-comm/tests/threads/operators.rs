@@ -268,8 +268,8 @@ fn bad_element_sizes_are_refused_and_different_ones_are_a_mismatch() {
         let reduce = |len| world.all_reduce(&mut [0; 1200], SliceOp::new(len, mix_slices));
         assert_invalid(reduce(0), "these have 0 values");
         assert_invalid(reduce(usize::MAX), "1 byte to 1 GiB");
-        assert_invalid(reduce(7), "no whole number of 56-byte elements");
+        assert_invalid(reduce(7), "no whole number of [u64; 7] elements");
         let error = reduce([200, 600][world.rank()]).unwrap_err();
-        assert_mismatch(&error, ["6 x 1600-byte", "2 x 4800-byte"]);
+        assert_mismatch(&error, ["6 x [u64; 200]", "2 x [u64; 600]"]);
     });
 }
