@@ -30,13 +30,13 @@ fn a_program_runs_as_one_process() {
 
 #[test]
 fn parents_and_spawned_children_talk_and_merge() {
-    let job = on_ranks(2, "auto", "rsmpi-programs", &["spawn"]);
+    let job = on_ranks(2, "any", "rsmpi-programs", &["spawn"]);
     assert_eq!(job.assert_success().stdout.matches("of the merged world").count(), 5, "{job}");
 }
 
 #[test]
 fn dropped_requests_and_a_failed_spawn_do_no_harm() {
-    on_ranks(2, "auto", "rsmpi-faults", &["beyond MPI"]).assert_success();
+    on_ranks(2, "any", "rsmpi-faults", &["beyond MPI"]).assert_success();
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_fault_is_a_panic_at_the_users_line_that_says_what_is_wrong() {
         ("short", &["the result has 12 bytes, but its buffer has only 8"]),
         ("sum of structs", &["use a UserOperation"]),
     ] {
-        let job = on_ranks(2, "auto", "rsmpi-faults", &[fault]);
+        let job = on_ranks(2, "any", "rsmpi-faults", &[fault]);
         job.assert_failure().assert_stderr("panicked at tests/rsmpi/src/bin/rsmpi-faults.rs");
         assert!(!job.stderr.contains("panicked at crates"), "{job}");
         expected.iter().for_each(|text| _ = job.assert_stderr(text));
@@ -72,6 +72,6 @@ fn a_fault_is_a_panic_at_the_users_line_that_says_what_is_wrong() {
 
 #[test]
 fn a_leaked_request_ends_the_process_before_its_buffer_is_freed() {
-    let job = on_ranks(2, "auto", "rsmpi-faults", &["leak"]);
+    let job = on_ranks(2, "any", "rsmpi-faults", &["leak"]);
     job.assert_stderr("a request was leaked in its scope").assert_stderr("SIGABRT");
 }
