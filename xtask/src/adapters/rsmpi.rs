@@ -46,6 +46,8 @@ pub fn users() -> Result<PathBuf> {
     for (user, features) in USERS {
         let package = tempfile::tempdir()?;
         copy(&download(user)?.join("."), package.path())?;
+        // Their lock files hold an older rsmpi, to which cargo would keep.
+        fs::remove_file(package.path().join("Cargo.lock"))?;
         let mut install = install_examples(package.path(), &installed.join(user.0))?;
         // Their own dependencies may compile C, which must not be found among ours.
         install.env("CARGO_TARGET_DIR", target()?.join("rsmpi"));
@@ -82,10 +84,7 @@ fn install_examples(package: &Path, installed: &Path) -> Result<Command> {
     let (manifest, url) = (package.join("Cargo.toml"), format!("file://{}", snapshot()?.display()));
     let patch = format!("\n[patch.crates-io]\nmpi = {{ git = {url:?} }}\n");
     fs::write(&manifest, fs::read_to_string(&manifest)? + &patch)?;
-    // The first brings `mpi` into a lock file that lacks it, and the second moves it from an older version.
-    for what in ["--workspace", "mpi"] {
-        run(&mut outsider(package, &["update", "--quiet", what])?)?;
-    }
+    run(&mut outsider(package, &["update", "--quiet", "--workspace"])?)?;
     let locked = fs::read_to_string(package.join("Cargo.lock"))?;
     ensure!(!locked.contains(r#""mpi-sys""#), "the patch left mpi-sys in the lock file");
     let mut install = outsider(package, &["install", "--debug", "--locked", "--examples"])?;
