@@ -8,7 +8,7 @@ use std::process::Command;
 
 use mpi::collective::{SystemOperation, UserOperation};
 use mpi::datatype::{Partition, PartitionMut};
-use mpi::request::scope;
+use mpi::request::{multiple_scope, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
@@ -105,6 +105,8 @@ fn beyond_mpi(world: &SimpleCommunicator) {
     drop(own.matched_probe());
     scope(|scope| drop(own.immediate_receive_into(scope, &mut value)));
     assert_eq!(value, 4);
+
+    multiple_scope::<_, _, i32>(0, |_, requests| assert!(requests.wait_any().is_none()));
 
     let failed = world.process_at_rank(0).spawn(&Command::new("/no/such/program"), 2);
     assert!(matches!(failed, Err(mpi::MpiError::Spawn(2, 2))));
