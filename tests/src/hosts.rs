@@ -78,6 +78,35 @@ impl Network {
         Some(Self { hosts, next_port: STORE_PORTS.start.into(), next_cut: 0.into() })
     }
 
+    /// Makes `count` hosts that are off the bridge, and each cabled to the next in a subnet of its own.
+    /// Host `N` has `10.78.N.2`, on the cable `in` from the host before it.
+    #[track_caller]
+    pub fn ring(count: u8) -> Option<Self> {
+        let network = Self::new(count)?;
+        for (index, host) in network.hosts.iter().enumerate() {
+            let before = network.host((index + network.hosts.len() - 1) % network.hosts.len());
+            let pid = before.namespace.holder.id().to_string();
+            host.run(&["ip", "link", "delete", "eth0"]);
+            host.run(&["sh", "-c", "echo 0 > /proc/sys/net/ipv4/ip_forward"]);
+            host.run(&[
+                "ip", "link", "add", "name", "in", "type", "veth", "peer", "name", "out", "netns",
+                &pid,
+            ]);
+            for (end, cable, last) in [(before, "out", 1), (host, "in", 2)] {
+                end.run(&[
+                    "ip",
+                    "address",
+                    "add",
+                    &format!("10.78.{index}.{last}/30"),
+                    "dev",
+                    cable,
+                ]);
+                end.run(&["ip", "link", "set", "dev", cable, "up"]);
+            }
+        }
+        Some(network)
+    }
+
     /// One of the hosts.
     pub fn host(&self, index: usize) -> &Host {
         &self.hosts[index]

@@ -21,8 +21,17 @@ const LAUNCHER_PREFIXES: &[&str] = &[
     "HYDRA_",
     "MLX_",
     "JACCL_",
+    "FLUX_",
+    "JSM_",
+    "MV2_",
+    "PALS_",
+    "PET_",
+    "LWS_",
+    "SM_",
+    "SKYPILOT_",
 ];
-const LAUNCHER_NAMES: &[&str] = &["RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"];
+const LAUNCHER_NAMES: &[&str] =
+    &["RANK", "WORLD_SIZE", "JOB_COMPLETION_INDEX", "CUDA_VISIBLE_DEVICES"];
 
 /// A command with no input, whose environment has no launcher's variables and none of ours.
 pub fn command(program: impl AsRef<OsStr>) -> Command {

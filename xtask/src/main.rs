@@ -6,6 +6,7 @@ use clap::Parser;
 
 mod adapters;
 mod api;
+mod arm;
 mod bench;
 mod command;
 mod fuzz;
@@ -30,11 +31,14 @@ enum Chore {
     Interop(interop::Args),
     SoftRoce(interop::soft_roce::Args),
     GpuTest(gpu::Args),
+    /// Runs the kernels' tests and `train` for Linux on Arm, under emulation.
+    Arm,
     Sanitize(sanitize::Args),
     Fuzz(fuzz::Args),
     Simulate(simulate::Args),
     Soak(soak::Args),
     Bench(bench::Args),
+    BenchJoin(bench::join::Args),
     BenchTorch(adapters::torch::BenchArgs),
     Packaging(packaging::Args),
     Api(api::Args),
@@ -47,11 +51,13 @@ fn main() -> ExitCode {
         Chore::Interop(args) => interop::main(args),
         Chore::SoftRoce(args) => interop::soft_roce::main(args),
         Chore::GpuTest(args) => gpu::main(args),
+        Chore::Arm => arm::main(),
         Chore::Sanitize(args) => sanitize::main(args),
         Chore::Fuzz(args) => fuzz::main(args),
         Chore::Simulate(args) => simulate::main(args),
         Chore::Soak(args) => soak::main(args),
         Chore::Bench(args) => bench::main(args),
+        Chore::BenchJoin(args) => bench::join::main(args),
         Chore::BenchTorch(args) => adapters::torch::bench(args),
         Chore::Packaging(args) => packaging::main(args),
         Chore::Api(args) => api::write(args),

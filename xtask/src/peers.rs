@@ -17,7 +17,7 @@ pub enum Peer {
     OpenMpi,
     /// MPICH 5, with mpi4py.
     Mpich,
-    /// Intel MPI, for x86-64 Linux. It is only timed against.
+    /// Intel MPI, for x86-64 Linux.
     IntelMpi,
     /// MLX, with NumPy.
     Mlx,

@@ -18,11 +18,12 @@ pub struct Args {
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let vars = Vars::from_process();
-    let (settings, Detection { contract, reasons, .. }) = detect(&vars).inspect_err(|_| {
-        if !args.json {
-            let _ = std::io::stdout().write_all(set_variables(&vars).trim_start().as_bytes());
-        }
-    })?;
+    let (settings, Detection { contract, reasons, sign, .. }) =
+        detect(&vars).inspect_err(|_| {
+            if !args.json {
+                let _ = std::io::stdout().write_all(set_variables(&vars).trim_start().as_bytes());
+            }
+        })?;
     let contract = contract.as_ref();
 
     let job_id = contract.map_or(settings.job_id.as_ref(), |found| found.job_id.as_ref());
@@ -39,6 +40,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         ("meeting", json!(contract.map(|found| found.meeting.to_string()))),
     ];
     let warnings = contract.iter().flat_map(|found| &found.warnings).map(ToString::to_string);
+    let warnings = warnings.chain(sign.map(|sign| sign.error.to_string()));
     let unknown = |name| format!("{name:?} is set, but distworld has no such variable");
     let warnings: Vec<_> = warnings.chain(unknown_variables(&vars).map(unknown)).collect();
 
@@ -58,7 +60,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 pub fn detect(vars: &Vars) -> Result<(Settings, Detection), dist_env::Error> {
     let settings = Settings::from_vars(vars)?;
-    let detection = Detection::run(vars, &settings)?;
+    let detection = Detection::run(vars, &settings)?.check()?;
     Ok((settings, detection))
 }
 

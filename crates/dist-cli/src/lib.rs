@@ -18,6 +18,7 @@ mod run;
 const EXAMPLES: &str = "\
 Examples:
   distworld run -n 4 -- ./train data.txt    four ranks on this machine
+  distworld run --hosts a,b -n 4 -- ./train four on each of two, through ssh
   distworld bench -n 2 --bind core          how fast is all_reduce here?
   srun -N 2 distworld doctor                can these hosts reach each other?
   distworld where 12345                     what is that job waiting for?
@@ -35,6 +36,8 @@ enum Cli {
     Doctor(doctor::Args),
     Where(job_status::Args),
     Completions(completions::Args),
+    #[command(name = dist_spawn::ssh::SUBCOMMAND, hide = true)]
+    Node,
 }
 
 /// How a shell reports a program that SIGPIPE ended.
@@ -56,8 +59,10 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn dispatch(args: impl IntoIterator<Item = OsString>) -> anyhow::Result<ExitCode> {
-    match Cli::try_parse_from(args) {
-        Ok(Cli::Run(args)) => run::main(args),
+    let words = Vec::from_iter(args);
+    match Cli::try_parse_from(&words) {
+        Ok(Cli::Run(args)) => run::main(args, &words),
+        Ok(Cli::Node) => run::node(),
         Ok(Cli::Env(args)) => env::main(args),
         Ok(Cli::Bench(args)) => bench::main(args),
         Ok(Cli::Doctor(args)) => doctor::main(args),

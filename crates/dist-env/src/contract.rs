@@ -2,9 +2,8 @@
 //! the ranks find each other. Holds the types only; `detect` fills them in.
 
 use std::fmt;
-use std::str::FromStr;
 
-use crate::error::ParseError;
+use crate::launcher::Launcher;
 use crate::meeting::{Endpoint, Meeting};
 use crate::rdma::Cabling;
 use crate::settings::JobId;
@@ -12,61 +11,6 @@ use crate::var;
 
 /// The largest world, which also bounds every list that is expanded from a variable.
 pub const MAX_WORLD: usize = 1 << 20;
-
-/// The launcher whose variables a contract was read from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Launcher {
-    /// Our own supervisor, or `DIST_RANK` and `DIST_WORLD` set by hand.
-    Distworld,
-    /// torchrun, or anything else that sets `RANK` and `WORLD_SIZE`.
-    Torchrun,
-    /// `mlx.launch`.
-    Mlx,
-    /// Open MPI's `mpirun`.
-    OpenMpi,
-    /// MPICH's `mpiexec`, or another launcher that speaks PMI-1.
-    Hydra,
-    /// A step that `srun` started.
-    Slurm,
-}
-
-impl Launcher {
-    /// Every launcher, in order of precedence: if several have left variables, the earliest in this
-    /// list is chosen.
-    pub const ALL: &[Self] =
-        &[Self::Distworld, Self::Torchrun, Self::Mlx, Self::OpenMpi, Self::Hydra, Self::Slurm];
-
-    /// The name that `DIST_LAUNCHER` takes.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Distworld => "distworld",
-            Self::Torchrun => "torchrun",
-            Self::Mlx => "mlx",
-            Self::OpenMpi => "openmpi",
-            Self::Hydra => "hydra",
-            Self::Slurm => "slurm",
-        }
-    }
-}
-
-impl FromStr for Launcher {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let found = Self::ALL.iter().find(|known| known.name().eq_ignore_ascii_case(text.trim()));
-        found.copied().ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
-            ParseError::new(format!("expected one of {}", names.join(", ")))
-        })
-    }
-}
-
-impl fmt::Display for Launcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
 
 /// The launch information that a launcher gave this process. A field is `None` if the launcher did
 /// not give that value.
@@ -78,8 +22,8 @@ pub struct Contract {
     pub launcher: Launcher,
     /// This process's rank, below `world`.
     pub rank: usize,
-    /// The number of ranks. It is unknown only under `mpiexec -pmi-port`, where the PMI server
-    /// gives it during joining.
+    /// The number of ranks. It is unknown only under `mpiexec -pmi-port` and [`Launcher::Pmix`], where
+    /// the launcher gives it during joining.
     #[doc(alias = "world_size")]
     pub world: Option<usize>,
     /// This rank's index on its host. It need not follow rank order.
@@ -90,6 +34,9 @@ pub struct Contract {
     /// This host's index in the job.
     #[doc(alias = "node_rank")]
     pub node: Option<usize>,
+    /// Whether a launcher started one process on each node: this one, or its supervisor.
+    #[doc(hidden)]
+    pub is_started_by_node: bool,
     /// The job id from the settings, or else the launcher's name for the job.
     pub job_id: Option<JobId>,
     /// This rank's index among the visible devices; see [`device_for`](crate::device_for).
@@ -99,9 +46,9 @@ pub struct Contract {
     /// How to find the other ranks.
     #[doc(alias = "bootstrap")]
     pub meeting: Meeting,
-    /// The PMI server that knows the world's size, when `world` is unknown.
+    /// The PMI or PMIx server that knows the world's size, when `world` is unknown.
     #[doc(hidden)]
-    pub size_source: Option<Endpoint>,
+    pub size_source: Option<Meeting>,
     /// Each rank's addresses from MLX's host file. Empty without one.
     pub hosts: Vec<Vec<Endpoint>>,
     /// This rank's row of JACCL's device matrix, if there is one.
@@ -120,6 +67,7 @@ impl Contract {
             local_rank: None,
             local_world: None,
             node: None,
+            is_started_by_node: launcher.starts_nodes(),
             job_id: None,
             device: None,
             seed: None,

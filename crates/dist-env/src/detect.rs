@@ -4,19 +4,22 @@
 //! variables of several. The first in [`Launcher::ALL`] is chosen. A fault in its variables is an
 //! error. A fault in a later launcher's is not, since those variables describe some other process.
 
-use crate::contract::{Contract, Launcher, Warning};
+use crate::contract::{Contract, Warning};
 use crate::device::device_for;
 use crate::error::Result;
+use crate::launcher::Launcher;
 use crate::launchers::{self, Candidate, ReadOutcome};
 use crate::meeting::Meeting;
 use crate::settings::Settings;
+use crate::signs::{self, Sign};
 use crate::var;
 use crate::vars::Vars;
 
 impl Contract {
     /// The contract in `vars`, or `None` if they describe no rank.
     ///
-    /// A half-set or contradictory contract is an error, never `None`.
+    /// A half-set or contradictory contract is an error, never `None`. So are the variables of a system
+    /// that starts several processes and gives them no contract.
     pub fn detect(vars: &Vars) -> Result<Option<Self>> {
         Self::detect_with(vars, &Settings::from_vars(vars)?)
     }
@@ -24,7 +27,7 @@ impl Contract {
     /// Like [`detect`](Self::detect), with settings that the caller has merged with its own, as in
     /// `Settings::from_vars(vars)?.or(configured)`.
     pub fn detect_with(vars: &Vars, settings: &Settings) -> Result<Option<Self>> {
-        Ok(Detection::run(vars, settings)?.contract)
+        Ok(Detection::run(vars, settings)?.check()?.contract)
     }
 }
 
@@ -37,10 +40,12 @@ pub struct Detection {
     pub contract: Option<Contract>,
     /// A sentence for each launcher that left variables: why it was chosen or ignored.
     pub reasons: Vec<String>,
+    /// Without a contract, what suggests that this process has peers all the same.
+    pub sign: Option<Sign>,
 }
 
 impl Detection {
-    /// Does the work of [`Contract::detect_with`], and keeps the reasons.
+    /// Chooses a launcher, and keeps the reasons.
     pub fn run(vars: &Vars, settings: &Settings) -> Result<Self> {
         let forced = vars.parse_with(var::LAUNCHER, |text| {
             let named = (!text.eq_ignore_ascii_case("none")).then(|| text.parse::<Launcher>());
@@ -64,7 +69,16 @@ impl Detection {
         }
         let contract =
             candidate.map(|candidate| apply_settings(candidate, vars, settings)).transpose()?;
-        Ok(Self { contract, reasons })
+        let sign = (forced.is_none() && contract.is_none()).then(|| signs::find(vars)).flatten();
+        Ok(Self { contract, reasons, sign })
+    }
+
+    /// Fails if the sign is certain. One that is left is a warning.
+    pub fn check(self) -> Result<Self> {
+        match self.sign {
+            Some(Sign { error, is_certain: true }) => Err(error),
+            _ => Ok(self),
+        }
     }
 }
 
@@ -112,7 +126,11 @@ fn choose(
                 reasons.push(format!(
                     "{launcher}: passed over with its world of {other_world}, as {chosen} comes first"
                 ));
-                if let Some(chosen_world) = first.world.filter(|&world| world < other_world) {
+                // The supervisor leaves a node's variables to its ranks, which may read them.
+                if chosen == Launcher::Distworld && launcher.starts_nodes() {
+                    first.is_started_by_node = true;
+                } else if let Some(chosen_world) = first.world.filter(|&world| world < other_world)
+                {
                     let other = launcher;
                     first.warnings.push(Warning::Nested {
                         chosen,
@@ -139,7 +157,7 @@ fn choose(
 
 /// Lists those of the launcher's variables that are set, as `NAME="value"`.
 fn describe_variables(launcher: Launcher, vars: &Vars) -> String {
-    let set = launchers::variables(launcher).iter().filter(|name| vars.has(name));
+    let set = launchers::variables(launcher).into_iter().filter(|name| vars.has(name));
     set.map(|name| format!("{name}={:?}", vars.display_value(name))).collect::<Vec<_>>().join(" ")
 }
 

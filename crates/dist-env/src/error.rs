@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// One variable is set without another that it needs.
-    #[error("{name} is not set, but {because}={value:?} calls for it")]
+    #[error("{name} is not set, but {because}={value:?} calls for it{}", alternative(name))]
     #[non_exhaustive]
     Missing {
         /// The variable that is absent or blank.
@@ -29,6 +29,16 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+}
+
+/// What the user can set in place of a variable that only a launcher can.
+fn alternative(name: &str) -> &'static str {
+    match name {
+        "PMI_FD" | "PMIX_NAMESPACE" => {
+            "; without it, DIST_RENDEZVOUS must say where the ranks meet"
+        }
+        _ => "",
+    }
 }
 
 impl Error {

@@ -5,9 +5,10 @@ use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use crate::contract::{Contract, Launcher, MAX_WORLD};
+use crate::contract::{Contract, MAX_WORLD};
 use crate::error::ParseError;
 use crate::json_file;
+use crate::launcher::Launcher;
 use crate::meeting::{Endpoint, Meeting, Rendezvous};
 use crate::settings::Settings;
 

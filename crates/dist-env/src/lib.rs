@@ -32,21 +32,24 @@ mod error;
 pub mod fuzz;
 mod hosts;
 mod json_file;
+mod launcher;
 mod launchers;
 mod meeting;
 mod node_list;
 mod rdma;
 mod settings;
+mod signs;
 pub mod var;
 mod vars;
 
-pub use contract::{Contract, Launcher, MAX_WORLD, Warning};
+pub use contract::{Contract, MAX_WORLD, Warning};
 pub use device::device_for;
 pub use error::{Error, ParseError, Result};
+pub use launcher::Launcher;
 pub use launchers::is_rank_variable;
 pub use meeting::{Endpoint, Meeting, Rendezvous};
 pub use rdma::{Cabling, RdmaPort};
 pub use settings::{Backend, JobId, Key, LogLevel, Settings, parse_timeout};
 pub use vars::Vars;
 #[doc(hidden)]
-pub use {detect::Detection, device::visible_devices};
+pub use {detect::Detection, device::visible_devices, signs::Sign};

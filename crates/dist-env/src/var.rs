@@ -28,14 +28,14 @@ macro_rules! variables {
 
 variables! {
     BACKEND, "`any`", "The transport: `any`, `shm`, `tcp` (also `ring`), `mlx-ring`, `rdma` (also `jaccl`) or `nccl`.";
-    INIT_TIMEOUT, "120 s", "The deadline for joining as a whole.";
+    INIT_TIMEOUT, "120 s; 600 s for pods, cloud nodes and processes started by hand", "The deadline for joining as a whole.";
     PEER_TIMEOUT, "30 s", "How long a peer may stay silent before it counts as lost.";
     OP_TIMEOUT, "`none`", "The deadline for one operation.";
     KEY, "none", "A secret that every rank must prove that it knows.";
-    IFACE, "every one; peers first try the one that reached the store", "The network interface on which ranks listen. A job on one host uses only loopback.";
+    IFACE, "every one; peers first try the one that reached the store, and then faster ones", "The network interfaces on which ranks listen, best first, with commas between: names, or beginnings of names such as `ib`. A job on one host uses only loopback.";
     RDMA_DEVICES, "one active port", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
     NCCL_LIB, "the system loader's", "NCCL's `libnccl.so.2`, or its folder.";
-    LAUNCHER, "detected", "Whose variables to believe: `distworld`, `torchrun`, `mlx`, `openmpi`, `hydra`, `slurm`, or `none` for no launcher.";
+    LAUNCHER, "detected", "Whose variables to believe: a launcher's name, such as `torchrun` or `slurm`, or `none` for no launcher.";
     RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";
     PMI, "`on`", "`off` leaves PMI and PMIx untouched, for a program that also calls `MPI_Init`.";
     LOG, "`off`", "How much to log on stderr: `error`, `warn`, `info`, `debug` or `trace`. A program's own `tracing` subscriber takes the place of this.";

@@ -14,6 +14,9 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The longest that dropping an exchange waits for the other ranks to finish with it.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
+/// A rank that has waited this long to join says whom it waits for.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(20);
+
 /// `deadline`, or [`GRACE`] from now if that is later.
 pub(crate) fn with_grace(deadline: Instant) -> Instant {
     deadline.max(Instant::now() + GRACE)

@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The result of a store or exchange call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -129,16 +130,33 @@ pub enum Warning {
         /// Where it listens.
         address: SocketAddr,
     },
+    /// Joining takes long, and goes on. Rank 0 says so, and so does a rank that cannot reach its store.
+    #[non_exhaustive]
+    Waiting {
+        /// The ranks that have not come, in order.
+        ranks: Vec<usize>,
+        /// The size of the world.
+        size: usize,
+        /// For how long so far.
+        waited: Duration,
+    },
 }
 
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::OpenStore { address } = self;
-        write!(
-            f,
-            "the job's store listens on {address} without a key, so anybody who can reach it may \
-             join or disturb the job; give every rank the same DIST_KEY"
-        )
+        match self {
+            Self::OpenStore { address } => write!(
+                f,
+                "the job's store listens on {address} without a key, so anybody who can reach it may \
+                 join or disturb the job; give every rank the same DIST_KEY"
+            ),
+            Self::Waiting { ranks, size, waited } => write!(
+                f,
+                "still waiting after {} s for {} of {size} to join; DIST_INIT_TIMEOUT sets how long",
+                waited.as_secs(),
+                list_ranks(ranks)
+            ),
+        }
     }
 }
 

@@ -1,20 +1,28 @@
 //! The [`Exchange`] trait, an all-gather of small values that every bootstrap method offers, and
 //! its implementation over a full store.
 //!
-//! A *round* is one all-gather: each rank sets the key `ROUND/RANK`, waits for the keys of all
-//! ranks, and reads them.
+//! A *round* is one all-gather. Each rank sets a key of its own to its *entry*. Rank 0 reads them all
+//! and publishes them as one *table*, so every other rank asks for only a few keys, however many ranks
+//! there are.
 
 use std::net::IpAddr;
 use std::time::Instant;
 
 use crate::error::{Error, Result};
-use crate::stores::Store;
+use crate::stores::{MAX_VALUE_LEN, Store};
 
 /// The longest value that a rank may give to [`Exchange::all_gather`], in bytes.
 pub const MAX_EXCHANGE_LEN: usize = 64 << 10;
 
+/// Begins an entry that holds a value. It also keeps that from being empty, which PyTorch's store
+/// reports as absent.
+const VALUE: u8 = b'=';
+/// Begins the entry of a rank that has ended, and is followed by how.
+const EXITED: u8 = b'x';
 /// What rank 0 writes under a rank's key once it has stopped waiting for that rank.
 const ABSENT: &[u8] = b"!";
+/// A table is stored in pieces of this length. The last may be shorter.
+const PIECE_LEN: usize = MAX_VALUE_LEN / 2;
 
 /// Lets each rank of a world give one small value to all the others.
 ///
@@ -44,9 +52,16 @@ pub trait Exchange: Send {
     fn local_ip(&self) -> Option<IpAddr> {
         None
     }
+
+    /// Whether this process could reach the store only through other ranks.
+    #[doc(hidden)]
+    fn is_relayed(&self) -> bool {
+        false
+    }
 }
 
-/// An [`Exchange`] over any [`Store`]. A round costs each rank three requests.
+/// An [`Exchange`] over any [`Store`]. A round costs each rank but rank 0 three requests of one key,
+/// and another for each 4 MiB of values.
 #[derive(Debug)]
 pub struct StoreExchange<S> {
     store: S,
@@ -70,43 +85,26 @@ impl<S: Store> StoreExchange<S> {
         Self { store, prefix, rank, size, round: 0 }
     }
 
-    /// Publishes `value`, waits for everybody's, and returns their keys.
-    fn publish_and_wait(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<String>> {
-        check_rank(self.rank, self.size)?;
-        check_value(value)?;
-        self.round += 1;
-        let key = |rank| format!("{}{}/{rank}", self.prefix, self.round);
-        let keys: Vec<_> = (0..self.size).map(key).collect();
-        self.publish(&keys[self.rank], value, deadline)?;
-        match self.store.wait(&keys, deadline) {
-            Err(Error::Timeout(what)) => {
-                let found =
-                    self.store.get_many(&keys, deadline).map_err(|_| Error::Timeout(what))?;
-                let ranks: Vec<_> = (0..self.size).filter(|&rank| found[rank].is_none()).collect();
-                if self.rank == 0 {
-                    // Rank 0 may be serving the store, which then closes when it fails, and the
-                    // other ranks' deadlines may be later. Marking the absent ranks ends their
-                    // waits now, with the same list of missing ranks.
-                    let mark = |&rank: &usize| {
-                        self.store.compare_set(&keys[rank], b"", ABSENT, deadline).map(drop)
-                    };
-                    let _ = ranks.iter().try_for_each(mark);
-                }
-                self.check_present(ranks)?;
-            }
-            other => other?,
-        }
-        Ok(keys)
+    fn key(&self, rank: usize) -> String {
+        format!("{}{}/{rank}", self.prefix, self.round)
+    }
+
+    fn keys(&self) -> Vec<String> {
+        (0..self.size).map(|rank| self.key(rank)).collect()
+    }
+
+    /// It ends as rank 0's own key does, so that our server fails a wait for it if rank 0 disconnects.
+    fn piece_key(&self, piece: usize) -> String {
+        format!("{}{}-table-{piece}/0", self.prefix, self.round)
     }
 
     /// Sets this rank's key only if it is unset. That detects a store that was used before, and
     /// keeps a late rank from replacing rank 0's [`ABSENT`] mark.
-    fn publish(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
-        // The leading byte keeps values from being empty, which PyTorch's store reports as absent.
-        let mine = [b"=", value].concat();
-        match self.store.compare_set(key, b"", &mine, deadline)? {
+    fn publish(&mut self, value: &[u8], deadline: Instant) -> Result<()> {
+        let mine = [&[VALUE], value].concat();
+        match self.store.compare_set(&self.key(self.rank), b"", &mine, deadline)? {
             found if found == mine => Ok(()),
-            found if found == ABSENT => self.check_present(vec![self.rank]),
+            found if found == ABSENT => Err(Error::missing(vec![self.rank], self.size)),
             _ => Err(Error::Invalid(format!(
                 "the store already has a value of rank {}: that rank was started twice, or an \
                  earlier exchange used this store (see StoreExchange::fresh)",
@@ -115,12 +113,82 @@ impl<S: Store> StoreExchange<S> {
         }
     }
 
-    fn check_present(&self, absent: Vec<usize>) -> Result<()> {
-        if absent.is_empty() { Ok(()) } else { Err(Error::missing(absent, self.size)) }
+    /// Rank 0's part. It publishes a table after a failure too: it may be serving the store, which
+    /// then closes, and the other ranks must blame whom it blames.
+    fn gather(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        let keys = self.keys();
+        let entries = match self.store.wait(&keys, deadline) {
+            Ok(()) | Err(Error::Timeout(_)) => self.store.get_many(&keys, deadline)?,
+            Err(Error::Exited { rank, how }) if rank < self.size => {
+                let mut entries = vec![Some(vec![VALUE]); self.size];
+                entries[rank] = Some([&[EXITED], how.as_bytes()].concat());
+                entries
+            }
+            Err(error) => return Err(error),
+        };
+        let mut mark_absent = |key| self.store.compare_set(key, b"", ABSENT, deadline);
+        let entries = entries.into_iter().zip(&keys).map(|(entry, key)| {
+            entry.unwrap_or_else(|| mark_absent(key).unwrap_or_else(|_| ABSENT.into()))
+        });
+        let table = encode_table(entries);
+        // The first piece goes last, since it is the one that the others wait for.
+        for (index, piece) in table.chunks(PIECE_LEN).enumerate().rev() {
+            self.store.set(&self.piece_key(index), piece, deadline)?;
+        }
+        Ok(table)
+    }
+
+    /// Every other rank's part. At the deadline it reads the entries itself, to learn who is missing.
+    fn fetch(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        match self.store.wait(&[self.piece_key(0)], deadline) {
+            Err(timeout @ Error::Timeout(_)) => {
+                let entries = self.store.get_many(&self.keys(), deadline).map_err(|_| timeout)?;
+                return Ok(encode_table(entries.into_iter().map(|it| it.unwrap_or(ABSENT.into()))));
+            }
+            other => other?,
+        }
+        let mut table = self.store.get(&self.piece_key(0), deadline)?.unwrap_or_default();
+        for index in 1..=self.size * (MAX_EXCHANGE_LEN + 8) / PIECE_LEN {
+            if table.len() == index * PIECE_LEN {
+                table.extend(self.store.get(&self.piece_key(index), deadline)?.unwrap_or_default());
+            }
+        }
+        Ok(table)
+    }
+
+    fn values(&self, mut table: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (mut values, mut absent) = (Vec::with_capacity(self.size), Vec::new());
+        for rank in 0..self.size {
+            let length = table.split_off(..4).and_then(<[u8]>::first_chunk).copied();
+            match length.and_then(|length| table.split_off(..u32::from_le_bytes(length) as usize)) {
+                Some([VALUE, value @ ..]) => values.push(value.to_vec()),
+                Some(ABSENT) => absent.push(rank),
+                Some([EXITED, how @ ..]) => {
+                    let how = format!("{:.500}", String::from_utf8_lossy(how));
+                    return Err(Error::Exited { rank, how });
+                }
+                _ => {
+                    return Err(Error::Protocol(format!(
+                        "something else changed the value that rank {rank} put in the store"
+                    )));
+                }
+            }
+        }
+        if absent.is_empty() { Ok(values) } else { Err(Error::missing(absent, self.size)) }
     }
 }
 
-pub(crate) fn check_value(value: &[u8]) -> Result<()> {
+/// Each entry after its length.
+fn encode_table(entries: impl Iterator<Item = Vec<u8>>) -> Vec<u8> {
+    let mut table = Vec::new();
+    for entry in entries {
+        table.extend((entry.len() as u32).to_le_bytes());
+        table.extend(entry);
+    }
+    table
+}
+
+fn check_value(value: &[u8]) -> Result<()> {
     if value.len() <= MAX_EXCHANGE_LEN {
         return Ok(());
     }
@@ -150,21 +218,12 @@ impl<S: Store> Exchange for StoreExchange<S> {
     }
 
     fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        let keys = self.publish_and_wait(value, deadline)?;
-        let values = self.store.get_many(&keys, deadline)?;
-        self.check_present(
-            (0..self.size).filter(|&rank| values[rank].as_deref() == Some(ABSENT)).collect(),
-        )?;
-        values
-            .into_iter()
-            .enumerate()
-            .map(|(rank, value)| match value.as_deref() {
-                Some([b'=', value @ ..]) => Ok(value.to_vec()),
-                _ => Err(Error::Protocol(format!(
-                    "something else changed the value that rank {rank} put in the store"
-                ))),
-            })
-            .collect()
+        check_rank(self.rank, self.size)?;
+        check_value(value)?;
+        self.round += 1;
+        self.publish(value, deadline)?;
+        let table = if self.rank == 0 { self.gather(deadline) } else { self.fetch(deadline) };
+        self.values(&table?)
     }
 
     fn local_ip(&self) -> Option<IpAddr> {

@@ -12,9 +12,10 @@ use socket2::Socket;
 use crate::deadline_socket::DeadlineSocket;
 use crate::exchange::{Exchange, StoreExchange};
 use crate::guest::CloseOnFork;
-use crate::pmi::PmiExchange;
-use crate::rejoin::FirstExchange;
+use crate::join::announcement::Announcement;
+use crate::pmi::Pmi;
 use crate::reserved;
+use crate::service::Service;
 use crate::stores::Store;
 use crate::stores::tcp::sessions::Sessions;
 use crate::stores::tcp::wire::{MAGIC, Request};
@@ -74,21 +75,23 @@ pub fn store_replies(data: &[u8]) {
         if choice % 4 == 1 {
             let _ = store.delete("key", deadline());
             let _ = store.compare_set("key", b"old", b"new", deadline());
-            let _ = StoreExchange::new(store, 0, 2).all_gather(b"", deadline());
+            let rank = usize::from(choice / 4 % 2);
+            let _ = StoreExchange::new(store, rank, 2).all_gather(b"", deadline());
         } else {
             let _ = StoreExchange::fresh(store, "job", usize::from(choice % 2), 2, deadline());
         }
     });
 }
 
-/// A PMI server's replies, from init through a round.
+/// A PMI server's replies, from init through a broadcast.
 pub fn pmi_lines(data: &[u8]) {
     const OPENING: &[u8] =
-        b"cmd=response_to_init\ncmd=my_kvsname kvsname=n\ncmd=put_result\ncmd=barrier_out\ncmd=get_result ";
+        b"cmd=response_to_init\ncmd=my_kvsname kvsname=n\ncmd=barrier_out\ncmd=get_result ";
     for replies in [data, &[OPENING, data].concat()] {
         with_replies(replies, |socket| {
-            let pmi = PmiExchange::new(socket, 1, 3, deadline()).init(deadline());
-            let _ = pmi.and_then(|pmi| FirstExchange::new(pmi, None).all_gather(b"", deadline()));
+            let pmi = Pmi::new(socket, 1, 3, deadline()).init(deadline());
+            let value = pmi.and_then(|mut pmi| pmi.broadcast(b"", deadline()));
+            Announcement::decode(&value.unwrap_or(data.to_vec()));
         });
     }
 }

@@ -1,7 +1,7 @@
 //! Stores through which the processes of a job find each other.
 //!
 //! There are two traits. An [`Exchange`] gathers one small value from every rank, which is all that
-//! PMI can do and all that joining needs. A [`Store`] is a full key-value map, in memory, in a
+//! joining needs. A [`Store`] is a full key-value map, in memory, in a
 //! folder or behind a TCP port; [`StoreExchange`] makes an exchange of any store. [`join()`] picks
 //! the right one for whatever launcher started this process.
 //!
@@ -22,6 +22,7 @@
 pub mod conformance;
 mod deadline;
 mod deadline_socket;
+mod descriptors;
 mod error;
 mod exchange;
 #[cfg(any(test, fuzzing))]
@@ -29,12 +30,14 @@ mod exchange;
 pub mod fuzz;
 #[doc(hidden)]
 pub mod guest;
+mod interfaces;
 mod join;
 mod pmi;
 mod pmix;
 mod random;
-mod rejoin;
+mod relay;
 mod reserved;
+mod service;
 mod stores;
 
 pub use dist_env;
@@ -46,11 +49,14 @@ pub use stores::{FileStore, MAX_KEY_LEN, MAX_VALUE_LEN, MemoryStore, PrefixStore
 #[doc(hidden)]
 pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 
-/// Helpers for dist-comm's MLX ring, which dials the same addresses as a store's client. No part of
-/// the stable API.
+/// Helpers for the other crates, which listen and dial as a store and its clients do. No part of the
+/// stable API.
 #[doc(hidden)]
 pub mod dial {
     pub use crate::deadline::Backoff;
+    pub use crate::descriptors::reserve_descriptors;
+    pub use crate::interfaces::Interfaces;
+    pub use crate::relay::{Linger, Relay};
     pub use crate::stores::tcp::dial::{handshake_request, open, resolve};
     pub use crate::stores::tcp::loopback::check_loopback;
 }

@@ -91,7 +91,7 @@ impl Config {
         self
     }
 
-    /// The deadline for joining as a whole; 120 s by default.
+    /// The deadline for joining as a whole. The default is 120 s, or 600 s where processes start apart.
     pub fn init_timeout(mut self, timeout: Duration) -> Self {
         self.settings.init_timeout = Some(timeout);
         self
@@ -115,7 +115,7 @@ impl Config {
         self
     }
 
-    /// The network interface on which ranks listen.
+    /// The network interfaces on which ranks listen, written as in `DIST_IFACE`.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.settings.interface = Some(name.into());
         self

@@ -12,10 +12,11 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use dist_env::{Contract, Meeting, Settings, Vars};
+use dist_env::{Contract, Detection, Meeting, Settings, Vars};
 
 use crate::config::Config;
 use crate::error::Error;
+use crate::output::warn;
 
 /// Process ids are reused, so a chain of parents that is read piece by piece might not end.
 const MAX_ANCESTORS: usize = 64;
@@ -44,6 +45,20 @@ pub(crate) fn contract(
         None => Ok(Some(ours)),
         Some(pid) => Err(Error::Nested { rank: ours.rank, pid }),
     }
+}
+
+/// Whether a launcher started this process as one of its ranks. One that starts a process on each node
+/// leaves it to that process to start the ranks.
+#[doc(hidden)]
+pub fn is_task(config: &Config, vars: &Vars) -> Result<bool, Error> {
+    let contract = Detection::run(vars, &config.settings(vars)?)?.contract;
+    Ok(contract.is_some_and(|contract| !contract.launcher.starts_nodes()))
+}
+
+/// For a process that is about to go on with no launcher: fails or warns if it seems to have peers.
+pub(crate) fn check_is_alone(vars: &Vars, settings: &Settings) -> Result<(), Error> {
+    Detection::run(vars, settings)?.check()?.sign.into_iter().for_each(|sign| warn(sign.error));
+    Ok(())
 }
 
 /// The parent, its parent and so on. Then the leader of our process group, which under most

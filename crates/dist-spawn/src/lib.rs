@@ -37,7 +37,10 @@ mod options;
 mod output;
 mod process;
 mod report;
+mod signals;
 mod spawn;
+#[doc(hidden)]
+pub mod ssh;
 mod supervisor;
 mod util;
 mod wait;
@@ -45,11 +48,11 @@ mod wait;
 pub use config::Config;
 pub use devices::Devices;
 pub use error::Error;
-#[doc(hidden)]
-pub use limits::MAX_LOCAL_RANKS;
 pub use member::{Member, attach, attach_with};
 pub use process::Bind;
 pub use report::{RankExit, Report};
 pub use spawn::Children;
 pub use supervisor::{supervise, supervise_self};
 pub use {dist_comm, dist_env};
+#[doc(hidden)]
+pub use {launched::is_task, limits::MAX_LOCAL_RANKS};

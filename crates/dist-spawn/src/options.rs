@@ -1,12 +1,23 @@
 //! Turns settings and a launcher's contract into the options of a communicator.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use dist_comm::Options;
-use dist_env::{Contract, Settings};
+use dist_env::{Contract, Launcher, Meeting, Rendezvous, Settings};
 
 pub(crate) fn join_deadline(settings: &Settings) -> Instant {
     Instant::now() + settings.init_timeout.unwrap_or(Settings::DEFAULT_INIT_TIMEOUT)
+}
+
+/// The same for a launched process. Pods, and processes that are started by hand, may come minutes apart.
+pub(crate) fn launch_deadline(contract: &Contract, settings: &Settings) -> Instant {
+    const APART: Duration = Duration::from_secs(600);
+    let is_by_hand = matches!(contract.launcher, Launcher::Distworld | Launcher::Torchrun)
+        && matches!(contract.meeting, Meeting::At(Rendezvous::Tcp(_) | Rendezvous::File(_)));
+    match settings.init_timeout {
+        None if is_by_hand || contract.launcher.starts_nodes() => Instant::now() + APART,
+        _ => join_deadline(settings),
+    }
 }
 
 pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instant) -> Options {

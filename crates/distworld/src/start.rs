@@ -160,7 +160,7 @@ pub fn init_through(exchange: &mut dyn Exchange, config: Config) -> Result<Comm>
 /// of ranks than `config` asks for. Those are a [`LaunchError`](crate::LaunchError) inside
 /// [`ErrorKind::Launch`], where `downcast_ref` finds it.
 pub fn attach(config: Config) -> Result<Comm> {
-    let world = try_attach(&config, &Vars::from_process())?;
+    let world = try_attach(&config, || dist_spawn::attach(&config, &Vars::from_process()))?;
     world.ok_or_else(|| dist_spawn::Error::NoLauncher.into())
 }
 
@@ -170,6 +170,9 @@ pub fn attach(config: Config) -> Result<Comm> {
 /// when all have ended. So whatever `main` does before this call, every process does. A world of
 /// one starts no process, thread or socket, unless it asks for a service of the supervisor's, such
 /// as restarts, binding or log files.
+///
+/// Under a launcher that starts one process on each node, such as Kubeflow, each of those is a
+/// supervisor. `config` then counts one node's ranks, and all nodes' form one world.
 ///
 /// ```no_run
 /// use distworld::{Config, Role};
@@ -190,7 +193,11 @@ pub fn attach(config: Config) -> Result<Comm> {
 /// fails later is in the [`Report`].
 pub fn bootstrap(config: Config) -> Result<Role> {
     let vars = Vars::from_process();
-    if let Some(world) = try_attach(&config, &vars)? {
+    let join = || match dist_spawn::is_task(&config, &vars)? {
+        true => dist_spawn::attach(&config, &vars),
+        false => Ok(None),
+    };
+    if let Some(world) = try_attach(&config, join)? {
         return Ok(Role::Rank(world));
     }
     if let Some(report) = dist_spawn::supervise_self(&config, &vars)? {
@@ -233,10 +240,13 @@ fn fail(error: impl Display) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn try_attach(config: &Config, vars: &Vars) -> Result<Option<Comm>> {
-    let backend = config.settings(vars)?.backend.unwrap_or_default();
+fn try_attach(
+    config: &Config,
+    join: impl FnOnce() -> Result<Option<Member>>,
+) -> Result<Option<Comm>> {
+    let backend = config.settings(&Vars::from_process())?.backend.unwrap_or_default();
     let filter = GroupFilter { backend, allows_singleton: false };
-    let Some(member) = groups::find_or_join(filter, || dist_spawn::attach(config, vars))? else {
+    let Some(member) = groups::find_or_join(filter, join)? else {
         return Ok(None);
     };
     member.check_size(config)?;

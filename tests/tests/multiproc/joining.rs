@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use dist_tests::errors::{blame, kind};
 use dist_tests::joining::{assert_sums, bare, free_port, rank_vars};
-use dist_tests::{Process, distworld, rank, run, wait_all};
+use dist_tests::{Process, distworld, rank, rank_path, run, supervised, wait_all};
 
 fn outputs(ranks: impl IntoIterator<Item = Process>) -> String {
     ranks.into_iter().map(|rank| rank.finish().assert_success().stdout.clone()).collect()
@@ -210,4 +210,26 @@ fn silent_clients_take_no_descriptor_that_the_supervisor_needs() {
     let _silent = silent_clients(port);
     std::fs::write(folder.path().join("go"), "").unwrap();
     assert_sums(&outputs([job]), 3, 1);
+}
+
+#[test]
+fn ranks_that_wait_long_say_for_whom() {
+    let start = |index, port| Process::spawn(&mut bare(rank("join-sum"), index, 3, port));
+    let (port, other_port) = (free_port(), free_port());
+    let (early, stray) = ([start(0, port), start(2, port)], start(1, other_port));
+    early[0].wait_for_line("still waiting after 20 s for rank 1 of 3");
+    stray.wait_for_line("still waiting after 20 s for rank 0 of 3");
+    start(1, port).finish().assert_success().assert_stdout("sum 6");
+}
+
+#[test]
+fn ranks_raise_a_soft_limit_that_leaves_too_few_descriptors_for_their_links() {
+    let with_limit = |which| {
+        let mut job = supervised("-n 12");
+        job.args(["sh", "-c", r#"ulimit $0 16 && exec "$1" join-outlive-first"#, which])
+            .arg(rank_path());
+        run(job.env("DIST_BACKEND", "tcp").env("DIST_PEER_TIMEOUT", "10"))
+    };
+    assert_sums(&with_limit("-Sn").assert_success().stdout, 11, 1);
+    with_limit("-n").assert_failure().assert_stderr("ulimit -n");
 }

@@ -18,6 +18,7 @@ mod joining;
 mod mlx_ring;
 #[cfg(target_os = "linux")]
 mod nested;
+mod nodes;
 mod post_mortem;
 mod rsmpi;
 mod shrink;

@@ -5,6 +5,7 @@
 
 mod case;
 mod contestant;
+pub mod join;
 mod patterns;
 mod plot;
 mod programs;

@@ -21,8 +21,17 @@ use crate::command::{cargo, install_cargo_tool, output, run, snapshot};
 use crate::peers::{self, Peer};
 
 /// Debian packages for the default run.
-const PACKAGES: &[&str] =
-    &["iproute2", "nftables", "slurmctld", "slurmd", "slurm-client", "munge", "libibverbs-dev"];
+const PACKAGES: &[&str] = &[
+    "iproute2",
+    "nftables",
+    "slurmctld",
+    "slurmd",
+    "slurm-client",
+    "munge",
+    "libibverbs-dev",
+    "openssh-server",
+    "strace",
+];
 /// What `--full` adds. Slurm's PMIx plugin loads the library by the name that `-dev` provides.
 const FULL_PACKAGES: &[&str] = &["openmpi-bin", "mpich", "libpmix-dev"];
 
@@ -62,6 +71,9 @@ pub fn main(args: Args) -> Result<()> {
     optional(packages::install(&wanted))?;
     for peer in Peer::TESTED {
         optional(peer.install())?;
+    }
+    if args.full && listed.contains("::intel_mpi") {
+        optional(Peer::IntelMpi.install())?;
     }
     if args.full && listed.lines().any(|test| test.starts_with("nextest::")) {
         optional(install_cargo_tool("nextest"))?;

@@ -14,6 +14,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let is_root = output(Command::new("id").arg("-u"))?.trim() == "0";
     let apt = |args: &[&str]| {
         let mut apt = Command::new(if is_root { "env" } else { "sudo" });
+        // The tests start the daemons that they need, so installing must not.
+        apt.args(["SYSTEMD_OFFLINE=1", "RUNLEVEL=1"]);
         apt.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).args(args);
         apt
     };

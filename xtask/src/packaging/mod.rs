@@ -1,8 +1,8 @@
 //! `cargo xtask packaging`: checks the project as a stranger gets it.
 
+pub mod cross;
 mod features;
 mod install;
-mod macos;
 
 use std::time::Instant;
 
@@ -37,7 +37,7 @@ pub fn main(args: Args) -> Result<()> {
             Check::Api => api::check(),
             Check::Features => features::check(),
             Check::Install => install::check(),
-            Check::Macos => macos::check(),
+            Check::Macos => cross::check_macos(),
         }?;
         eprintln!("the {check:?} check passed in {:.0?}", started.elapsed());
     }

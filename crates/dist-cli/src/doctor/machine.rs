@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use dist_comm::Options;
 use dist_env::{Meeting, Settings, Vars, var};
+use dist_rdzv::dial::Interfaces;
 use dist_rdzv::{MemoryStore, StoreExchange};
 use distworld::{Backend, Communicator, Devices, Op};
 use rustix::process::{Resource, getrlimit};
@@ -53,11 +54,13 @@ fn interfaces(settings: &Settings) -> Finding {
     let list: Vec<_> = all.iter().map(|each| format!("{} {}", each.name, each.ip())).collect();
     let list = list.join(", ");
     match &settings.interface {
-        Some(name) if all.iter().all(|interface| interface.name != *name) => Finding::problem(
-            TOPIC,
-            format!("{}={name}, but the interfaces with an address are: {list}", var::IFACE),
-            "set DIST_IFACE to one of those, or unset it",
-        ),
+        Some(name) if Interfaces::read().is_ok_and(|it| it.offer(Some(name), None).is_err()) => {
+            Finding::problem(
+                TOPIC,
+                format!("{}={name}, but the interfaces with an address are: {list}", var::IFACE),
+                "set DIST_IFACE to one of those, or unset it",
+            )
+        }
         _ if all.iter().all(if_addrs::Interface::is_loopback) => {
             Finding::note(TOPIC, list, "a job on several hosts needs more than loopback")
         }

@@ -66,8 +66,11 @@ pub fn main(_: Args) -> anyhow::Result<ExitCode> {
             job::check(&contract, &settings, &vars)
         }
         Ok((settings, detection)) => {
-            let launcher =
-                Finding::ok("launcher", format!("none ({})", detection.reasons.join("; ")));
+            let none = format!("none ({})", detection.reasons.join("; "));
+            let launcher = match detection.sign {
+                Some(sign) => Finding::note("launcher", none, &sign.error.to_string()),
+                None => Finding::ok("launcher", none),
+            };
             [vec![launcher], machine::check(None, &settings, &vars)].concat()
         }
         Err(error) => {

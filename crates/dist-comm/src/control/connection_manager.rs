@@ -136,7 +136,7 @@ impl ConnectionManager {
             }
             None => peer.addresses.iter().map(|&address| SockAddr::from(address)).collect(),
         };
-        let proven = self.proven.get(&peer.host).copied();
+        let proven = self.proven.get(&peer.host).copied().filter(|_| !peer.is_relayed);
         self.dials.insert((peer.id, purpose), Dial::new(addresses, proven, memory, self.now));
         self.attempt((peer.id, purpose));
     }
@@ -335,7 +335,9 @@ impl ConnectionManager {
         if let Some((token, _)) = dial.attempt {
             self.pending.remove(&token);
         }
-        if dial.fail(error, self.now) {
+        // A relay's port that refuses says nothing of the peer behind it.
+        let is_relayed = self.members.get(&key.0).is_some_and(|peer| peer.is_relayed);
+        if dial.fail(error, self.now) && !is_relayed {
             let (peer, purpose) = key;
             let (failure, waited) =
                 (dial.last_failure.clone().unwrap_or_default(), self.now - dial.since);

@@ -1,16 +1,21 @@
 //! Keeps a process in its job. It leaves when its last communicator goes, or when it exits.
 
 use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::{Duration, Instant};
 
+use dist_rdzv::dial::{Linger, Relay};
 use dist_rdzv::guest::{Origin, without_forks};
 
 use super::ProcessState;
 use crate::sys;
 use crate::types::ExitReason;
-use crate::util::lock;
+use crate::util::{lock, notify};
 
 /// `process::exit` runs no destructor, so the exit hook needs a way to every joined world.
 static JOINED: Mutex<Vec<(Origin, Weak<ProcessState>)>> = Mutex::new(Vec::new());
+
+/// The relays of jobs that this process has left, and that other ranks may still need.
+static RETIRED: Mutex<Vec<Relay>> = Mutex::new(Vec::new());
 
 /// The process leaves its job when this drops. Leaving waits for the library's own threads, so only the
 /// user's handles hold it, and never a task or the control thread.
@@ -50,6 +55,28 @@ pub fn leave_all() {
     for (origin, process) in without_forks(|| lock(&JOINED).clone()) {
         process.upgrade().inspect(|process| leave(origin, process));
     }
+    let relays = without_forks(|| std::mem::take(&mut *lock(&RETIRED)));
+    let patience = Instant::now() + Duration::from_secs(5);
+    while !relays.iter().all(Relay::has_ended) {
+        if Instant::now() >= patience {
+            // Dropping them waits on.
+            return notify(format_args!(
+                "this rank has ended, and stays to relay for ranks that have not"
+            ));
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Keeps the relay of a job that this process has left. Its neighbours now connect to each other through
+/// it, and the heartbeats on that connection keep it for as long as both run.
+pub(super) fn keep_relaying(relay: Relay, peer_timeout: Duration) {
+    relay.retire(Linger { unused: Duration::from_secs(1), silent: peer_timeout });
+    without_forks(|| {
+        let mut retired = lock(&RETIRED);
+        retired.retain(|relay| !relay.has_ended());
+        retired.push(relay);
+    });
 }
 
 fn leave(origin: Origin, process: &ProcessState) {

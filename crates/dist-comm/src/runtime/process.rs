@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
+use dist_rdzv::dial::Relay;
 
 use super::CommState;
 use super::history::History;
+use super::membership::keep_relaying;
 use super::waits::Waits;
 use crate::backend::{Native, Protocol};
 use crate::control::{Command, Control, Event, Runtime};
@@ -41,6 +43,8 @@ pub(crate) struct ProcessState {
     pub(super) comms: Mutex<IdMap<ContextId, Weak<CommState>>>,
     /// How many calls the tests' hook has seen.
     calls: AtomicU64,
+    /// Set when it joins: what forwards for ranks that cannot reach each other.
+    pub(super) relay: Mutex<Option<Relay>>,
     leaving: Once,
 }
 
@@ -75,6 +79,7 @@ impl ProcessState {
             fatal_error: OnceLock::new(),
             comms: Mutex::default(),
             calls: AtomicU64::new(0),
+            relay: Mutex::default(),
             leaving: Once::new(),
         })
     }
@@ -113,6 +118,7 @@ impl ProcessState {
                 // What arrives now will never be received, which is worth a warning.
                 self.with_links(Links::drain_all);
             }
+            let stays_to_relay = reason == ExitReason::Left;
             self.fail_all(ErrorKind::Closed);
             if reason == ExitReason::Died {
                 self.control.send(Command::Kill);
@@ -128,6 +134,9 @@ impl ProcessState {
             }
             self.with_links(Links::close_all);
             self.progress.stop();
+            if let Some(relay) = lock(&self.relay).take().filter(|_| stays_to_relay) {
+                keep_relaying(relay, self.options.peer_timeout);
+            }
         });
     }
 

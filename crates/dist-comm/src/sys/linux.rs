@@ -64,6 +64,13 @@ pub(crate) fn kernel_identity() -> Vec<u8> {
     std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
+/// Tells the cgroups of one kernel apart. Each container sees its own as the root, so the path alone
+/// would not.
+pub(crate) fn cgroup_identity() -> Vec<u8> {
+    let root = std::fs::metadata("/sys/fs/cgroup").map_or(0, |root| root.ino());
+    [std::fs::read("/proc/self/cgroup").unwrap_or_default(), root.to_le_bytes().into()].concat()
+}
+
 /// Tells the network namespaces of one kernel apart.
 pub(crate) fn network_identity() -> u64 {
     std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())

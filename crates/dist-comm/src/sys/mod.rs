@@ -14,8 +14,9 @@ mod os;
 pub(crate) use copy::{copy_non_temporal, copy_shared, prefetch, prefetch_for_write, swap_shared};
 pub(crate) use mapping::Mapping;
 pub(crate) use os::{
-    NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, is_same_user, kernel_identity, local_address,
-    local_names, network_identity, read_process_memory, remove_local_name, unacknowledged_bytes,
+    NO_SIGPIPE, RECEIVE_FLAGS, allowed_cpus, cgroup_identity, is_same_user, kernel_identity,
+    local_address, local_names, network_identity, read_process_memory, remove_local_name,
+    unacknowledged_bytes,
 };
 pub(crate) use threads::thread_count;
 

@@ -57,6 +57,10 @@ pub(crate) fn network_identity() -> u64 {
     0
 }
 
+pub(crate) fn cgroup_identity() -> Vec<u8> {
+    Vec::new()
+}
+
 pub(crate) fn allowed_cpus() -> Vec<u64> {
     Vec::new()
 }

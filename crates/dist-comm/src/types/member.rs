@@ -26,6 +26,8 @@ pub(crate) struct Member {
     pub connectivity: Connectivity,
     /// Where it listens, the likeliest first. Empty if it has no control thread.
     pub addresses: Vec<SocketAddr>,
+    /// Whether those are instead ports of other ranks, which relay this process's connections to it.
+    pub is_relayed: bool,
     /// Set by the control thread when it learns that the process is gone.
     #[serde(skip)]
     pub exit_reason: OnceLock<ExitReason>,

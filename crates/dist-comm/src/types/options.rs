@@ -92,7 +92,7 @@ impl Options {
         Self { key: Some(key), ..self }
     }
 
-    /// The network interface by which other hosts reach this one.
+    /// The network interfaces by which other hosts reach this one, written as in `DIST_IFACE`.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }
     }

@@ -1,10 +1,11 @@
 //! MPICH's `mpiexec` (hydra), and other launchers that offer PMI-1.
 
-use super::{ReadOutcome, needs_rendezvous, pmi_fd, read_identity, read_local};
-use crate::contract::{Contract, Launcher, MAX_WORLD};
-use crate::error::{Error, Result};
-use crate::meeting::{Endpoint, Meeting};
-use crate::var;
+use super::{
+    ReadOutcome, needs_rendezvous, pmi_fd, pmix, read_identity, read_local, unsized_contract,
+};
+use crate::error::Result;
+use crate::launcher::Launcher;
+use crate::meeting::Meeting;
 use crate::vars::Vars;
 
 const LOCAL: [&str; 2] = ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
@@ -14,36 +15,42 @@ pub(super) const VARIABLES: &[&str] =
 
 pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<ReadOutcome> {
     let Some(because) = vars.first_set(VARIABLES) else { return Ok(ReadOutcome::Absent) };
-    // `srun --mpi=pmi2` sets the same PMI variables, but never hydra's local ones. Leave that case
-    // to Slurm's reader.
-    if vars.first_set(&LOCAL).is_none() && vars.has("SLURM_PROCID") {
-        return Ok(ReadOutcome::Absent);
-    }
     // `PMI_PORT` comes before `PMI_FD`. If both are set, the descriptor and its rank and size are
     // an outer launcher's, and describe mpiexec itself.
-    if let Some(endpoint) = vars.parse("PMI_PORT")? {
-        return with_port(vars, endpoint, use_pmi);
+    if let Some(server) = vars.parse("PMI_PORT")?.map(Meeting::PmiPort) {
+        let mut contract =
+            unsized_contract(Launcher::Hydra, vars, ("PMI_ID", "PMI_PORT"), &server, use_pmi)?;
+        read_local(&mut contract, vars, LOCAL)?;
+        return Ok(ReadOutcome::rank(contract, Ok(server)));
+    }
+    if is_sruns(vars)? {
+        return Ok(ReadOutcome::Absent);
     }
     if vars.has("PMI_ID") && !vars.has("PMI_RANK") {
         return Err(vars.missing("PMI_PORT", "PMI_ID"));
     }
-    let mut contract = read_identity(Launcher::Hydra, vars, ["PMI_RANK", "PMI_SIZE"], because)?;
+    let mut contract = match read_identity(Launcher::Hydra, vars, ["PMI_RANK", "PMI_SIZE"], because)
+    {
+        // Launchers that speak another protocol set some of these names for scripts to read.
+        Err(error) if vars.first_set(&["PMI_FD", LOCAL[0], LOCAL[1]]).is_none() => {
+            return Ok(ReadOutcome::Partial { error, world: None });
+        }
+        contract => contract?,
+    };
     read_local(&mut contract, vars, LOCAL)?;
-    let meeting = if use_pmi { pmi_fd(vars, "PMI_RANK") } else { Err(needs_rendezvous()) };
+    let meeting = match use_pmi {
+        true if !vars.has("PMI_FD") && vars.has("PMIX_NAMESPACE") => pmix(vars, "PMI_RANK"),
+        true => pmi_fd(vars, "PMI_RANK"),
+        false => Err(needs_rendezvous()),
+    };
     Ok(ReadOutcome::rank(contract, meeting))
 }
 
-fn with_port(vars: &Vars, endpoint: Endpoint, use_pmi: bool) -> Result<ReadOutcome> {
-    let rank = vars.number("PMI_ID")?.ok_or_else(|| vars.missing("PMI_ID", "PMI_PORT"))?;
-    if rank >= MAX_WORLD {
-        return Err(vars.invalid("PMI_ID", format!("a rank must be below {MAX_WORLD}")));
-    }
-    if !use_pmi {
-        let reason = "under -pmi-port only PMI knows the world's size; start mpiexec without it";
-        return Err(Error::Invalid { name: var::PMI, value: "off".into(), reason: reason.into() });
-    }
-    let mut contract = Contract::new(Launcher::Hydra, rank, None);
-    read_local(&mut contract, vars, LOCAL)?;
-    contract.size_source = Some(endpoint.clone());
-    Ok(ReadOutcome::rank(contract, Ok(Meeting::PmiPort(endpoint))))
+/// Whether the PMI variables only repeat those of a Slurm step, whose reader knows more. A launcher that
+/// runs inside a step passes the step's variables on, so its own ones rule that out.
+fn is_sruns(vars: &Vars) -> Result<bool> {
+    let repeats = |pmi, slurm| Ok(vars.has(slurm) && vars.text(pmi)? == vars.text(slurm)?);
+    Ok(vars.first_set(&[LOCAL[0], LOCAL[1], "FLUX_TASK_RANK"]).is_none()
+        && repeats("PMI_RANK", "SLURM_PROCID")?
+        && repeats("PMI_SIZE", "SLURM_STEP_NUM_TASKS")?)
 }

@@ -3,8 +3,9 @@
 //! address.
 
 use super::{ReadOutcome, jaccl, read_endpoint, read_identity, read_size};
-use crate::contract::{Contract, Launcher};
+use crate::contract::Contract;
 use crate::error::Result;
+use crate::launcher::Launcher;
 use crate::meeting::{Endpoint, Meeting, Rendezvous};
 use crate::settings::Backend;
 use crate::vars::Vars;

@@ -1,4 +1,4 @@
-//! One reader for each launcher, and the checks that they share.
+//! The readers of launchers' variables, and the checks that they share.
 //!
 //! A reader sees only its own launcher's variables and knows nothing of nesting, except where two
 //! launchers use the same names.
@@ -8,14 +8,17 @@ pub(crate) mod jaccl;
 mod mlx;
 mod native;
 mod open_mpi;
+mod pmix;
+mod row;
 mod slurm;
 mod torchrun;
 
 use std::ffi::OsStr;
 use std::path::Path;
 
-use crate::contract::{Contract, Launcher, MAX_WORLD};
+use crate::contract::{Contract, MAX_WORLD};
 use crate::error::{Error, Result};
+use crate::launcher::Launcher;
 use crate::meeting::{Endpoint, Meeting, parse_host, parse_port};
 use crate::settings::Settings;
 use crate::var;
@@ -58,19 +61,26 @@ pub(crate) fn read(launcher: Launcher, vars: &Vars, settings: &Settings) -> Resu
         Launcher::OpenMpi => open_mpi::read(vars, use_pmi),
         Launcher::Hydra => hydra::read(vars, use_pmi),
         Launcher::Slurm => slurm::read(vars, use_pmi),
+        Launcher::Pmix => pmix::read(vars, use_pmi),
+        _ => {
+            launcher.row().map_or(Ok(ReadOutcome::Absent), |row| row.read(launcher, vars, use_pmi))
+        }
     }
 }
 
 /// The variables that make a process one of this launcher's ranks. The first holds the rank.
-pub(crate) fn variables(launcher: Launcher) -> &'static [&'static str] {
-    match launcher {
+pub(crate) fn variables(launcher: Launcher) -> Vec<&'static str> {
+    let names = match launcher {
         Launcher::Distworld => native::VARIABLES,
         Launcher::Torchrun => torchrun::VARIABLES,
         Launcher::Mlx => mlx::VARIABLES,
         Launcher::OpenMpi => open_mpi::VARIABLES,
         Launcher::Hydra => hydra::VARIABLES,
         Launcher::Slurm => slurm::VARIABLES,
-    }
+        Launcher::Pmix => pmix::VARIABLES,
+        _ => return launcher.row().map_or(Vec::new(), |row| row.variables()),
+    };
+    names.to_vec()
 }
 
 pub(crate) fn rank_variable(launcher: Launcher) -> &'static str {
@@ -80,12 +90,20 @@ pub(crate) fn rank_variable(launcher: Launcher) -> &'static str {
 /// Whether some launcher uses this variable to make a process a rank.
 ///
 /// A launcher should remove these from its children's environment, or they will look like ranks of
-/// an outer job. Settings, and variables that describe a Slurm allocation, are not among them.
+/// an outer job. Settings, and variables that describe a Slurm allocation or a cloud's node, are not
+/// among them.
 pub fn is_rank_variable(name: impl AsRef<OsStr>) -> bool {
-    const PREFIXES: [&str; 5] =
-        ["TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_STEP"];
+    const PREFIXES: [&str; 7] = [
+        "TORCHELASTIC_",
+        "OMPI_COMM_WORLD_",
+        "PMI_",
+        "PMIX_",
+        "SLURM_STEP",
+        "PALS_RANKID",
+        "PRTE_LAUNCHED",
+    ];
     name.as_ref().to_str().is_some_and(|name| {
-        Launcher::ALL.iter().any(|&launcher| variables(launcher).contains(&name))
+        Launcher::ALL.iter().any(|&it| !it.starts_nodes() && variables(it).contains(&name))
             || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
             || [var::DEVICE, var::LAUNCHER, var::SUPERVISOR_FD, var::SPAWNED].contains(&name)
     })
@@ -101,14 +119,51 @@ fn read_identity(
 ) -> Result<Contract> {
     let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, because))?;
     let world = read_size(vars, world_name)?.ok_or_else(|| vars.missing(world_name, because))?;
+    identity(launcher, vars, (rank_name, rank), (world_name, world))
+}
+
+fn identity(
+    launcher: Launcher,
+    vars: &Vars,
+    (rank_name, rank): (&'static str, usize),
+    (world_name, world): (&'static str, usize),
+) -> Result<Contract> {
     if rank >= world {
         return Err(vars.invalid(rank_name, format!("a rank must be below {world_name}={world}")));
     }
     Ok(Contract::new(launcher, rank, Some(world)))
 }
 
+/// The contract of a rank that learns the world's size from `server` as it joins.
+fn unsized_contract(
+    launcher: Launcher,
+    vars: &Vars,
+    (rank_name, because): (&'static str, &'static str),
+    server: &Meeting,
+    use_pmi: bool,
+) -> Result<Contract> {
+    let rank = vars.number(rank_name)?.ok_or_else(|| vars.missing(rank_name, because))?;
+    if rank >= MAX_WORLD {
+        return Err(vars.invalid(rank_name, format!("a rank must be below {MAX_WORLD}")));
+    }
+    if !use_pmi {
+        let reason = format!(
+            "only {server} knows the world's size; to join without it, set {}, {} and {}",
+            var::RANK,
+            var::WORLD,
+            var::RENDEZVOUS
+        );
+        return Err(Error::Invalid { name: var::PMI, value: "off".into(), reason });
+    }
+    Ok(Contract { size_source: Some(server.clone()), ..Contract::new(launcher, rank, None) })
+}
+
 fn read_size(vars: &Vars, name: &'static str) -> Result<Option<usize>> {
-    match vars.number(name)? {
+    check_size(vars, name, vars.number(name)?)
+}
+
+fn check_size(vars: &Vars, name: &'static str, size: Option<usize>) -> Result<Option<usize>> {
+    match size {
         Some(size) if !(1..=MAX_WORLD).contains(&size) => {
             Err(vars.invalid(name, format!("expected from 1 to {MAX_WORLD} ranks")))
         }
@@ -176,6 +231,26 @@ fn pmix(vars: &Vars, because: &'static str) -> Result<Meeting> {
         .filter_map(|name| vars.get(name))
         .flat_map(|prefix| ["lib/openmpi", "lib", "lib64"].map(|dir| Path::new(prefix).join(dir)));
     Ok(Meeting::Pmix { library_dirs: library_dirs.collect() })
+}
+
+/// PMIx, if it is offered and allowed. Otherwise ranks that share a host derive a port from the name of
+/// their `launch`, or from that of their PMIx job.
+fn pmix_or_one_host(
+    vars: &Vars,
+    contract: &Contract,
+    launch: Option<&str>,
+    use_pmi: bool,
+    because: &'static str,
+) -> Result<Meeting> {
+    let namespace = vars.text("PMIX_NAMESPACE")?;
+    match launch.or(namespace) {
+        _ if use_pmi && namespace.is_some() => pmix(vars, because),
+        Some(launch) if contract.local_world == contract.world => {
+            Ok(Meeting::derived("localhost", launch, contract.rank == 0))
+        }
+        _ if use_pmi => pmix(vars, because),
+        _ => Err(needs_rendezvous()),
+    }
 }
 
 /// The error for a launcher whose ranks can meet only through PMI or PMIx, under `DIST_PMI=off`.

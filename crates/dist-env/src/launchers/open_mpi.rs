@@ -1,9 +1,8 @@
 //! Open MPI's `mpirun`, which offers PMIx and no PMI.
 
-use super::{ReadOutcome, needs_rendezvous, pmix, read_identity, read_local};
-use crate::contract::Launcher;
+use super::{ReadOutcome, pmix_or_one_host, read_identity, read_local};
 use crate::error::Result;
-use crate::meeting::Meeting;
+use crate::launcher::Launcher;
 use crate::settings::JobId;
 use crate::vars::Vars;
 
@@ -18,15 +17,7 @@ pub(super) fn read(vars: &Vars, use_pmi: bool) -> Result<ReadOutcome> {
     let Some(because) = vars.first_set(VARIABLES) else { return Ok(ReadOutcome::Absent) };
     let mut contract = read_identity(Launcher::OpenMpi, vars, [RANK, SIZE], because)?;
     read_local(&mut contract, vars, [LOCAL_RANK, LOCAL_SIZE])?;
-    let namespace = vars.text("PMIX_NAMESPACE")?;
-    contract.job_id = namespace.and_then(JobId::lossy);
-
-    let meeting = match namespace {
-        _ if use_pmi => pmix(vars, RANK),
-        Some(launch) if contract.local_world == contract.world => {
-            Ok(Meeting::derived("localhost", launch, contract.rank == 0))
-        }
-        _ => Err(needs_rendezvous()),
-    };
+    contract.job_id = vars.text("PMIX_NAMESPACE")?.and_then(JobId::lossy);
+    let meeting = pmix_or_one_host(vars, &contract, None, use_pmi, RANK);
     Ok(ReadOutcome::rank(contract, meeting))
 }

@@ -2,8 +2,9 @@
 //! but is no rank.
 
 use super::{ReadOutcome, check_local_rank, pmi_fd, pmix, read_identity};
-use crate::contract::{Contract, Launcher};
+use crate::contract::Contract;
 use crate::error::{ParseError, Result};
+use crate::launcher::Launcher;
 use crate::meeting::{DERIVED_PORTS, Meeting, parse_port};
 use crate::node_list::{expand_node_list, expand_task_counts};
 use crate::settings::JobId;

@@ -1,9 +1,10 @@
-//! Environments that real launchers gave to a process, each with its right answer in a comment.
+//! Environments that real launchers gave to a process, or would by their documentation or source. Each
+//! has its right answer in a comment.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dist_env::{Contract, Launcher, Meeting, Vars, is_rank_variable};
+use dist_env::{Contract, Detection, Launcher, Meeting, Settings, Vars, is_rank_variable};
 use tempfile::NamedTempFile;
 
 /// The launcher that runs inside is not the one that comes first, so these need `DIST_LAUNCHER`.
@@ -13,6 +14,8 @@ const REVERSE_NESTINGS: [(&str, &str); 2] =
 pub struct Capture {
     pub vars: Vars,
     answer: String,
+    /// How the description of its meeting begins.
+    meets: String,
     _host_file: NamedTempFile,
 }
 
@@ -33,25 +36,30 @@ pub fn load(name: &str) -> Capture {
     let text = fs::read_to_string(folder().join(name).with_extension("env")).unwrap();
     let comment = |label| text.lines().find_map(|line| line.strip_prefix(label));
     let assignments = text.lines().filter(|line| !line.starts_with('#'));
-    let mut vars: Vars = assignments.filter_map(|line| line.split_once('=')).collect();
+    let assignments = assignments.filter_map(|line| line.split_once('='));
+    let mut vars: Vars =
+        assignments.map(|(name, value)| (name, value.replace(r"\n", "\n"))).collect();
     let host_file = NamedTempFile::new().unwrap();
     if let Some(hosts) = comment("# hostfile: ") {
         fs::write(&host_file, hosts).unwrap();
         vars.set("MLX_HOSTFILE", host_file.path());
     }
-    Capture { vars, answer: comment("# answer: ").unwrap().to_owned(), _host_file: host_file }
+    let (answer, meets) =
+        (comment("# answer: ").unwrap().into(), comment("# meets: ").unwrap_or("").into());
+    Capture { vars, answer, meets, _host_file: host_file }
 }
 
 fn answer(contract: Option<&Contract>) -> String {
     let Some(contract) = contract else { return "not a rank".into() };
     let Contract { launcher, rank, world, local_rank, local_world, size_source, .. } = contract;
-    // Every capture under -pmi-port has a world of 3, which only the handshake would tell.
+    let known = |number: &Option<usize>| number.map_or("-".into(), |number| number.to_string());
+    // Every capture with no size has a world of 3, which only the launcher's service would tell.
     assert_eq!(world.is_none(), size_source.is_some());
     format!(
         "launcher={launcher} rank={rank} world={} local_rank={} local_world={}",
         world.unwrap_or(3),
-        local_rank.unwrap(),
-        local_world.unwrap()
+        known(local_rank),
+        known(local_world)
     )
 }
 
@@ -65,7 +73,12 @@ fn every_capture_gives_its_answer_without_a_warning() {
         let contract = Contract::detect(&capture.vars).unwrap();
         assert_eq!(answer(contract.as_ref()), capture.answer, "{name}");
         if let Some(contract) = contract {
-            assert_eq!(contract.world.is_none(), name.contains("pmi-port"), "{name}");
+            let has_no_size = name.contains("pmi-port") || contract.launcher == Launcher::Pmix;
+            assert_eq!(contract.world.is_none(), has_no_size, "{name}");
+            assert!(
+                contract.meeting.to_string().starts_with(&capture.meets),
+                "{name}: {contract:?}"
+            );
             assert_eq!(contract.warnings, [], "{name}");
         }
     }
@@ -162,11 +175,18 @@ fn our_own_variables_win_over_every_launcher() {
 #[test]
 fn removing_the_rank_variables_leaves_no_rank() {
     for name in names() {
-        let kept: Vars =
-            load(&name).vars.iter().filter(|(name, _)| !is_rank_variable(name)).collect();
-        assert_eq!(Contract::detect(&kept), Ok(None), "{name}");
+        let capture = load(&name);
+        let launcher = Contract::detect(&capture.vars).unwrap().map(|contract| contract.launcher);
+        let kept: Vars = capture.vars.iter().filter(|(name, _)| !is_rank_variable(name)).collect();
+        if !launcher.is_some_and(Launcher::starts_nodes) {
+            assert_eq!(Contract::detect(&kept), Ok(None), "{name}");
+        }
     }
-    assert!(!["DIST_KEY", "SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES"].iter().any(is_rank_variable));
+    assert!(
+        !["DIST_KEY", "SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "SM_HOST_COUNT", ""]
+            .iter()
+            .any(is_rank_variable)
+    );
 }
 
 #[test]
@@ -178,8 +198,11 @@ fn losing_any_one_variable_never_makes_a_silent_world_of_one() {
             continue;
         }
         for (lost, _) in capture.vars.iter() {
-            let outcome = Contract::detect(capture.vars.clone().remove(lost.to_str().unwrap()));
-            let alone = outcome.is_ok_and(|found| found.is_none_or(|found| found.world == Some(1)));
+            let mut vars = capture.vars.clone();
+            let outcome = Detection::run(vars.remove(lost.to_str().unwrap()), &Settings::default());
+            let alone = outcome.is_ok_and(|found| {
+                found.sign.is_none() && found.contract.is_none_or(|found| found.world == Some(1))
+            });
             assert!(!alone, "{name} without {lost:?}");
         }
     }

@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use dist_env::{
-    Backend, Contract, Error, Key, Launcher, LogLevel, Rendezvous, Settings, Vars, device_for, var,
+    Backend, Contract, Detection, Error, Key, Launcher, LogLevel, Rendezvous, Settings, Vars,
+    device_for, var,
 };
 
 use crate::assert_invalid;
@@ -36,6 +37,11 @@ fn an_incomplete_contract_is_an_error_that_names_the_missing_variable() {
         ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE", None),
         ("PMI_RANK=0 PMI_SIZE=2", "PMI_FD", None),
         ("PMI_PORT=host:1", "PMI_ID", None),
+        ("PMI_RANK=1 SLURM_PROCID=0 SLURM_JOB_ID=7", "PMI_SIZE", None),
+        ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2 FLUX_JOB_ID=f1", "PMIX_NAMESPACE", None),
+        ("JOB_COMPLETION_INDEX=0 DIST_WORLD=2", "DIST_RENDEZVOUS", Some(("DIST_WORLD", "2"))),
+        ("LWS_WORKER_INDEX=0 LWS_GROUP_SIZE=2", "LWS_LEADER_ADDRESS", None),
+        ("PET_NODE_RANK=0 PET_NNODES=2:2 PET_MASTER_ADDR=host", "PET_MASTER_PORT", None),
         ("MLX_RANK=0", "MLX_HOSTFILE", None),
         ("SLURM_PROCID=2 SLURM_NTASKS=4", "SLURM_STEP_ID", None),
         ("@step WORLD_SIZE=8", "RANK", Some(("WORLD_SIZE", "8"))),
@@ -73,6 +79,14 @@ fn a_faulty_contract_is_an_error_that_names_the_variable_and_its_value() {
         ("@step SLURM_GTIDS=0,1", r#"SLURM_GTIDS="0,1""#),
         ("@step SLURM_NODEID=1", r#"SLURM_NODEID="1""#),
         ("@step SLURM_STEP_NODELIST=n[0-999999999]", "expands to more than"),
+        ("PMIX_RANK=0 PMIX_NAMESPACE=job DIST_PMI=off", "only PMIx knows the world's size"),
+        ("PMIX_RANK=x PMIX_NAMESPACE=job", r#"PMIX_RANK="x""#),
+        ("PET_NODE_RANK=0 PET_NNODES=two", r#"PET_NNODES="two""#),
+        ("PET_NODE_RANK=0 PET_NNODES=1:x", "LEAST:MOST"),
+        ("PET_NNODES=two", r#"PET_NNODES="two""#),
+        ("SM_CURRENT_HOST_RANK=2 SM_HOST_COUNT=2", "must be below SM_HOST_COUNT=2"),
+        ("JOB_COMPLETION_INDEX=3 DIST_WORLD=1", "must be below DIST_WORLD=1"),
+        ("SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=a,b", r#"SKYPILOT_NODE_IPS="a,b""#),
         ("DIST_LAUNCHER=pbs", r#"DIST_LAUNCHER="pbs": expected one of distworld, torchrun"#),
         ("DIST_BACKEND=gloo", r#"DIST_BACKEND="gloo": expected any, shm"#),
         ("DIST_INIT_TIMEOUT=0", "above zero"),
@@ -115,11 +129,69 @@ fn what_job_scripts_export_does_not_confuse_detection() {
         ("@step @master WORLD_SIZE=4 RANK=1", Some(Launcher::Torchrun)),
         ("@step RANK=1 DIST_LAUNCHER=SLURM", Some(Launcher::Slurm)),
         ("RANK=0 WORLD_SIZE=2 @master SLURM_PROCID=junk", Some(Launcher::Torchrun)),
+        // Cray's plugin for Slurm sets these, and offers no PMI-1.
+        ("@step PMI_RANK=1 PMI_SIZE=4 PALS_RANKID=1", Some(Launcher::Slurm)),
+        ("@step PMI_RANK=3 PMI_SIZE=4 PMI_FD=9", Some(Launcher::Hydra)),
+        ("@step PMI_RANK=1 PMI_SIZE=4 PMI_FD=9 FLUX_TASK_RANK=1", Some(Launcher::Hydra)),
+        // prterun's daemons are tasks of a step.
+        ("@step PMIX_RANK=1 PMIX_NAMESPACE=prterun-n0-1@1", Some(Launcher::Pmix)),
+        ("PMI_RANK=1 PMIX_RANK=1 PMIX_NAMESPACE=pals", Some(Launcher::Pmix)),
+        (
+            "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2 DIST_RENDEZVOUS=/shared",
+            Some(Launcher::Mvapich),
+        ),
+        ("RANK=0 WORLD_SIZE=4 @master PET_NODE_RANK=0 PET_NNODES=1", Some(Launcher::Torchrun)),
+        ("RANK=1 WORLD_SIZE=2 @master PET_NODE_RANK=1 PET_NNODES=2", Some(Launcher::Torchrun)),
+        (
+            "RANK=0 LOCAL_RANK=0 WORLD_SIZE=4 @master PET_NODE_RANK=0 PET_NNODES=1:2",
+            Some(Launcher::Torchrun),
+        ),
     ];
     for (words, launcher) in cases {
         let contract = Contract::detect(&vars(words)).expect(words);
         assert_eq!(contract.map(|found| found.launcher), launcher, "{words}");
     }
+}
+
+#[test]
+fn a_process_that_seems_to_have_peers_is_never_alone_in_silence() {
+    let (error, warning, nothing) = (Some(true), Some(false), None);
+    for (words, is_certain) in [
+        ("PET_NNODES=2", error),
+        ("PET_NNODES=1:4 PET_NODE_RANK=0", error),
+        ("LWS_WORKER_INDEX=1", error),
+        ("FLUX_JOB_SIZE=4", error),
+        ("PALS_RANKID=1", error),
+        (r#"SM_HOSTS=["algo-1","algo-2"]"#, error),
+        ("JOB_COMPLETION_INDEX=0", warning),
+        ("JOB_COMPLETION_INDEX=1 @master", warning),
+        ("LSF_PM_TASKID=2", warning),
+        ("PBS_NODENUM=1", warning),
+        ("WORLD_SIZE=4 RANK=0 @master PET_NNODES=1 PET_NODE_RANK=0 PET_NPROC_PER_NODE=4", warning),
+        ("DIST_RENDEZVOUS=host:1", warning),
+        ("PET_NNODES=2 DIST_LAUNCHER=none", nothing),
+        ("PET_NNODES=1 PET_NODE_RANK=0 JOB_COMPLETION_INDEX=0", nothing),
+        ("JOB_COMPLETION_INDEX=0 DIST_WORLD=1 DIST_RENDEZVOUS=host:1", nothing),
+        ("SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=10.0.0.1", nothing),
+        (r#"SM_HOSTS=["algo-1"]"#, nothing),
+        ("PBS_NODENUM=0 SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8", nothing),
+    ] {
+        let vars = vars(words);
+        let Detection { contract, sign, .. } = Detection::run(&vars, &Settings::default()).unwrap();
+        assert_eq!(
+            (contract, sign.as_ref().map(|sign| sign.is_certain)),
+            (None, is_certain),
+            "{words}"
+        );
+        assert_eq!(Contract::detect(&vars).is_err(), is_certain == error, "{words}");
+        for part in
+            [words.split('=').next().unwrap(), "DIST_RANK", "DIST_WORLD", "DIST_LAUNCHER=none"]
+        {
+            sign.iter().for_each(|sign| assert_invalid(&sign.error, part));
+        }
+    }
+    let error = Contract::detect(&vars("PMI_RANK=1 PMI_SIZE=2")).unwrap_err();
+    assert!(error.to_string().contains("DIST_RENDEZVOUS"), "{error}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::claim::Watch;
 use super::generation::GenerationHandshake;
 use crate::deadline::LINGER;
-use crate::error::Result;
+use crate::error::{Result, Warning};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::guest::LeakOnFork;
 use crate::stores::FileStore;
@@ -44,6 +44,7 @@ impl FolderExchange {
         rank: usize,
         size: usize,
         deadline: Instant,
+        warn: &mut dyn FnMut(Warning),
     ) -> Result<Self> {
         let store = FileStore::open(parent, job)?;
         let mut guard = DirGuard {
@@ -51,7 +52,7 @@ impl FolderExchange {
             generation: GenerationHandshake::new("", rank, size)?,
             agreed: false,
         };
-        guard.generation.agree(&mut guard.store, Watch::Polling, deadline)?;
+        guard.generation.agree(&mut guard.store, Watch::Polling, deadline, warn)?;
         guard.agreed = true;
         Ok(Self {
             exchange: guard.generation.exchange(guard.store.clone()),

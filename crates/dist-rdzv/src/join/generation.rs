@@ -18,7 +18,8 @@
 use std::time::Instant;
 
 use super::claim::{Claim, Watch};
-use crate::error::{Error, Result};
+use crate::deadline::LONG_WAIT;
+use crate::error::{Error, Result, Warning};
 use crate::exchange::{StoreExchange, check_rank};
 use crate::random::random_bytes;
 use crate::reserved;
@@ -50,7 +51,7 @@ impl<S: Store> StoreExchange<S> {
         deadline: Instant,
     ) -> Result<Self> {
         let mut generation = GenerationHandshake::new(job, rank, size)?;
-        generation.agree(&mut store, Watch::Interrupts, deadline)?;
+        generation.agree(&mut store, Watch::Interrupts, deadline, &mut drop)?;
         Ok(generation.exchange(store))
     }
 }
@@ -134,16 +135,18 @@ impl GenerationHandshake {
         &self.claim
     }
 
-    /// Returns once every rank has a slot in the same new generation.
+    /// Returns once every rank has a slot in the same new generation. Rank 0 tells `warn` who keeps it
+    /// waiting.
     pub fn agree(
         &mut self,
         store: &mut impl Store,
         mut watch: Watch<'_>,
         deadline: Instant,
+        warn: &mut dyn FnMut(Warning),
     ) -> Result<()> {
         self.claim.publish(store, deadline)?;
         let outcome = if self.rank == 0 {
-            self.lead(store, &mut watch, deadline)
+            self.lead(store, &mut watch, deadline, warn)
         } else {
             self.follow(store, &mut watch, deadline)
         };
@@ -174,12 +177,28 @@ impl GenerationHandshake {
     /// Records that this rank is done with the store. Returns whether the store can be removed:
     /// every rank that arrived has left, and no later generation has begun.
     pub fn leave(&self, store: &mut impl Store, agreed: bool, deadline: Instant) -> Result<bool> {
-        let absent = if agreed { 0 } else { self.absent_ranks(store, deadline)?.len() };
-        // Each rank sets a key of its own. A shared counter would need a lock, and a rank that was
-        // stopped while holding it would block the others.
-        store.set(&self.key(LEFT, self.rank), b"1", deadline)?;
-        let left = store.get_many(&self.keys(LEFT), deadline)?.iter().flatten().count();
-        Ok(left + absent >= self.slot.size && self.latest(store, deadline)? <= self.number)
+        let mut is_last = self.mark_left(store, deadline)?;
+        if !is_last && !agreed {
+            let left = store.get_many(&self.keys(&format!("{LEFT}-0")), deadline)?;
+            let absent = self.absent_ranks(store, deadline)?;
+            is_last = left.iter().flatten().count() + absent.len() >= self.slot.size;
+        }
+        Ok(is_last && self.latest(store, deadline)? <= self.number)
+    }
+
+    /// Marks this rank's leaf of a binary tree, and each node above it whose other half is marked.
+    /// Returns whether that reached the root. It takes a rank two steps on average. A shared counter would
+    /// need a lock, and a rank that was stopped while holding it would block the others.
+    fn mark_left(&self, store: &mut impl Store, deadline: Instant) -> Result<bool> {
+        for level in 0..self.slot.size.next_power_of_two().ilog2() {
+            let (name, node) = (format!("{LEFT}-{level}"), self.rank >> level);
+            store.set(&self.key(&name, node), b"1", deadline)?;
+            let has_sibling = (node ^ 1) << level < self.slot.size;
+            if has_sibling && store.get(&self.key(&name, node ^ 1), deadline)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Rank 0's part: opens a new generation, waits for the slots, and commits.
@@ -188,14 +207,25 @@ impl GenerationHandshake {
         store: &mut impl Store,
         watch: &mut Watch<'_>,
         deadline: Instant,
+        warn: &mut dyn FnMut(Warning),
     ) -> Result<Commit> {
         self.number = store.add(&self.counter(), 1, deadline)?;
         store.set(&self.key(SLOT, 0), &self.slot.encode(), deadline)?;
         self.close_earlier(store, deadline)?;
 
-        match self.claim.wait(store, &self.keys(SLOT), watch, deadline) {
-            Ok(()) | Err(Error::Timeout(_)) => {}
-            Err(error) => return Err(error),
+        let (start, mut waited) = (Instant::now(), LONG_WAIT);
+        loop {
+            match self.claim.wait(store, &self.keys(SLOT), watch, deadline.min(start + waited)) {
+                Err(Error::Timeout(_)) if start + waited < deadline => {
+                    let (ranks, size) = (self.blocking_ranks(store, deadline)?, self.slot.size);
+                    if !ranks.is_empty() {
+                        warn(Warning::Waiting { ranks, size, waited });
+                    }
+                    waited *= 2;
+                }
+                Ok(()) | Err(Error::Timeout(_)) => break,
+                Err(error) => return Err(error),
+            }
         }
         // The commit is published after a timeout too, so that all ranks report the same missing
         // ranks.
@@ -354,7 +384,7 @@ mod tests {
         store.set(&waiter.key(SLOT, 0), &waiter.slot.encode(), now).unwrap();
         store.set(&waiter.key(ARRIVED, 2), b"1", now).unwrap();
         assert_eq!(
-            waiter.agree(&mut store, Watch::Interrupts, now).unwrap_err().culprit(),
+            waiter.agree(&mut store, Watch::Interrupts, now, &mut drop).unwrap_err().culprit(),
             Some(2)
         );
     }

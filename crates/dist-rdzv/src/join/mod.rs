@@ -1,39 +1,46 @@
 //! Turns a launcher's contract into an exchange: picks the store or the launcher's PMI, serves the
 //! store if this rank should, and cleans up when the exchange is dropped.
 
+pub(crate) mod announcement;
 mod claim;
 mod folder;
 mod generation;
+mod ring;
 mod serving;
 mod slurm;
 
 use std::path::Path;
+use std::slice::from_ref;
 use std::time::Instant;
 
 use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 
+use self::announcement::{Announced, Announcement, RejoinInfo};
 use self::claim::Watch;
 use self::folder::FolderExchange;
 use self::generation::GenerationHandshake;
+use self::ring::{ClientExchange, Place};
 use self::serving::ServingExchange;
-use crate::deadline::Backoff;
+use crate::deadline::{Backoff, LONG_WAIT, with_grace};
+use crate::descriptors::reserve_descriptors;
 use crate::error::{Error, Result, Warning};
 use crate::exchange::{Exchange, StoreExchange};
-use crate::pmi::PmiExchange;
-use crate::pmix::PmixExchange;
-use crate::rejoin::{self, FirstExchange, RejoinInfo};
-use crate::stores::tcp::dial::DialTarget;
+use crate::pmi::Pmi;
+use crate::pmix::Pmix;
+use crate::reserved;
+use crate::service::Service;
+use crate::stores::tcp::dial::{DialTarget, HUNG_UP};
 use crate::stores::tcp::{Access, TcpStore};
 use crate::stores::{MemoryStore, Store};
 
 /// Meets the other ranks in the way that `contract` says.
 ///
 /// Each call forms a new generation, which sees nothing of an earlier call or run. `key` guards a
-/// store that a rank or our supervisor serves. `warn` is told, before any waiting, of what the
-/// user should see; the contract's own warnings are left to the caller.
+/// store that a rank or our supervisor serves. `warn` is told of what the user should see, such as
+/// who is missing after a long wait; the contract's own warnings are left to the caller.
 ///
-/// Drop the exchange on every rank as soon as it is no longer needed. That finalizes PMI and
-/// removes a file store. On a rank that serves a TCP store, the drop waits up to 5 s until the
+/// Drop the exchange on every rank as soon as it is no longer needed. That removes a file
+/// store. On a rank that serves a TCP store, the drop waits up to 5 s until the
 /// other ranks have dropped theirs.
 ///
 /// # Errors
@@ -48,6 +55,7 @@ pub fn join(
     tracing::debug!(rank = contract.rank, meeting = ?contract.meeting, "meeting the other ranks");
     let mut joiner = Joiner {
         launcher: contract.launcher,
+        ring: Place::of(contract),
         rank: contract.rank,
         size: contract.world.unwrap_or(0),
         job: contract.job_id.as_ref(),
@@ -63,7 +71,7 @@ pub fn join(
         return joiner.via_store(&contract.meeting);
     }
     // PMI serves a process once, so later joins use what the first one saved.
-    if let Some(rejoin_info) = rejoin::claim_pmi()? {
+    if let Some(rejoin_info) = announcement::claim_pmi()? {
         (joiner.rank, joiner.size) = (rejoin_info.rank, rejoin_info.size);
         if !uses_pmi {
             return joiner.via_store(&contract.meeting);
@@ -72,36 +80,35 @@ pub fn join(
         return joiner.via_store(&rejoin_info.meeting);
     }
 
-    let Joiner { rank, size, .. } = joiner;
-    let local_world = contract.local_world;
-    Ok(match (&contract.meeting, &contract.size_source) {
-        (Meeting::PmiFd(fd), _) => Box::new(FirstExchange::new(
-            PmiExchange::inherit(*fd, rank, size, deadline)?,
-            local_world,
-        )),
-        (Meeting::PmiPort(endpoint), _) => {
-            Box::new(FirstExchange::new(PmiExchange::dial(endpoint, rank, deadline)?, local_world))
+    let service =
+        connect(contract, contract.size_source.as_ref().unwrap_or(&contract.meeting), deadline)?;
+    (joiner.rank, joiner.size) = (service.rank(), service.size());
+    if uses_pmi {
+        return joiner.via_announcement(service, contract.local_world);
+    }
+    // The ranks meet in a store, but only the launcher's service knew how many they are.
+    drop(service);
+    let (Joiner { rank, size, .. }, meeting) = (&joiner, contract.meeting.clone());
+    announcement::save(RejoinInfo { rank: *rank, size: *size, meeting, key: None });
+    joiner.via_store(&contract.meeting)
+}
+
+fn connect(contract: &Contract, server: &Meeting, deadline: Instant) -> Result<Box<dyn Service>> {
+    let Contract { rank, world, .. } = *contract;
+    Ok(match server {
+        Meeting::PmiFd(fd) => Box::new(Pmi::inherit(*fd, rank, world.unwrap_or(0), deadline)?),
+        Meeting::PmiPort(endpoint) => Box::new(Pmi::dial(endpoint, rank, deadline)?),
+        Meeting::Pmix { library_dirs, .. } => {
+            Box::new(Pmix::connect(library_dirs, rank, deadline)?)
         }
-        (Meeting::Pmix { library_dirs, .. }, _) => {
-            let one_host = local_world == Some(size);
-            let pmix = PmixExchange::connect(library_dirs, rank, size, one_host, deadline)?;
-            Box::new(FirstExchange::new(pmix, local_world))
-        }
-        // The ranks meet in a store, but only the PMI server knows how many they are.
-        (meeting, source) => {
-            if let Some(endpoint) = source {
-                joiner.size = PmiExchange::dial(endpoint, rank, deadline)?.size();
-                let (size, meeting) = (joiner.size, meeting.clone());
-                rejoin::save(RejoinInfo { rank, size, meeting, key: None });
-            }
-            joiner.via_store(meeting)?
-        }
+        other => return Err(Error::Invalid(format!("the world's size cannot come from: {other}"))),
     })
 }
 
 /// What joining through a store needs to know, whichever store it is.
 struct Joiner<'a> {
     launcher: Launcher,
+    ring: Option<Place<'a>>,
     rank: usize,
     size: usize,
     job: Option<&'a JobId>,
@@ -111,6 +118,37 @@ struct Joiner<'a> {
 }
 
 impl Joiner<'_> {
+    /// Joins through a store that rank 0 serves and announces through `service`.
+    fn via_announcement(
+        &mut self,
+        mut service: Box<dyn Service>,
+        local_size: Option<usize>,
+    ) -> Result<Box<dyn Exchange>> {
+        let Self { rank, size, deadline, .. } = *self;
+        let is_one_host = service.local_size().or(local_size) == Some(size);
+        let served = (rank == 0).then(|| Announcement::serve(is_one_host)).transpose()?;
+        let mine = served.as_ref().map(|(announcement, _)| announcement.encode());
+        reserve_descriptors(served.as_ref().map_or(0, |_| size));
+        let announcement =
+            Announcement::decode(&service.broadcast(&mine.unwrap_or_default(), deadline)?)
+                .ok_or_else(|| {
+                    Error::Protocol("the launcher garbled the value of rank 0".into())
+                })?;
+        drop(service);
+        announcement::save(announcement.rejoin_info(rank, size));
+
+        self.job = None;
+        let (hosts, ports) = (&announcement.hosts()?, &[announcement.port]);
+        let access = &announcement.access().for_rank(rank);
+        let dial = DialTarget { server: Some(0), ..DialTarget::new(hosts, ports, access) };
+        Ok(Box::new(Announced(match served {
+            None => Box::new(self.agree(dial.connect(deadline)?, Watch::Interrupts)?),
+            Some((_, server)) => Box::new(ServingExchange::join(server, deadline, |store| {
+                self.agree(store, Watch::Interrupts)
+            })?),
+        })))
+    }
+
     /// Joins through a full store, as opposed to PMI or PMIx.
     fn via_store(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
         Ok(match meeting {
@@ -119,11 +157,15 @@ impl Joiner<'_> {
             Meeting::At(Rendezvous::Tcp(Endpoint { host, port })) => {
                 let access = self.access(self.job());
                 let dial = DialTarget {
-                    host,
-                    ports: &[*port],
-                    access: &access,
-                    accept_open: false,
+                    // Ray Train, or a program that has called `init_process_group`, already serves
+                    // PyTorch's store at `MASTER_PORT`.
+                    accept_open: self.launcher == Launcher::Torchrun,
                     server: Some(0),
+                    relay: self
+                        .ring
+                        .filter(|_| (1..self.size - 1).contains(&self.rank))
+                        .map(|it| it.next),
+                    ..DialTarget::new(from_ref(host), from_ref(port), &access)
                 };
                 self.via_rank_store(&dial, self.rank == 0)?
             }
@@ -131,24 +173,19 @@ impl Joiner<'_> {
                 let access = self.access(&format!("{}/{launch}", self.job()));
                 let address = (self.launcher == Launcher::Slurm && !serve)
                     .then(|| slurm::node_address(host, self.deadline));
-                let host = &address.flatten().unwrap_or_else(|| host.clone());
-                let dial =
-                    DialTarget { host, ports, access: &access, accept_open: false, server: None };
-                self.via_rank_store(&dial, *serve)?
+                let hosts = &[address.flatten().unwrap_or_else(|| host.clone())];
+                self.via_rank_store(&DialTarget::new(hosts, ports, &access), *serve)?
             }
             Meeting::At(Rendezvous::Store(Endpoint { host, port })) => {
                 let access = self.access(self.job());
                 let dial = DialTarget {
-                    host,
-                    ports: &[*port],
-                    access: &access,
                     accept_open: true,
-                    server: None,
+                    ..DialTarget::new(from_ref(host), from_ref(port), &access)
                 };
                 Box::new(self.agree(dial.connect(self.deadline)?, Watch::Interrupts)?)
             }
             Meeting::AgentStore(endpoint) => {
-                let store = TcpStore::connect(endpoint, &Access::open(), self.deadline)?;
+                let store = connect_to_agent(endpoint, self.deadline)?;
                 Box::new(self.agree(store, Watch::Interrupts)?)
             }
             other => {
@@ -169,12 +206,12 @@ impl Joiner<'_> {
         GenerationHandshake::new(self.job(), self.rank, self.size)
     }
 
-    fn agree(&self, mut store: TcpStore, watch: Watch<'_>) -> Result<StoreExchange<TcpStore>> {
+    fn agree(&mut self, mut store: TcpStore, watch: Watch<'_>) -> Result<StoreExchange<TcpStore>> {
         // The server may be PyTorch's `TCPStore`, whose constructor can block until this counter
         // has reached the world's size.
         store.add("init/", 1, self.deadline)?;
         let mut generation = self.handshake()?;
-        generation.agree(&mut store, watch, self.deadline)?;
+        generation.agree(&mut store, watch, self.deadline, self.warn)?;
         Ok(generation.exchange(store))
     }
 
@@ -183,19 +220,34 @@ impl Joiner<'_> {
         let deadline = self.deadline;
         if !serve {
             return Ok(Box::new(retry_while_closed(deadline, || {
-                self.agree(dial.connect(deadline)?, Watch::Interrupts)
+                let store = self.await_store(dial)?;
+                let relay =
+                    self.ring.filter(|_| self.rank > 1).and_then(|it| it.relay_to(store.address));
+                let is_relayed = store.is_relayed;
+                Ok(ClientExchange {
+                    exchange: self.agree(store, Watch::Interrupts)?,
+                    is_relayed,
+                    _relay: relay,
+                })
             })?));
         }
         // A twin serves as this rank would. Looking for it names no rank, so that its store does not
         // count this process among its own.
         let access = Access::job(self.job(), self.key.clone());
-        let twin =
-            (dial.server == Some(self.rank)).then_some(DialTarget { access: &access, ..*dial });
+        let twin = (dial.server == Some(self.rank)).then_some(DialTarget {
+            access: &access,
+            accept_open: false,
+            ..*dial
+        });
         let server = match (serving::serve(dial, self.size), &twin) {
             (Err(Error::PortBusy { .. }), Some(twin))
                 if self.handshake()?.claim().is_served_by_twin(twin) == Some(true) =>
             {
                 return Err(Error::Duplicate { rank: self.rank });
+            }
+            (Err(busy @ Error::PortBusy { .. }), _) if dial.accept_open => {
+                let store = dial.connect(with_grace(Instant::now())).map_err(|_| busy)?;
+                return Ok(Box::new(self.agree(store, Watch::Interrupts)?));
             }
             (server, _) => server?,
         };
@@ -205,11 +257,42 @@ impl Joiner<'_> {
         Ok(Box::new(ServingExchange::join(server, deadline, |store| self.agree(store, watch))?))
     }
 
-    fn via_folder(&self, parent: &Path) -> Result<FolderExchange> {
+    /// Connects to a store that another rank serves, and says so if that takes long.
+    fn await_store(&mut self, dial: &DialTarget<'_>) -> Result<TcpStore> {
+        let patience = Instant::now() + LONG_WAIT;
+        match dial.connect(self.deadline.min(patience)) {
+            Err(Error::NoStore { server, .. }) if patience < self.deadline => {
+                let on_the_way = dial.relay.map_or(0, |_| self.rank + 1);
+                let (ranks, size) = (vec![server.unwrap_or(on_the_way)], self.size);
+                (self.warn)(Warning::Waiting { ranks, size, waited: LONG_WAIT });
+                dial.connect(self.deadline)
+            }
+            result => result,
+        }
+    }
+
+    fn via_folder(&mut self, parent: &Path) -> Result<FolderExchange> {
         let job = self.job.map_or("job", JobId::as_str);
         retry_while_closed(self.deadline, || {
-            FolderExchange::join(parent, job, self.rank, self.size, self.deadline)
+            FolderExchange::join(parent, job, self.rank, self.size, self.deadline, self.warn)
         })
+    }
+}
+
+/// Connects to torchrun's store, which is up before any rank starts. So if it hangs up, that is because
+/// it does not know a ping, or a get of an absent key.
+fn connect_to_agent(endpoint: &Endpoint, deadline: Instant) -> Result<TcpStore> {
+    let connect = |deadline| {
+        let mut store = TcpStore::connect(endpoint, &Access::open(), deadline)?;
+        store.get(reserved::CHALLENGE, deadline).map(|_| store)
+    };
+    match connect(deadline.min(with_grace(Instant::now()))) {
+        Err(Error::NoStore { cause, .. }) if !cause.ends_with(HUNG_UP) => connect(deadline),
+        Err(Error::NoStore { .. } | Error::Closed(_)) => Err(Error::Protocol(format!(
+            "torchrun's store at {endpoint} hung up. distworld needs the store of PyTorch 2.13 or \
+             later, with libuv, which is the default; with another, set DIST_RENDEZVOUS"
+        ))),
+        result => result,
     }
 }
 

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use dist_env::Endpoint;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::deadline::{LINGER, time_left};
+use crate::descriptors::reserve_descriptors;
 use crate::error::{Error, Result};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::stores::tcp::dial::DialTarget;
@@ -18,25 +18,16 @@ const LINGER_AFTER_DEADLINE: Duration = Duration::from_secs(1);
 
 /// Starts a server for `ranks` ranks, on the first free one of the ports that they will dial.
 pub(super) fn serve(dial: &DialTarget<'_>, ranks: usize) -> Result<TcpServer> {
-    raise_descriptor_limit(ranks);
+    reserve_descriptors(ranks);
     let mut busy = Vec::new();
     for &port in dial.ports {
-        match TcpServer::serve(&Endpoint { host: dial.host.into(), port }, dial.access.clone()) {
+        match TcpServer::serve(&Endpoint { host: dial.hosts[0].clone(), port }, dial.access.clone())
+        {
             Err(Error::PortBusy { address }) => busy.push(address),
             result => return result,
         }
     }
     Err(Error::PortBusy { address: busy.join(", ") })
-}
-
-/// Raises the soft limit on descriptors if it is too low for a connection from every rank.
-fn raise_descriptor_limit(ranks: usize) {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let needed = ranks as u64 + 256;
-    if current.is_some_and(|current| current < needed) {
-        let current = Some(needed.min(maximum.unwrap_or(needed)));
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
-    }
 }
 
 /// On drop, keeps the server up until the other ranks have had their last replies and disconnected.

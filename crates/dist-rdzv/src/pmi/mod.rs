@@ -1,8 +1,7 @@
-//! An exchange over the PMI-1 wire protocol, which hydra and `srun --mpi=pmi2` serve.
+//! A client of the PMI-1 wire protocol, which hydra, Flux and `srun --mpi=pmi2` serve.
 //!
-//! A round is put, barrier, get. Dropping the exchange finalizes, because hydra kills a job whose
-//! rank exits without that. The server then closes the connection, so a process gets only one
-//! exchange.
+//! A broadcast is put, barrier, get. The server closes the connection when it is finalized, so a process
+//! gets only one session.
 
 mod socket;
 #[cfg(test)]
@@ -19,20 +18,20 @@ use self::wire::PmiMessage;
 use crate::deadline::with_grace;
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
 use crate::error::{Error, Result};
-use crate::exchange::{Exchange, MAX_EXCHANGE_LEN, check_rank};
+use crate::exchange::{MAX_EXCHANGE_LEN, check_rank};
 use crate::guest::CloseOnFork;
+use crate::service::Service;
 
-pub(crate) struct PmiExchange {
+pub(crate) struct Pmi {
     /// The connection, or its first error. After a failure a reply may still arrive, and would be
     /// taken for the next request's, so every later call repeats the error.
     stream: Result<BufReader<DeadlineSocket>>,
     namespace: String,
     rank: usize,
     size: usize,
-    round: u64,
 }
 
-impl PmiExchange {
+impl Pmi {
     /// Starts a session on the socket that `PMI_FD` names.
     pub fn inherit(fd: i32, rank: usize, size: usize, deadline: Instant) -> Result<Self> {
         Self::new(socket::inherited(fd)?, rank, size, deadline).init(deadline)
@@ -54,7 +53,7 @@ impl PmiExchange {
 
     pub fn new(socket: CloseOnFork<Socket>, rank: usize, size: usize, deadline: Instant) -> Self {
         let stream = Ok(BufReader::new(DeadlineSocket::new(socket, deadline)));
-        Self { stream, namespace: String::new(), rank, size, round: 0 }
+        Self { stream, namespace: String::new(), rank, size }
     }
 
     pub fn init(mut self, deadline: Instant) -> Result<Self> {
@@ -86,15 +85,15 @@ impl PmiExchange {
         Err(error)
     }
 
-    fn key(&self, rank: usize, chunk: usize) -> String {
-        format!("kvsname={} key=distworld-{}-{rank}-{chunk}", self.namespace, self.round)
+    fn key(&self, chunk: usize) -> String {
+        format!("kvsname={} key=distworld-{chunk}", self.namespace)
     }
 
-    fn fetch(&mut self, rank: usize, deadline: Instant) -> Result<Vec<u8>> {
+    fn fetch(&mut self, deadline: Instant) -> Result<Vec<u8>> {
         let mut value = Vec::new();
         for chunk in 0.. {
             let reply =
-                self.call(&format!("cmd=get {}", self.key(rank, chunk)), "get_result", deadline)?;
+                self.call(&format!("cmd=get {}", self.key(chunk)), "get_result", deadline)?;
             let Some((bytes, more)) = reply.field("value").and_then(wire::from_chunk) else {
                 break;
             };
@@ -102,11 +101,11 @@ impl PmiExchange {
             if !more {
                 return Ok(value);
             }
-            if value.len() > 2 * MAX_EXCHANGE_LEN {
+            if value.len() > MAX_EXCHANGE_LEN {
                 break;
             }
         }
-        Err(Error::Protocol(format!("the PMI server garbled the value of rank {rank}")))
+        Err(Error::Protocol("the PMI server garbled the value of rank 0".into()))
     }
 }
 
@@ -127,7 +126,7 @@ fn describe_io_error(cause: io::Error, expected: &str) -> Error {
     }
 }
 
-impl Exchange for PmiExchange {
+impl Service for Pmi {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -136,25 +135,18 @@ impl Exchange for PmiExchange {
         self.size
     }
 
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.round += 1;
-        for (index, chunk) in wire::to_chunks(value).enumerate() {
-            let request = format!("cmd=put {} value={chunk}", self.key(self.rank, index));
+    fn broadcast(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<u8>> {
+        let is_root = self.rank == 0;
+        for (index, chunk) in wire::to_chunks(value).enumerate().filter(|_| is_root) {
+            let request = format!("cmd=put {} value={chunk}", self.key(index));
             self.call(&request, "put_result", deadline)?;
         }
-        self.barrier(deadline)?;
-        let own = self.rank;
-        (0..self.size)
-            .map(|rank| if rank == own { Ok(value.to_vec()) } else { self.fetch(rank, deadline) })
-            .collect()
-    }
-
-    fn barrier(&mut self, deadline: Instant) -> Result<()> {
-        self.call("cmd=barrier_in", "barrier_out", deadline).map(drop)
+        self.call("cmd=barrier_in", "barrier_out", deadline)?;
+        if is_root { Ok(value.to_vec()) } else { self.fetch(deadline) }
     }
 }
 
-impl Drop for PmiExchange {
+impl Drop for Pmi {
     fn drop(&mut self) {
         let _ = self.call("cmd=finalize", "finalize_ack", with_grace(Instant::now()));
     }

@@ -12,11 +12,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::fcntl_getfl;
 use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 
-use super::{PmiExchange, PmiMessage};
-use crate::conformance::check_exchange;
+use super::{Pmi, PmiMessage};
 use crate::error::Error;
-use crate::exchange::Exchange;
-use crate::rejoin::FirstExchange;
+use crate::service::Service;
 
 fn later() -> Instant {
     Instant::now() + Duration::from_secs(60)
@@ -64,7 +62,7 @@ fn serve(
 }
 
 #[test]
-fn conforms_and_finalizes() {
+fn a_value_of_several_chunks_arrives_and_each_rank_finalizes() {
     let (values, fence) = (Mutex::default(), Barrier::new(3));
     thread::scope(|scope| {
         for rank in 0..3 {
@@ -72,8 +70,9 @@ fn conforms_and_finalizes() {
             let (values, fence) = (&values, &fence);
             scope.spawn(move || assert!(serve(&theirs, values, fence)));
             scope.spawn(move || {
-                let pmi = PmiExchange::inherit(ours.as_raw_fd(), rank, 3, later()).unwrap();
-                check_exchange(&mut FirstExchange::new(pmi, None));
+                let mut pmi = Pmi::inherit(ours.as_raw_fd(), rank, 3, later()).unwrap();
+                let value = |rank| Vec::from_iter((rank..1000).map(|it| it as u8));
+                assert_eq!(pmi.broadcast(&value(rank), later()).unwrap(), value(0));
             });
         }
     });
@@ -81,19 +80,19 @@ fn conforms_and_finalizes() {
 
 #[test]
 fn failures_are_explained() {
-    const OPENING: &str = "cmd=response_to_init\ncmd=my_kvsname kvsname=n\ncmd=put_result rc=0\n";
+    const OPENING: &str = "cmd=response_to_init\ncmd=my_kvsname kvsname=n\n";
     let cases = [
         ("", "PMI cannot tell which one is missing"),
         ("cmd=barrier_out\ncmd=get_result rc=-1 value=unknown\n", "in place of get_result"),
-        ("cmd=barrier_out\ncmd=get_result value=z123\n", "garbled the value of rank 1"),
+        ("cmd=barrier_out\ncmd=get_result value=z123\n", "garbled the value of rank 0"),
     ];
     for (replies, message) in cases {
         let (ours, mut theirs) = inherited_pair();
         write!(theirs, "{OPENING}{replies}").unwrap();
-        let mut pmi = PmiExchange::inherit(ours.as_raw_fd(), 0, 2, later()).unwrap();
+        let mut pmi = Pmi::inherit(ours.as_raw_fd(), 1, 2, later()).unwrap();
         let deadline =
             if replies.is_empty() { Instant::now() + Duration::from_secs(1) } else { later() };
-        let error: Error = pmi.all_gather(b"", deadline).unwrap_err();
+        let error: Error = pmi.broadcast(b"", deadline).unwrap_err();
         assert!(error.to_string().contains(message), "{error}");
         drop(theirs);
     }
@@ -108,7 +107,7 @@ fn a_descriptor_that_was_not_inherited_is_refused_and_left_alone() {
     let before = flags();
 
     let deadline = Instant::now() + Duration::from_secs(1);
-    let error = PmiExchange::inherit(ours.as_raw_fd(), 0, 2, deadline).err().unwrap();
+    let error = Pmi::inherit(ours.as_raw_fd(), 0, 2, deadline).err().unwrap();
     assert_eq!(flags(), before);
     drop(ours);
     assert_eq!(std::io::read_to_string(theirs).unwrap(), "");

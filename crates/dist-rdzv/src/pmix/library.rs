@@ -13,6 +13,7 @@ const NAME: &str = if cfg!(target_os = "macos") { "libpmix.2.dylib" } else { "li
 const EVERY_RANK: u32 = 0xFFFF_FFFE;
 const GLOBAL_SCOPE: u8 = 3;
 const TYPE_BOOL: u16 = 1;
+const TYPE_U32: u16 = 14;
 const TYPE_BYTES: u16 = 27;
 const ERR_TYPE_MISMATCH: Status = -18;
 
@@ -24,7 +25,7 @@ pub(super) struct Proc {
     pub rank: u32,
 }
 
-/// `pmix_value_t`, with its union seen as a byte object or as a flag.
+/// `pmix_value_t`, with its union seen as a byte object, a number or a flag.
 #[repr(C)]
 struct Value {
     kind: u16,
@@ -34,6 +35,7 @@ struct Value {
 #[repr(C)]
 union Data {
     flag: bool,
+    number: u32,
     bytes: ByteObject,
     whole: [u64; 3],
 }
@@ -91,10 +93,31 @@ fn check(status: c_int) -> Result<(), Status> {
     if status == 0 { Ok(()) } else { Err(status) }
 }
 
+/// The libpmix that an ancestor has loaded, where Linux shows that. `prterun` names its own in no variable.
+fn launchers_library() -> Option<PathBuf> {
+    let read = |pid: &str, file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
+    let parent = |pid: &str| {
+        let status = read(pid, "status")?;
+        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned())
+    };
+    let mut ancestors = std::iter::successors(parent("self"), |pid| parent(pid)).take(8);
+    ancestors.find_map(|pid| {
+        let maps = read(&pid, "maps")?;
+        let paths = maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])));
+        paths
+            .filter(|path| path.file_prefix().is_some_and(|name| name == "libpmix"))
+            .find(|path| path.exists())
+    })
+}
+
 impl Library {
-    /// Loads the first libpmix in `dirs`, or else the system's.
+    /// Loads the first libpmix in `dirs`, or else the launcher's, or else the system's.
     pub fn load(dirs: &[PathBuf]) -> Result<Self, libloading::Error> {
-        let path = dirs.iter().map(|dir| dir.join(NAME)).find(|path| path.exists());
+        let path = dirs
+            .iter()
+            .map(|dir| dir.join(NAME))
+            .find(|path| path.exists())
+            .or_else(launchers_library);
         // SAFETY: this is the launcher's own client library, whose initialisers ask nothing of us.
         let library = unsafe { libloading::Library::new(path.unwrap_or(NAME.into())) }?;
         let library = &*Box::leak(Box::new(library));
@@ -136,6 +159,22 @@ impl Library {
         let (list, count) = if collect { (&raw const info, 1) } else { (ptr::null(), 0) };
         // SAFETY: each list has as many live elements as its count says.
         check(unsafe { (self.fence)(&all, 1, list, count) })
+    }
+
+    /// A number that the launcher gives about our whole job.
+    pub fn job_number(self, me: Proc, key: &CStr) -> Result<usize, Status> {
+        let (job, mut value) = (Proc { rank: EVERY_RANK, ..me }, ptr::null_mut());
+        // SAFETY: the key ends in a NUL, a null list goes with a count of 0, and `value` is writable.
+        check(unsafe { (self.get)(&job, key.as_ptr(), ptr::null(), 0, &mut value) })?;
+        // SAFETY: on success `value` is null or points to a `pmix_value_t` that is now ours.
+        let Some(Value { kind: TYPE_U32, data }) = (unsafe { value.as_ref() }) else {
+            return Err(ERR_TYPE_MISMATCH);
+        };
+        // SAFETY: the kind says that the union holds a `u32`.
+        let number = unsafe { data.number };
+        // SAFETY: it came from malloc, owns nothing else, and is not used again.
+        unsafe { libc::free(value.cast::<c_void>()) };
+        Ok(number as usize)
     }
 
     /// The value that `rank` published. With `immediate`, only if this host's server has it already.

@@ -1,13 +1,11 @@
-//! An exchange over PMIx, which Open MPI and `srun --mpi=pmix` serve.
+//! A client of PMIx, which Open MPI, `prterun` and `srun --mpi=pmix` serve.
 //!
 //! PMIx's own timeouts behave differently under each server, and under one of them end the whole
 //! step. So they are not used: each call runs on a thread that is abandoned at our deadline.
-//! Dropping the exchange finalizes, because both launchers fail a job whose rank exits without
-//! that.
 
 mod library;
 
-use std::ffi::CString;
+use std::ffi::CStr;
 use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -17,9 +15,10 @@ use dist_env::Meeting;
 use self::library::{Library, Proc, Status};
 use crate::deadline::{LINGER, run_until, with_grace};
 use crate::error::{Error, Result};
-use crate::exchange::Exchange;
-use crate::guest::Origin;
+use crate::exchange::check_rank;
+use crate::service::Service;
 
+const KEY: &CStr = c"distworld";
 const ERR_UNREACHABLE: Status = -25;
 const ERR_NOT_FOUND: Status = -46;
 
@@ -37,36 +36,31 @@ pub fn probe_pmix(meeting: Option<&Meeting>) -> Result<()> {
     Library::load(dirs).map(drop).map_err(|error| Error::Protocol(error.to_string()))
 }
 
-pub(crate) struct PmixExchange {
+pub(crate) struct Pmix {
     library: Library,
     me: Proc,
     size: usize,
-    /// Whether this host's server sees every rank, and so can tell who is missing.
-    one_host: bool,
-    round: u64,
-    /// The first error. An abandoned call may still be running in the library, so every later call
-    /// repeats the error rather than enter the library again.
-    failure: Option<Error>,
-    origin: Origin,
+    local_size: Option<usize>,
+    /// A call that failed may still be running in the library, which must not be entered again.
+    has_failed: bool,
 }
 
-impl PmixExchange {
-    pub fn connect(
-        library_dirs: &[PathBuf],
-        rank: usize,
-        size: usize,
-        one_host: bool,
-        deadline: Instant,
-    ) -> Result<Self> {
+impl Pmix {
+    pub fn connect(library_dirs: &[PathBuf], rank: usize, deadline: Instant) -> Result<Self> {
         let library = Library::load(library_dirs).map_err(|error| {
             Error::Protocol(format!(
                 "this launcher offers PMIx, but its library did not load ({error}); put libpmix on \
-                 the library path, or set DIST_RENDEZVOUS to meet without it"
+                 the library path. Under srun, or Open MPI on one host, DIST_PMI=off meets without it, \
+                 and elsewhere DIST_RENDEZVOUS does, with DIST_RANK and DIST_WORLD if the launcher \
+                 gives no size"
             ))
         })?;
-        let me = call("PMIx_Init", deadline, move || library.init())?;
-        let exchange =
-            Self { library, me, size, one_host, round: 0, failure: None, origin: Origin::here() };
+        let (me, size, local_size) = call("PMIx_Init", deadline, move || {
+            let me = library.init()?;
+            let local_size = library.job_number(me, c"pmix.local.size").ok();
+            Ok((me, library.job_number(me, c"pmix.job.size")?, local_size))
+        })?;
+        let pmix = Self { library, me, size, local_size, has_failed: false };
         if me.rank as usize != rank {
             return Err(Error::Protocol(format!(
                 "the launcher's variables say rank {rank}, but PMIx says rank {}; if launchers are \
@@ -74,39 +68,20 @@ impl PmixExchange {
                 me.rank
             )));
         }
-        Ok(exchange)
+        check_rank(rank, size).map(|()| pmix)
     }
 
-    fn key(&self) -> CString {
-        CString::new(format!("distworld.{}", self.round)).expect("digits hold no NUL")
-    }
-
-    fn gather(&self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        let (library, me, size, key) = (self.library, self.me, self.size as u32, self.key());
-        // The leading byte keeps the value from being empty.
-        let mut value = [b"=", value].concat();
-        call("a PMIx fence", deadline, move || {
-            library.publish(&key, &mut value)?;
-            library.fence(me, true)?;
-            let get = |rank| Ok(library.get(me, rank, &key, false)?.into_iter().skip(1).collect());
-            let values = (0..size).map(get).collect::<Result<_, Status>>()?;
-            // A rank that finalizes may take its values with it, so no rank returns until all have
-            // read.
-            library.fence(me, false)?;
-            Ok(values)
-        })
-    }
-
-    /// The ranks that have published nothing in this round, if that can be told.
+    /// The ranks that have published nothing. Only a server that has them all on its host can tell.
     fn absent(&self) -> Option<Vec<usize>> {
-        let (library, me, size, key) = (self.library, self.me, self.size, self.key());
+        let (library, me, size) = (self.library, self.me, self.size);
         let find_absent = move || {
             let is_absent =
-                |&rank: &usize| library.get(me, rank as u32, &key, true) == Err(ERR_NOT_FOUND);
+                |&rank: &usize| library.get(me, rank as u32, KEY, true) == Err(ERR_NOT_FOUND);
             (0..size).filter(is_absent).collect::<Vec<_>>()
         };
+        let is_one_host = self.local_size == Some(size);
         let absent =
-            self.one_host.then(|| run_until(with_grace(Instant::now()), find_absent))?.ok()?;
+            is_one_host.then(|| run_until(with_grace(Instant::now()), find_absent))?.ok()?;
         (!absent.is_empty() && !absent.contains(&(me.rank as usize))).then_some(absent)
     }
 }
@@ -134,7 +109,7 @@ fn call<T: Send + 'static>(
     }
 }
 
-impl Exchange for PmixExchange {
+impl Service for Pmix {
     fn rank(&self) -> usize {
         self.me.rank as usize
     }
@@ -143,22 +118,33 @@ impl Exchange for PmixExchange {
         self.size
     }
 
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
-        }
-        self.round += 1;
-        self.gather(value, deadline).map_err(|error| {
-            let missing = |ranks| Error::missing(ranks, self.size);
+    fn local_size(&self) -> Option<usize> {
+        self.local_size
+    }
+
+    fn broadcast(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<u8>> {
+        let (library, me) = (self.library, self.me);
+        // Every rank publishes, to show that it came. The leading byte keeps a value from being empty.
+        let mut value = [b"=", value].concat();
+        let received = call("a PMIx fence", deadline, move || {
+            library.publish(KEY, &mut value)?;
+            library.fence(me, true)?;
+            let value = library.get(me, 0, KEY, false)?;
+            // Rank 0 may take its value with it when it finalizes, so it stays until all have read.
+            library.fence(me, false)?;
+            Ok(value.into_iter().skip(1).collect())
+        });
+        self.has_failed = received.is_err();
+        received.map_err(|error| {
             let absent = matches!(error, Error::Timeout(_)).then(|| self.absent()).flatten();
-            self.failure.insert(absent.map_or(error, missing)).clone()
+            absent.map_or(error, |ranks| Error::missing(ranks, self.size))
         })
     }
 }
 
-impl Drop for PmixExchange {
+impl Drop for Pmix {
     fn drop(&mut self) {
-        if self.failure.is_none() && !self.origin.is_inherited() {
+        if !self.has_failed {
             let library = self.library;
             let _ = run_until(Instant::now() + LINGER, move || library.finalize());
         }

@@ -4,9 +4,9 @@
 //! reader sees all of it or none. Writers of one key take turns on a lock, which the system
 //! releases if its holder dies. Waiting polls, because network file systems send no events.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -58,17 +58,38 @@ impl FileStore {
             io::ErrorKind::NotFound => Error::Closed(path.display().to_string()),
             _ => failed(error),
         })?;
-        let metadata = folder.metadata().map_err(failed)?;
-        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o077 != 0 {
+        let (metadata, store) = (
+            folder.metadata().map_err(failed)?,
+            Self { path: path.clone(), folder: Arc::new(folder) },
+        );
+        let (owner, mode) = (metadata.uid(), metadata.mode());
+        // Kubernetes' `fsGroup` opens all of a volume to a group, and marks its folders with setgid.
+        let is_widened = mode & 0o2007 == 0o2000;
+        if !store.is_ours(owner) || (mode & 0o077 != 0 && !is_widened) {
             return Err(Error::Invalid(format!(
-                "the store {} is not private to this user (owner {}, mode {:o}); remove it, or set \
+                "the store {} is not private to this user (owner {owner}, mode {:o}); remove it, or set \
                  another DIST_JOB_ID",
                 path.display(),
-                metadata.uid(),
-                metadata.mode() & 0o777,
+                mode & 0o777,
             )));
         }
-        Ok(Self { path, folder: Arc::new(folder) })
+        if mode & 0o077 != 0 {
+            store.folder.set_permissions(Permissions::from_mode(0o700)).map_err(failed)?;
+        }
+        Ok(store)
+    }
+
+    /// Whether our files get this owner. An NFS server gives root's to another user.
+    fn is_ours(&self, owner: u32) -> bool {
+        let probe = || {
+            let name = format!("{}.probe", hex::encode(random_bytes::<8>().ok()?));
+            let file =
+                self.open_file(&name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL).ok()?;
+            let owner = file.metadata().map(|metadata| metadata.uid());
+            drop(file);
+            rustix::fs::unlinkat(&self.folder, name, AtFlags::empty()).ok().and(owner.ok())
+        };
+        owner == rustix::process::geteuid().as_raw() || probe() == Some(owner)
     }
 
     /// The job's own folder.
@@ -139,10 +160,14 @@ impl FileStore {
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let mut value = Vec::new();
-        let file = self.open_file(name, OFlags::RDONLY);
-        match file.and_then(|file| file.take(MAX_VALUE_LEN as u64 + 1).read_to_end(&mut value)) {
-            Ok(_) => check_limits("", &value).map(|()| Some(value)),
+        let read = || {
+            let (file, mut value) = (self.open_file(name, OFlags::RDONLY)?, Vec::new());
+            file.take(MAX_VALUE_LEN as u64 + 1).read_to_end(&mut value).map(|_| value)
+        };
+        // An NFS client may remember that the file was absent, or hold on to one that has been replaced.
+        let read_afresh = |_| open_folder(&self.path).and_then(|_| read());
+        match read().or_else(read_afresh) {
+            Ok(value) => check_limits("", &value).map(|()| Some(value)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(self.failed(error)),
         }
@@ -156,6 +181,10 @@ impl FileStore {
             // Closing the file is what sends its bytes to an NFS server, so it precedes the rename.
             self.open_file(&temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
                 .write_all(value)?;
+            // A full disk on that server is reported by the close, whose error `File` drops.
+            if self.open_file(&temporary, OFlags::RDONLY)?.metadata()?.len() != value.len() as u64 {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
             Ok(rustix::fs::renameat(&self.folder, &temporary, &self.folder, name)?)
         };
         write().map_err(|error| self.failed(error))
@@ -219,7 +248,10 @@ impl Store for FileStore {
         let mut backoff = Backoff::new();
         for name in keys.iter().map(|key| file_name(key)) {
             while let Err(error) = self.open_file(&name, OFlags::RDONLY) {
-                if error.kind() != io::ErrorKind::NotFound {
+                if !matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle
+                ) {
                     return Err(self.failed(error));
                 }
                 if !backoff.pause(deadline) {

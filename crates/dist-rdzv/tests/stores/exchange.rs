@@ -1,8 +1,8 @@
-//! An exchange over a store that is not as it expects.
+//! An exchange over a store that is not as it expects, or whose values are too small for it.
 
 use std::time::Instant;
 
-use dist_rdzv::{Error, Exchange, MemoryStore, StoreExchange};
+use dist_rdzv::{Error, Exchange, MAX_EXCHANGE_LEN, MemoryStore, StoreExchange};
 
 use crate::{assert_invalid, assert_missing, assert_one_world, later, on_ranks};
 
@@ -26,4 +26,19 @@ fn a_late_rank_fails_the_round_that_rank_0_gave_up_on() {
 #[test]
 fn a_users_own_exchange_can_name_the_absent() {
     assert_missing(&Error::missing(vec![3, 1], 4), &[1, 3], 4);
+}
+
+#[test]
+fn values_that_fill_more_than_one_of_the_stores_arrive_whole() {
+    const RANKS: usize = 130;
+    let store = MemoryStore::new();
+    let value = |rank| vec![rank as u8; MAX_EXCHANGE_LEN - rank];
+    on_ranks(0..RANKS, |rank| {
+        let mut exchange = StoreExchange::new(store.clone(), rank, RANKS);
+        // Most give up at once, since each that reads the table holds it twice.
+        let is_reader = rank < 2;
+        let deadline = if is_reader { later() } else { Instant::now() };
+        let values = exchange.all_gather(&value(rank), deadline);
+        assert!(!is_reader || values.unwrap().into_iter().eq((0..RANKS).map(value)));
+    });
 }

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::launched;
-use crate::options::{join_deadline, options};
+use crate::options::{launch_deadline, options};
 use crate::output::warn;
 use crate::spawn;
 
@@ -49,12 +49,13 @@ pub(super) fn join(
 ) -> dist_comm::Result<Member> {
     contract.warnings.iter().for_each(warn);
     let is_spawned = contract.launcher == Launcher::Distworld && vars.get(var::SPAWNED).is_some();
+    let origin = (contract.launcher, contract.is_started_by_node);
     // Check the size before joining if it is known, so that a mismatch fails without waiting for
     // the other ranks. A spawned child is exempt, since its parent chose its world's size.
     if let Some(world) = contract.world.filter(|_| !is_spawned) {
-        check_size(config, contract.launcher, world, contract.local_world)?;
+        check_size(config, origin, world, contract.local_world)?;
     }
-    let (deadline, mut parents) = (join_deadline(settings), None);
+    let (deadline, mut parents) = (launch_deadline(&contract, settings), None);
     let reporter = Reporter::new(&contract, vars);
     let communicator = if is_spawned {
         let options = adjust(options(&contract, settings, deadline));
@@ -73,7 +74,7 @@ pub(super) fn join(
             .inspect_err(|error| suggest_mlx_ring(vars, error))
             .map_err(dist_comm::Error::from)
             .inspect_err(blame_culprit)?;
-        check_size(config, contract.launcher, exchange.size(), contract.local_world)?;
+        check_size(config, origin, exchange.size(), contract.local_world)?;
         let options = reporter.attach(options(&contract, settings, deadline));
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };
@@ -85,6 +86,7 @@ pub(super) fn join(
     Ok(Member {
         device_binding: DeviceBinding::new(&communicator, device, settings, deadline)?,
         launcher: Some(contract.launcher),
+        is_started_by_node: contract.is_started_by_node,
         backend: settings.backend.unwrap_or_default(),
         settings: for_children,
         parents,
@@ -114,10 +116,11 @@ fn suggest_mlx_ring(vars: &Vars, error: &dist_rdzv::Error) {
     }
 }
 
-/// Fails if the config's number of ranks or of devices disagrees with what the launcher started.
+/// Fails if the config's number of ranks or of devices disagrees with what the launcher started. Where
+/// that started nodes, the number may be a node's.
 pub(super) fn check_size(
     config: &Config,
-    launcher: Launcher,
+    (launcher, is_started_by_node): (Launcher, bool),
     world: usize,
     local_world: Option<usize>,
 ) -> Result<(), Error> {
@@ -128,7 +131,9 @@ pub(super) fn check_size(
     // the config does not mention several nodes.
     let devices = config.devices.as_ref().and_then(Devices::count);
     let wrong = match (config.ranks, devices) {
-        (Some(ranks), _) if ranks != started => Some((ranks, started)),
+        (Some(ranks), _) if ranks != started && !(is_started_by_node && ranks == here) => {
+            Some((ranks, started))
+        }
         (_, Some(count)) if count != here && count != world => Some((count, here)),
         _ => None,
     };

@@ -14,6 +14,7 @@ use dist_rdzv::Exchange;
 use crate::blame::Reporter;
 use crate::config::Config;
 use crate::error::Error;
+use crate::launched::check_is_alone;
 use crate::options::{base_options, join_deadline};
 use crate::spawn::{Children, PendingChildren};
 pub use attach::{attach, attach_with};
@@ -49,6 +50,7 @@ pub struct Member {
     /// The settings that this process passes to the children that it spawns.
     settings: Settings,
     reporter: Reporter,
+    is_started_by_node: bool,
 }
 
 impl Member {
@@ -56,6 +58,9 @@ impl Member {
     #[doc(hidden)]
     pub fn singleton(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
         let settings = config.settings(vars)?;
+        if config.nodes.is_none() {
+            check_is_alone(vars, &settings)?;
+        }
         let device = match config.devices {
             Some(_) => config.local_devices(vars)?[0],
             None => device_for(Some(0), vars)?,
@@ -118,6 +123,7 @@ impl Member {
             parents: None,
             settings,
             reporter: Reporter::default(),
+            is_started_by_node: false,
             communicator,
         })
     }
@@ -159,6 +165,11 @@ impl Member {
         if self.parents.is_some() {
             return Ok(());
         }
-        attach::check_size(config, launcher, self.communicator.size(), Some(self.local_size))
+        attach::check_size(
+            config,
+            (launcher, self.is_started_by_node),
+            self.communicator.size(),
+            Some(self.local_size),
+        )
     }
 }

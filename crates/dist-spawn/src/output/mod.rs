@@ -21,7 +21,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::error::Error;
 use forwarder::{Forwarded, ForwarderInput, Source, Stream};
-pub(crate) use terminal::input_for_rank_zero;
+pub(crate) use terminal::{input_for_rank_zero, is_in_background};
 
 /// How long an unfinished line, such as a prompt, is held back.
 const FLUSH_DELAY: Duration = Duration::from_millis(250);
@@ -100,9 +100,23 @@ impl Output {
             self.pty = Some(reader.try_clone()?);
             return self.add(rank, Stream::Stderr, reader, Some(Duration::from_millis(10)));
         }
+        command.stderr(self.pipe(rank, Stream::Stderr)?);
+        Ok(())
+    }
+
+    /// A pipe whose lines reach our stdout whole, among those of other pipes.
+    pub fn stdout_pipe(&mut self) -> io::Result<PipeWriter> {
+        self.pipe(0, Stream::Stdout)
+    }
+
+    /// The same for our stderr.
+    pub fn stderr_pipe(&mut self) -> io::Result<PipeWriter> {
+        self.pipe(0, Stream::Stderr)
+    }
+
+    fn pipe(&mut self, rank: usize, stream: Stream) -> io::Result<PipeWriter> {
         let (reader, writer) = io::pipe()?;
-        command.stderr(writer);
-        self.add(rank, Stream::Stderr, reader.into(), Some(FLUSH_DELAY))
+        self.add(rank, stream, reader.into(), Some(FLUSH_DELAY)).map(|()| writer)
     }
 
     fn add(

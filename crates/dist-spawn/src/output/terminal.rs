@@ -10,9 +10,11 @@ use rustix::termios;
 /// background. Ranks are outside the shell's job control, so nothing would stop rank 0 from reading
 /// what the user types to the foreground job.
 pub(crate) fn input_for_rank_zero() -> Stdio {
-    let foreground = termios::tcgetpgrp(io::stdin());
-    let in_background = foreground.is_ok_and(|group| group != rustix::process::getpgrp());
-    if in_background { Stdio::null() } else { Stdio::inherit() }
+    if is_in_background() { Stdio::null() } else { Stdio::inherit() }
+}
+
+pub(crate) fn is_in_background() -> bool {
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
 }
 
 /// Opens a pseudo-terminal for rank 0's stderr, as (reader, writer), if the supervisor's stderr is

@@ -251,14 +251,17 @@ impl Report {
     /// came because the reader of standard output has left.
     #[doc(alias = "print_and_exit_code")]
     pub fn conclude(&self) -> ExitCode {
+        self.complaint().into_iter().for_each(crate::output::print_message);
+        self.exit_code().into()
+    }
+
+    /// What [`conclude`](Self::conclude) prints.
+    pub(crate) fn complaint(&self) -> Option<String> {
         let is_sigpipe = |exit: &RankExit| exit.status().signal() == Some(libc::SIGPIPE);
         let is_expected = self.lost_output.is_none()
             && self.culprit().is_some_and(is_sigpipe)
             && crate::output::has_reader_left();
-        if !self.success() && !is_expected {
-            crate::output::print_message(self);
-        }
-        self.exit_code().into()
+        (!self.success() && !is_expected).then(|| self.to_string())
     }
 
     fn write_cause(&self, f: &mut fmt::Formatter<'_>, cause: RootCause) -> fmt::Result {

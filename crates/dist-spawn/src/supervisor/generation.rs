@@ -16,13 +16,13 @@ use serde::{Deserialize, Serialize};
 use super::job_store::JobStore;
 use super::node_monitor::NodeMonitor;
 use super::rank_counts::RankCounts;
-use super::signals::Signals;
 use super::{Job, environment};
 use crate::blame::{BlameMessage, BlameReceiver};
 use crate::error::Error;
 use crate::output::{Output, input_for_rank_zero};
 use crate::process::ProcessTree;
 use crate::report::{Blame, RankRecord, micros_now, signal_name};
+use crate::signals::{INTERRUPTIONS, Signals};
 use crate::wait;
 
 /// After a failure, how long the other ranks get to notice it and say so themselves.
@@ -44,8 +44,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const STALE_POST_MORTEM: Duration = Duration::from_secs(10);
 /// How many running processes are tried for a post-mortem. The program may be no rank of ours at all.
 const POST_MORTEM_CANDIDATES: usize = 4;
-/// The signals that end a job.
-const INTERRUPTIONS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// What happened on one node.
 #[derive(Default, Serialize, Deserialize)]
@@ -277,6 +275,9 @@ impl<'a> Generation<'a> {
                 self.output.resize();
                 self.tree.signal_children(signal);
             }
+            // A stopped supervisor could not hear from its launcher that the job is to go on.
+            Signal::TSTP if self.job.is_over_ssh => self.tree.signal_all(Signal::STOP),
+            Signal::CONT if self.job.is_over_ssh => self.tree.resume_all(),
             Signal::TSTP => {
                 self.tree.signal_all(Signal::STOP);
                 // Returns when the shell resumes us.
@@ -297,7 +298,7 @@ impl<'a> Generation<'a> {
                     _ => self.terminate(signal),
                 }
             }
-            // SIGCHLD has done its job by waking us.
+            // The rest have done their job by waking us.
             _ => {}
         }
     }

@@ -10,17 +10,18 @@ mod job_store;
 mod node_monitor;
 mod nodes;
 mod rank_counts;
-mod signals;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use dist_env::{Contract, Settings, Vars, var};
+use dist_rdzv::Exchange;
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit};
 
 use crate::config::Config;
 use crate::error::Error;
+use crate::launched::is_task;
 use crate::output::{print_message, warn};
 use crate::process::Bind;
 use crate::report::Report;
@@ -37,6 +38,7 @@ struct Job<'a> {
     /// By local rank.
     devices: Vec<Option<usize>>,
     cpus: Vec<Vec<usize>>,
+    is_over_ssh: bool,
 }
 
 /// Runs a command for each rank, and waits until the ranks and their children have ended.
@@ -59,14 +61,25 @@ pub fn supervise(
     vars: &Vars,
     mut command: impl FnMut(usize) -> Command,
 ) -> Result<Report, Error> {
+    supervise_node(config, vars, None, &mut command)
+}
+
+/// [`supervise`], where a node of a job over ssh meets the others through its launcher's `relay`.
+pub(crate) fn supervise_node(
+    config: &Config,
+    vars: &Vars,
+    relay: Option<&mut dyn Exchange>,
+    command: &mut dyn FnMut(usize) -> Command,
+) -> Result<Report, Error> {
+    let is_over_ssh = relay.is_some();
     let mut settings = config.settings(vars)?;
     let devices = config.local_devices(vars)?;
     warn_of_ignored_device(config, vars, devices.len());
     let cpus = config.bind.plan(devices.len()).map_err(Error::io("bind ranks to cores"))?;
-    let nodes = Nodes::join(config, vars, &mut settings, devices.len())?;
+    let nodes = Nodes::join(config, vars, &mut settings, relay, devices.len())?;
     reserve_descriptors(config, devices.len(), nodes.world)?;
     config.output.create_logs(nodes.first_rank..nodes.first_rank + devices.len())?;
-    let job = Job { config, settings, nodes, devices, cpus };
+    let job = Job { config, settings, nodes, devices, cpus, is_over_ssh };
     let (mut restarts, mut lost_output) = (0, None);
     loop {
         let job_store = JobStore::open(&job)?;
@@ -79,7 +92,7 @@ pub fn supervise(
             rendezvous = %job_store.rendezvous,
             "starting the ranks"
         );
-        let mut outcome = Generation::run(&job, job_store, restarts, &mut command)?;
+        let mut outcome = Generation::run(&job, job_store, restarts, command)?;
         // A restart does not bring back what an earlier generation lost.
         lost_output = lost_output.or(outcome.lost_output);
         outcome.lost_output = lost_output.clone();
@@ -88,7 +101,13 @@ pub fn supervise(
             return Ok(report);
         }
         restarts += 1;
-        print_message(format_args!("{report}\n  restart {restarts} of {}", config.max_restarts));
+        // Over ssh, all nodes write to one terminal.
+        if !is_over_ssh || job.nodes.index == 0 {
+            print_message(format_args!(
+                "{report}\n  restart {restarts} of {}",
+                config.max_restarts
+            ));
+        }
     }
 }
 
@@ -99,12 +118,16 @@ pub fn supervise(
 pub fn supervise_self(config: &Config, vars: &Vars) -> Result<Option<Report>, Error> {
     // A rank must not start copies of itself: each copy would be a rank too, take the same path,
     // and start more copies.
-    if Contract::detect_with(vars, &config.settings(vars)?)?.is_some() {
+    if is_task(config, vars)? {
         return Err(Error::config("this process is already a rank; call `attach` first"));
     }
-    let is_plain = config.max_restarts == 0
+    let is_only_node = match config.nodes {
+        Some((count, _)) => count == 1,
+        None => Contract::detect_with(vars, &config.settings(vars)?)?.is_none(),
+    };
+    let is_plain = is_only_node
+        && config.max_restarts == 0
         && config.bind == Bind::None
-        && config.nodes.is_none_or(|(count, _)| count == 1)
         && !config.output.forwards_stdout()
         && config.env.is_empty();
     if is_plain && config.local_devices(vars)?.len() == 1 {

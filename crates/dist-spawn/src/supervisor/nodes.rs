@@ -8,8 +8,10 @@ use std::cell::RefCell;
 use std::io;
 use std::net::IpAddr;
 
-use dist_comm::{Communicator, Op};
+use dist_comm::{Communicator, Op, Options};
 use dist_env::{Backend, Contract, Launcher, MAX_WORLD, Rendezvous, Settings, Vars, var};
+use dist_rdzv::Exchange;
+use dist_rdzv::dial::Interfaces;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +21,7 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::inherit::job_name;
 use crate::launched;
-use crate::options::{join_deadline, options};
+use crate::options::{base_options, join_deadline, launch_deadline, options};
 use crate::output::warn;
 use crate::report::{RankRecord, Report};
 
@@ -56,12 +58,25 @@ impl Nodes {
         config: &Config,
         vars: &Vars,
         settings: &mut Settings,
+        relay: Option<&mut dyn Exchange>,
         ranks: usize,
     ) -> Result<Self, Error> {
-        let contract = find_contract(config, vars, settings)?;
-        let (supervisors, own_hosts) = match &contract {
-            Some(contract) => join_supervisors(contract, settings)?,
-            None => (Communicator::alone(), Vec::new()),
+        let contract = if relay.is_some() { None } else { find_contract(config, vars, settings)? };
+        // A supervisor may wait in one call for as long as another node's ranks take to end, so the
+        // user's timeout for operations must not apply.
+        let mut own = settings.clone();
+        own.op_timeout = None;
+        let (supervisors, own_hosts) = match (&contract, relay.filter(|relay| relay.size() > 1)) {
+            (Some(contract), _) => {
+                let deadline = launch_deadline(contract, settings);
+                let exchange = dist_rdzv::join(contract, settings.key.as_ref(), deadline, warn);
+                let options = options(contract, &own, deadline);
+                join_supervisors(&mut *exchange.map_err(Error::nodes)?, options, settings)?
+            }
+            (None, Some(relay)) => {
+                join_supervisors(relay, base_options(&own, join_deadline(settings)), settings)?
+            }
+            (None, None) => (Communicator::alone(), Vec::new()),
         };
         let named = settings.job_id.as_ref().or(contract.as_ref().and_then(|c| c.job_id.as_ref()));
         let job_id = job_name(named)?;
@@ -221,6 +236,10 @@ fn find_contract(
         Some(_) => None,
     };
     outer.iter().flat_map(|contract| &contract.warnings).for_each(warn);
+    if outer.is_none() && config.nodes.is_none() {
+        // To a supervisor, a rendezvous only says where its own ranks meet.
+        launched::check_is_alone(vars.clone().remove(var::RENDEZVOUS), settings)?;
+    }
     if let Some(contract) = outer.filter(|contract| contract.world != Some(1)) {
         return Ok(Some(contract));
     }
@@ -248,36 +267,22 @@ fn find_contract(
 
 /// Forms the supervisors' communicator. Also returns the value of [`Nodes::own_hosts`].
 fn join_supervisors(
-    contract: &Contract,
+    exchange: &mut dyn Exchange,
+    options: Options,
     settings: &Settings,
 ) -> Result<(Communicator, Vec<String>), Error> {
-    let deadline = join_deadline(settings);
-    let mut exchange =
-        dist_rdzv::join(contract, settings.key.as_ref(), deadline, warn).map_err(Error::nodes)?;
-    // A supervisor may wait in one call for as long as another node's ranks take to end, so the
-    // user's timeout for operations must not apply.
-    let mut without_op_timeout = settings.clone();
-    without_op_timeout.op_timeout = None;
-    let options = options(contract, &without_op_timeout, deadline).backend(Backend::Tcp);
-    let supervisors = Communicator::join(&mut *exchange, options).map_err(Error::nodes)?;
+    let supervisors =
+        Communicator::join(exchange, options.backend(Backend::Tcp)).map_err(Error::nodes)?;
     if supervisors.local_size() == supervisors.size() {
         return Ok((supervisors, Vec::new()));
     }
-    let mut interfaces = if_addrs::get_if_addrs().map_err(Error::io("list the interfaces"))?;
-    interfaces.retain(|interface| !interface.is_loopback() && !interface.is_link_local());
-    interfaces.sort_by_key(|interface| interface.ip().is_ipv6());
-    let chosen = interfaces.iter().filter(|i| Some(&i.name) == settings.interface.as_ref());
-    let reached = exchange.local_ip().filter(|ip| !ip.is_loopback());
+    let interfaces = Interfaces::read().map_err(Error::io("list the interfaces"))?;
+    let addresses = interfaces.offer(settings.interface.as_deref(), exchange.local_ip());
+    let mut hosts = Vec::from_iter(addresses.map_err(Error::config)?.iter().map(IpAddr::to_string));
     let named = match &settings.rendezvous {
         Some(Rendezvous::Tcp(place)) if !place.is_loopback() => Some(place.host.clone()),
         _ => None,
     };
-    let addresses = chosen.map(|i| i.ip()).chain(reached).chain(interfaces.iter().map(|i| i.ip()));
-    let mut hosts: Vec<String> = Vec::new();
-    for host in addresses.map(|ip: IpAddr| ip.to_string()).chain(named) {
-        if !hosts.contains(&host) {
-            hosts.push(host);
-        }
-    }
+    hosts.extend(named.filter(|named| !hosts.contains(named)));
     Ok((supervisors, hosts))
 }

@@ -57,10 +57,11 @@ fn run_afterwards(args: &[String]) -> Outcome {
     Ok(())
 }
 
-/// Rank 0 leaves at once. When their input ends, the others make new groups and links.
-fn outlive_first(_: &[String]) -> Outcome {
+/// `join-outlive-first [RANK...]`: rank 0 and those leave at once. When their input ends, the others make new groups and links.
+fn outlive_first(args: &[String]) -> Outcome {
     let world = distworld::init()?;
-    let Some(rest) = world.split((world.rank() > 0).then_some(0), 0)? else { return Ok(()) };
+    let stays = world.rank() > 0 && !args.contains(&world.rank().to_string());
+    let Some(rest) = world.split(stays.then_some(0), 0)? else { return Ok(()) };
     std::io::read_to_string(std::io::stdin())?;
     let (rest, mut terms) = (rest.duplicate()?, vec![0; rest.size()]);
     rest.all_to_all(&vec![rest.rank() + 1; rest.size()], &mut terms)?;

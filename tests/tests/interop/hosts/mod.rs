@@ -10,7 +10,9 @@ mod key;
 mod layouts;
 mod names;
 mod network;
+mod ring;
 mod soak;
+mod ssh;
 mod supervisor;
 
 use std::process::Command;

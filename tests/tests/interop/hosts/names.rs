@@ -1,10 +1,12 @@
 //! Joining where names and addresses mislead. No lookup can leave these hosts: they have no route out.
 
 use dist_tests::hosts::{Host, Network};
+use dist_tests::joining::assert_sums;
+use dist_tests::{rank_path, run};
 use tempfile::NamedTempFile;
 
 use super::check;
-use crate::peers::need;
+use crate::peers::{need, peer, system_path};
 
 /// Two ranks on each host, so that every way of reaching a peer is used.
 const LAYOUT: [usize; 4] = [0, 0, 1, 1];
@@ -46,18 +48,54 @@ fn the_stores_host_does_not_know_its_alias() {
     assert_meets_at(&network, &[0, 1, 1], "front-door:29500");
 }
 
-/// A folder gives no hint of which interface is the routable one.
-#[test]
-fn every_host_has_a_container_bridge_with_the_same_address() {
-    let (network, folder) = (need!(Network::new(2)), tempfile::tempdir().unwrap());
+fn two_hosts_with_container_bridges() -> Option<Network> {
+    let network = Network::new(2)?;
     for host in [network.host(0), network.host(1)] {
         // A service address, which is listed before the routable one.
         host.run(&["ip", "address", "add", "172.18.0.1/16", "dev", "lo"]);
         host.run(&["ip", "link", "add", "name", "docker0", "up", "type", "bridge"]);
         host.run(&["ip", "address", "add", "172.17.0.1/16", "dev", "docker0"]);
     }
+    Some(network)
+}
+
+/// A folder gives no hint of which interface is the routable one.
+#[test]
+fn every_host_has_a_container_bridge_with_the_same_address() {
+    let (network, folder) =
+        (need!(two_hosts_with_container_bridges()), tempfile::tempdir().unwrap());
     assert_meets_at(&network, &LAYOUT, "10.77.0.1:29500");
     assert_meets_at(&network, &LAYOUT, folder.path().to_str().unwrap());
+}
+
+/// The bridge's address refuses at once, while the right one is slow to answer.
+#[test]
+fn a_slow_rank_behind_container_bridges_is_not_taken_for_dead() {
+    let network = need!(two_hosts_with_container_bridges());
+    let mut ranks = network.ranks(&[0, 1]);
+    // That call comes after a rank has published its address, and before it answers there.
+    let mut slow = network.host(1).command(need!(system_path("strace")));
+    slow.args(["-o/dev/null", "-einject=epoll_create1:delay_enter=4s:when=1"]).arg(rank_path());
+    slow.envs(ranks[1].get_envs().filter_map(|(name, value)| Some((name, value?))));
+    ranks[1] = slow;
+    check(ranks, &["calls-traffic", "all_reduce", "1000"], "tcp");
+}
+
+/// Rank 0 announces all its addresses through PMI. No name resolves, and mpiexec takes all these hosts for one.
+#[test]
+fn ranks_under_pmi_find_rank_0_behind_container_bridges() {
+    let network = need!(two_hosts_with_container_bridges());
+    let mut mpiexec = need!(peer("mpich5", "mpiexec"));
+    for (index, host) in LAYOUT.into_iter().enumerate() {
+        let rank = network.host(host).command(rank_path());
+        mpiexec
+            .args((index > 0).then_some(":"))
+            .args(["-n", "1"])
+            .arg(rank.get_program())
+            .args(rank.get_args())
+            .arg("join-sum");
+    }
+    assert_sums(&run(&mut mpiexec).assert_success().stdout, 4, 1);
 }
 
 /// The dead address is the nearer one, so the resolver keeps it first.

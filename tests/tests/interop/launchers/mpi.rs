@@ -149,3 +149,44 @@ fn mpiexec_inside_torchrun_warns_until_it_is_chosen() {
         .assert_stderr("set DIST_LAUNCHER=hydra");
     assert_joins(need!(nested()).env("DIST_LAUNCHER", "hydra"));
 }
+
+fn prterun() -> Option<Command> {
+    let mut prterun = launcher(peer_path("ompi5", "prterun")?);
+    prterun.args(["--allow-run-as-root", "--map-by", ":oversubscribe", "-n", "3"]);
+    Some(prterun)
+}
+
+#[test]
+fn prterun_gives_its_size_only_through_pmix() {
+    let job = assert_scenario_sums(&mut need!(prterun()), &["join-twice"], 3, 2);
+    assert!(!job.stderr.contains("PMIX ERROR"), "{job}");
+    assert_scenario_sums(
+        need!(prterun()).env("DIST_RENDEZVOUS", rendezvous()),
+        &["join-twice"],
+        3,
+        2,
+    );
+}
+
+#[test]
+#[ignore = "--full"]
+fn intel_mpi() {
+    let mut mpiexec = launcher(need!(peer_path("impi", "mpiexec.hydra")));
+    assert_joins(mpiexec.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-n", "3"]));
+}
+
+/// Flux offers PMI-1 without hydra's other variables.
+#[test]
+fn plain_pmi_in_a_batch_script() {
+    let mut mpiexec = need!(hydra(5, &[]));
+    mpiexec.args([
+        "env",
+        "-u",
+        "MPI_LOCALRANKID",
+        "-u",
+        "MPI_LOCALNRANKS",
+        "SLURM_PROCID=0",
+        "SLURM_JOB_ID=7",
+    ]);
+    assert_joins(&mut mpiexec);
+}

@@ -11,12 +11,12 @@ import torch.distributed as dist
 PATIENCE = timedelta(seconds=30)
 
 
-def own_server():
+def own_server(**options):
     # Left to itself, PyTorch would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), **options
     )
 
 
@@ -24,11 +24,15 @@ def client(port):
     return dist.TCPStore("127.0.0.1", int(port), timeout=PATIENCE)
 
 
-def serve():
-    store = own_server()
+def serve(**options):
+    store = own_server(**options)
     store.set("from-python", "hello")
     print(f"serving at 127.0.0.1:{store.port}")
     sys.stdin.read()
+
+
+def serve_without_libuv():
+    serve(use_libuv=False)
 
 
 def fails(call):

@@ -118,7 +118,12 @@ fn resolve(endpoint: &Endpoint, deadline: Instant) -> io::Result<SocketAddr> {
 }
 
 fn listen(own: &Endpoint, deadline: Instant) -> Result<CloseOnFork<TcpListener>, ErrorKind> {
-    let listener = resolve(own, deadline)
+    // A container's own name may take a while to appear in DNS.
+    let (mut address, mut backoff) = (resolve(own, deadline), dial::Backoff::new());
+    while address.is_err() && backoff.pause(deadline) {
+        address = resolve(own, deadline).or(address);
+    }
+    let listener = address
         .and_then(|address| CloseOnFork::open(|| TcpListener::bind(address)))
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
     listener.map_err(|cause| {

@@ -64,6 +64,7 @@ impl Agent {
         let reason = reason(self);
         let cause = Cause::Link([self.me.id, peer], reason.clone());
         self.mark_exited(&member, reason, |this| drop(this.fail_shared(peer, &cause)));
+        self.reroute_links();
     }
 
     /// Fails the communicators that have both this process and `peer`, and returns them.

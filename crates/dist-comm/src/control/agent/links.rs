@@ -124,10 +124,31 @@ impl Agent {
         }
     }
 
+    /// A relayed link's counts for less. It falls silent with any rank on its way, which is then the one
+    /// that must be given up first.
     pub(super) fn link_silences(&self) -> impl Iterator<Item = (ProcessId, Duration)> {
         let ended = self.links.ended.iter().map(|(peer, (since, _))| (*peer, *since));
         let all = ended.chain(self.links.quiet.iter().copied());
-        all.map(|(peer, since)| (peer, self.time.now - since))
+        all.map(|(peer, since)| {
+            let allowance =
+                if self.is_relayed(peer) { self.timing.suspicion() } else { Duration::ZERO };
+            (peer, (self.time.now - since).saturating_sub(allowance))
+        })
+    }
+
+    /// A rank has been given up. The relayed links that are silent may have led through it, so they are
+    /// made again, by whichever way works.
+    pub(super) fn reroute_links(&mut self) {
+        let quiet = self.links.quiet.iter().map(|&(peer, _)| peer);
+        for peer in Vec::from_iter(quiet.filter(|&peer| self.is_relayed(peer))) {
+            let generation = self.connections.link_generation(peer);
+            let ends = [self.me.id.min(peer), self.me.id.max(peer)];
+            self.gossip(Event::LinkBroken(LinkId { ends, generation }), None);
+        }
+    }
+
+    fn is_relayed(&self, peer: ProcessId) -> bool {
+        self.connections.members.get(&peer).is_some_and(|it| it.is_relayed && !it.has_exited())
     }
 
     pub(super) fn on_link_closed(&mut self, mut link: LinkId) {

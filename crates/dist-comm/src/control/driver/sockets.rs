@@ -138,7 +138,8 @@ impl Stream for SocketStream {
     }
 
     fn is_same_user(&self) -> bool {
-        sys::is_same_user(self.0.as_fd())
+        // Some systems answer for a TCP socket too, and say that it is root's.
+        self.0.local_addr().is_ok_and(|it| it.is_unix()) && sys::is_same_user(self.0.as_fd())
     }
 }
 

@@ -14,12 +14,13 @@ pub fn join_records(bytes: &[u8]) {
     // This plays rank 1, since rank 0 would also print notices.
     let Some(ranks) = ranks.filter(|ranks| ranks.len() > 1) else { return };
     let (everyone, records): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
-    everyone[1].is_oversubscribed(&everyone, &[]);
+    everyone[1].is_oversubscribed(&everyone, &[], 1);
     // The decoder ignores what follows the records, so the last byte is free to choose the backend.
     let backend = Backend::ALL[usize::from(bytes[bytes.len() - 1]) % Backend::ALL.len()];
     match members::build(&everyone, records, 1, backend) {
         Ok(members) => {
             assert!(members.iter().all(|member| !member.addresses.is_empty()));
+            let members = Vec::from_iter(members.into_iter().map(std::sync::Arc::new));
             let _ = (classify(&members), is_cabled_ring(&members));
         }
         Err(error) => drop(error.to_string()),

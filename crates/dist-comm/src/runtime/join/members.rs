@@ -6,11 +6,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dist_env::Backend;
+use dist_rdzv::dial::Interfaces;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-use super::addresses::{self, Interfaces};
+use super::addresses;
 use crate::backend::largest_segment;
 use crate::sys;
 use crate::transport::{choose_rdma, replaces_shared_memory};
@@ -31,11 +32,16 @@ pub(super) struct PeerInfo {
     pub host: u64,
     /// Equal for processes that compete for the same cores.
     kernel: u64,
+    /// Equal for those of them that share a quota of processor time too.
+    cgroup: u64,
     /// The cores that it may run on, as a bit map.
     cpus: Vec<u64>,
     pub backend: String,
     pub job_id: String,
-    pub store_is_loopback: bool,
+    /// If it reached the store on loopback: whose loopback, since a tunnel may lead on from there.
+    pub store_loopback: Option<u64>,
+    /// Whether it reached the store only through other ranks.
+    pub is_relayed: bool,
     pub peer_timeout: Duration,
     /// Rank 0's is the job's secret, or salts the key if there is one.
     pub nonce: [u8; 32],
@@ -62,8 +68,9 @@ impl PeerInfo {
         root: Option<&Member>,
     ) -> io::Result<Self> {
         let kernel = digest(&sys::kernel_identity());
-        let network = format!("{kernel} {} {}", sys::network_identity(), interfaces.identity());
-        let network = digest(network.as_bytes());
+        let namespace = format!("{kernel} {}", sys::network_identity());
+        let network = digest(format!("{namespace} {}", interfaces.identity()).as_bytes());
+        let is_loopback = to_store.is_some_and(|address| address.to_canonical().is_loopback());
         Ok(Self {
             id: ProcessId(sys::random_id()?),
             pid: std::process::id(),
@@ -71,10 +78,12 @@ impl PeerInfo {
             network,
             host: root.map_or(network ^ options.host_id_override, |root| root.host),
             kernel,
+            cgroup: digest(&sys::cgroup_identity()),
             cpus: sys::allowed_cpus(),
             backend: options.backend.to_string(),
             job_id: options.job_id.clone(),
-            store_is_loopback: to_store.is_some_and(|address| address.to_canonical().is_loopback()),
+            store_loopback: is_loopback.then(|| digest(namespace.as_bytes())),
+            is_relayed: false,
             peer_timeout: options.peer_timeout,
             nonce: sys::random_secret()?,
         })
@@ -106,14 +115,23 @@ impl PeerInfo {
         }
     }
 
-    pub(super) fn is_oversubscribed(&self, everyone: &[Self], parents: &[Arc<Member>]) -> bool {
+    /// `quota` is how many cores this process's cgroup may keep busy. Other pods on the machine have
+    /// quotas of their own, and compete only for the cores themselves.
+    pub(super) fn is_oversubscribed(
+        &self,
+        everyone: &[Self],
+        parents: &[Arc<Member>],
+        quota: usize,
+    ) -> bool {
         let overlaps = |cpus: &[u64]| {
             self.cpus.is_empty() || self.cpus.iter().zip(cpus).any(|(a, b)| a & b != 0)
         };
         let rivals =
             everyone.iter().filter(|other| other.kernel == self.kernel && overlaps(&other.cpus));
-        rivals.count() + parents.iter().filter(|parent| parent.host == self.host).count()
-            > std::thread::available_parallelism().map_or(1, usize::from)
+        let parents = parents.iter().filter(|parent| parent.host == self.host).count();
+        let cores: usize = self.cpus.iter().map(|word| word.count_ones() as usize).sum();
+        rivals.clone().count() + parents > cores.max(quota)
+            || rivals.filter(|other| other.cgroup == self.cgroup).count() + parents > quota
     }
 }
 
@@ -123,7 +141,7 @@ pub(super) fn build(
     records: Vec<AddressRecord>,
     own_rank: usize,
     backend: Backend,
-) -> Result<Vec<Arc<Member>>> {
+) -> Result<Vec<Member>> {
     let ranks = || everyone.iter().zip(&records).enumerate();
     let findings =
         ranks().map(|(rank, (info, record))| (info.peer(rank), record.connectivity.clone()));
@@ -155,8 +173,8 @@ pub(super) fn build(
     let mut offers: Vec<_> =
         ranks().map(|(_, (info, it))| (info.host, it.addresses.clone())).collect();
     addresses::demote_shared(&mut offers);
-    let members = ranks().zip(offers).map(|((world_rank, (info, record)), (host, addresses))| {
-        Arc::new(Member {
+    let members =
+        ranks().zip(offers).map(|((world_rank, (info, record)), (host, addresses))| Member {
             id: info.id,
             pid: info.pid,
             world: everyone[0].id,
@@ -167,8 +185,29 @@ pub(super) fn build(
             is_oversubscribed: record.is_oversubscribed,
             connectivity: connectivity[world_rank].clone(),
             addresses,
+            is_relayed: false,
             exit_reason: OnceLock::new(),
-        })
-    });
+        });
     Ok(members.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_are_too_many_for_the_cores_or_for_their_own_pods_quota() {
+        let interfaces = Interfaces::read().unwrap();
+        let is_oversubscribed = |pods: &[u64]| {
+            let rank = || PeerInfo::new(&Options::default(), &interfaces, None, None).unwrap();
+            let everyone = Vec::from_iter(pods.iter().map(|&cgroup| PeerInfo {
+                cgroup,
+                cpus: vec![0xF],
+                ..rank()
+            }));
+            everyone[0].is_oversubscribed(&everyone, &[], 2)
+        };
+        assert!(!is_oversubscribed(&[0, 0, 1, 1]));
+        assert!(is_oversubscribed(&[0, 0, 0]) && is_oversubscribed(&[0, 1, 2, 3, 4]));
+    }
 }

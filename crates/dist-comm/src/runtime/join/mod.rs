@@ -1,7 +1,8 @@
 //! Makes this process a member of a job, in two all-gathers through the launcher's store.
 //!
 //! The first exchanges each rank's [`PeerInfo`]. That settles which ranks share a host, and so what each
-//! must listen on. The second exchanges each rank's [`AddressRecord`].
+//! must listen on. The second exchanges each rank's [`AddressRecord`]. Ranks that must relay for each
+//! other make a third, for their [`routes`].
 
 mod addresses;
 #[cfg(any(test, fuzzing))]
@@ -9,16 +10,17 @@ pub(crate) mod fuzz;
 mod members;
 mod mlx_ring;
 mod record;
+mod routes;
 mod spawn;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use addresses::Interfaces;
 use dist_env::{Backend, MAX_WORLD};
 use dist_rdzv::Exchange;
+use dist_rdzv::dial::{Interfaces, Relay, reserve_descriptors};
 use members::{AddressRecord, PeerInfo};
 pub(crate) use mlx_ring::join_mlx_ring;
 use serde::Serialize;
@@ -32,6 +34,7 @@ use crate::progress::Doorbell;
 use crate::sys;
 use crate::transport::{LocalEnd, rdma};
 use crate::types::{Error, ErrorKind, Group, LocalSocket, Member, Options, Party, Peer, Result};
+use crate::util::lock;
 
 /// The group of the world, and what keeps this process in it.
 pub(crate) type Joined = (Group, Arc<Membership>);
@@ -58,11 +61,15 @@ pub(crate) fn join(
         return Err(ErrorKind::InvalidArgument(reason).into());
     }
 
+    // An all-to-all needs a link to every peer, and a control connection watches each link.
+    reserve_descriptors(2 * size);
     let interfaces = Interfaces::read().map_err(system("list the network interfaces"))?;
-    let offer = interfaces.offer(options.interface.as_deref(), exchange.local_ip())?;
+    let offer = interfaces.offer(options.interface.as_deref(), exchange.local_ip());
+    let offer = offer.map_err(ErrorKind::InvalidArgument)?;
     let me =
         PeerInfo::new(&options, &interfaces, exchange.local_ip(), parents.map(SpawnInfo::root));
-    let me = me.map_err(system("draw random numbers"))?;
+    let mut me = me.map_err(system("draw random numbers"))?;
+    me.is_relayed = exchange.is_relayed();
     let local_listener = sys::local_address(&LocalSocket::Listener.name(me.pid, me.id))
         .and_then(|address| addresses::listen(&address))
         .map_err(system("listen on a local socket"))?;
@@ -85,7 +92,9 @@ pub(crate) fn join(
     let ids: Vec<_> = everyone.iter().map(|other| other.id).collect();
     let fabric = rdma::Fabric::open(&options, &ids, &offer);
     let is_local = everyone.iter().all(|other| other.network == me.network)
-        || everyone.iter().all(|other| other.store_is_loopback);
+        || everyone
+            .iter()
+            .all(|other| other.store_loopback.is_some_and(|it| me.store_loopback == Some(it)));
     let offer = match parents {
         Some(parents) => parents.root().addresses.iter().map(SocketAddr::ip).collect(),
         None if is_local => vec![Ipv4Addr::LOCALHOST.into()],
@@ -106,21 +115,26 @@ pub(crate) fn join(
     let parents = parents.map_or(Vec::new(), |parents| parents.members.clone());
     let first_of_host = everyone.iter().find(|other| other.host == me.host).unwrap_or(&me);
     let on_host = everyone.iter().filter(|other| other.host == me.host).count();
+    let quota = std::thread::available_parallelism().map_or(1, usize::from);
     let record = AddressRecord {
         addresses,
         shm_obstacle: first_of_host.try_sharing(on_host).err().map(|error| error.to_string()),
-        is_oversubscribed: me.is_oversubscribed(&everyone, &parents),
+        is_oversubscribed: me.is_oversubscribed(&everyone, &parents, quota),
         connectivity: fabric.as_ref().map(|it| it.connectivity.clone()).map_err(String::clone),
         key_check: parameters.secret.check(),
     };
     let records = all_gather(exchange, &record, deadline)?;
     let key_check = |rank: usize| records[rank].key_check as u32;
     agree(&|rank| format!("has a DIST_KEY (or none) that hashes to {:08x}", key_check(rank)))?;
-    let members = members::build(&everyone, records, rank, options.backend)?;
+    let mut members = members::build(&everyone, records, rank, options.backend)?;
+    let relay = || start_relay(exchange, &mut members, &offer, &interfaces, deadline);
+    let relay = everyone.iter().any(|other| other.is_relayed).then(relay).transpose()?;
+    let members = Vec::from_iter(members.into_iter().map(Arc::new));
 
     let (me, fabric) = (Arc::clone(&members[rank]), fabric.unwrap_or_default());
     let process =
         ProcessState::new(me.clone(), options.clone(), Some(doorbell.clone()), Protocol::Native);
+    *lock(&process.relay) = relay;
     let (progress, owner) = (process.progress.clone(), process.clone());
     let setup = Setup {
         me: me.clone(),
@@ -135,6 +149,30 @@ pub(crate) fn join(
     let listeners = vec![listener, local_listener];
     process.control.start(setup, local, listeners).map_err(system("start the control thread"))?;
     Ok((Group::world(rank, members), Membership::new(process)))
+}
+
+fn start_relay(
+    exchange: &mut dyn Exchange,
+    members: &mut [Member],
+    addresses: &[IpAddr],
+    interfaces: &Interfaces,
+    deadline: Instant,
+) -> Result<Relay> {
+    let size = members.len();
+    if size > routes::MAX_RANKS {
+        let most = routes::MAX_RANKS;
+        let what = format!("more than {most} ranks on hosts that cannot all reach each other");
+        return Err(ErrorKind::Unsupported(what).into());
+    }
+    reserve_descriptors(size * (size + 4));
+    let (listeners, own) =
+        routes::Listeners::open(size, addresses).map_err(system("listen on a TCP port"))?;
+    let ports: Vec<routes::Ports> = all_gather(exchange, &own, deadline)?;
+    let peer = |rank: usize| Peer::new(rank, &*members[rank].host_name);
+    Party::agree(exchange.rank(), size, peer, |rank| {
+        format!("relays to {} ranks", ports[rank].len())
+    })?;
+    listeners.relay(members, &ports, exchange.rank(), interfaces).map_err(system("start relaying"))
 }
 
 /// Refuses a backend that ranks which have met at a store cannot go on with.

@@ -33,7 +33,9 @@ pub struct TcpStore {
     /// The connection, or its first error. A failure may leave the stream in the middle of a reply,
     /// so every later call repeats the error.
     stream: Result<BufReader<DeadlineSocket>>,
-    address: SocketAddr,
+    pub(crate) address: SocketAddr,
+    /// Whether `address` is that of another rank, which relays.
+    pub(crate) is_relayed: bool,
     /// The rank that serves the store, if one is known to.
     pub(crate) server: Option<usize>,
     local_ip: IpAddr,
@@ -47,12 +49,18 @@ impl TcpStore {
     /// the deadline if nothing there has answered as that store. [`Error::Io`] at once if the
     /// store is on this host and the loopback interface is down.
     pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
-        let (host, ports) = (&endpoint.host, &[endpoint.port]);
-        DialTarget { host, ports, access, accept_open: false, server: None }.connect(deadline)
+        let (hosts, ports) = (std::slice::from_ref(&endpoint.host), &[endpoint.port]);
+        DialTarget::new(hosts, ports, access).connect(deadline)
     }
 
     pub(crate) fn new(stream: DeadlineSocket, address: SocketAddr, local_ip: IpAddr) -> Self {
-        Self { stream: Ok(BufReader::new(stream)), address, server: None, local_ip }
+        Self {
+            stream: Ok(BufReader::new(stream)),
+            address,
+            is_relayed: false,
+            server: None,
+            local_ip,
+        }
     }
 
     /// Sends `requests` in one write, and has `read` take their replies.

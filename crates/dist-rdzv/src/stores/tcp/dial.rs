@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use dist_env::Endpoint;
 use socket2::{Domain, Socket, Type};
 
 use super::access::{Access, AuthResult, Credentials};
@@ -26,15 +27,21 @@ const MAX_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(8);
 /// wait for its store.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 
+/// Ends the cause of an [`Error::NoStore`] whose address accepted connections and closed them.
+pub(crate) const HUNG_UP: &str = "hung up";
+
 /// Where to look for a store, and how to recognise it.
 pub(crate) struct DialTarget<'a> {
-    pub host: &'a str,
+    /// Names or addresses of the one host that serves it.
+    pub hosts: &'a [String],
     pub ports: &'a [u16],
     pub access: &'a Access,
     /// Whether a server that checks nobody, such as PyTorch's, will do for a job without a key.
     pub accept_open: bool,
     /// The rank that should be serving, for the error.
     pub server: Option<usize>,
+    /// Where another rank may be relaying to the store.
+    pub relay: Option<&'a Endpoint>,
 }
 
 /// Why one attempt did not reach this job's store.
@@ -52,12 +59,16 @@ impl From<io::Error> for DialError {
     }
 }
 
-impl DialTarget<'_> {
+impl<'a> DialTarget<'a> {
+    pub fn new(hosts: &'a [String], ports: &'a [u16], access: &'a Access) -> Self {
+        Self { hosts, ports, access, accept_open: false, server: None, relay: None }
+    }
+
     pub fn connect(&self, deadline: Instant) -> Result<TcpStore> {
         // A caller whose deadline has passed still gets one full attempt.
         let deadline = deadline.max(Instant::now() + FIRST_ATTEMPT_TIMEOUT);
         let (mut backoff, mut attempt_timeout) = (Backoff::new(), FIRST_ATTEMPT_TIMEOUT);
-        let (mut addresses, mut stale_at) = (Vec::new(), Instant::now());
+        let (mut addresses, mut relays, mut stale_at) = (Vec::new(), Vec::new(), Instant::now());
         // The most informative failure so far, with its weight. A wrong answer says more than a
         // timeout, which says more than a closed port.
         let mut cause = (0, "nothing was tried".to_owned());
@@ -66,12 +77,17 @@ impl DialTarget<'_> {
                 cause = (weight, text);
             }
         };
-        let mut is_first_pass = true;
+        let (mut is_first_pass, mut has_route) = (true, true);
         loop {
             if Instant::now() >= stale_at {
-                match resolve(self.host, deadline) {
-                    Ok(found) => addresses = found,
+                let found = self.hosts.iter().map(|host| resolve(host, deadline));
+                match found.collect::<io::Result<Vec<_>>>() {
+                    Ok(found) => addresses = found.concat(),
                     Err(error) => record_cause(1, format!("the name does not resolve: {error}")),
+                }
+                if let Some(Endpoint { host, port }) = self.relay {
+                    let found = resolve(host, deadline).into_iter().flatten();
+                    relays = found.map(|address| SocketAddr::new(address.ip(), *port)).collect();
                 }
                 stale_at = Instant::now() + LOOKUP_LIFETIME;
             }
@@ -93,10 +109,23 @@ impl DialTarget<'_> {
                         record_cause(3, format!("{address} stayed silent"));
                     }
                     Err(DialError::Io(error)) if is_disconnect(&error) => {
-                        record_cause(4, format!("{address} hung up"))
+                        record_cause(4, format!("{address} {HUNG_UP}"))
                     }
-                    Err(DialError::Io(error)) => record_cause(2, format!("{address}: {error}")),
+                    Err(DialError::Io(error)) => {
+                        has_route &= error.kind() != io::ErrorKind::NetworkUnreachable;
+                        record_cause(2, format!("{address}: {error}"))
+                    }
                 }
+            }
+            let attempt =
+                |address| self.attempt(address, deadline.min(Instant::now() + attempt_timeout));
+            if let Some(mut store) = relays.iter().find_map(|&relay| attempt(relay).ok()) {
+                store.is_relayed = true;
+                // The store may have come up only since it was last tried.
+                return Ok(self
+                    .candidates(&addresses)
+                    .find_map(|it| attempt(it).ok())
+                    .unwrap_or(store));
             }
             if std::mem::take(&mut is_first_pass) {
                 check_loopback_for(&addresses)?;
@@ -105,11 +134,11 @@ impl DialTarget<'_> {
                 attempt_timeout = (attempt_timeout * 2).min(MAX_ATTEMPT_TIMEOUT);
             }
             if !backoff.pause(deadline) {
-                return Err(Error::NoStore {
-                    address: self.describe(),
-                    cause: cause.1,
-                    server: self.server,
-                });
+                let relay = self.relay.map(|at| format!("; nor did the next rank relay at {at}"));
+                // With no route of its own, this process cannot tell which rank on the way is missing.
+                let server = self.server.filter(|_| has_route || relay.is_none());
+                let cause = cause.1 + &relay.unwrap_or_default();
+                return Err(Error::NoStore { address: self.describe(), cause, server });
             }
         }
     }
@@ -124,9 +153,9 @@ impl DialTarget<'_> {
     }
 
     fn describe(&self) -> String {
-        match *self.ports {
-            [port] => dist_env::Endpoint { host: self.host.into(), port }.to_string(),
-            _ => format!("{}, ports {:?},", self.host, self.ports),
+        match (self.hosts, self.ports) {
+            ([host], &[port]) => Endpoint { host: host.clone(), port }.to_string(),
+            (hosts, ports) => format!("{}, ports {ports:?},", hosts.join(" or ")),
         }
     }
 

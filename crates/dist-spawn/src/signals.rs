@@ -20,6 +20,10 @@ use crate::util::lock;
 const FORWARDED: [c_int; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH];
 
+/// The signals that end a job.
+pub(crate) const INTERRUPTIONS: [Signal; 4] =
+    [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+
 /// signal-hook cannot remove a handler. So each signal that had its default action gets a permanent
 /// handler that performs that action while `apply` is set, which is whenever no supervisor listens.
 struct Defaults {
@@ -30,7 +34,7 @@ struct Defaults {
 
 static DEFAULTS: Mutex<Option<Defaults>> = Mutex::new(None);
 
-pub(super) struct Signals {
+pub(crate) struct Signals {
     delivery: SignalDelivery<UnixStream, SignalOnly>,
     defaults_guard: DefaultsGuard,
 }
@@ -39,7 +43,7 @@ pub(super) struct Signals {
 struct DefaultsGuard;
 
 impl Signals {
-    /// Listens for the exit of children, and for the signals that ranks should get too.
+    /// Listens for the exit of children, for being continued, and for the signals that ranks should get too.
     pub fn listen() -> io::Result<Self> {
         unblock(SIGCHLD);
         let mut guard = lock(&DEFAULTS);
@@ -48,16 +52,20 @@ impl Signals {
             None => guard.insert(Defaults::install()?),
         };
         let (read, write) = UnixStream::pair()?;
-        let wanted = defaults.forwarded.iter().chain(&[SIGCHLD]);
+        let wanted = defaults.forwarded.iter().chain(&[SIGCHLD, SIGCONT]);
         let delivery = SignalDelivery::with_pipe(read, write, SignalOnly, wanted)?;
         defaults.listeners += 1;
         defaults.apply.store(false, Ordering::SeqCst);
         Ok(Self { delivery, defaults_guard: DefaultsGuard })
     }
 
-    /// The signals since the last call, each at most once.
+    /// The signals since the last call, each at most once. Their order is lost, so SIGCONT is put last,
+    /// lest a job stay stopped.
     pub fn pending(&mut self) -> Vec<Signal> {
-        self.delivery.pending().filter_map(Signal::from_named_raw).collect()
+        let mut signals =
+            Vec::from_iter(self.delivery.pending().filter_map(Signal::from_named_raw));
+        signals.sort_by_key(|&signal| signal == Signal::CONT);
+        signals
     }
 
     /// Stops listening, and returns the signals that are still pending. The default actions are
@@ -103,6 +111,14 @@ impl Defaults {
             forwarded.push(signal);
         }
         Ok(Self { forwarded, listeners: 0, apply })
+    }
+}
+
+/// Undoes the ignoring of signals that whoever started this process may have set.
+pub(crate) fn restore_defaults() {
+    for signal in FORWARDED {
+        // SAFETY: the default action runs none of our code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
 }
 
