@@ -7,12 +7,10 @@
 
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
 use dist_env::{Endpoint, Key, Meeting};
 
 use crate::error::{Error, Result};
-use crate::exchange::Exchange;
 use crate::interfaces::Interfaces;
 use crate::random::random_bytes;
 use crate::stores::tcp::{Access, TcpServer};
@@ -129,22 +127,4 @@ impl Announcement {
 fn own_addresses() -> Result<Vec<IpAddr>> {
     let interfaces = Interfaces::read().map_err(|it| Error::io("listing the interfaces", it))?;
     interfaces.offer(None, None).map_err(Error::Invalid)
-}
-
-/// An exchange through an announced store. The user did not choose that store's address, so the way to
-/// it is no hint of the network that data should take.
-pub(super) struct Announced(pub Box<dyn Exchange>);
-
-impl Exchange for Announced {
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.0.all_gather(value, deadline)
-    }
 }

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use super::claim::Watch;
 use super::generation::GenerationHandshake;
+use super::guarded::Guarded;
 use crate::deadline::LINGER;
 use crate::error::{Result, Warning};
-use crate::exchange::{Exchange, StoreExchange};
+use crate::exchange::Exchange;
 use crate::guest::LeakOnFork;
 use crate::stores::FileStore;
 
@@ -31,46 +32,20 @@ impl Drop for DirGuard {
     }
 }
 
-/// An exchange over a file store, with the guard that cleans the store up.
-pub(super) struct FolderExchange {
-    exchange: StoreExchange<FileStore>,
-    _guard: LeakOnFork<DirGuard>,
-}
-
-impl FolderExchange {
-    pub fn join(
-        parent: &Path,
-        job: &str,
-        rank: usize,
-        size: usize,
-        deadline: Instant,
-        warn: &mut dyn FnMut(Warning),
-    ) -> Result<Self> {
-        let store = FileStore::open(parent, job)?;
-        let mut guard = DirGuard {
-            store,
-            generation: GenerationHandshake::new("", rank, size)?,
-            agreed: false,
-        };
-        guard.generation.agree(&mut guard.store, Watch::Polling, deadline, warn)?;
-        guard.agreed = true;
-        Ok(Self {
-            exchange: guard.generation.exchange(guard.store.clone()),
-            _guard: LeakOnFork::new(guard),
-        })
-    }
-}
-
-impl Exchange for FolderExchange {
-    fn rank(&self) -> usize {
-        self.exchange.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.exchange.size()
-    }
-
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.exchange.all_gather(value, deadline)
-    }
+/// An exchange over a file store, which cleans the store up when it is dropped.
+pub(super) fn join(
+    parent: &Path,
+    job: &str,
+    rank: usize,
+    size: usize,
+    deadline: Instant,
+    warn: &mut dyn FnMut(Warning),
+) -> Result<Box<dyn Exchange>> {
+    let store = FileStore::open(parent, job)?;
+    let mut guard =
+        DirGuard { store, generation: GenerationHandshake::new("", rank, size)?, agreed: false };
+    guard.generation.agree(&mut guard.store, Watch::Polling, deadline, warn)?;
+    guard.agreed = true;
+    let exchange = Box::new(guard.generation.exchange(guard.store.clone()));
+    Ok(Box::new(Guarded::new(exchange, LeakOnFork::new(guard))))
 }

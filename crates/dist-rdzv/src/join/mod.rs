@@ -5,6 +5,7 @@ pub(crate) mod announcement;
 mod claim;
 mod folder;
 mod generation;
+mod guarded;
 mod ring;
 mod serving;
 mod slurm;
@@ -15,11 +16,11 @@ use std::time::Instant;
 
 use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
 
-use self::announcement::{Announced, Announcement, RejoinInfo};
+use self::announcement::{Announcement, RejoinInfo};
 use self::claim::Watch;
-use self::folder::FolderExchange;
 use self::generation::GenerationHandshake;
-use self::ring::{ClientExchange, Place};
+use self::guarded::Guarded;
+use self::ring::Place;
 use self::serving::ServingExchange;
 use crate::deadline::{Backoff, LONG_WAIT, with_grace};
 use crate::descriptors::reserve_descriptors;
@@ -141,19 +142,24 @@ impl Joiner<'_> {
         let (hosts, ports) = (&announcement.hosts()?, &[announcement.port]);
         let access = &announcement.access().for_rank(rank);
         let dial = DialTarget { server: Some(0), ..DialTarget::new(hosts, ports, access) };
-        Ok(Box::new(Announced(match served {
+        let exchange: Box<dyn Exchange> = match served {
             None => Box::new(self.agree(dial.connect(deadline)?, Watch::Interrupts)?),
             Some((_, server)) => Box::new(ServingExchange::join(server, deadline, |store| {
                 self.agree(store, Watch::Interrupts)
             })?),
-        })))
+        };
+        // The user did not choose this store's address, so the way to it is no hint of the network that
+        // data should take.
+        let mut exchange = Guarded::new(exchange, ());
+        exchange.local_ip = None;
+        Ok(Box::new(exchange))
     }
 
     /// Joins through a full store, as opposed to PMI or PMIx.
     fn via_store(&mut self, meeting: &Meeting) -> Result<Box<dyn Exchange>> {
         Ok(match meeting {
             _ if self.size == 1 => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
-            Meeting::At(Rendezvous::File(parent)) => Box::new(self.via_folder(parent)?),
+            Meeting::At(Rendezvous::File(parent)) => self.via_folder(parent)?,
             Meeting::At(Rendezvous::Tcp(Endpoint { host, port })) => {
                 let access = self.access(self.job());
                 let dial = DialTarget {
@@ -224,11 +230,10 @@ impl Joiner<'_> {
                 let relay =
                     self.ring.filter(|_| self.rank > 1).and_then(|it| it.relay_to(store.address));
                 let is_relayed = store.is_relayed;
-                Ok(ClientExchange {
-                    exchange: self.agree(store, Watch::Interrupts)?,
-                    is_relayed,
-                    _relay: relay,
-                })
+                let mut exchange =
+                    Guarded::new(Box::new(self.agree(store, Watch::Interrupts)?), relay);
+                exchange.is_relayed = is_relayed;
+                Ok(exchange)
             })?));
         }
         // A twin serves as this rank would. Looking for it names no rank, so that its store does not
@@ -271,10 +276,10 @@ impl Joiner<'_> {
         }
     }
 
-    fn via_folder(&mut self, parent: &Path) -> Result<FolderExchange> {
+    fn via_folder(&mut self, parent: &Path) -> Result<Box<dyn Exchange>> {
         let job = self.job.map_or("job", JobId::as_str);
         retry_while_closed(self.deadline, || {
-            FolderExchange::join(parent, job, self.rank, self.size, self.deadline, self.warn)
+            folder::join(parent, job, self.rank, self.size, self.deadline, self.warn)
         })
     }
 }

@@ -4,17 +4,14 @@
 //! relays to it from its own first address, and the rank before it looks there too.
 
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use dist_env::{Contract, Endpoint, Meeting, Rendezvous};
 
 use crate::deadline::{LINGER, with_grace};
-use crate::error::Result;
-use crate::exchange::{Exchange, StoreExchange};
 use crate::guest::CloseOnFork;
 use crate::relay::{Linger, Relay};
-use crate::stores::tcp::TcpStore;
 use crate::stores::tcp::dial::resolve;
 
 /// The first addresses of a rank other than 0, and of the next.
@@ -52,34 +49,5 @@ pub(super) struct StoreRelay(Relay);
 impl Drop for StoreRelay {
     fn drop(&mut self) {
         self.0.retire(Linger { unused: Duration::ZERO, silent: LINGER });
-    }
-}
-
-/// The exchange of a rank that does not serve the store.
-pub(super) struct ClientExchange {
-    pub exchange: StoreExchange<TcpStore>,
-    pub is_relayed: bool,
-    pub _relay: Option<StoreRelay>,
-}
-
-impl Exchange for ClientExchange {
-    fn rank(&self) -> usize {
-        self.exchange.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.exchange.size()
-    }
-
-    fn all_gather(&mut self, value: &[u8], deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.exchange.all_gather(value, deadline)
-    }
-
-    fn local_ip(&self) -> Option<IpAddr> {
-        self.exchange.local_ip()
-    }
-
-    fn is_relayed(&self) -> bool {
-        self.is_relayed
     }
 }

@@ -35,6 +35,16 @@ fn only_its_user_can_read_it() {
     }
 }
 
+/// Kubernetes' `fsGroup` does this to a volume when another pod mounts it.
+#[test]
+fn a_folder_that_a_volume_has_opened_to_its_group_is_closed_again() {
+    let parent = tempfile::tempdir().unwrap();
+    let path = open(parent.path()).unwrap().path().to_owned();
+    fs::set_permissions(&path, Permissions::from_mode(0o2770)).unwrap();
+    open(parent.path()).unwrap();
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o700);
+}
+
 #[test]
 fn an_interrupted_removal_is_finished_by_the_same_job_only() {
     let parent = tempfile::tempdir().unwrap();

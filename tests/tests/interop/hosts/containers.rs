@@ -43,3 +43,25 @@ fn containers_that_share_only_a_network_share_memory() {
     };
     check(network.ranks(&[0, 0]).into_iter().map(contain).collect(), &["calls-buckets"], "shm");
 }
+
+/// An NFS server gives root's files to `nobody`, as the system does here for one thread.
+#[cfg(target_os = "linux")]
+#[test]
+fn root_can_use_a_file_store_whose_files_another_user_gets() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+    if !rustix::process::geteuid().is_root() {
+        return dist_tests::skip("it needs root");
+    }
+    let parent = tempfile::tempdir_in("/tmp").unwrap();
+    std::fs::set_permissions(&parent, std::fs::Permissions::from_mode(0o777)).unwrap();
+    let open = || dist_rdzv::FileStore::open(&parent, "job");
+    let squashed = || {
+        // SAFETY: it takes a number, and changes only this thread.
+        unsafe { libc::setfsuid(65534) };
+        open()
+    };
+    let store = std::thread::scope(|scope| scope.spawn(squashed).join()).unwrap().unwrap();
+    assert_eq!(store.path().metadata().unwrap().uid(), 65534);
+    assert!(open().unwrap_err().to_string().contains("not private to this user"));
+}

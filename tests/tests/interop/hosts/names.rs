@@ -2,7 +2,7 @@
 
 use dist_tests::hosts::{Host, Network};
 use dist_tests::joining::assert_sums;
-use dist_tests::{rank_path, run};
+use dist_tests::{Process, rank_path, run};
 use tempfile::NamedTempFile;
 
 use super::check;
@@ -105,6 +105,22 @@ fn the_first_of_the_stores_addresses_is_dead() {
     let _cut = network.cut(&[2], &[0, 1], true);
     (0..2).for_each(|host| set_hosts_file(network.host(host), "10.77.0.3 store\n10.77.0.1 store"));
     assert_meets_at(&network, &LAYOUT, "store:29500");
+}
+
+#[test]
+fn the_mlx_ring_waits_for_its_own_name_to_resolve() {
+    let (network, file) = (need!(Network::new(2)), NamedTempFile::new().unwrap());
+    std::fs::write(&file, r#"[["pod0:5000"], ["pod1:5000"]]"#).unwrap();
+    let ranks = [0, 1].map(|index| {
+        set_hosts_file(network.host(index), "");
+        let mut rank = network.host(index).command(rank_path());
+        rank.env("MLX_RANK", index.to_string()).env("MLX_HOSTFILE", file.path());
+        Process::spawn(rank.env("DIST_BACKEND", "mlx-ring").arg("join-sum"))
+    });
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    let add_names = r"printf '10.77.0.1 pod0\n10.77.0.2 pod1\n' >> /etc/hosts";
+    (0..2).for_each(|host| network.host(host).run(&["sh", "-c", add_names]));
+    assert_sums(&ranks.map(|rank| rank.finish().to_string()).concat(), 2, 1);
 }
 
 #[test]

@@ -263,3 +263,14 @@ fn a_signal_ends_a_launcher_whose_output_nobody_reads() {
     job.signal(Signal::TERM);
     job.finish().assert_code(143);
 }
+
+/// Both reach the store on loopback, and yet they are not on one host.
+#[test]
+fn ranks_can_meet_through_a_tunnel() {
+    let cluster = need!(Cluster::new());
+    let mut tunnel = cluster.network.host(2).command("ssh");
+    let _tunnel = Process::spawn(tunnel.args(["-N", "-L", "29400:127.0.0.1:29400", "a"]));
+    let mut ranks = cluster.network.ranks(&[0, 2]);
+    ranks.iter_mut().for_each(|rank| _ = rank.env("DIST_RENDEZVOUS", "127.0.0.1:29400"));
+    super::check(ranks, &["calls-traffic", "all_reduce", "1000"], "tcp");
+}
