@@ -192,10 +192,15 @@ pub fn attach(config: Config) -> Result<Comm> {
 /// On a rank, those of [`attach`]. On the supervisor, if the ranks cannot be started; a rank that
 /// fails later is in the [`Report`].
 pub fn bootstrap(config: Config) -> Result<Role> {
-    let vars = Vars::from_process();
-    let join = || match dist_spawn::is_task(&config, &vars)? {
-        true => dist_spawn::attach(&config, &vars),
-        false => Ok(None),
+    let mut vars = Vars::from_process();
+    let join = || {
+        if !dist_spawn::is_task(&config, &vars)? {
+            return Ok(None);
+        }
+        let member = dist_spawn::attach(&config, &vars)?;
+        // If there is none, the launcher has turned out to have started only this process.
+        vars.set(var::LAUNCHER, "none");
+        Ok(member)
     };
     if let Some(world) = try_attach(&config, join)? {
         return Ok(Role::Rank(world));

@@ -37,7 +37,15 @@ pub fn attach_with(
 ) -> dist_comm::Result<Option<Member>> {
     let settings = config.settings(vars)?;
     let Some(contract) = launched::contract(config, vars, &settings)? else { return Ok(None) };
-    join(contract, config, &settings, vars, adjust).map(Some)
+    let launcher = contract.launcher;
+    let member = join(contract, config, &settings, vars, adjust)?;
+    Ok(Some(member).filter(|member| !is_alone(launcher, member.communicator.size())))
+}
+
+/// Only joining shows that such a launcher has started one process, which is then no rank: it is free to
+/// start its own.
+fn is_alone(launcher: Launcher, world: usize) -> bool {
+    launcher == Launcher::Pmix && world == 1
 }
 
 pub(super) fn join(
@@ -74,7 +82,9 @@ pub(super) fn join(
             .inspect_err(|error| suggest_mlx_ring(vars, error))
             .map_err(dist_comm::Error::from)
             .inspect_err(blame_culprit)?;
-        check_size(config, origin, exchange.size(), contract.local_world)?;
+        if !is_alone(contract.launcher, exchange.size()) {
+            check_size(config, origin, exchange.size(), contract.local_world)?;
+        }
         let options = reporter.attach(options(&contract, settings, deadline));
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };

@@ -135,11 +135,13 @@ pub fn launch(
 }
 
 impl Launcher {
-    /// Nodes that have met notice by themselves that one is gone. Until then they wait for us.
+    /// Nodes that have met notice by themselves that one is gone. Until then they wait for us. And if one
+    /// could not start its ranks, the others' would wait for those, whatever minimum was given.
     fn is_over(&self) -> bool {
         let has_ended = |host: &Host| host.ending.is_some();
         let is_meeting = !self.have_met || self.hosts.iter().any(|host| host.gathered.is_some());
         self.hosts.iter().all(has_ended)
+            || self.hosts.iter().any(|host| matches!(host.ending, Some(Ending::Failed(_))))
             || (is_meeting && (self.interrupted.is_some() || self.hosts.iter().any(has_ended)))
     }
 

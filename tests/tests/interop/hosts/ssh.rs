@@ -220,7 +220,7 @@ fn a_host_that_cannot_take_part_is_named() {
         let job = run(job);
         texts.iter().for_each(|text| _ = job.assert_code(1).assert_stderr(text));
     };
-    let job = || cluster.scenario("--hosts a,b", &["join-and-idle"]);
+    let job = || cluster.scenario("--hosts a,b --min-ranks 1", &["join-and-idle"]);
     assert_named(
         &mut cluster.scenario("--hosts a,10.77.0.3", &["idle"]),
         &["refused", "host 10.77.0.3: ssh could not"],

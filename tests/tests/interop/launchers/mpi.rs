@@ -169,6 +169,14 @@ fn prterun_gives_its_size_only_through_pmix() {
 }
 
 #[test]
+fn a_lone_process_of_prterun_may_start_its_own_ranks() {
+    let mut prterun = launcher(need!(peer_path("ompi5", "prterun")));
+    let job =
+        launch(prterun.args(["--allow-run-as-root", "-n", "1"]), &["become-launch", "ranks=2"]);
+    job.assert_success().assert_stdout("1/2 sum 3");
+}
+
+#[test]
 #[ignore = "--full"]
 fn intel_mpi() {
     let mut mpiexec = launcher(need!(peer_path("impi", "mpiexec.hydra")));
