@@ -38,6 +38,14 @@ impl Job {
         Self { ranks: (0..size).map(rank).collect(), folder, limit: Duration::from_secs(120) }
     }
 
+    /// One command that starts all the ranks. It keeps this process's variables, which srun needs.
+    pub fn launched(launcher: &[String], program: &Path, scenario: &[&str]) -> Self {
+        let mut command = Command::new(&launcher[0]);
+        command.args(&launcher[1..]).arg(program).arg("rank").args(scenario);
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        Self { ranks: vec![command], folder, limit: Duration::from_secs(120) }
+    }
+
     /// Sets a variable for every rank.
     pub fn var(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.ranks.iter_mut().for_each(|rank| _ = rank.env(name, &value));

@@ -29,6 +29,8 @@ pub enum Peer {
     PythonTools,
     /// NCCL and NVRTC. The second's version is that of the oldest driver that can read the PTX.
     Nvidia,
+    /// NVIDIA's assembler, of CUDA 12 for the oldest GPUs and of CUDA 13 for the newest.
+    Ptxas,
     /// Python's reader of safetensors files, with NumPy and BLAKE3.
     Safetensors,
 }
@@ -89,6 +91,10 @@ impl Peer {
             Self::Nvidia => from_wheels(
                 "nvidia",
                 &["nvidia-nccl-cu13==2.28.9", "nvidia-cuda-nvrtc-cu12==12.0.140"],
+            ),
+            Self::Ptxas => from_wheels(
+                "ptxas",
+                &["nvidia-cuda-nvcc-cu12==12.9.86", "nvidia-cuda-nvcc==13.0.88"],
             ),
             Self::Safetensors => from_wheels("safetensors", &["safetensors", "numpy", "blake3"]),
         };

@@ -71,7 +71,7 @@ mod checks_for_hardware {
 
     #[test]
     fn reductions_have_the_cpus_bits() {
-        pass(&["bits of"]);
+        pass(&["bits of", "several rounds"]);
     }
 
     #[test]
@@ -89,8 +89,50 @@ mod checks_for_hardware {
         let mut checks = command(PROGRAM);
         checks.args(["--quick", "any order", "move data"]).env("LD_LIBRARY_PATH", stand_in());
         let checks = run(checks.env(SCRIPT, "ncclReduce=return:3"));
-        checks.assert_code(1).assert_stdout("FAILED calls in any order");
-        checks.assert_stdout("ok     calls that move data").assert_stdout("1 passed, 1 failed");
+        checks.assert_code(1).assert_stdout("FAILED  calls in any order");
+        checks.assert_stdout("ok      calls that move data").assert_stdout("1 passed, 1 failed");
+    }
+
+    #[test]
+    fn the_report_has_all_that_was_printed_and_says_what_could_not_run() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut checks, report) = (command(PROGRAM), folder.path().join("report.txt"));
+        checks.args(["--quick", "another GPU", "across hosts", "candle", "queueing", "--report"]);
+        let checks = run(checks.arg(&report).env("LD_LIBRARY_PATH", stand_in()));
+        checks.assert_success().assert_stdout("1 passed, 0 failed, 3 skipped");
+        checks.assert_stdout("it needs two GPUs").assert_stdout("| Tree |");
+        assert_eq!(std::fs::read_to_string(report).unwrap(), checks.stdout);
+    }
+
+    #[test]
+    fn a_check_that_hangs_is_ended_when_time_is_up() {
+        let mut checks = command(PROGRAM);
+        checks
+            .args(["--seconds", "2", "any order", "move data"])
+            .env("LD_LIBRARY_PATH", stand_in());
+        let checks = run(checks.env(SCRIPT, "ncclAllReduce=stall"));
+        checks.assert_code(1).assert_stdout("no time was left").assert_stdout("0 passed, 2 failed");
+    }
+
+    #[test]
+    fn under_a_launcher() {
+        let (mut checks, folder) = (command(PROGRAM), tempfile::tempdir().unwrap());
+        checks.args(["--quick", "across hosts", "rounds", "queueing", "fork", "--"]);
+        checks.arg(distworld().get_program()).args(["run", "--devices", "all", "--"]);
+        checks.env("LD_LIBRARY_PATH", stand_in()).env("TMPDIR", folder.path());
+        let checks = run(checks.env(SCRIPT, "cuDeviceGetCount=answer:2"));
+        checks.assert_success().assert_stdout("3 passed, 0 failed, 1 skipped");
+        checks.assert_stdout("\n| To queue a sum of 1 KiB on 2 ranks");
+    }
+
+    /// A ring's figure is 1. These are within 1.25 of it, with at most log2 GPUs + 2 log2 nodes peers.
+    #[test]
+    fn the_costs_of_the_default_order() {
+        let costs = run(command(PROGRAM).arg("--costs"));
+        assert_eq!(
+            costs.assert_success().stdout,
+            "1x8 0.00 3\n2x8 0.53 4\n8x8 0.89 6\n3x4 0.82 4\n"
+        );
     }
 }
 
@@ -130,6 +172,45 @@ fn a_group_forms_its_device_communicator_once() {
     });
 }
 
+/// The stand-in takes 384 MiB for each peer, so the three of a rank make 1,152.
+#[test]
+fn forming_takes_all_the_memory_that_the_tree_order_needs() {
+    let outcome = job_on(8, 8, &["memory", "quick"]).var("DIST_BACKEND", "any").run();
+    let report = &outcome.assert_success().0[0];
+    report.assert_stdout("| Forming | 1152 |").assert_stdout("| A long sum in tree order | 0 |");
+    report.assert_stdout("| Closing | -1152 |");
+}
+
+#[test]
+fn communicators_overlap_only_if_nccl_orders_their_launches() {
+    let job = job(2, &["two", "nonblocking"]).var("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+    let outcome = job.run();
+    assert!(outcome.assert_success().to_string().contains("two kernels overlapped"), "{outcome}");
+}
+
+#[test]
+fn nccl_blocks_only_on_request() {
+    for (mode, expected) in [("blocking", 2), ("nonblocking", 0)] {
+        let outcome = job(2, &["two", mode]).run();
+        assert_eq!(outcome.assert_success().0[0].stdout.matches("blocking mode").count(), expected);
+    }
+}
+
+#[test]
+fn gpus_that_are_closed_to_each_other_fail_in_forming_with_advice() {
+    let confined = |rank: usize, job: Job| job.var_of(rank, "STAND_IN_ONLY_GPU", rank.to_string());
+    let job = confined(0, confined(1, job(2, &["fall-back"]).var("NCCL_HOSTID", "one")));
+    let expected = kind("PeerFailed").mentioning("use --gpus-per-node");
+    job.var("DIST_BACKEND", "any").run().assert_error(&[0, 1], &expected);
+
+    // Ranks on different hosts, or that see each other's GPUs, get no such advice.
+    for gpus in [1, 2] {
+        let script = format!("cuDeviceGetCount=answer:{gpus} ncclSend=async:1");
+        let outcome = job_on(gpus, 2, &["steps"]).var_of(1, SCRIPT, script).run();
+        assert!(!outcome.assert_error(&[0], &failed("error 1")).to_string().contains("--gpus-per"));
+    }
+}
+
 #[test]
 fn a_split_has_the_whole_time_to_join() {
     let job = job(2, &["late-split"]).var("DIST_INIT_TIMEOUT", "10");
@@ -143,6 +224,7 @@ fn no_call_waits_for_the_other_ranks() {
 
 #[test]
 fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
+    // Rank 1 makes its first two sends and receives while forming.
     let cases = [
         ("ncclAllReduce=return:4", "error 4"),
         ("ncclAllReduce=async:1", "error 1"),
@@ -150,7 +232,9 @@ fn an_error_of_nccl_or_cuda_aborts_every_rank_and_names_one() {
         ("ncclAllGather=late:6", "error 6"),
         ("ncclAllGather=late:99", "error 99"),
         ("ncclSend=return:5", "error 5"),
-        ("ncclRecv=async:2", "error 2"),
+        ("ncclSend#3=return:5", "error 5"),
+        ("ncclRecv=late:2", "error 2"),
+        ("ncclRecv#3=async:2", "error 2"),
         ("cuLaunchKernel=return:719", "CUDA error 719"),
         ("cuEventQuery=return:700", "CUDA error 700"),
     ];
@@ -173,7 +257,7 @@ fn a_rank_whose_nccl_only_misses_a_peer_does_not_take_the_blame() {
 /// Error 6 may be a peer's fault, so rank 1 keeps it to itself for 2 s: the news comes after the bytes.
 #[test]
 fn no_wait_accepts_what_a_peers_abort_left() {
-    each(&[("collective", "ncclAllReduce"), ("chain", "ncclSend")], |(what, call)| {
+    each(&[("collective", "ncclAllReduce"), ("chain", "ncclSend#3")], |(what, call)| {
         let outcome = job(3, &["stale", what]).var_of(1, SCRIPT, format!("{call}=abandon:6")).run();
         outcome.assert_error(&[0, 1, 2], &failed("error 6"));
         for witness in [0, 2] {
@@ -278,6 +362,8 @@ fn a_failure_that_nobody_waited_for_is_printed() {
 fn a_rank_that_is_not_ready_is_named_and_the_host_still_works() {
     let unsupported = [
         (SCRIPT, "cuDriverGetVersion=answer:11080", "CUDA 11.8, and 12.0 is the oldest"),
+        // The second answer is that of the library which cudarc loaded, and 34 is a stub's.
+        (SCRIPT, "cuDriverGetVersion#2=return:34", "`stubs` off LD_LIBRARY_PATH"),
         (SCRIPT, "cuInit=return:100", "sees no GPU"),
         (SCRIPT, "cuInit=return:803", "CUDA error 803; try nvidia-smi"),
         (SCRIPT, "ncclGetVersion=answer:22105", "NCCL 2.21.5 is too old; install"),
@@ -305,9 +391,12 @@ fn a_rank_that_is_not_ready_is_named_and_the_host_still_works() {
 fn init_fails_on_every_rank_if_nccl_cannot_start() {
     spoil("ncclGetVersion=answer:23007").run().assert_error(&[0, 2], &differs(1, "NCCL 2.30.7"));
     let sharing = || job(3, &["steps"]).var_of(1, "NCCL_HOSTID", "rank-0");
-    for job in [sharing(), sharing().var("NCCL_MULTI_RANK_GPU_ENABLE", "0")] {
+    let allowed = |value| sharing().var("NCCL_MULTI_RANK_GPU_ENABLE", value);
+    let newer = |job: Job| job.var(SCRIPT, "ncclGetVersion=answer:23007");
+    for job in [sharing(), allowed("1"), newer(allowed("0"))] {
         job.run().assert_error(&[0, 1, 2], &failed("the GPU that rank 0 has"));
     }
+    newer(allowed("1")).run().assert_success();
     let no_id = job(2, &["steps"]).var(SCRIPT, "ncclGetUniqueId=return:2");
     no_id.run().assert_error(&[1], &blame("PeerFailed", 0).mentioning("make an id"));
 

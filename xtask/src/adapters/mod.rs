@@ -6,7 +6,7 @@ pub mod torch;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::command::{cargo, root, run, target};
 
@@ -46,6 +46,16 @@ impl Adapter {
         }
         run(&mut self.cargo(&["test", "--no-fail-fast"])?)?;
         Ok(target()?.join("adapters/debug/examples").join(self.example))
+    }
+
+    /// An example with the feature `cuda`, for which the CUDA toolkit must be installed.
+    pub fn build_for_cuda(&self, example: &str) -> Result<PathBuf> {
+        Command::new("nvcc").arg("--version").output().context("no nvcc is on the PATH")?;
+        // A folder of its own, since `check` leaves empty kernels in the usual one.
+        let folder = target()?.join("candle-cuda");
+        let mut build = self.cargo(&["build", "--features", "cuda", "--example", example])?;
+        run(build.env("CARGO_TARGET_DIR", &folder))?;
+        Ok(folder.join("debug/examples").join(example))
     }
 
     /// The example with optimisations, without which a real model takes too long.

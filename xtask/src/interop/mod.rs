@@ -75,6 +75,9 @@ pub fn main(args: Args) -> Result<()> {
     if args.full && listed.contains("::intel_mpi") {
         optional(Peer::IntelMpi.install())?;
     }
+    if args.full && listed.contains("::ptxas") {
+        optional(Peer::Ptxas.install())?;
+    }
     if args.full && listed.lines().any(|test| test.starts_with("nextest::")) {
         optional(install_cargo_tool("nextest"))?;
     }

@@ -70,7 +70,7 @@ use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
 use crate::util::{BoundedMap, IdMap, IdSet, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 7;
+pub(crate) const PROTOCOL_VERSION: u8 = 8;
 
 const WAKER: mio::Token = mio::Token(0);
 

@@ -40,20 +40,31 @@ pub(super) fn count() -> Result<usize, String> {
     }
 }
 
-/// Refuses a driver that cannot read the kernel's PTX.
+/// Refuses a driver that cannot read the kernel's PTX, or that is not the one that cudarc calls.
 #[cfg(feature = "cuda")]
 pub(super) fn check_version() -> Result<(), String> {
     const CUDA_12: c_int = 12_000;
-    match query(&*load()?, "cuDriverGetVersion")? {
-        (0, version @ ..CUDA_12) => Err(format!(
+    // If the query itself fails, `count` fails too, and gives the better message.
+    let (0, version) = query(&*load()?, "cuDriverGetVersion")? else { return Ok(()) };
+    if version < CUDA_12 {
+        return Err(format!(
             "NVIDIA's driver is for CUDA {}.{}, and 12.0 is the oldest that works; install driver \
              525 or later",
             version / 1000,
             version % 1000 / 10
-        )),
-        // If the query itself failed, `count` fails too, and gives the better message.
-        _ => Ok(()),
+        ));
     }
+    // cudarc tries `libcuda.so` first, which is also the name of the toolkit's stub for linking.
+    let mut cudarcs = 0;
+    // SAFETY: `cudarcs` outlives the call. cudarc finds a library, since it also tries `DRIVER`.
+    let answer = unsafe { cudarc::driver::sys::cuDriverGetVersion(&mut cudarcs) }.result();
+    if answer.is_err() || cudarcs != version {
+        return Err(format!(
+            "the libcuda.so on the loader's path is not NVIDIA's driver, {DRIVER}; take the CUDA \
+             toolkit's folder `stubs` off LD_LIBRARY_PATH"
+        ));
+    }
+    Ok(())
 }
 
 /// The driver starts threads of its own, so it must never be unloaded.

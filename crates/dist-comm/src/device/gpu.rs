@@ -5,10 +5,11 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use cudarc::driver::result::ctx;
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, DriverError};
 
 use super::driver;
-use super::kernel::{Kernels, MAX_ROWS, Rows, Variant};
+use super::kernel::{Kernels, MAX_ROWS, Operands, Rows, Variant};
 use crate::reduce::{Element, Op};
 use crate::types::{ErrorKind, Result};
 use crate::util::lock;
@@ -57,6 +58,7 @@ impl Gpu {
         if let Some(gpu) = opened.get(&index) {
             return Ok(gpu.clone());
         }
+        let _callers = CallersContext::keep();
         let context = CudaContext::new(index).map_err(failed_to("open the GPU"))?;
         let kernels = Kernels::load(&context).map_err(failed_to("load the fold kernels"))?;
         Ok(opened.entry(index).or_insert(Self { context, kernels: Arc::new(kernels) }).clone())
@@ -110,15 +112,15 @@ impl Gpu {
             [("input", input.stream()), ("output", output.stream())];
         let variant =
             self.check_owners(stream, &owners).and(variant).map_err(ErrorKind::InvalidArgument)?;
-        let bytes = output.num_bytes() as u64;
+        let (bytes, _callers) = (output.num_bytes() as u64, CallersContext::keep());
         let ((first, _read), (out, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
-        let rows = Rows { first, stride: bytes, count, bytes, own: None };
+        let rows = Rows { first, stride: bytes, count, bytes, second: None };
         // SAFETY: the rows are exactly `input`, which the borrows keep apart from `output`, and
         // both are on this GPU. Dropping the guards orders all later use of them after the launch.
         // The addresses, lengths and guards come from cudarc's safe traits, and are trusted (see
         // the `device` module's docs).
-        unsafe { self.kernels.launch(variant, rows, out, stream) }
+        unsafe { self.kernels.launch(variant, Operands::WHOLE, rows, out, stream) }
             .map_err(|error| failed_to("launch the fold")(error).into())
     }
 
@@ -127,7 +129,7 @@ impl Gpu {
     #[cfg(feature = "nccl")]
     pub(super) fn make_current(&self) -> Result<(), DriverError> {
         // SAFETY: the context lives as long as the process.
-        unsafe { cudarc::driver::result::ctx::set_current(self.context.cu_ctx()) }
+        unsafe { ctx::set_current(self.context.cu_ctx()) }
     }
 
     /// Checks that a call on `stream` may use some buffers. `owners` has each buffer's name, for
@@ -153,6 +155,27 @@ impl Gpu {
             }
         }
         Ok(())
+    }
+}
+
+/// When dropped, puts back the context that was current on this thread, if there was one. CUDA's
+/// runtime takes its current device from that context, so our calls must not leave another there.
+#[must_use]
+pub(super) struct CallersContext(Option<usize>);
+
+impl CallersContext {
+    pub(super) fn keep() -> Self {
+        Self(ctx::get_current().ok().flatten().map(|context| context.expose_provenance()))
+    }
+}
+
+impl Drop for CallersContext {
+    fn drop(&mut self) {
+        if let Some(context) = self.0 {
+            // SAFETY: the context was current on this thread when our call began, and it is the
+            // caller who keeps it alive.
+            let _ = unsafe { ctx::set_current(std::ptr::with_exposed_provenance_mut(context)) };
+        }
     }
 }
 

@@ -45,10 +45,10 @@ mod communicator;
 #[cfg(feature = "nccl")]
 mod nccl;
 #[cfg(feature = "nccl")]
-#[doc(hidden)]
-pub use communicator::DeviceCommCache;
-#[cfg(feature = "nccl")]
 pub use communicator::{DeviceComm, DeviceOptions, Transfers};
+#[cfg(feature = "nccl")]
+#[doc(hidden)]
+pub use communicator::{DeviceCommCache, all_reduce_traffic};
 
 /// Whether this process has all that the backend `nccl` needs, or else why not.
 #[cfg(feature = "nccl")]

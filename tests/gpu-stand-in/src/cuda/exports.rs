@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::stream::{Mark, STREAMS, Stream};
-use super::{CURRENT, Handles, context, memory};
+use super::{CURRENT, Handles, context, memory, physical_gpu};
 use crate::ptx::{self, Kernel};
-use crate::script::{self, consult};
+use crate::script::{self, Action, consult};
 use crate::{put, require, say, violation};
 
 const NOT_FOUND: c_int = 500;
@@ -30,7 +30,10 @@ macro_rules! exports {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: Option<&mut c_int>) -> c_int {
-    put(version, script::answer("cuDriverGetVersion", 12_000))
+    match consult!("cuDriverGetVersion") {
+        Action::Answer(scripted) => put(version, scripted),
+        _ => put(version, 12_000),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -51,7 +54,9 @@ exports! {
     fn cuDeviceGetName(name: Option<&mut [u8; 9]>, _room: c_int, _device: c_int) {
         put(name, *b"stand-in\0")
     }
-    fn cuDeviceGetUuid(uuid: Option<&mut [u8; 16]>, device: c_int) { put(uuid, [device as u8; 16]) }
+    fn cuDeviceGetUuid(uuid: Option<&mut [u8; 16]>, device: c_int) {
+        put(uuid, [physical_gpu(device as usize) as u8; 16])
+    }
     fn cuDeviceGetUuid_v2(uuid: Option<&mut [u8; 16]>, device: c_int) {
         cuDeviceGetUuid(uuid, device)
     }
@@ -65,8 +70,7 @@ exports! {
         0
     }
     fn cuCtxSynchronize() {
-        let streams = STREAMS.all().into_iter().filter(|stream| stream.context == context());
-        streams.for_each(|stream| _ = stream.mark().wait());
+        Stream::wait_for_all(context());
         0
     }
     fn cuThreadExchangeStreamCaptureMode(_mode: Option<&mut c_int>) { 0 }
@@ -119,9 +123,8 @@ exports! {
         context();
         put(address, memory::allocate(bytes))
     }
-    // The driver may wait for the GPU here, but need not.
     fn cuMemFree_v2(address: u64) {
-        context();
+        Stream::wait_for_all(context());
         memory::free(address);
         say("cuMemFree");
         0

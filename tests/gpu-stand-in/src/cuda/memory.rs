@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use crate::violation;
 
@@ -11,6 +11,9 @@ const ALIGNMENT: u64 = 256;
 static BLOCKS: Mutex<BTreeMap<u64, Vec<u8>>> = Mutex::new(BTreeMap::new());
 /// Above 32 bits, so that a truncated address shows.
 static NEXT: AtomicU64 = AtomicU64::new(0x7000_0000_0000);
+
+/// What NCCL has taken, and nothing reads or writes.
+pub static RESERVED: AtomicUsize = AtomicUsize::new(0);
 
 pub fn allocate(bytes: usize) -> u64 {
     let room = (bytes as u64 + 1).next_multiple_of(ALIGNMENT);
@@ -26,7 +29,7 @@ pub fn free(address: u64) {
 }
 
 pub fn allocated() -> usize {
-    BLOCKS.lock().unwrap().values().map(Vec::len).sum()
+    BLOCKS.lock().unwrap().values().map(Vec::len).sum::<usize>() + RESERVED.load(Ordering::SeqCst)
 }
 
 pub fn access<T>(address: u64, bytes: usize, access: impl FnOnce(&mut [u8]) -> T) -> T {

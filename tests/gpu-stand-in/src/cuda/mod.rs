@@ -21,6 +21,16 @@ pub fn context() -> usize {
     }
 }
 
+/// The one GPU to which `STAND_IN_ONLY_GPU` confines this process, as Slurm's cgroups do.
+pub fn only_gpu() -> Option<usize> {
+    std::env::var("STAND_IN_ONLY_GPU").ok().map(|index| index.parse().unwrap())
+}
+
+/// The host's number for the GPU that this process knows by `index`.
+pub fn physical_gpu(index: usize) -> usize {
+    only_gpu().unwrap_or(index)
+}
+
 /// Objects by handle. No handle is given out twice, so a use after the end is always caught.
 pub struct Handles<T> {
     kind: &'static str,

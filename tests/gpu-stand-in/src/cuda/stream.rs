@@ -62,6 +62,17 @@ impl Stream {
         self.jobs.send(Box::new(job)).unwrap();
     }
 
+    /// Waits for all the work that a GPU has now, as the driver does before it frees memory.
+    pub fn wait_for_all(context: usize) {
+        let (sender, receiver) = channel::<()>();
+        for stream in STREAMS.all().into_iter().filter(|stream| stream.context == context) {
+            let sender = sender.clone();
+            stream.jobs.send(Box::new(move || drop(sender))).unwrap();
+        }
+        drop(sender);
+        let _ = receiver.recv();
+    }
+
     pub fn mark(&self) -> Mark {
         let mark = Mark::default();
         let reached = Arc::clone(&mark);

@@ -1,18 +1,24 @@
 //! A communicator's states, and the rules about who may call what in each.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use super::wire::Wire;
-use super::work::{self, Work};
-use super::{IN_PROGRESS, SUCCESS};
+use super::work::{self, Kind, Work};
+use super::{CUDA_ERROR, IN_PROGRESS, INVALID_USAGE, SUCCESS, is_switched_on, version};
 use crate::cuda::stream::Stream;
-use crate::cuda::{Handles, context};
-use crate::require;
+use crate::cuda::{Handles, context, memory, only_gpu};
 use crate::script::Action;
+use crate::{require, say};
 
 pub static COMMUNICATORS: Handles<Communicator> = Handles::new("NCCL communicator");
+
+/// The context of each kernel of NCCL's that is running.
+static RUNNING: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+/// The buffers of one peer's connection: 32 channels of 12 MiB.
+const PEER_BYTES: usize = 384 << 20;
 
 pub struct Communicator {
     pub wire: Wire,
@@ -26,6 +32,8 @@ pub struct Communicator {
     on_streams: AtomicUsize,
     /// Held by the launch that is running.
     running: Mutex<()>,
+    /// Those with which it has made a transfer.
+    peers: Mutex<BTreeSet<usize>>,
 }
 
 pub enum Task {
@@ -70,6 +78,7 @@ impl Communicator {
             in_progress: Mutex::default(),
             on_streams: 0.into(),
             running: Mutex::default(),
+            peers: Mutex::default(),
         }
     }
 
@@ -113,6 +122,12 @@ impl Communicator {
             task.release_stream();
             match (task, action) {
                 (_, Action::Async(code)) => self.error.store(code, SeqCst),
+                (Task::Join, _) if self.has_duplicate_gpu() => {
+                    self.error.store(INVALID_USAGE, SeqCst)
+                }
+                (Task::Launch(..), _) if self.has_hidden_gpu() => {
+                    self.error.store(CUDA_ERROR, SeqCst)
+                }
                 (Task::Launch(stream, group), _) => self.launch(&stream, group, action),
                 _ => {}
             }
@@ -120,12 +135,31 @@ impl Communicator {
         if in_progress.is_some() { IN_PROGRESS } else { self.error.load(SeqCst) }
     }
 
+    fn has_duplicate_gpu(&self) -> bool {
+        let (others, own) = self.wire.seats_of_host();
+        let may_share = version() >= 23_000 && is_switched_on("NCCL_MULTI_RANK_GPU_ENABLE");
+        others.contains(&own) && !may_share
+    }
+
+    /// NCCL assumes that it can reach the host's other GPUs, and finds out only as it connects.
+    fn has_hidden_gpu(&self) -> bool {
+        only_gpu().is_some() && !self.wire.seats_of_host().0.is_empty()
+    }
+
     fn launch(self: &Arc<Self>, stream: &Stream, group: Vec<Work>, action: Action) {
+        for work in &group {
+            if let Kind::Send { peer } | Kind::Recv { peer } = work.kind
+                && self.peers.lock().unwrap().insert(peer)
+            {
+                memory::RESERVED.fetch_add(PEER_BYTES, SeqCst);
+            }
+        }
         let this = Arc::clone(self);
         self.on_streams.fetch_add(1, SeqCst);
         stream.push(move || {
             let running = this.running.try_lock();
             require!(running.is_ok(), "two calls of one communicator ran at once");
+            let _room = RoomOnGpu::take(this.context);
             if let Action::Late(code) | Action::Abandon(code) = action {
                 this.error.store(code, SeqCst);
             }
@@ -141,7 +175,6 @@ impl Communicator {
     }
 
     pub fn abort(&self) {
-        require!(!self.is_blocking, "a blocking communicator was aborted");
         self.wire.is_aborted.store(true, SeqCst);
         self.in_progress.lock().unwrap().take().inspect(|job| job.task.release_stream());
     }
@@ -152,6 +185,36 @@ impl Communicator {
         require!(self.on_streams.load(SeqCst) == 0, "a communicator was destroyed with work left");
         let is_flushed = self.is_blocking || self.is_finalized.load(SeqCst);
         require!(is_flushed, "a nonblocking communicator was destroyed without ncclCommFinalize");
+    }
+
+    /// Freeing its memory waits for all the work of the GPU, other communicators' too.
+    pub fn free(&self) {
+        Stream::wait_for_all(self.context);
+        memory::RESERVED.fetch_sub(self.peers.lock().unwrap().len() * PEER_BYTES, SeqCst);
+    }
+}
+
+/// A running kernel's hold on the GPU of this context.
+struct RoomOnGpu(usize);
+
+impl RoomOnGpu {
+    fn take(context: usize) -> Self {
+        let mut running = RUNNING.lock().unwrap();
+        if running.contains(&context) {
+            let is_safe = is_switched_on("NCCL_LAUNCH_ORDER_IMPLICIT");
+            require!(is_safe, "two communicators' kernels were in no order, which may deadlock");
+            say("two kernels overlapped");
+        }
+        running.push(context);
+        Self(context)
+    }
+}
+
+impl Drop for RoomOnGpu {
+    fn drop(&mut self) {
+        let mut running = RUNNING.lock().unwrap();
+        let own = running.iter().position(|&context| context == self.0).unwrap();
+        running.swap_remove(own);
     }
 }
 

@@ -40,7 +40,7 @@ thread_local! {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: Option<&mut c_int>) -> c_int {
-    put(version, script::answer("ncclGetVersion", 22_809))
+    put(version, super::version())
 }
 
 #[unsafe(no_mangle)]
@@ -86,7 +86,7 @@ extern "C" fn ncclCommInitRankConfig(
     let wire = Wire::join(folder, rank as usize, size as usize);
     let handle = COMMUNICATORS.add(Communicator::new(wire, config.blocking != 0));
     put(comm, handle);
-    say("ncclCommInitRankConfig");
+    say(if config.blocking == 0 { "ncclCommInitRankConfig" } else { "blocking mode" });
     Entered::new(handle).0.begin(Task::Join, action)
 }
 
@@ -116,6 +116,7 @@ extern "C" fn ncclCommAbort(comm: usize) -> c_int {
 fn end(name: &'static str, comm: usize, end: fn(&Communicator)) -> c_int {
     let entered = Entered::new(comm);
     end(&entered.0);
+    entered.0.free();
     COMMUNICATORS.remove(comm);
     say(name);
     consult!(name);

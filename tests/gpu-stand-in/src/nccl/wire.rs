@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crate::cuda::{context, physical_gpu};
 use crate::{require, say};
 
 pub struct Wire {
@@ -21,13 +22,28 @@ pub struct Wire {
 
 impl Wire {
     pub fn join(folder: PathBuf, rank: usize, size: usize) -> Self {
-        let is_new = fs::File::create_new(folder.join(format!("rank-{rank}"))).is_ok();
+        // A link is made together with its text, so a peer never reads half of it.
+        let host = std::env::var("NCCL_HOSTID").unwrap_or_default();
+        let seat = format!("host {host}/gpu {}", physical_gpu(context() - 1));
+        let is_new = std::os::unix::fs::symlink(seat, folder.join(format!("rank-{rank}"))).is_ok();
         require!(is_new, "rank {rank} used an id twice, or one that was never made");
         Self { rank, size, is_aborted: false.into(), folder, counts: Mutex::default() }
     }
 
     pub fn has_everyone(&self) -> bool {
-        (0..self.size).all(|rank| self.folder.join(format!("rank-{rank}")).exists())
+        (0..self.size).all(|rank| self.seat(rank).is_some())
+    }
+
+    /// The host and GPU of each other rank of this rank's host, and then of this rank.
+    pub fn seats_of_host(&self) -> (Vec<PathBuf>, PathBuf) {
+        let own = self.seat(self.rank).unwrap_or_default();
+        let others = (0..self.size).filter(|&rank| rank != self.rank);
+        let seats = others.filter_map(|rank| self.seat(rank));
+        (seats.filter(|seat| seat.parent() == own.parent()).collect(), own)
+    }
+
+    fn seat(&self, rank: usize) -> Option<PathBuf> {
+        fs::read_link(self.folder.join(format!("rank-{rank}"))).ok()
     }
 
     /// From now on, this rank's peers find all that they send taken, and all that they await there.

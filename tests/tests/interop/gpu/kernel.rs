@@ -1,12 +1,13 @@
-//! Compiles the reduction kernels with NVRTC.
+//! Compiles the reduction kernels with NVRTC, and assembles them with ptxas.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
+use dist_tests::{command, run};
 use libloading::Library;
 
-use super::wheel_file;
+use super::{peers_wheel_file, wheel_file};
 use crate::peers::need;
 
 type Program = *mut c_void;
@@ -79,6 +80,36 @@ fn the_shipped_ptx_is_what_the_source_gives() {
 fn the_kernels_assemble_and_spill_no_register() {
     let (cubin, log) = need!(compile("sm_90", "CUBIN"));
     assert!(cubin.starts_with(b"\x7fELF"));
+    assert_no_spills(&log);
+}
+
+/// The driver assembles the shipped PTX as ptxas does. Each release of it knows only some architectures.
+#[test]
+#[ignore = "--full"]
+fn ptxas_assembles_the_shipped_ptx_for_every_architecture_in_the_manual() {
+    let ptxas = |path| peers_wheel_file("ptxas", path);
+    let assemblers = [need!(ptxas("cuda_nvcc/bin/ptxas")), need!(ptxas("cu13/bin/ptxas"))];
+    let manual = include_str!("../../../../docs/gpu.md");
+    let named: Vec<_> = manual.split('`').filter(|code| code.starts_with("sm_")).collect();
+    assert!(named.contains(&"sm_60") && named.contains(&"sm_90"), "{named:?}");
+    let cubin = tempfile::NamedTempFile::new().unwrap();
+    for architecture in named {
+        let knows = |ptxas: &&PathBuf| {
+            run(command(ptxas).arg("--help")).stdout.contains(&format!("'{architecture}'"))
+        };
+        let able: Vec<_> = assemblers.iter().filter(knows).collect();
+        assert!(!able.is_empty(), "no ptxas knows {architecture}");
+        for ptxas in able {
+            let mut assemble = command(ptxas);
+            assemble.args(["--verbose", "--warning-as-error", "--gpu-name", architecture, "-o"]);
+            let assembled = run(assemble.arg(cubin.path()).arg(kernel_file("ptx")));
+            assert_no_spills(&assembled.assert_success().stderr);
+        }
+    }
+}
+
+#[track_caller]
+fn assert_no_spills(log: &str) {
     let kernels = std::fs::read_to_string(kernel_file("ptx")).unwrap().matches(".entry ").count();
     assert_eq!(log.matches(", 0 bytes spill stores").count(), kernels, "{log}");
 }

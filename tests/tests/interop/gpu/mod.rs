@@ -13,7 +13,11 @@ use crate::peers::{need, peer_path};
 
 /// A file of NVIDIA's wheels, by its path under their folder `nvidia`.
 fn wheel_file(path: &str) -> Option<PathBuf> {
-    let python = peer_path("nvidia", "python")?;
+    peers_wheel_file("nvidia", path)
+}
+
+fn peers_wheel_file(peer: &str, path: &str) -> Option<PathBuf> {
+    let python = peer_path(peer, "python")?;
     let versions = std::fs::read_dir(python.ancestors().nth(2)?.join("lib")).unwrap();
     let file = versions.flatten().next().unwrap().path().join("site-packages/nvidia").join(path);
     assert!(file.exists(), "the wheels have no {}", file.display());

@@ -11,6 +11,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::DeviceComm;
 use super::consistency::CallType;
+use super::plan::{Reduction, Target};
 use super::session::{Issuer, Work};
 use crate::device::kernel::Variant;
 use crate::device::nccl::{NcclReduction, Operation, Transfer};
@@ -59,7 +60,7 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let (count, bytes) = (output.len(), output.num_bytes() as u64);
-        let (call, variant) = self.begin(
+        let (mut call, variant) = self.begin(
             fingerprint_of::<T>(Kind::ReduceScatter, count).op(Some(op), self.order),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
@@ -67,12 +68,11 @@ impl DeviceComm {
         )?;
         let ((input, _read), (output, _written)) =
             (input.device_ptr(stream), output.device_ptr_mut(stream));
-        let mut steps = self.session.planner.reduce_scatter(input, output, bytes);
         let work = match NcclReduction::new(T::DTYPE, op, self.order) {
             Some(reduction) => {
                 Work::Nccl(Operation::ReduceScatter { input, output, count, reduction })
             }
-            None => Work::Plan(variant, &mut steps),
+            None => self.plan(variant, Target::Parts, input, output, bytes),
         };
         // SAFETY: the work stays within the reported extents of the two buffers, since the input
         // was checked to have a part for every rank. Both guards are alive.
@@ -89,21 +89,25 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let (count, bytes) = (data.len(), data.num_bytes() as u64);
-        let (call, variant) = self.begin(
+        let (mut call, variant) = self.begin(
             fingerprint.op(Some(op), self.order),
             stream,
             &[("buffer", data.stream())],
             self.check_root(root.unwrap_or(0)).and(self.variant::<T>(op)),
         )?;
-        let ((data, _written), planner) = (data.device_ptr_mut(stream), self.session.planner);
-        let work = match (NcclReduction::new(T::DTYPE, op, self.order), root) {
-            (Some(reduction), _) => Work::Nccl(Operation::Reduce { data, count, reduction, root }),
-            (None, None) => Work::Plan(variant, &mut planner.all_reduce(data, bytes)),
-            (None, Some(root)) => Work::Plan(variant, &mut planner.reduce(data, bytes, root)),
+        let (data, _written) = data.device_ptr_mut(stream);
+        let work = match NcclReduction::new(T::DTYPE, op, self.order) {
+            Some(reduction) => Work::Nccl(Operation::Reduce { data, count, reduction, root }),
+            None => self.plan(variant, root.map_or(Target::All, Target::Root), data, data, bytes),
         };
         // SAFETY: the work stays within the buffer's reported extent, the root was checked, and the
         // guard is alive.
         unsafe { call.issue(work) }
+    }
+
+    fn plan(&self, variant: Variant, target: Target, input: u64, output: u64, bytes: u64) -> Work {
+        let reduction = Reduction { target, input, output, bytes, widens: variant.widens() };
+        Work::Plan(variant, self.session.planner.plan(reduction))
     }
 }
 
@@ -119,7 +123,7 @@ impl DeviceComm {
     ) -> Result<()> {
         let fingerprint = fingerprint_of::<T>(Kind::Broadcast, data.len()).root(root);
         let bytes = data.num_bytes() as u64;
-        let (call, ()) =
+        let (mut call, ()) =
             self.begin(fingerprint, stream, &[("buffer", data.stream())], self.check_root(root))?;
         let (data, _written) = data.device_ptr_mut(stream);
         // SAFETY: the operation covers exactly the buffer's reported extent, the root was checked,
@@ -136,7 +140,7 @@ impl DeviceComm {
         stream: &CudaStream,
     ) -> Result<()> {
         let bytes = input.num_bytes() as u64;
-        let (call, ()) = self.begin(
+        let (mut call, ()) = self.begin(
             fingerprint_of::<T>(Kind::AllGather, input.len()),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
@@ -159,7 +163,7 @@ impl DeviceComm {
     ) -> Result<()> {
         let each = input.len() / self.size();
         let check = |name, len| self.check_parts(name, len, each);
-        let (call, ()) = self.begin(
+        let (mut call, ()) = self.begin(
             fingerprint_of::<T>(Kind::AllToAll, each),
             stream,
             &[("input", input.stream()), ("output", output.stream())],
@@ -177,7 +181,8 @@ impl DeviceComm {
     }
 }
 
-/// A collective whose arguments have passed their checks, and which has its sequence number.
+/// A collective whose arguments have passed their checks, and which has its sequence number. It
+/// outlives the buffers' guards, which change the thread's context, so that it can put that back.
 struct CheckedCall<'a> {
     issuer: Issuer<'a>,
     call: Call,
@@ -188,7 +193,7 @@ impl CheckedCall<'_> {
     /// # Safety
     /// `work` names only ranks of the communicator, and only memory of the buffers that were
     /// checked. The guards that came with those buffers' addresses are still alive.
-    unsafe fn issue(mut self, work: Work<'_>) -> Result<()> {
+    unsafe fn issue(&mut self, work: Work) -> Result<()> {
         // SAFETY: `begin` checked the stream. When the caller drops the guards, they order all
         // later use of the buffers, their drop included, after this work. That leaves two gaps,
         // which users are told of: the guards and addresses are trusted, and if this call fails and

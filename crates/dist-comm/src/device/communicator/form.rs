@@ -12,18 +12,22 @@ use dist_env::Settings;
 use dist_rdzv::guest::with_signals_blocked;
 use serde::{Deserialize, Serialize};
 
-use super::plan::ALIGNMENT;
-use super::session::{Scratch, SessionGuard};
+use super::plan::{ALIGNMENT, DEFAULT_SCRATCH, Planner};
+use super::session::{Resources, SessionGuard};
 use crate::api::Communicator;
-use crate::device::gpu::failed_to;
+use crate::device::gpu::{CallersContext, failed_to};
 use crate::device::nccl::{Library, UniqueId, Version};
 use crate::device::{Gpu, driver};
+use crate::reduce::Order;
 use crate::types::{Call, ErrorKind, Group, Party, Result};
 use crate::util::digest;
 
 /// Each rank's encoded [`RankInfo`], or its error text, is padded to this length.
 const RECORD_BYTES: usize = 1024;
 const MAX_REASON: usize = RECORD_BYTES - 8;
+/// NCCL expects to reach every GPU of its host, also one that this process cannot see.
+const HIDDEN_GPUS: &str = "; each rank of this host sees only its own GPU, and NCCL fails if the \
+    others are closed to it, as by srun's --gpus-per-task; use --gpus-per-node, or --gpu-bind=none";
 
 /// How to form a [`DeviceComm`](super::DeviceComm).
 #[derive(Clone, Debug)]
@@ -33,6 +37,7 @@ pub struct DeviceOptions {
     timeout: Duration,
     pub(super) deadline: Option<Instant>,
     scratch_bytes: usize,
+    is_blocking: bool,
 }
 
 impl Default for DeviceOptions {
@@ -41,7 +46,8 @@ impl Default for DeviceOptions {
             device: None,
             timeout: Settings::DEFAULT_INIT_TIMEOUT,
             deadline: None,
-            scratch_bytes: 64 << 20,
+            scratch_bytes: DEFAULT_SCRATCH,
+            is_blocking: false,
         }
     }
 }
@@ -65,10 +71,22 @@ impl DeviceOptions {
         Self { deadline: Some(deadline), ..self }
     }
 
-    /// How much of the GPU's memory to keep for reductions in tree order, which go in rounds of this
-    /// size. The default is 64 MiB. All ranks must give the same, and at least 128 bytes for each rank.
+    /// How much of the GPU's memory to keep for reductions in tree order. A buffer that needs more goes
+    /// in rounds. The default is 64 MiB. All ranks must give the same, and at least 128 bytes for each
+    /// rank. Up to 8 KiB for each rank is kept even if this is less.
     pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
         Self { scratch_bytes, ..self }
+    }
+
+    /// Whether to run NCCL in its blocking mode, which makes each call quicker to queue. The default
+    /// is nonblocking mode, in which NCCL starts a thread for every launch.
+    ///
+    /// The promise about failures is then weaker. NCCL cannot be aborted while a thread is inside
+    /// it, and a blocking call stays inside while it forms, connects a new peer, or waits for room
+    /// behind earlier calls. If a rank is lost meanwhile, this rank prints the failure and may never
+    /// return, whatever the timeouts. All other failures are still errors.
+    pub fn blocking(self, is_blocking: bool) -> Self {
+        Self { is_blocking, ..self }
     }
 }
 
@@ -77,8 +95,13 @@ impl DeviceOptions {
 struct RankInfo {
     version: Version,
     scratch_bytes: usize,
+    /// Whether its reductions are in tree order, unless a call says otherwise.
+    needs_tree: bool,
+    /// Equal for the ranks that NCCL takes to be on one host.
+    host: u64,
     /// Equal for ranks on one GPU, which NCCL would refuse. `None` if NCCL is set to allow that.
-    gpu_id: Option<u64>,
+    gpu: Option<u64>,
+    visible_gpus: usize,
     /// NCCL's unique id on rank 0, and empty on the others.
     id: Vec<u8>,
 }
@@ -97,24 +120,29 @@ pub(super) fn form(
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
     };
     let infos = all_gather_info(host, info, deadline, call);
-    let ((gpu, library, scratch), infos) = (resources?, infos?);
-    let id = validate(&comm.group, infos).map_err(|kind| comm.error(kind, Some(call)))?;
+    let (mut resources, infos) = (resources?, infos?);
+    let _callers = CallersContext::keep();
+    let (id, infos) = validate(&comm.group, infos).map_err(|kind| comm.error(kind, Some(call)))?;
+    let neighbours: Vec<_> = infos.iter().filter(|it| it.host == infos[host.rank()].host).collect();
+    if neighbours.len() > 1 && neighbours.iter().all(|info| info.visible_gpus == 1) {
+        resources.library.cuda_advice = HIDDEN_GPUS;
+    }
 
     let private = host.duplicate()?;
     private.comm().keep_quiet();
-    let session = SessionGuard::start(private, gpu, library, scratch)?;
-    session.connect(id, deadline, call)?;
+    let session = SessionGuard::start(private, resources)?;
+    session.connect(id, options.is_blocking, deadline, call)?;
     SessionGuard::close_at_exit();
-    // NCCL's initialization may succeed on this rank and fail on another. This barrier makes every
-    // rank return the same outcome.
-    session.host.all_gather_by(deadline, call, &[0])?;
+    if host.size() > 1 && infos.iter().any(|info| info.needs_tree) {
+        session.greet(deadline, call)?;
+    }
     Ok(session)
 }
 
 fn prepare(
     host: &Communicator,
     options: &DeviceOptions,
-) -> Result<(RankInfo, (Gpu, Library, Scratch)), ErrorKind> {
+) -> Result<(RankInfo, Resources), ErrorKind> {
     let (scratch_bytes, least) = (options.scratch_bytes, ALIGNMENT as usize * host.size());
     if scratch_bytes < least {
         return Err(ErrorKind::InvalidArgument(format!(
@@ -122,35 +150,32 @@ fn prepare(
             host.size()
         )));
     }
-    let index = match options.device {
-        Some(index) => index,
-        None => host.local_rank() % driver::count().map_err(ErrorKind::Unsupported)?,
-    };
+    driver::check_version().map_err(ErrorKind::Unsupported)?;
+    let visible_gpus = driver::count().map_err(ErrorKind::Unsupported)?;
+    let index = options.device.unwrap_or(host.local_rank() % visible_gpus);
     let gpu = Gpu::open(index).map_err(|error| error.kind().clone())?;
+    let _callers = CallersContext::keep();
     let library = Library::load().map_err(ErrorKind::Unsupported)?;
-    let scratch =
-        Scratch::new(&gpu, scratch_bytes).map_err(failed_to("allocate the scratch memory"))?;
+    let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
+    let allocated = scratch_bytes.max(Planner::least_scratch(host.size()) as usize);
+    let resources = Resources::new(gpu, library, allocated)
+        .map_err(failed_to("allocate the scratch memory"))?;
+    let library = &resources.library;
     let id = (host.rank() == 0).then(|| library.unique_id()).transpose().map_err(|failure| {
         ErrorKind::system("make an id for NCCL", std::io::Error::other(failure.text))
     })?;
+    // NCCL takes ranks with different `NCCL_HOSTID`s to be on different hosts.
+    let name = (&host.group().members[host.rank()].host_name, std::env::var_os("NCCL_HOSTID"));
     let info = RankInfo {
         version: library.version,
         scratch_bytes,
-        gpu_id: gpu_id(host.group(), &gpu)?,
+        needs_tree: host.settings.order != Order::Any,
+        host: digest(format!("{name:?}").as_bytes()),
+        gpu: (!library.lets_ranks_share_a_gpu()).then(|| digest(bytemuck::cast_slice(&uuid.bytes))),
+        visible_gpus,
         id: id.map(Vec::from).unwrap_or_default(),
     };
-    Ok((info, (gpu, library, scratch)))
-}
-
-/// Identifies this rank's GPU as NCCL does. NCCL takes ranks with different `NCCL_HOSTID`s to be on
-/// different hosts, and `NCCL_MULTI_RANK_GPU_ENABLE` lets any ranks share a GPU.
-fn gpu_id(group: &Group, gpu: &Gpu) -> Result<Option<u64>, ErrorKind> {
-    let uuid = gpu.context().uuid().map_err(failed_to("identify the GPU"))?;
-    let [host_id, may_share] = ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"].map(std::env::var_os);
-    let gpu_id = format!("{:?} {:?} {host_id:?}", uuid.bytes, group.members[group.rank].host_name);
-    let may_share =
-        may_share.is_some_and(|value| !matches!(value.to_string_lossy().trim(), "" | "0"));
-    Ok((!may_share).then(|| digest(gpu_id.as_bytes())))
+    Ok((info, resources))
 }
 
 /// Returns every rank's `info`. A rank that is not ready sends the reason instead.
@@ -168,9 +193,12 @@ fn all_gather_info(
     Ok(records.chunks(RECORD_BYTES).map(read).collect())
 }
 
-/// Checks that all ranks are ready and compatible, and returns NCCL's unique id. All ranks have the
-/// same `infos`, so either all succeed or all fail.
-fn validate(group: &Group, infos: Vec<Result<RankInfo, String>>) -> Result<UniqueId, ErrorKind> {
+/// Checks that all ranks are ready and compatible, and returns NCCL's unique id and their infos. All
+/// ranks have the same `infos`, so either all succeed or all fail.
+fn validate(
+    group: &Group,
+    infos: Vec<Result<RankInfo, String>>,
+) -> Result<(UniqueId, Vec<RankInfo>), ErrorKind> {
     let failed = |rank, reason| ErrorKind::PeerFailed { peer: group.peer(rank), reason };
     let infos =
         infos.into_iter().enumerate().map(|(rank, info)| info.map_err(|why| failed(rank, why)));
@@ -182,7 +210,7 @@ fn validate(group: &Group, infos: Vec<Result<RankInfo, String>>) -> Result<Uniqu
     agree(|info| format!("asked for {} bytes of scratch", info.scratch_bytes))?;
     let mut gpu_users = HashMap::new();
     for (rank, info) in infos.iter().enumerate() {
-        if let Some(other) = info.gpu_id.and_then(|gpu_id| gpu_users.insert(gpu_id, rank)) {
+        if let Some(other) = info.gpu.and_then(|gpu| gpu_users.insert((info.host, gpu), rank)) {
             let reason = format!(
                 "it chose the GPU that rank {other} has, and NCCL needs one for each rank; start \
                  fewer ranks, or check DIST_DEVICE and CUDA_VISIBLE_DEVICES"
@@ -190,7 +218,7 @@ fn validate(group: &Group, infos: Vec<Result<RankInfo, String>>) -> Result<Uniqu
             return Err(failed(rank, reason));
         }
     }
-    infos[0].id[..].try_into().map_err(|_| failed(0, unreadable()))
+    Ok((infos[0].id[..].try_into().map_err(|_| failed(0, unreadable()))?, infos))
 }
 
 fn unreadable() -> String {

@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 pub use cache::DeviceCommCache;
 pub use form::DeviceOptions;
+pub use plan::all_reduce_traffic;
 pub use transfers::Transfers;
 
 use super::Gpu;

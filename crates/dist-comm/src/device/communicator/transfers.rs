@@ -7,6 +7,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use super::DeviceComm;
 use super::consistency::{CallType, TransferInfo};
 use super::session::Work;
+use crate::device::gpu::CallersContext;
 use crate::device::nccl::{Operation, Transfer};
 use crate::reduce::Element;
 use crate::types::{Call, ErrorKind, Kind, Result, Site};
@@ -71,6 +72,7 @@ impl<'a> Transfers<'a> {
     /// Adds a send to rank `dest`. If that is this rank, the group must have the receive too.
     pub fn send<T: Element>(mut self, data: &'a impl DevicePtr<T>, dest: usize) -> Self {
         if self.check_buffer(dest, data.stream()) {
+            let _callers = CallersContext::keep();
             self.add::<T>(true, dest, data.len(), data.device_ptr(self.stream));
         }
         self
@@ -79,6 +81,7 @@ impl<'a> Transfers<'a> {
     /// Adds a receive from rank `source`.
     pub fn recv<T: Element>(mut self, buffer: &'a mut impl DevicePtrMut<T>, source: usize) -> Self {
         if self.check_buffer(source, buffer.stream()) {
+            let _callers = CallersContext::keep();
             self.add::<T>(false, source, buffer.len(), buffer.device_ptr_mut(self.stream));
         }
         self
@@ -94,9 +97,11 @@ impl<'a> Transfers<'a> {
     }
 
     #[track_caller]
-    fn submit_as(self, kind: Kind) -> Result<()> {
+    fn submit_as(mut self, kind: Kind) -> Result<()> {
         let (session, rank) = (&self.communicator.session, self.communicator.rank());
         let (mut issuer, call) = (session.issuer()?, Call::unnumbered(kind, Site::caller()));
+        // Dropping these changes the thread's context, so they go before `issuer` puts it back.
+        let _guards = std::mem::take(&mut self.guards);
         let checked = self.refusal.clone().map_or_else(|| self.check_self_transfers(), Err);
         if let Err(why) = checked.and_then(|()| issuer.check(self.stream, &[])) {
             return Err(session.host.comm().error(ErrorKind::InvalidArgument(why), Some(call)));
@@ -105,7 +110,7 @@ impl<'a> Transfers<'a> {
         let infos = self.ends.into_iter().map(|(transfer, info)| (transfer.peer, info));
         let call_type = CallType::Transfers(infos.filter(|(peer, _)| *peer != rank).collect());
         // SAFETY: the stream and every peer were checked. Each transfer covers exactly the reported
-        // extent of one buffer of this GPU, whose guard is still in `self`. Extents and guards come
+        // extent of one buffer of this GPU, whose guard is still alive. Extents and guards come
         // from cudarc's safe traits, and are trusted. If this call fails and NCCL's abort hangs,
         // NCCL may use the buffers after the guards have gone. The `device` module's docs tell
         // users of both.

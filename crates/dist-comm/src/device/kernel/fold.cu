@@ -154,16 +154,16 @@ template <class Format, class Op> struct Lanes {
   }
 };
 
-// Row `r` is at `rows + r * stride`, but for row `own_row`, which is at `own`. `out` may be `own`.
+// Row `r` is at `rows + r * stride`, but for row 1, which is at `second_row`. `out` may be a row.
 template <class Format, class Op>
-INLINE void fold(u8 *out, const u8 *rows, u64 stride, const u8 *own, u32 own_row, u32 row_count,
+INLINE void fold(u8 *out, const u8 *rows, u64 stride, const u8 *second_row, u32 row_count,
                  u64 row_bytes, Constants constants) {
   typedef Lanes<Format, Op> L;
   typedef typename Format::Unit Unit;
   u64 at = ((u64)blockIdx.x * blockDim.x + threadIdx.x) * sizeof(Pack);
   if (at >= row_bytes) return;
   u32 bytes = row_bytes - at < sizeof(Pack) ? row_bytes - at : sizeof(Pack);
-  bool is_whole = bytes == sizeof(Pack) && ((u64)out | (u64)rows | stride | (u64)own) % sizeof(Pack) == 0;
+  bool is_whole = bytes == sizeof(Pack) && ((u64)out | (u64)rows | stride | (u64)second_row) % sizeof(Pack) == 0;
 
   // Four rows make a subtree in registers. Finished subtrees wait here like the digits of a binary
   // counter, which is deep enough for 2^20 rows.
@@ -176,7 +176,7 @@ INLINE void fold(u8 *out, const u8 *rows, u64 stride, const u8 *own, u32 own_row
     const u8 *from[4];
     Pack pack[4] = {};
 #pragma unroll
-    for (u32 i = 0; i < 4; i++) from[i] = (first + i == own_row ? own : rows + (first + i) * stride) + at;
+    for (u32 i = 0; i < 4; i++) from[i] = (first + i == 1 ? second_row : rows + (first + i) * stride) + at;
     // All loads are under way before the first is used.
     if (is_whole) {
 #pragma unroll
@@ -209,17 +209,67 @@ INLINE void fold(u8 *out, const u8 *rows, u64 stride, const u8 *own, u32 own_row
   else write_units<Unit>(out + at, bytes, pack);
 }
 
-#define KERNEL(name, op, ...)                                                                    \
-  extern "C" __global__ void name(u8 *out, const u8 *rows, u64 stride, const u8 *own,            \
-                                  u32 own_row, u32 row_count, u64 row_bytes, u64 first, u64 second) { \
-    fold<__VA_ARGS__, op>(out, rows, stride, own, own_row, row_count, row_bytes, {first, second}); \
+// Four elements of a row whose half types are `wide`, which is as f32, or are not.
+template <class Half> struct Quad {
+  INLINE Pack read(const u8 *row, u64 at, u32 bytes, bool wide) {
+    const u8 *from = row + (at << wide);
+    bytes <<= wide;
+    if (bytes == 16 && (u64)from % 16 == 0) return *(const Pack *)from;
+    if (bytes == 8 && (u64)from % 8 == 0) return {*(const u64 *)from, 0};
+    return read_units<u16>(from, bytes);
   }
+
+  INLINE void write(u8 *row, u64 at, u32 bytes, bool wide, Pack pack) {
+    u8 *to = row + (at << wide);
+    bytes <<= wide;
+    if (bytes == 16 && (u64)to % 16 == 0) *(Pack *)to = pack;
+    else if (bytes == 8 && (u64)to % 8 == 0) *(u64 *)to = pack.low;
+    else write_units<u16>(to, bytes, pack);
+  }
+
+  INLINE float get(Pack pack, int i, bool wide, Constants c) {
+    u32 single = (i < 2 ? pack.low : pack.high) >> (i % 2 * 32);
+    return wide ? __uint_as_float(single) : Half::load(pack.low >> (i * 16), c);
+  }
+};
+
+// One node of the tree for half types, whose partial results are f32. Bits 0, 1 and 2 of `second`
+// are set if `left`, `right` and `out` hold partial results. `row_bytes` counts half types.
+template <class Half, class Op>
+INLINE void fold_pair(u8 *out, const u8 *left, const u8 *right, u64 row_bytes, Constants c) {
+  typedef Quad<Half> Q;
+  u64 at = ((u64)blockIdx.x * blockDim.x + threadIdx.x) * 8;
+  if (at >= row_bytes) return;
+  u32 bytes = row_bytes - at < 8 ? row_bytes - at : 8;
+  bool wide_left = c.second & 1, wide_right = c.second & 2, wide_out = c.second & 4;
+  Pack a = Q::read(left, at, bytes, wide_left), b = Q::read(right, at, bytes, wide_right);
+  Pack singles = {0, 0}, halves = {0, 0};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float value = Op::combine(Q::get(a, i, wide_left, c), Q::get(b, i, wide_right, c));
+    (i < 2 ? singles.low : singles.high) |= (u64)__float_as_uint(value) << (i % 2 * 32);
+    halves.low |= (u64)Half::store(value, c) << (i * 16);
+  }
+  Q::write(out, at, bytes, wide_out, wide_out ? singles : halves);
+}
+
+#define ENTRY(name)                                                                         \
+  extern "C" __global__ void name(u8 *out, const u8 *rows, u64 stride, const u8 *second_row, \
+                                  u32 row_count, u64 row_bytes, u64 first, u64 second)
+#define KERNEL(name, op, ...) \
+  ENTRY(name) { fold<__VA_ARGS__, op>(out, rows, stride, second_row, row_count, row_bytes, {first, second}); }
+#define PAIR(name, op, format) \
+  ENTRY(name) { fold_pair<format, op>(out, rows, second_row, row_bytes, {first, second}); }
 
 #define ARITHMETIC(type, ...) KERNEL(sum_##type, Add, __VA_ARGS__) KERNEL(product_##type, Multiply, __VA_ARGS__)
 #define INTEGER(type) ARITHMETIC(type, Plain<type>) KERNEL(extreme_##type, Least, IntegerKey<type>)
 
 ARITHMETIC(f16, F16)
 ARITHMETIC(bf16, Bf16)
+PAIR(sum_pair_f16, Add, F16)
+PAIR(sum_pair_bf16, Add, Bf16)
+PAIR(product_pair_f16, Multiply, F16)
+PAIR(product_pair_bf16, Multiply, Bf16)
 ARITHMETIC(f32, F32)
 ARITHMETIC(f64, F64)
 KERNEL(product_complex_f32, Multiply, Plain<Complex<float>, u32>)

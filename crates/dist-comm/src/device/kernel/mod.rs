@@ -12,11 +12,10 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 
-pub(super) use variant::Variant;
+pub(super) use variant::{Operands, Variant};
 
 const PTX: &str = include_str!("fold.ptx");
 const THREADS_PER_BLOCK: u32 = 256;
-const BYTES_PER_THREAD: u64 = 16;
 /// The kernel keeps one partial result for each level of the tree, in a stack of fixed depth.
 pub(super) const MAX_ROWS: usize = 1 << 20;
 
@@ -27,11 +26,17 @@ pub(crate) struct Rows {
     pub first: u64,
     pub stride: u64,
     pub count: usize,
-    /// The length of each row, and of the result.
+    /// The length of each row and of the result, unless it holds partial results that are wider.
     pub bytes: u64,
-    /// The index and the address of one row that lies elsewhere: this rank's own data, which is
-    /// read in place.
-    pub own: Option<(usize, u64)>,
+    /// The address of row 1, if it lies elsewhere.
+    pub second: Option<u64>,
+}
+
+impl Rows {
+    #[cfg(feature = "nccl")]
+    pub(crate) fn pair(left: u64, right: u64, bytes: u64) -> Self {
+        Self { first: left, stride: 0, count: 2, bytes, second: Some(right) }
+    }
 }
 
 pub(super) struct Kernels(Vec<CudaFunction>);
@@ -51,10 +56,12 @@ impl Kernels {
     /// # Safety
     /// There are 1 to [`MAX_ROWS`] rows. They and `out` are this context's memory, aligned for the
     /// variant's elements, and nothing else writes them or uses `out` until the stream has run the
-    /// kernel. `out` may be one of the rows, and overlaps none otherwise.
+    /// kernel. `out` may be one of the rows if it is as wide, and overlaps none otherwise. Unless
+    /// `operands` is [`Operands::WHOLE`], the rows are a [pair](Rows::pair).
     pub(super) unsafe fn launch(
         &self,
         variant: Variant,
+        operands: Operands,
         rows: Rows,
         out: u64,
         stream: &CudaStream,
@@ -62,18 +69,19 @@ impl Kernels {
         if rows.bytes == 0 {
             return Ok(());
         }
+        let variant = variant.on(operands);
         // A block count that overflows is clamped, and the driver then refuses the launch. That
-        // takes rows of 8 TiB.
-        let blocks = rows.bytes.div_ceil(BYTES_PER_THREAD * u64::from(THREADS_PER_BLOCK));
+        // takes rows of 4 TiB.
+        let blocks = rows.bytes.div_ceil(variant.bytes_per_thread() * u64::from(THREADS_PER_BLOCK));
         let config = LaunchConfig {
             grid_dim: (u32::try_from(blocks).unwrap_or(u32::MAX), 1, 1),
             block_dim: (THREADS_PER_BLOCK, 1, 1),
             shared_mem_bytes: 0,
         };
-        let (own_row, own) = rows.own.map_or((u32::MAX, 0), |(row, own)| (row as u32, own));
         let (count, [first, second]) = (rows.count as u32, variant.constants);
+        let second_row = rows.second.unwrap_or(rows.first + rows.stride);
         let mut launch = stream.launch_builder(&self.0[variant.entry as usize]);
-        launch.arg(&out).arg(&rows.first).arg(&rows.stride).arg(&own).arg(&own_row).arg(&count);
+        launch.arg(&out).arg(&rows.first).arg(&rows.stride).arg(&second_row).arg(&count);
         launch.arg(&rows.bytes).arg(&first).arg(&second);
         // SAFETY: every kernel in `fold.cu` takes these parameters, and the caller guarantees that
         // the memory is valid.

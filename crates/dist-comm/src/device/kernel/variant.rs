@@ -20,8 +20,23 @@ entries! {
     sum_u8 sum_u16 sum_u32 sum_u64 sum_f16 sum_bf16 sum_f32 sum_f64
     product_u8 product_u16 product_u32 product_u64 product_f16 product_bf16 product_f32 product_f64
     product_complex_f32 product_complex_f64
+    sum_pair_f16 sum_pair_bf16 product_pair_f16 product_pair_bf16
     extreme_u8 extreme_u16 extreme_u32 extreme_u64 extreme_half extreme_f32 extreme_f64
     bit_and bit_or bit_xor
+}
+
+/// What a fold reads and writes: the ranks' elements, or partial results of the tree.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Operands {
+    /// For each of two rows. If either is true, or `is_last` is false, there are no more rows.
+    pub are_partial: [bool; 2],
+    /// Whether it writes the result, and not a partial one.
+    pub is_last: bool,
+}
+
+impl Operands {
+    /// Of a fold that makes the whole tree.
+    pub(crate) const WHOLE: Self = Self { are_partial: [false; 2], is_last: true };
 }
 
 /// The kernel and the constant arguments for one element type and operator.
@@ -39,6 +54,49 @@ impl Variant {
         let (entry, constants) =
             choose(dtype, op, rows).ok_or_else(|| format!("{op} is not defined for {dtype}"))?;
         Ok(Self { entry, constants })
+    }
+
+    /// Whether its partial results are f32, and so twice as wide as its elements.
+    #[cfg(feature = "nccl")]
+    pub(crate) fn widens(self) -> bool {
+        self.pair_entry().is_some()
+    }
+
+    /// The variant for a fold that is part of this one's tree.
+    pub(super) fn on(self, operands: Operands) -> Self {
+        use Entry::*;
+        let (Operands { are_partial: [left, right], is_last }, [scale, _]) =
+            (operands, self.constants);
+        if let Some(entry) = self.pair_entry().filter(|_| operands != Operands::WHOLE) {
+            let are_wide = u64::from(left) | u64::from(right) << 1 | u64::from(!is_last) << 2;
+            return Self { entry, constants: [scale, are_wide] };
+        }
+        // A mean is scaled once, at the end.
+        match self.entry {
+            sum_f32 if !is_last => Self { constants: [1f32.to_bits().into(), 0], ..self },
+            sum_f64 if !is_last => Self { constants: [1f64.to_bits(), 0], ..self },
+            _ => self,
+        }
+    }
+
+    /// How much of a row of elements one thread folds.
+    pub(super) fn bytes_per_thread(self) -> u64 {
+        use Entry::*;
+        match self.entry {
+            sum_pair_f16 | sum_pair_bf16 | product_pair_f16 | product_pair_bf16 => 8,
+            _ => 16,
+        }
+    }
+
+    fn pair_entry(self) -> Option<Entry> {
+        use Entry::*;
+        match self.entry {
+            sum_f16 => Some(sum_pair_f16),
+            sum_bf16 => Some(sum_pair_bf16),
+            product_f16 => Some(product_pair_f16),
+            product_bf16 => Some(product_pair_bf16),
+            _ => None,
+        }
     }
 }
 

@@ -54,6 +54,7 @@ macro_rules! constants {
 constants! {
     NCCL_CONFIG_UNDEF_INT = c_int::MIN,
     ncclSuccess = 0,
+    ncclUnhandledCudaError = 1,
     ncclSystemError = 2,
     ncclRemoteError = 6,
     ncclInProgress = 7,

@@ -1,5 +1,5 @@
-//! Owns an `ncclComm_t` in nonblocking mode, in which a call may return while one of NCCL's threads
-//! is still putting its work on the stream.
+//! Owns an `ncclComm_t`. In nonblocking mode a call may return while one of NCCL's threads is still
+//! putting its work on the stream. Blocking mode differs only in that it never does.
 //!
 //! NCCL lets one thread at a time use a communicator, and an abort frees it. So every use holds one
 //! lock, and aborting or finalizing first removes the pointer under that lock. No thread can then
@@ -47,10 +47,17 @@ impl NcclComm {
     }
 
     /// Starts to connect to the other ranks, on the GPU whose context is current.
-    pub(crate) fn init(&self, id: UniqueId, rank: usize, size: usize) -> AsyncState {
+    pub(crate) fn init(
+        &self,
+        id: UniqueId,
+        rank: usize,
+        size: usize,
+        is_blocking: bool,
+    ) -> AsyncState {
         let mut state = lock(&self.state);
         let Lifecycle::Uninitialized = *state else { return AsyncState::Ended };
         let (mut comm, mut config) = (std::ptr::null_mut(), abi::NONBLOCKING);
+        config.blocking = is_blocking.into();
         let id = abi::ncclUniqueId { internal: id };
         let init = self.library.functions.ncclCommInitRankConfig;
         // SAFETY: NCCL writes `comm` and copies `config` before it returns.

@@ -16,6 +16,8 @@ const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 /// Earlier releases keep a nonblocking call's state in its thread, and can hang or crash when another
 /// thread aborts it.
 const OLDEST: Version = Version(22_700);
+/// Earlier releases ignore `NCCL_MULTI_RANK_GPU_ENABLE`.
+const OLDEST_SHARING_A_GPU: Version = Version(23_000);
 const ADVICE: &str = "install NCCL 2.27 or later (`pip install nvidia-nccl-cu12`, or -cu13, or \
     NVIDIA's package libnccl2), and set DIST_NCCL_LIB to its libnccl.so.2 or put its folder on \
     LD_LIBRARY_PATH";
@@ -26,6 +28,8 @@ pub(crate) type UniqueId = [u8; 128];
 pub(crate) struct Library {
     pub(super) functions: Functions,
     pub version: Version,
+    /// Added to the text of a CUDA error inside NCCL, where the layout suggests a cause.
+    pub cuda_advice: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -65,12 +69,19 @@ impl Library {
             return Err(format!("NCCL {version} is too old; {ADVICE}"));
         }
         // This variable of NCCL's overrides the nonblocking mode that we ask for.
-        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| !matches!(value.trim(), "" | "0"))
-        {
-            return Err("NCCL_COMM_BLOCKING would let NCCL wait for ever on a lost rank; unset it"
-                .to_owned());
+        if is_switched_on("NCCL_COMM_BLOCKING") {
+            return Err(
+                "NCCL_COMM_BLOCKING would let NCCL wait for ever on a lost rank; unset it, \
+                        and use `DeviceOptions::blocking` if you accept that"
+                    .to_owned(),
+            );
         }
-        Ok(Self { functions, version })
+        Ok(Self { functions, version, cuda_advice: "" })
+    }
+
+    /// Whether NCCL will let ranks of one host have the same GPU.
+    pub(crate) fn lets_ranks_share_a_gpu(&self) -> bool {
+        self.version >= OLDEST_SHARING_A_GPU && is_switched_on("NCCL_MULTI_RANK_GPU_ENABLE")
     }
 
     /// Makes the id by which ranks find each other. NCCL opens a listening socket in this process
@@ -97,11 +108,18 @@ impl Library {
         };
         let detail =
             if detail.is_empty() { detail } else { format!("; its last warning: {detail}") };
+        let advice = if code == abi::ncclUnhandledCudaError { self.cuda_advice } else { "" };
         Failure {
-            text: format!("NCCL {} gave error {code}, {meaning}{detail}", self.version),
+            text: format!("NCCL {} gave error {code}, {meaning}{detail}{advice}", self.version),
             may_be_remote: matches!(code, abi::ncclSystemError | abi::ncclRemoteError),
         }
     }
+}
+
+/// Whether one of NCCL's variables is a number other than 0. NCCL ignores any other value, even `true`.
+pub(crate) fn is_switched_on(variable: &str) -> bool {
+    std::env::var(variable)
+        .is_ok_and(|value| value.trim().parse().is_ok_and(|number: i64| number != 0))
 }
 
 impl fmt::Display for Version {

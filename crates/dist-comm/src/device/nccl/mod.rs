@@ -7,5 +7,5 @@ mod library;
 mod operation;
 
 pub(super) use comm::{AsyncState, NcclComm};
-pub(super) use library::{Failure, Library, UniqueId, Version};
+pub(super) use library::{Failure, Library, UniqueId, Version, is_switched_on};
 pub(super) use operation::{NcclReduction, Operation, Transfer};

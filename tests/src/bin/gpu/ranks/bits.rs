@@ -51,18 +51,25 @@ fn fold_type<T: Element>(gpu: &Gpu, world: &Comm) -> Result {
 }
 
 pub fn reductions(me: &Rank, is_full: bool) -> Result {
+    // The least scratch that a communicator keeps is 3 to 4 KiB on 3 or 4 ranks.
     let cramped =
-        DeviceComm::new(&me.world, me.world.device_options().scratch_bytes(256 * me.size))?;
-    // No element; one step; whole rounds; and rounds whose last has short and empty stripes.
-    let sizes = [0, 80, 512 * me.size, 256 * me.size + 176];
+        DeviceComm::new(&me.world, me.world.device_options().scratch_bytes(128 * me.size))?;
+    // No element; gathered whole; one round; and several, of which the last has empty stripes.
+    let sizes = [0, 80, 512 * me.size, 2048 * me.size + 176];
     if is_full || me.size == 3 {
-        for_every_type!(compare(me, &cramped, &OPS, if is_full { &sizes } else { &sizes[3..] }));
+        for_every_type!(compare(me, &cramped, &OPS, if is_full { &sizes } else { &sizes[2..3] }));
     }
     for_every_type!(compare(me, &cramped, &[Op::Sum, Op::Mean], &sizes): f32, bf16);
-    // More than is gathered whole, and in a full run more than the scratch holds.
-    let large = if is_full { (70 << 20) + 16 } else { (512 << 10) / me.size + 16 };
-    for_every_type!(compare(me, &me.gpus, &[Op::Sum], &[large]): f32);
-    for_every_type!(compare(me, &me.gpus, &[Op::Mean], &[large / 8]): f16, bf16);
+    for_every_type!(compare(me, &cramped, &[Op::Product, Op::Mean], &[sizes[3] + 2]): f16, bf16);
+    Ok(())
+}
+
+/// Sums that take several times the scratch, so that exchanges and folds overlap.
+pub fn rounds(me: &Rank, is_full: bool) -> Result {
+    let scratch = if is_full { 64 << 20 } else { 16 << 10 };
+    let gpus = DeviceComm::new(&me.world, me.world.device_options().scratch_bytes(scratch))?;
+    for_every_type!(compare(me, &gpus, &[Op::Sum], &[scratch / 2 * 5 + 20]): f32);
+    for_every_type!(compare(me, &gpus, &[Op::Mean], &[scratch + 6]): bf16);
     Ok(())
 }
 

@@ -55,7 +55,7 @@ pub fn any_order(me: &Rank) -> Result {
 pub fn moves(me: &Rank) -> Result {
     let Rank { gpus, stream, rank, size, .. } = me;
     let of = |rank: usize, count: usize| -> Vec<_> {
-        (0..count).map(|index| bf16::from_bits((rank * 1000 + index) as u16)).collect()
+        (0..count).map(|index| bf16::from_bits(((rank * 1000 + index) % 0x7000) as u16)).collect()
     };
     for each in [0, 1, 333] {
         let (own, mut expected) = (of(*rank, each * size), vec![bf16::ZERO; each * size]);
@@ -317,8 +317,22 @@ pub fn other_gpu(me: &Rank) -> Result {
     assert_refused(me.gpus.all_reduce(&mut ours, Op::Sum, &other), "stream belongs to another");
     assert_refused(me.gpus.recv(&mut theirs, 1 - me.rank, &me.stream), "buffer belongs to another");
     assert_refused(me.gpus.gpu().fold(&theirs, &mut ours, Op::Sum, &me.stream), "input belongs to");
-    me.gpus.all_reduce(&mut ours, Op::Sum, &me.stream)?;
-    Ok(me.gpus.wait()?)
+
+    // Another library that is using the other GPU must find it still current after each of our calls.
+    let (gpus, stream, mut spare) = (&me.gpus, &me.stream, ours.clone());
+    let keeps = |name: &str, call: &mut dyn FnMut() -> distworld::Result<()>| -> Result {
+        other.context().bind_to_thread()?;
+        call()?;
+        assert_eq!(result::ctx::get_current()?, Some(other.context().cu_ctx()), "{name}");
+        Ok(())
+    };
+    keeps("all_reduce", &mut || gpus.all_reduce(&mut ours, Op::Sum, stream))?;
+    keeps("transfers", &mut || {
+        gpus.transfers(stream).send(&ours, 1 - me.rank).recv(&mut spare, 1 - me.rank).submit()
+    })?;
+    keeps("wait", &mut || gpus.wait())?;
+    keeps("fold", &mut || gpus.gpu().fold(&ours, &mut spare, Op::Sum, stream))?;
+    keeps("forming and closing", &mut || gpus.split(Some(0), 0).map(drop))
 }
 
 /// Rank 0 makes all its calls before the others make any, and only it waits.

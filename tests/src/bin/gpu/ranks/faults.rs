@@ -13,7 +13,7 @@ use super::{Rank, Result, delay};
 
 impl Rank {
     /// After `outcome`, which must be an error: every later call repeats it, and the stream runs on.
-    fn stays_failed(&self, outcome: distworld::Result<()>) -> Result {
+    pub(super) fn stays_failed(&self, outcome: distworld::Result<()>) -> Result {
         let error = outcome.expect_err("the calls should have failed");
         let mut data = self.stream.alloc_zeros::<f32>(4)?;
         let later = [self.gpus.all_reduce(&mut data, Op::Sum, &self.stream), self.gpus.wait()];
@@ -183,7 +183,7 @@ pub fn lose(me: Rank, how: &str) -> Result {
 }
 
 /// The survivors form a new communicator on the same GPUs.
-fn go_on(me: &Rank) -> Result {
+pub(super) fn go_on(me: &Rank) -> Result {
     let gpus = me.world.shrink()?.device_comm()?;
     let mut data = me.stream.clone_htod(&[1.0f32; 1000])?;
     gpus.all_reduce(&mut data, Op::Sum, &me.stream)?;

@@ -5,6 +5,8 @@ mod bits;
 mod calls;
 mod data;
 mod faults;
+mod memory;
+mod pairs;
 mod speed;
 
 use std::ffi::c_void;
@@ -28,13 +30,31 @@ struct Rank {
 
 impl Rank {
     fn join() -> Result<Self> {
-        let world = distworld::init()?;
+        Self::form(distworld::init()?)
+    }
+
+    fn form(world: Comm) -> Result<Self> {
         let gpus = world.device_comm()?;
         // A context of the user's own making, as a framework would have.
         let stream = CudaContext::new(gpus.gpu().index())?.new_stream()?;
         assert_eq!((gpus.rank(), gpus.size()), (world.rank(), world.size()));
         println!("rank {} has GPU {}", gpus.rank(), gpus.gpu().index());
         Ok(Self { rank: world.rank(), size: world.size(), world, gpus, stream })
+    }
+
+    /// Prints a line of a table, which the report takes from rank 0.
+    fn print(&self, line: std::fmt::Arguments<'_>) {
+        if self.rank == 0 {
+            println!("{line}");
+        }
+    }
+
+    /// How many ranks have this rank's GPU, this one included.
+    fn ranks_per_gpu(&self) -> Result<usize> {
+        let own = self.stream.context().uuid()?.bytes;
+        let mut all = vec![0; own.len() * self.size];
+        self.world.all_gather(&own, &mut all)?;
+        Ok(all.chunks(own.len()).filter(|&theirs| theirs == own).count())
     }
 }
 
@@ -71,6 +91,10 @@ fn play(scenario: &[&str]) -> Result {
         ["kept"] => calls::kept(&Rank::join()?),
         ["threads"] => calls::threads(),
         ["bits", effort] => bits::reductions(&Rank::join()?, effort == "full"),
+        ["rounds", effort] => bits::rounds(&Rank::join()?, effort == "full"),
+        ["memory", effort] => memory::report(effort == "full"),
+        ["two", mode] => pairs::at_once(&Rank::join()?, mode == "blocking"),
+        ["two-killed", mode] => pairs::killed(&Rank::join()?, mode == "blocking"),
         ["any-order"] => calls::any_order(&Rank::join()?),
         ["moves"] => calls::moves(&Rank::join()?),
         ["pipeline"] => calls::pipeline(&Rank::join()?),
@@ -90,6 +114,7 @@ fn play(scenario: &[&str]) -> Result {
         ["lose", how] => faults::lose(Rank::join()?, how),
         ["mismatch", what] => faults::mismatch(&Rank::join()?, what),
         ["time-all-reduce", effort] => speed::all_reduce(&Rank::join()?, effort == "full"),
+        ["time-queueing", effort] => speed::queueing(&Rank::join()?, effort == "full"),
         _ => panic!("there is no scenario {scenario:?}"),
     }
 }

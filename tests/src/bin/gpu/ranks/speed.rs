@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use distworld::device::Gpu;
 use distworld::device::cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
+use distworld::device::{DeviceComm, Gpu};
 use distworld::{Element, Op, Order, bf16, f16};
 
 use super::bare::Bare;
@@ -65,37 +65,80 @@ pub fn fold(is_full: bool) -> Result {
     rows::<f64>(&gpu, &stream, bytes, calls)
 }
 
-/// Our times include a wait at the end of each batch, and so the audit.
+/// Our times include a wait at the end of each batch, and so the checks between the hosts.
 pub fn all_reduce(me: &Rank, is_full: bool) -> Result {
     let (blocking, nonblocking) = (Bare::join(me, true)?, Bare::join(me, false)?);
-    let sizes: &[usize] = if is_full { &[4, 1 << 10, 4 << 10, 16 << 10, 64 << 10] } else { &[1] };
-    println!(
-        "| KiB of f32, {} ranks | NCCL, µs | NCCL nonblocking | Any order | Over NCCL | Over \
-         nonblocking | Under 5% over NCCL | Tree order |\n|---|---|---|---|---|---|---|---|",
-        me.size
-    );
+    let eager = DeviceComm::new(&me.world, me.world.device_options().blocking(true))?;
+    // Ranks that share a GPU take turns on it, so their times say nothing of real links.
+    let is_real = me.ranks_per_gpu()? == 1;
+    let sizes: &[usize] = match (is_full, is_real) {
+        (false, _) => &[1],
+        (true, false) => &[4, 1 << 10, 16 << 10, 128 << 10],
+        (true, true) => &[4, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20],
+    };
+    me.print(format_args!(
+        "| KiB of f32, {} ranks | NCCL, µs | Nonblocking | Any order | Blocking | Tree order | Blocking \
+         | Any order within 5% of NCCL | Tree order's speed, at least 0.8 |\n{}|",
+        me.size,
+        "|---".repeat(9)
+    ));
     for &kib in sizes {
         let mut data = me.stream.alloc_zeros::<f32>(kib << 8)?;
-        let calls = if is_full { ((128 << 10) / kib).clamp(2, 100) } else { 2 };
-        let [bare, polled] = [&blocking, &nonblocking]
-            .map(|bare| time(&me.stream, calls, || bare.all_reduce(&mut data, &me.stream)));
-        let [any, tree] = [Order::Any, Order::Tree].map(|order| {
-            let (gpus, mut made) = (me.gpus.with_order(order), 0);
-            time(&me.stream, calls, || {
-                gpus.all_reduce(&mut data, Op::Sum, &me.stream)?;
-                made += 1;
-                Ok(if made % calls == 0 { gpus.wait() } else { Ok(()) }?)
-            })
-        });
-        let [bare, polled, any, tree] = [bare?, polled?, any?, tree?].map(|seconds| seconds * 1e6);
-        let [over, over_polled] = [bare, polled].map(|base| 100.0 * (any / base - 1.0));
-        let verdict = if kib >= 1 << 10 { verdict(over < 5.0) } else { "no target" };
-        println!(
-            "| {kib} | {bare:.1} | {polled:.1} | {any:.1} | {over:+.1}% | {over_polled:+.1}% | \
-             {verdict} | {tree:.1} |"
-        );
+        let most = if is_real && is_full { 100 } else { 2 + 8 * usize::from(is_full) };
+        let calls = ((if is_real { 1 << 20 } else { 16 << 10 }) / kib).clamp(1, most);
+        let mut times = Vec::new();
+        for bare in [&blocking, &nonblocking] {
+            times.push(time(&me.stream, calls, || bare.all_reduce(&mut data, &me.stream))?);
+        }
+        for gpus in
+            [Order::Any, Order::Tree].map(|it| [&me.gpus, &eager].map(|on| on.with_order(it)))
+        {
+            for gpus in gpus {
+                let mut made = 0;
+                times.push(time(&me.stream, calls, || {
+                    gpus.all_reduce(&mut data, Op::Sum, &me.stream)?;
+                    made += 1;
+                    Ok(if made % calls == 0 { gpus.wait() } else { Ok(()) }?)
+                })?);
+            }
+        }
+        let judge = |is_met| if is_real && kib >= 1 << 10 { verdict(is_met) } else { "not judged" };
+        let (over, speed) = (100.0 * (times[2] / times[0] - 1.0), times[0] / times[4]);
+        let cells: String =
+            times.iter().map(|seconds| format!(" {:.1} |", seconds * 1e6)).collect();
+        me.print(format_args!(
+            "| {kib} |{cells} {over:+.1}%, {} | {speed:.2}, {} |",
+            judge(over < 5.0),
+            judge(speed >= 0.8)
+        ));
     }
     me.world.barrier()?;
     blocking.close()?;
     nonblocking.close()
+}
+
+/// How long the host takes to queue a call, which bounds the speed of short ones on any link.
+pub fn queueing(me: &Rank, is_full: bool) -> Result {
+    let eager = DeviceComm::new(&me.world, me.world.device_options().blocking(true))?;
+    let mut data = me.stream.alloc_zeros::<f32>(if is_full { 1 << 18 } else { 1 << 8 })?;
+    me.print(format_args!(
+        "| To queue a sum of {} KiB on {} ranks, µs | Nonblocking | Blocking |\n|---|---|---|",
+        data.len() >> 8,
+        me.size
+    ));
+    for order in [Order::Any, Order::Tree] {
+        let mut median = |gpus: &DeviceComm| -> Result<f64> {
+            let (gpus, mut times) = (gpus.with_order(order), Vec::new());
+            for _ in 0..if is_full { 31 } else { 1 } {
+                let start = Instant::now();
+                gpus.all_reduce(&mut data, Op::Sum, &me.stream)?;
+                times.push(start.elapsed());
+            }
+            gpus.wait()?;
+            times.sort();
+            Ok(times[times.len() / 2].as_secs_f64() * 1e6)
+        };
+        me.print(format_args!("| {order:?} | {:.1} | {:.1} |", median(&me.gpus)?, median(&eager)?));
+    }
+    Ok(())
 }

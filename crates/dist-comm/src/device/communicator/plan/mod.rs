@@ -1,32 +1,97 @@
-//! Plans a reduction in the order of the pairwise tree, as a list of NCCL operations and kernel
-//! launches. It computes with device addresses, and touches no memory.
+//! Plans a reduction in the order of the pairwise tree, as steps of NCCL operations and folds. It
+//! computes with device addresses, and touches no memory.
 //!
-//! The buffer is cut into one *stripe* for each rank. A rank receives every other rank's data for
-//! its own stripe into its scratch memory, reduces those rows, and sends the result on. That moves
-//! as many bytes as a ring does. If the rows would not fit in the scratch, the buffer goes in
-//! several *rounds*. A stream runs its steps in order, so each round can reuse the scratch.
+//! Ranks at distances 1, 2, 4, ... halve their data and fold, and then double the result back. So a
+//! rank has few peers, and the ranks of a node fold before anything crosses the network, with no
+//! need to know the layout. `tree` says who holds what, `route` where it lies, and `round` what moves.
+//!
+//! A buffer that does not fit the scratch memory goes in *rounds*, which form a pipeline: each step
+//! starts a round, and exchanges for all that are under way. Its folds run beside the next step's
+//! exchange, so a round goes on only in the step after that.
 
+mod round;
+mod route;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::ops::Range;
 
-use crate::device::kernel::Rows;
+use crate::device::kernel::{Operands, Rows};
 use crate::device::nccl::{Operation, Transfer};
+use round::{Batch, Round};
+use route::Route;
+use tree::Tree;
 
 /// Stripes begin on a GPU's cache line, and so on an element of any type.
 pub(crate) const ALIGNMENT: u64 = 128;
-/// If all ranks' buffers together are at most this long, each rank gathers and reduces all of them,
-/// which takes one step fewer.
-const GATHER_LIMIT: u64 = 512 << 10;
+pub(crate) const DEFAULT_SCRATCH: usize = 64 << 20;
+/// A short reduction gathers all ranks' data in one step, and folds it at once. It may gather this
+/// much for each step that it saves: about what a fast link moves while NCCL launches one.
+const GATHERED_PER_STEP: u64 = 512 << 10;
 
-#[derive(Debug)]
-pub(crate) enum Step {
-    Nccl(Operation),
-    Reduce { rows: Rows, out: u64 },
+/// Which ranks get the result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Target {
+    All,
+    Root(usize),
+    /// Each rank gets its own part, as in a reduce-scatter.
+    Parts,
 }
 
-/// Plans for one rank. All ranks have the same amount of scratch, at least [`ALIGNMENT`] for each.
+impl Target {
+    fn stages(self, tree: Tree) -> usize {
+        match self {
+            Self::All => (2 * tree.depth).saturating_sub(1),
+            Self::Root(_) => 2 * tree.depth,
+            Self::Parts => tree.depth + usize::from(!tree.size.is_power_of_two()),
+        }
+    }
+
+    /// The stripes that `rank` holds once its subtree `side` has merged into `both`, at `depth`.
+    ///
+    /// If all ranks want the result, the root's two subtrees swap their shares whole, and both
+    /// fold. That moves no more than halving and doubling again would, and saves a stage.
+    fn held_after(
+        self,
+        tree: Tree,
+        depth: usize,
+        side: &Range<usize>,
+        both: &Range<usize>,
+        rank: usize,
+    ) -> Range<usize> {
+        tree.share(if depth == 0 && self == Self::All { side } else { both }, rank)
+    }
+}
+
+/// One rank's arguments of a reduction.
+#[derive(Clone, Copy)]
+pub(crate) struct Reduction {
+    pub target: Target,
+    /// For [`Target::Parts`], a part of `bytes` for each rank. Otherwise the same as `output`.
+    pub input: u64,
+    pub output: u64,
+    pub bytes: u64,
+    /// Whether partial results are twice as wide as the elements.
+    pub widens: bool,
+}
+
+/// An operation, and the folds that need it. All ranks' operations of one step match.
+#[derive(Debug)]
+pub(crate) struct Step {
+    pub operation: Operation,
+    pub folds: Vec<Fold>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fold {
+    pub rows: Rows,
+    pub out: u64,
+    pub operands: Operands,
+}
+
+/// Plans for one rank. All ranks have the same amount of scratch, and no less than
+/// [`least_scratch`](Self::least_scratch).
 #[derive(Clone, Copy)]
 pub(crate) struct Planner {
     pub rank: usize,
@@ -36,122 +101,113 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn all_reduce(self, data: u64, bytes: u64) -> impl Iterator<Item = Step> {
-        let is_small = bytes <= GATHER_LIMIT.min(self.scratch_bytes) / self.size as u64;
-        let small = is_small.then(|| {
-            let gather = Operation::AllGather { input: data, output: self.scratch, bytes };
-            [Step::Nccl(gather), Step::Reduce { rows: self.rows(bytes, bytes, None), out: data }]
-        });
-        let large = self.rounds(data, if is_small { 0 } else { bytes }).flat_map(move |round| {
-            let (own, stripe) = (round.stripe(self.rank), |rank| round.stripe(rank));
-            let gather = if round.stride * self.size as u64 == round.bytes {
-                Operation::AllGather { input: own.start, output: round.start, bytes: round.stride }
-            } else {
-                self.exchange(|_| own.clone(), stripe)
-            };
-            let [scatter, reduce] = self.reduce_stripe(round.stride, stripe, own.start);
-            [scatter, reduce, Step::Nccl(gather)]
-        });
-        small.into_iter().flatten().chain(large)
+    /// Enough for any reduction, in stripes of [`ALIGNMENT`].
+    pub(crate) fn least_scratch(size: usize) -> u64 {
+        let need = |target| Route::longest(Tree::new(size), target, true, true);
+        [Target::All, Target::Root(0), Target::Parts].map(need).into_iter().fold(0, u64::max)
+            * ALIGNMENT
     }
 
-    /// Leaves the data of the other ranks as it is.
-    pub(crate) fn reduce(self, data: u64, bytes: u64, root: usize) -> impl Iterator<Item = Step> {
-        self.rounds(data, bytes).flat_map(move |round| {
-            let (own, stripe) = (round.stripe(self.rank), |rank| round.stripe(rank));
-            // A rank's own data is read in place, so its row of the scratch is free for the result.
-            let spare = self.scratch + self.rank as u64 * round.stride;
-            let (out, gather) = if self.rank == root {
-                (own.start, self.exchange(|_| 0..0, stripe))
-            } else {
-                let result = |peer| if peer == root { spare..spare + len(&own) } else { 0..0 };
-                (spare, self.exchange(result, |_| 0..0))
-            };
-            let [scatter, reduce] = self.reduce_stripe(round.stride, stripe, out);
-            [scatter, reduce, Step::Nccl(gather)]
-        })
-    }
-
-    /// `bytes` is the length of the output.
-    pub(crate) fn reduce_scatter(
-        self,
-        input: u64,
-        output: u64,
-        bytes: u64,
-    ) -> impl Iterator<Item = Step> {
-        chunks(bytes, self.longest_stripe()).flat_map(move |chunk| {
-            let piece = |rank: usize| {
-                let part = input + rank as u64 * bytes;
-                part + chunk.start..part + chunk.end
-            };
-            self.reduce_stripe(len(&chunk).next_multiple_of(ALIGNMENT), piece, output + chunk.start)
-        })
-    }
-
-    /// Sends each rank `r` the range `piece(r)`, and reduces what they send back, together with
-    /// this rank's own piece, into `out`.
-    fn reduce_stripe(
-        self,
-        stride: u64,
-        piece: impl Fn(usize) -> Range<u64>,
-        out: u64,
-    ) -> [Step; 2] {
-        let own = piece(self.rank);
-        let row = |rank: usize| {
-            let start = self.scratch + rank as u64 * stride;
-            start..start + len(&own)
+    pub(crate) fn plan(self, reduction: Reduction) -> Plan {
+        let Self { rank, size, scratch, scratch_bytes } = self;
+        let (tree, Reduction { target, widens, .. }) = (Tree::new(size), reduction);
+        let in_mode = |is_pipelined| {
+            let room = scratch_bytes / Route::longest(tree, target, widens, is_pipelined);
+            let route = Route::new(tree, rank, target, widens, is_pipelined);
+            let stripe_bytes = room / ALIGNMENT * ALIGNMENT;
+            Plan { tree, rank, reduction, route, scratch, scratch_bytes, stripe_bytes }
         };
-        let rows = self.rows(stride, len(&own), Some((self.rank, own.start)));
-        [Step::Nccl(self.exchange(&piece, row)), Step::Reduce { rows, out }]
+        Some(in_mode(false)).filter(|plan| plan.rounds() <= 1).unwrap_or_else(|| in_mode(true))
     }
 
-    fn rows(self, stride: u64, bytes: u64, own: Option<(usize, u64)>) -> Rows {
-        Rows { first: self.scratch, stride, count: self.size, bytes, own }
-    }
-
-    fn exchange(
-        self,
-        send: impl Fn(usize) -> Range<u64>,
-        receive: impl Fn(usize) -> Range<u64>,
-    ) -> Operation {
-        let pair = |peer| Transfer::pair(peer, send(peer), receive(peer));
-        let peers = (0..self.size).filter(|&peer| peer != self.rank);
-        Operation::Exchange(peers.flat_map(pair).filter(|transfer| transfer.bytes > 0).collect())
-    }
-
-    fn rounds(self, data: u64, bytes: u64) -> impl Iterator<Item = Round> {
-        let size = self.size as u64;
-        chunks(bytes, self.longest_stripe() * size).map(move |chunk| Round {
-            start: data + chunk.start,
-            bytes: len(&chunk),
-            stride: len(&chunk).div_ceil(size).next_multiple_of(ALIGNMENT),
-        })
-    }
-
-    fn longest_stripe(self) -> u64 {
-        self.scratch_bytes / self.size as u64 / ALIGNMENT * ALIGNMENT
+    /// Swaps a byte with each peer of a large reduction, which makes NCCL connect them.
+    pub(crate) fn greeting(self) -> Operation {
+        let merges = Tree::new(self.size).merges(self.rank);
+        let peers = merges.iter().flat_map(|merge| merge.partners(self.rank));
+        let byte = |index: usize| self.scratch + index as u64..self.scratch + index as u64 + 1;
+        let pair = |peer| Transfer::pair(peer, byte(self.rank), byte(peer));
+        Operation::Exchange(peers.flat_map(pair).collect())
     }
 }
 
-/// The part of a buffer that one round reduces. Its last stripes may be short or empty.
-#[derive(Clone, Copy)]
-struct Round {
-    start: u64,
-    bytes: u64,
-    stride: u64,
-}
-
-impl Round {
-    fn stripe(self, rank: usize) -> Range<u64> {
-        let edge = |rank: usize| self.start + self.bytes.min(rank as u64 * self.stride);
-        edge(rank)..edge(rank + 1)
+/// How many bytes `rank` sends to each rank, in an `all_reduce` in tree order that is too long to
+/// gather. `widens` is true of half types. It needs no GPU.
+pub fn all_reduce_traffic(rank: usize, size: usize, bytes: u64, widens: bool) -> Vec<u64> {
+    let planner = Planner { rank, size, scratch: 0, scratch_bytes: DEFAULT_SCRATCH as u64 };
+    let plan = planner.plan(Reduction { target: Target::All, input: 0, output: 0, bytes, widens });
+    let mut sent = vec![0; size];
+    for step in plan.steps() {
+        let Operation::Exchange(transfers) = step.operation else { continue };
+        transfers.iter().filter(|end| end.is_send).for_each(|send| sent[send.peer] += send.bytes);
     }
+    sent
 }
 
-fn chunks(bytes: u64, most: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..bytes.div_ceil(most)).map(move |index| index * most..bytes.min((index + 1) * most))
+/// One rank's part in one reduction.
+pub(crate) struct Plan {
+    tree: Tree,
+    rank: usize,
+    reduction: Reduction,
+    route: Route,
+    scratch: u64,
+    scratch_bytes: u64,
+    /// The length of a stripe in a full round.
+    stripe_bytes: u64,
 }
 
-fn len(span: &Range<u64>) -> u64 {
-    span.end - span.start
+impl Plan {
+    /// If so, a step's operation must wait only for the folds of the steps before the previous one.
+    /// Otherwise it waits for all earlier folds. Operations run in order, and so do folds.
+    pub(crate) fn is_pipelined(&self) -> bool {
+        self.rounds() > 1 && self.at_once().is_none()
+    }
+
+    pub(crate) fn steps(&self) -> impl Iterator<Item = Step> {
+        let at_once = self.at_once();
+        let stages = if at_once.is_some() { 0 } else { self.reduction.target.stages(self.tree) };
+        // How many steps after its start a round reaches a stage. The first `depth` stages fold.
+        let skipped = if self.is_pipelined() { self.tree.depth } else { 0 };
+        let delay = move |stage: usize| (stage + stage.min(skipped)) as u64;
+        let step = move |index: u64| {
+            let mut batch = Batch::default();
+            for stage in 0..stages {
+                let round = index.checked_sub(delay(stage)).filter(|&round| round < self.rounds());
+                round.inspect(|&round| Round::new(self, round).add_stage(stage, &mut batch));
+            }
+            Step { operation: Operation::Exchange(batch.transfers), folds: batch.folds }
+        };
+        let steps = stages.checked_sub(1).map_or(0, |last| self.rounds() + delay(last));
+        at_once.into_iter().chain((0..steps).map(step))
+    }
+
+    /// The one step of a reduction that is short, or has one rank.
+    fn at_once(&self) -> Option<Step> {
+        let Reduction { target, input, output, bytes, .. } = self.reduction;
+        let (rank, size) = (self.rank as u64, self.tree.size as u64);
+        let (stride, offset) =
+            if target == Target::Parts { (size * bytes, rank * bytes) } else { (bytes, 0) };
+        let saved = (target.stages(self.tree) as u64).saturating_sub(1);
+        let (operation, first) = if size == 1 {
+            (Operation::Exchange(Vec::new()), input)
+        } else if stride <= self.scratch_bytes.min(saved * GATHERED_PER_STEP) / size {
+            let gather = Operation::AllGather { input, output: self.scratch, bytes: stride };
+            (gather, self.scratch + offset)
+        } else {
+            return None;
+        };
+        let rows = Rows { first, stride, count: self.tree.size, bytes, second: None };
+        let fold = Fold { rows, out: output, operands: Operands::WHOLE };
+        let is_wanted = !matches!(target, Target::Root(root) if root != self.rank);
+        Some(Step { operation, folds: Vec::from_iter(is_wanted.then_some(fold)) })
+    }
+
+    fn rounds(&self) -> u64 {
+        self.reduction.bytes.div_ceil(self.round_bytes())
+    }
+
+    /// How much of the output a full round covers.
+    fn round_bytes(&self) -> u64 {
+        let is_one_stripe = self.reduction.target == Target::Parts;
+        self.stripe_bytes * if is_one_stripe { 1 } else { self.tree.stripes() as u64 }
+    }
 }

@@ -1,195 +1,235 @@
-//! Runs every rank's plan on one thread, with vectors in place of device memory.
+//! Runs every rank's plan on one thread, with vectors in place of device memory, and compares the
+//! bits with those of the CPU's kernel on all ranks' data at once.
 //!
-//! A rank runs its steps as a stream does, each to its end before the next. The simulated network
-//! buffers nothing: a transfer happens at a random moment after both its ends are posted. So a plan
-//! that needs buffering deadlocks here.
+//! The ranks take each step together, and every transfer must meet its other end in that step. So no
+//! plan relies on buffering. A pipelined plan's folds run both as early and as late as they may.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{ALIGNMENT, Operation, Planner, Rows, Step, Transfer};
+use super::*;
+use crate::reduce::{self, Dtype, Kernel, Op, Operand};
 
-const WORD: u64 = 8;
 /// The device addresses of a rank's three buffers are multiples of this.
 const SPACING: u64 = 1 << 32;
 const DATA: u64 = SPACING;
 const OUTPUT: u64 = 2 * SPACING;
 const SCRATCH: u64 = 3 * SPACING;
 
-#[derive(Clone, Copy, Debug)]
-enum Kind {
-    AllReduce,
-    Reduce { root: usize },
-    ReduceScatter,
-}
+/// The data, the output and the scratch. A step may touch nothing else.
+struct Memory([Vec<u32>; 3]);
 
-struct Rank {
-    /// The data, the output and the scratch. A step may touch nothing else.
-    buffers: [Vec<u64>; 3],
-    steps: VecDeque<Step>,
-    /// How many transfers of the current step are unfinished.
-    in_flight: usize,
-    bytes_sent: usize,
-}
-
-impl Rank {
-    /// Panics unless the range is whole elements of one buffer.
-    fn words(&mut self, address: u64, bytes: u64) -> &mut [u64] {
-        assert!(address.is_multiple_of(WORD) && bytes.is_multiple_of(WORD), "an element is cut");
-        let buffer = &mut self.buffers[(address / SPACING) as usize - 1];
-        &mut buffer[(address % SPACING / WORD) as usize..][..(bytes / WORD) as usize]
+impl Memory {
+    fn at(&mut self, address: u64, bytes: u64) -> &mut [u8] {
+        let buffer = bytemuck::cast_slice_mut(&mut self.0[(address / SPACING) as usize - 1]);
+        &mut buffer[(address % SPACING) as usize..][..bytes as usize]
     }
 
-    fn reduce(&mut self, rows: Rows, out: u64) {
-        let row = |index: usize| match rows.own {
-            Some((own, address)) if own == index => address,
-            _ => rows.first + index as u64 * rows.stride,
+    fn fold(&mut self, kernel: Kernel, Fold { rows, out, operands }: Fold) {
+        let size = |is_partial| if is_partial { kernel.partial_size() } else { kernel.raw_size() };
+        let count = rows.bytes as usize / kernel.raw_size();
+        let span = |start: u64, is_partial| start..start + (count * size(is_partial)) as u64;
+        let out = span(out, !operands.is_last);
+        let read = |row: usize| {
+            let start = rows.second.filter(|_| row == 1);
+            let is_partial = operands.are_partial.get(row) == Some(&true);
+            let from = span(start.unwrap_or(rows.first + row as u64 * rows.stride), is_partial);
+            assert!(from == out || are_apart(&from, &out), "a fold's threads would race");
+            (self.at(from.start, from.end - from.start).to_vec(), is_partial)
         };
-        for offset in (0..rows.bytes).step_by(WORD as usize) {
-            let result = tree((0..rows.count).map(|r| self.words(row(r) + offset, WORD)[0]));
-            self.words(out + offset, WORD)[0] = result;
-        }
+        let rows: Vec<_> = (0..rows.count).map(read).collect();
+        let result = reduce_on_cpu(kernel, &rows, !operands.is_last);
+        self.at(out.start, out.end - out.start).copy_from_slice(&result);
     }
+}
 
-    /// Does the local part of `step`, and returns the transfers that it posts.
-    fn start(&mut self, step: Step, rank: usize, size: usize) -> Vec<Transfer> {
-        match step {
-            Step::Reduce { rows, out } => {
-                self.reduce(rows, out);
-                Vec::new()
-            }
-            Step::Nccl(Operation::Exchange(transfers)) => transfers,
-            Step::Nccl(Operation::AllGather { input, output, bytes }) => {
-                let part = |rank: usize| output + rank as u64 * bytes;
-                let own = self.words(input, bytes).to_vec();
-                self.words(part(rank), bytes).copy_from_slice(&own);
+fn are_apart(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.end <= b.start || b.end <= a.start
+}
+
+/// Each row has its bytes, and whether they are partial results.
+fn reduce_on_cpu(kernel: Kernel, rows: &[(Vec<u8>, bool)], partial: bool) -> Vec<u8> {
+    let size = |is_partial| if is_partial { kernel.partial_size() } else { kernel.raw_size() };
+    let count = rows[0].0.len() / size(rows[0].1);
+    assert!(rows.iter().all(|(row, is_partial)| row.len() == count * size(*is_partial)));
+    let mut result = vec![0; count * size(partial)];
+    let operand = |row: usize| Operand { ptr: rows[row].0.as_ptr(), partial: rows[row].1 };
+    let target = reduce::Target { ptr: result.as_mut_ptr(), copy: std::ptr::null_mut(), partial };
+    // SAFETY: each row and the result is a vector of its own, with `count` elements of its width.
+    unsafe { kernel.reduce(count, rows.len(), operand, target) };
+    result
+}
+
+/// Carries out one step's operation of every rank.
+fn exchange(memories: &mut [Memory], steps: &[Step]) {
+    let mut sent = HashMap::<_, VecDeque<_>>::new();
+    let mut receives = Vec::new();
+    for (rank, step) in steps.iter().enumerate() {
+        let transfers = match step.operation {
+            Operation::Exchange(ref transfers) => transfers.clone(),
+            Operation::AllGather { input, output, bytes } => {
+                let part = |peer: usize| output + peer as u64 * bytes;
                 let pair =
                     |peer| Transfer::pair(peer, input..input + bytes, part(peer)..part(peer + 1));
-                (0..size).filter(|&peer| peer != rank && bytes > 0).flat_map(pair).collect()
+                (0..steps.len()).flat_map(pair).collect()
             }
-            Step::Nccl(other) => panic!("{other:?} is no part of a plan"),
-        }
-    }
-}
-
-/// Runs all ranks until nothing more can happen.
-fn simulate(ranks: &mut [Rank], mut random: u64) {
-    let size = ranks.len();
-    // The posted receives and sends of each sender and receiver.
-    let mut posted = HashMap::<(usize, usize), [VecDeque<Transfer>; 2]>::new();
-    // A sender and a receiver, once for each transfer that has both its ends posted.
-    let mut matched = Vec::new();
-    loop {
-        for (index, rank) in ranks.iter_mut().enumerate() {
-            while rank.in_flight == 0
-                && let Some(step) = rank.steps.pop_front()
-            {
-                for end in rank.start(step, index, size) {
-                    assert!(end.peer != index && end.bytes > 0);
-                    let pair = if end.is_send { (index, end.peer) } else { (end.peer, index) };
-                    let (queues, side) = (posted.entry(pair).or_default(), end.is_send as usize);
-                    queues[side].push_back(end);
-                    matched.extend((queues[side].len() <= queues[1 - side].len()).then_some(pair));
-                    rank.in_flight += 1;
-                }
-            }
-        }
-        if matched.is_empty() {
-            return;
-        }
-        random = mix(random, 1);
-        let (from, to) = matched.swap_remove(random as usize % matched.len());
-        let queues = posted.get_mut(&(from, to)).unwrap();
-        let [receive, send] = queues.each_mut().map(|queue| queue.pop_front().unwrap());
-        assert_eq!(send.bytes, receive.bytes, "the ends differ, from rank {from} to rank {to}");
-        let data = ranks[from].words(send.address, send.bytes).to_vec();
-        ranks[to].words(receive.address, receive.bytes).copy_from_slice(&data);
-        ranks[from].bytes_sent += send.bytes as usize;
-        ranks[from].in_flight -= 1;
-        ranks[to].in_flight -= 1;
-    }
-}
-
-/// An operator that is neither commutative nor associative, so its result shows a tree's shape.
-fn mix(left: u64, right: u64) -> u64 {
-    let mixed = (left.rotate_left(23) ^ right)
-        .wrapping_add(0x9e37_79b9_7f4a_7c15)
-        .wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    mixed ^ mixed >> 29
-}
-
-/// The pairwise tree of [`mix`].
-fn tree(leaves: impl Iterator<Item = u64>) -> u64 {
-    let mut level: Vec<_> = leaves.collect();
-    while level.len() > 1 {
-        level = level.chunks(2).map(|pair| pair.iter().copied().reduce(mix).unwrap()).collect();
-    }
-    level[0]
-}
-
-/// Checks every rank's buffers afterwards, and returns the most bytes that any rank sent.
-fn check(kind: Kind, size: usize, count: usize, scratch_words: usize, seed: u64) -> usize {
-    let len = if let Kind::ReduceScatter = kind { count * size } else { count };
-    let element = |rank: usize, at: usize| mix(rank as u64, at as u64);
-    let input = |rank| (0..len).map(|at| element(rank, at)).collect::<Vec<_>>();
-    let (bytes, scratch_bytes) = (count as u64 * WORD, scratch_words as u64 * WORD);
-    let new_rank = |rank| {
-        let planner = Planner { rank, size, scratch: SCRATCH, scratch_bytes };
-        let steps = match kind {
-            Kind::AllReduce => planner.all_reduce(DATA, bytes).collect(),
-            Kind::Reduce { root } => planner.reduce(DATA, bytes, root).collect(),
-            Kind::ReduceScatter => planner.reduce_scatter(DATA, OUTPUT, bytes).collect(),
+            ref other => panic!("{other:?} is no part of a plan"),
         };
-        let buffers = [input(rank), vec![0; count], vec![0; scratch_words]];
-        Rank { buffers, steps, in_flight: 0, bytes_sent: 0 }
-    };
-    let mut ranks: Vec<_> = (0..size).map(new_rank).collect();
-    simulate(&mut ranks, seed);
-    assert!(ranks.iter().all(|rank| rank.in_flight == 0 && rank.steps.is_empty()), "a deadlock");
-
-    let expected: Vec<_> = (0..len).map(|at| tree((0..size).map(|r| element(r, at)))).collect();
-    for (rank, Rank { buffers: [data, output, _], .. }) in ranks.iter().enumerate() {
-        match kind {
-            Kind::AllReduce => assert!(*data == expected),
-            Kind::Reduce { root } if root == rank => assert!(*data == expected),
-            Kind::Reduce { .. } => assert!(*data == input(rank)),
-            Kind::ReduceScatter => {
-                assert!(*data == input(rank) && *output == expected[rank * count..][..count]);
+        let span = |end: &Transfer| end.address..end.address + end.bytes;
+        for (index, end) in transfers.iter().enumerate() {
+            if end.is_send {
+                let bytes = memories[rank].at(end.address, end.bytes).to_vec();
+                sent.entry((rank, end.peer)).or_default().push_back(bytes);
+            } else {
+                let is_alone = |(at, other)| at == index || are_apart(&span(end), &span(other));
+                assert!(transfers.iter().enumerate().all(is_alone), "a receive overlaps another");
+                receives.push((rank, *end));
             }
         }
     }
-    ranks.iter().map(|rank| rank.bytes_sent).max().unwrap()
+    for (rank, end) in receives {
+        let bytes = sent.entry((end.peer, rank)).or_default().pop_front().expect("a lone receive");
+        memories[rank].at(end.address, end.bytes).copy_from_slice(&bytes);
+    }
+    assert!(sent.values().all(VecDeque::is_empty), "a lone send");
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    target: Target,
+    dtype: Dtype,
+    size: usize,
+    /// Of the output.
+    bytes: u64,
+    spare_scratch: u64,
+}
+
+impl Case {
+    fn planner(self, rank: usize) -> Planner {
+        let scratch_bytes = Planner::least_scratch(self.size) + self.spare_scratch;
+        Planner { rank, size: self.size, scratch: SCRATCH, scratch_bytes }
+    }
+
+    fn plan(self, rank: usize) -> Plan {
+        let Self { target, bytes, .. } = self;
+        let output = if target == Target::Parts { OUTPUT } else { DATA };
+        let widens = self.dtype == Dtype::Bf16;
+        self.planner(rank).plan(Reduction { target, input: DATA, output, bytes, widens })
+    }
+
+    /// Checks every rank's buffers after a mean.
+    fn check(self, are_folds_late: bool) {
+        let Self { target, size, bytes, .. } = self;
+        let kernel = Kernel::new(self.dtype, Op::Mean, size).unwrap();
+        let words = bytes as usize / 4 * if target == Target::Parts { size } else { 1 };
+        // As an f32 or as two bf16, each word is near enough to the others for the order to matter.
+        let input = |rank: usize| -> Vec<u32> {
+            let mut random = fastrand::Rng::with_seed(rank as u64);
+            (0..words).map(|_| random.u32(..) & 0x8fff_8fff | 0x3000_3000).collect()
+        };
+        let plans: Vec<_> = (0..size).map(|rank| self.plan(rank)).collect();
+        let scratch = vec![u32::MAX; self.planner(0).scratch_bytes as usize / 4];
+        let memory = |rank| Memory([input(rank), vec![0; bytes as usize / 4], scratch.clone()]);
+        let mut memories: Vec<_> = (0..size).map(memory).collect();
+
+        let mut ranks: Vec<_> = plans.iter().map(Plan::steps).collect();
+        let mut unfolded = VecDeque::new();
+        while let Some(steps) = ranks.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
+            exchange(&mut memories, &steps);
+            unfolded.push_back(steps);
+            if unfolded.len() > usize::from(are_folds_late && plans[0].is_pipelined()) {
+                fold_all(kernel, &mut memories, unfolded.pop_front().unwrap());
+            }
+        }
+        unfolded.into_iter().for_each(|steps| fold_all(kernel, &mut memories, steps));
+
+        let rows = (0..size).map(|rank| (bytemuck::cast_slice(&input(rank)).to_vec(), false));
+        let expected = reduce_on_cpu(kernel, &rows.collect::<Vec<_>>(), false);
+        let expected: Vec<u32> = bytemuck::pod_collect_to_vec(&expected);
+        for (rank, Memory([data, output, _])) in memories.iter().enumerate() {
+            let has_result = target == Target::All || target == Target::Root(rank);
+            assert!(*data == if has_result { expected.clone() } else { input(rank) }, "{self:?}");
+            if target == Target::Parts {
+                assert!(*output == expected[rank * output.len()..][..output.len()], "{self:?}");
+            }
+        }
+    }
+}
+
+fn fold_all(kernel: Kernel, memories: &mut [Memory], steps: Vec<Step>) {
+    for (memory, step) in memories.iter_mut().zip(steps) {
+        step.folds.into_iter().for_each(|fold| memory.fold(kernel, fold));
+    }
+}
+
+fn check_all_targets(size: usize, bytes: u64, spare_scratch: u64, root: usize) {
+    for target in [Target::All, Target::Root(root % size), Target::Parts] {
+        let bytes = if target == Target::Parts { bytes / 4 / size as u64 * 4 } else { bytes };
+        for dtype in [Dtype::F32, Dtype::Bf16] {
+            let case = Case { target, dtype, size, bytes, spare_scratch };
+            [false, true].into_iter().for_each(|are_folds_late| case.check(are_folds_late));
+        }
+    }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 150,
+        cases: 60,
         rng_seed: RngSeed::Fixed(7),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
 
     #[test]
-    fn plans_make_the_tree_within_their_scratch(
-        size in prop_oneof![4 => 1..=9usize, 1 => 10..=33usize],
-        count in prop_oneof![0..20usize, 0..700usize, (1..40usize).prop_map(|lines| 16 * lines)],
-        spare_words in prop_oneof![Just(0usize), 0..2000usize],
-        seed: u64,
+    fn plans_have_the_cpus_bits_within_their_scratch(
+        size in prop_oneof![4 => 1..=9usize, 1 => 10..=40usize],
+        words in prop_oneof![0..20u64, 0..700u64, 0..6000u64],
+        spare_words in prop_oneof![Just(0u64), 0..2000u64],
+        root: usize,
     ) {
-        let scratch_words = (ALIGNMENT / WORD) as usize * size + spare_words;
-        check(Kind::AllReduce, size, count, scratch_words, seed);
-        check(Kind::Reduce { root: seed as usize % size }, size, count, scratch_words, seed);
-        check(Kind::ReduceScatter, size, count / 4, scratch_words, seed);
+        check_all_targets(size, 4 * words, 4 * spare_words, root);
+    }
+}
+
+/// Enough rounds that every copy of every area is used again.
+#[test]
+fn full_pipelines_have_the_cpus_bits() {
+    for size in (2..=13).chain([16, 24]) {
+        let bytes = 4 * Planner::least_scratch(size) + 20;
+        let case = Case { target: Target::All, dtype: Dtype::F32, size, bytes, spare_scratch: 0 };
+        assert!(case.plan(0).is_pipelined() && case.plan(0).rounds() > 4);
+        check_all_targets(size, bytes, 0, size / 2 + 1);
     }
 }
 
 #[test]
-fn a_large_all_reduce_sends_what_a_ring_would() {
-    for size in [2, 3, 8] {
-        let count = 1024 * size;
-        let ring = 2 * (size - 1) * 1024 * WORD as usize;
-        assert_eq!(check(Kind::AllReduce, size, count, 256 * size, 1), ring);
+fn the_least_scratch_is_as_documented() {
+    for size in (1..=130).chain([1025, 4095]) {
+        assert!(Planner::least_scratch(size) <= (8 << 10) * size as u64, "{size} ranks");
+    }
+}
+
+/// So they connect no peer that forming has not, but for one in a reduce-scatter of an uneven tree.
+#[test]
+fn large_reductions_use_the_peers_that_were_greeted() {
+    let peers = |operation: Operation| match operation {
+        Operation::Exchange(transfers) => BTreeSet::from_iter(transfers.iter().map(|it| it.peer)),
+        other => panic!("{other:?} may connect any peer"),
+    };
+    for (size, target) in (1..=20).flat_map(|size| {
+        [Target::All, Target::Root(size - 1), Target::Parts].map(|target| (size, target))
+    }) {
+        let case = Case { target, dtype: Dtype::F32, size, bytes: 1 << 16, spare_scratch: 0 };
+        for rank in 0..size {
+            let greeted = peers(case.planner(rank).greeting());
+            let used =
+                BTreeSet::from_iter(case.plan(rank).steps().flat_map(|it| peers(it.operation)));
+            let more = usize::from(target == Target::Parts && !size.is_power_of_two());
+            assert!(used.difference(&greeted).count() <= more, "rank {rank}: {case:?}");
+            assert!(target != Target::All || used == greeted, "rank {rank}: {case:?}");
+        }
     }
 }

@@ -7,16 +7,17 @@ use std::time::Instant;
 
 use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
-use dist_rdzv::guest::with_signals_blocked;
 
+use super::fold_stream::FoldStream;
 use super::monitor::Update;
 use super::side_stream::SideStream;
 use super::{Scratch, Session, poll_for, poll_until};
 use crate::device::communicator::consistency::CallType;
-use crate::device::communicator::plan::Step;
-use crate::device::gpu::describe;
+use crate::device::communicator::plan::{Fold, Plan, Step};
+use crate::device::gpu::{CallersContext, describe};
 use crate::device::kernel::Variant;
-use crate::device::nccl::{AsyncState, Failure, Operation, UniqueId};
+use crate::device::nccl::{AsyncState, Failure, Operation};
+use crate::device::try_lock;
 use crate::types::{Call, Error, ErrorKind, Fingerprint, Result, Site};
 use crate::util::lock;
 
@@ -28,36 +29,37 @@ const MAX_PENDING: u64 = 1 << 16;
 pub(super) struct IssueState {
     /// The sequence number of the last collective.
     collectives: u64,
-    /// An event recorded after the last call. Each call makes its stream wait for it, so calls on
-    /// different streams run in order and can share the scratch.
+    /// An event recorded after the last call.
     pub last: Option<Arc<CudaEvent>>,
     /// `None` once the watchdog has freed it, or once it has been leaked because nothing can tell
     /// whether the GPU still uses it.
     pub scratch: Option<Scratch>,
-    /// Made when first needed.
+    pub fold_stream: FoldStream,
+    /// Takes the work of calls on the per-thread stream. Made when first needed.
     side_stream: Option<SideStream>,
 }
 
 impl IssueState {
-    pub(super) fn new(scratch: Scratch) -> Self {
-        Self { collectives: 0, last: None, scratch: Some(scratch), side_stream: None }
+    pub(super) fn new(scratch: Scratch, fold_stream: FoldStream) -> Self {
+        Self { collectives: 0, last: None, scratch: Some(scratch), fold_stream, side_stream: None }
     }
 }
 
 /// What a call does on the GPU.
-pub(crate) enum Work<'a> {
+pub(crate) enum Work {
     Nccl(Operation),
-    Plan(Variant, &'a mut dyn Iterator<Item = Step>),
+    Plan(Variant, Plan),
 }
 
 /// Holds the lock that lets a thread issue the next call.
 pub(crate) struct Issuer<'a> {
     session: &'a Session,
     state: MutexGuard<'a, IssueState>,
+    _callers: CallersContext,
 }
 
 /// Why a call could not be queued in full.
-enum IssueError {
+pub(super) enum IssueError {
     /// The session had already failed, or a deadline passed.
     Interrupted,
     /// NCCL or CUDA reported an error on this rank.
@@ -110,40 +112,40 @@ impl Session {
         if self.is_closing.load(Ordering::Acquire) {
             return Err(self.host.comm().error(ErrorKind::Closed, None));
         }
-        Ok(Issuer { session: self, state })
+        Ok(Issuer { session: self, state, _callers: CallersContext::keep() })
     }
 
-    /// Initializes NCCL's communicator, together with the other ranks.
-    pub(crate) fn connect(&self, id: UniqueId, deadline: Instant, call: Call) -> Result<()> {
-        let start = Instant::now();
-        let connect = || {
-            self.gpu.make_current()?;
-            let init = || self.nccl.init(id, self.host.rank(), self.host.size());
-            self.wait_ready(with_signals_blocked(init), Some(deadline))
-        };
-        connect().map_err(|error| match error {
-            IssueError::Interrupted if self.failure().is_none() => {
-                let text = format!(
-                    "NCCL had not connected to the other ranks after {:.1?}; NCCL_DEBUG=INFO shows \
-                     why, and NCCL_SOCKET_IFNAME chooses its network",
-                    start.elapsed()
-                );
-                self.fail_call(IssueError::Local(Failure { text, may_be_remote: false }), call)
-            }
-            error => self.fail_call(error, call),
-        })
+    /// Waits until no other communicator of this GPU is queueing a call. Returns the event after
+    /// the latest, for which the next must wait, and which it then replaces.
+    pub(super) fn take_turn(
+        &self,
+        limit: Option<Instant>,
+    ) -> Result<MutexGuard<'_, Option<Arc<CudaEvent>>>, IssueError> {
+        let mut turn = None;
+        poll_until(|| {
+            turn = try_lock(&self.launch_order);
+            turn.is_some() || self.must_stop(limit)
+        });
+        turn.ok_or(IssueError::Interrupted)
     }
 
-    /// Waits until NCCL is ready for the next call. Only `connect` passes a time `limit`, because
-    /// the monitor enforces the deadlines of later calls by failing the session.
-    fn wait_ready(&self, mut state: AsyncState, limit: Option<Instant>) -> Result<(), IssueError> {
+    /// Only forming passes a time `limit`, because the monitor enforces the deadlines of later
+    /// calls by failing the session.
+    pub(super) fn must_stop(&self, limit: Option<Instant>) -> bool {
+        self.failure().is_some() || limit.is_some_and(|limit| Instant::now() >= limit)
+    }
+
+    /// Waits until NCCL is ready for the next call.
+    pub(super) fn wait_ready(
+        &self,
+        mut state: AsyncState,
+        limit: Option<Instant>,
+    ) -> Result<(), IssueError> {
         poll_until(|| {
             if matches!(state, AsyncState::InProgress) {
                 state = self.nccl.poll().unwrap_or(AsyncState::InProgress);
             }
-            !matches!(state, AsyncState::InProgress)
-                || self.failure().is_some()
-                || limit.is_some_and(|limit| Instant::now() >= limit)
+            !matches!(state, AsyncState::InProgress) || self.must_stop(limit)
         });
         match state {
             AsyncState::Ready => Ok(()),
@@ -158,7 +160,7 @@ impl Session {
     /// this waits for the abort. If the abort hangs it gives up after `shutdown_timeout`, and the
     /// buffers are then unprotected.
     #[cold]
-    fn fail_call(&self, error: IssueError, call: Call) -> Error {
+    pub(super) fn fail_call(&self, error: IssueError, call: Call) -> Error {
         if let IssueError::Local(failure) = error {
             self.tell_monitor(Update::Failed(failure));
         }
@@ -167,6 +169,15 @@ impl Session {
         poll_for(self.shutdown_timeout(), || self.has_nccl_ended.load(Ordering::Acquire));
         let kind = self.failure().cloned().unwrap_or(ErrorKind::Closed);
         self.mismatch_on(call).unwrap_or_else(|| self.report(kind, Some(call)))
+    }
+
+    /// Records an event that completes once `stream` has run all the work that is on it now.
+    pub(super) fn record_event(&self, stream: &CudaStream) -> Result<Arc<CudaEvent>, DriverError> {
+        let event = match self.spare_events.try_recv() {
+            Ok(event) => event,
+            Err(_) => Arc::new(self.gpu.context().new_event(None)?),
+        };
+        event.record(stream).map(|()| event)
     }
 }
 
@@ -217,10 +228,11 @@ impl Issuer<'_> {
         call: Call,
         call_type: CallType,
         stream: &CudaStream,
-        work: Work<'_>,
+        work: Work,
     ) -> Result<()> {
         let session = self.session;
-        let prepared = self.prepare(stream);
+        let mut last = session.take_turn(None).map_err(|error| session.fail_call(error, call))?;
+        let prepared = self.prepare(stream, last.as_deref());
         // Register the call before NCCL gets it. If another rank made a different call, NCCL may
         // block, and only the consistency check can then end the wait.
         self.register(call, call_type, prepared.as_ref().ok().cloned().flatten());
@@ -229,13 +241,19 @@ impl Issuer<'_> {
         let queued = prepared.map_err(IssueError::from).and_then(|_| {
             // SAFETY: the caller's promise. A side stream waits for `stream`, and `rejoin` makes
             // `stream` wait for it in turn, so work on it is ordered as if it were on `stream`.
-            unsafe { self.enqueue(work, work_stream) }
+            unsafe { self.enqueue(&work, work_stream) }
         });
         let outcome = queued.map_err(|error| session.fail_call(error, call));
-        let rejoin = |end: Arc<CudaEvent>| side.map_or(Ok(()), |_| stream.wait(&end)).map(|()| end);
-        match self.record_event(work_stream).and_then(rejoin) {
+        let rejoin = || {
+            if matches!(&work, Work::Plan(_, plan) if plan.is_pipelined()) {
+                self.state.fold_stream.join(work_stream)?;
+            }
+            let end = session.record_event(work_stream)?;
+            side.map_or(Ok(()), |_| stream.wait(&end)).map(|()| end)
+        };
+        match rejoin() {
             Ok(end) => {
-                self.state.last = Some(Arc::clone(&end));
+                (*last, self.state.last) = (Some(Arc::clone(&end)), Some(Arc::clone(&end)));
                 session.tell_monitor(Update::Queued(Some(end)));
                 outcome
             }
@@ -247,20 +265,25 @@ impl Issuer<'_> {
         }
     }
 
-    /// Orders `stream` after the previous call. If there is an operation timeout, returns an event
-    /// by which the monitor can tell whether the stream has reached this call.
-    fn prepare(&mut self, stream: &CudaStream) -> Result<Option<Arc<CudaEvent>>, DriverError> {
+    /// Orders `stream` after the `last` call, so that calls on different streams can share the
+    /// scratch. If there is an operation timeout, returns an event by which the monitor can tell
+    /// whether the stream has reached this call.
+    fn prepare(
+        &mut self,
+        stream: &CudaStream,
+        last: Option<&CudaEvent>,
+    ) -> Result<Option<Arc<CudaEvent>>, DriverError> {
         // This also returns any error that cudarc deferred while it ordered the buffers on the
         // stream.
         stream.context().bind_to_thread()?;
-        self.state.last.as_ref().map_or(Ok(()), |last| stream.wait(last))?;
+        last.map_or(Ok(()), |last| stream.wait(last))?;
         if SideStream::is_needed_for(stream) {
             let create = || SideStream::new(&self.session.gpu);
             let side = self.state.side_stream.take().map_or_else(create, Ok)?;
             self.state.side_stream.insert(side).wait_for(stream)?;
         }
         let limit = self.session.host.comm().process.options.op_timeout;
-        limit.map(|_| self.record_event(stream)).transpose()
+        limit.map(|_| self.session.record_event(stream)).transpose()
     }
 
     fn register(&self, call: Call, call_type: CallType, start: Option<Arc<CudaEvent>>) {
@@ -270,9 +293,9 @@ impl Issuer<'_> {
 
     /// # Safety
     /// As [`issue`](Self::issue).
-    unsafe fn enqueue(&self, work: Work<'_>, stream: &CudaStream) -> Result<(), IssueError> {
+    unsafe fn enqueue(&self, work: &Work, stream: &CudaStream) -> Result<(), IssueError> {
         let session = self.session;
-        let enqueue = |operation: Operation| {
+        let enqueue = |operation: &Operation| {
             if operation.is_empty() {
                 return Ok(());
             }
@@ -280,31 +303,33 @@ impl Issuer<'_> {
             // `fail_call` keeps the caller's memory borrowed until NCCL has been aborted, unless
             // the abort hangs, which the `device` module's docs warn of. The scratch is freed only
             // after the event `IssueState::last`.
-            session.wait_ready(unsafe { session.nccl.enqueue(&operation, stream) }, None)
+            session.wait_ready(unsafe { session.nccl.enqueue(operation, stream) }, None)
         };
-        let (variant, steps) = match work {
+        let (variant, plan) = match work {
             Work::Nccl(operation) => return enqueue(operation),
-            Work::Plan(variant, steps) => (variant, steps),
+            Work::Plan(variant, plan) => (*variant, plan),
         };
-        for step in steps {
-            match step {
-                Step::Nccl(operation) => enqueue(operation)?,
-                // SAFETY: a plan stays within the caller's memory and the scratch. NCCL has put the
-                // previous step on the stream, so the kernel runs after it.
-                Step::Reduce { rows, out } => unsafe {
-                    session.gpu.kernels.launch(variant, rows, out, stream)?
-                },
+        let launch = |folds: &[Fold], stream| {
+            // SAFETY: a plan stays within the caller's memory and the scratch. NCCL has put the
+            // step's operation on the stream, and the folds are ordered as the plan requires.
+            let launch = |&Fold { rows, out, operands }| unsafe {
+                session.gpu.kernels.launch(variant, operands, rows, out, stream)
+            };
+            folds.iter().try_for_each(launch)
+        };
+        let beside = plan.is_pipelined().then_some(&self.state.fold_stream);
+        for (index, Step { operation, folds }) in plan.steps().enumerate() {
+            beside.map_or(Ok(()), |beside| beside.before_exchange(index, stream))?;
+            enqueue(&operation)?;
+            match beside {
+                Some(beside) if !folds.is_empty() => {
+                    beside.side.wait_for(stream)?;
+                    launch(&folds, &beside.side.stream)?;
+                    beside.after_folds(index)?;
+                }
+                _ => launch(&folds, stream)?,
             }
         }
         Ok(())
-    }
-
-    /// Records an event that completes once `stream` has run all the work that is on it now.
-    fn record_event(&self, stream: &CudaStream) -> Result<Arc<CudaEvent>, DriverError> {
-        let event = match self.session.spare_events.try_recv() {
-            Ok(event) => event,
-            Err(_) => Arc::new(self.session.gpu.context().new_event(None)?),
-        };
-        event.record(stream).map(|()| event)
     }
 }

@@ -9,7 +9,10 @@
 //! Invariant: the session has failed exactly when its private host communicator has. So the host
 //! communicator carries a failure here to the other ranks, and theirs to this one.
 
+mod connect;
+mod fold_stream;
 mod issue;
+mod launch_order;
 mod monitor;
 mod scratch;
 mod side_stream;
@@ -21,19 +24,41 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use cudarc::driver::CudaEvent;
+use cudarc::driver::{CudaEvent, DriverError};
 
 pub(super) use issue::{Issuer, Work};
-pub(super) use scratch::Scratch;
 pub(super) use watchdog::SessionGuard;
 
 use super::plan::Planner;
 use crate::api::Communicator;
+use crate::device::gpu::CallersContext;
 use crate::device::nccl::{Library, NcclComm};
 use crate::device::{Gpu, try_lock};
 use crate::types::{Call, Error, ErrorKind, Result};
 use crate::util::lock;
+use fold_stream::FoldStream;
+use launch_order::LaunchOrder;
 use monitor::{Monitor, Update};
+use scratch::Scratch;
+
+/// What a rank gets ready before it knows whether the others can form a communicator.
+pub(crate) struct Resources {
+    gpu: Gpu,
+    pub library: Library,
+    scratch: Scratch,
+    fold_stream: FoldStream,
+}
+
+impl Resources {
+    pub(crate) fn new(
+        gpu: Gpu,
+        library: Library,
+        scratch_bytes: usize,
+    ) -> Result<Self, DriverError> {
+        let (scratch, fold_stream) = (Scratch::new(&gpu, scratch_bytes)?, FoldStream::new(&gpu)?);
+        Ok(Self { gpu, library, scratch, fold_stream })
+    }
+}
 
 pub(crate) struct Session {
     pub host: Communicator,
@@ -42,6 +67,7 @@ pub(crate) struct Session {
     nccl: NcclComm,
     /// Locked while a call is being queued, which puts concurrent calls in one order.
     issue_state: Mutex<issue::IssueState>,
+    launch_order: Arc<LaunchOrder>,
     monitor: Mutex<Monitor>,
     updates: Sender<Update>,
     /// The CUDA events of retired calls, for reuse.
@@ -62,7 +88,8 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    fn new(host: Communicator, gpu: Gpu, library: Library, scratch: Scratch) -> Self {
+    fn new(host: Communicator, resources: Resources) -> Self {
+        let Resources { gpu, library, scratch, fold_stream } = resources;
         let ((updates, inbox), (recycler, spare_events)) =
             (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
         Self {
@@ -73,10 +100,11 @@ impl Session {
                 scratch_bytes: scratch.bytes,
             },
             monitor: Mutex::new(Monitor::new(&host, inbox, recycler)),
+            launch_order: launch_order::join(host.comm().process.me.id, gpu.index()),
             host,
             gpu,
             nccl: NcclComm::new(library),
-            issue_state: Mutex::new(issue::IssueState::new(scratch)),
+            issue_state: Mutex::new(issue::IssueState::new(scratch, fold_stream)),
             updates,
             spare_events,
             issued: 0.into(),
@@ -131,6 +159,7 @@ impl Session {
 
     fn advance(&self) {
         if let Some(mut monitor) = try_lock(&self.monitor) {
+            let _callers = CallersContext::keep();
             monitor.advance(self);
         }
     }

@@ -1,8 +1,4 @@
-//! A stream that takes the work of a call made on the per-thread default stream, which candle uses.
-//!
-//! The per-thread stream's handle means a different stream on each thread, and in nonblocking mode
-//! NCCL launches from a thread of its own. So the work goes on this side stream, and two events
-//! order it with the caller's stream.
+//! A stream of our own, which events order with the caller's.
 
 use std::sync::Arc;
 
@@ -21,6 +17,8 @@ pub(super) struct SideStream {
 }
 
 impl SideStream {
+    /// Whether `stream` is the per-thread default stream, which candle uses. Its handle means a
+    /// different stream on each thread, and in nonblocking mode NCCL launches from a thread of its own.
     pub(super) fn is_needed_for(stream: &CudaStream) -> bool {
         stream.cu_stream().addr() == PER_THREAD
     }

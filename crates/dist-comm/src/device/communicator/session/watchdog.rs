@@ -13,10 +13,9 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys;
 use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
 
-use super::{Scratch, Session, poll_for, poll_until};
+use super::{Resources, Session, poll_for, poll_until};
 use crate::api::Communicator;
-use crate::device::Gpu;
-use crate::device::nccl::Library;
+use crate::device::gpu::CallersContext;
 use crate::types::{Cause, ErrorKind, Result};
 use crate::util::lock;
 
@@ -35,24 +34,21 @@ pub(crate) struct SessionGuard {
     /// A forked child has our memory, but neither our threads nor our GPU.
     session: LeakOnFork<Arc<Session>>,
     thread: LeakOnFork<JoinHandle<()>>,
+    /// Set as the guard is dropped. It comes last, since dropping the session changes the context.
+    callers: Option<CallersContext>,
 }
 
 impl SessionGuard {
     /// Starts a session and its watchdog. Nothing else may use `host`.
-    pub(crate) fn start(
-        host: Communicator,
-        gpu: Gpu,
-        library: Library,
-        scratch: Scratch,
-    ) -> Result<Arc<Self>> {
-        let session = Arc::new(Session::new(host, gpu, library, scratch));
+    pub(crate) fn start(host: Communicator, resources: Resources) -> Result<Arc<Self>> {
+        let session = Arc::new(Session::new(host, resources));
         let watched = Arc::clone(&session);
         let thread = spawn_thread("dist-gpu", move || watched.watch()).map_err(|cause| {
             session.host.comm().fail_with(ErrorKind::system("start the GPU's watchdog", cause))
         })?;
         session.watchdog.get_or_init(|| thread.thread().clone());
-        let guard =
-            Arc::new(Self { session: LeakOnFork::new(session), thread: LeakOnFork::new(thread) });
+        let (session, thread) = (LeakOnFork::new(session), LeakOnFork::new(thread));
+        let guard = Arc::new(Self { session, thread, callers: None });
         without_forks(|| {
             let mut guards = lock(&GUARDS);
             guards.retain(|guard| guard.strong_count() > 0);
@@ -116,6 +112,7 @@ impl Deref for SessionGuard {
 
 impl Drop for SessionGuard {
     fn drop(&mut self) {
+        self.callers = (!self.session.is_inherited()).then(CallersContext::keep);
         self.close();
     }
 }
