@@ -1,4 +1,4 @@
-//! Which RDMA devices a rank is told to use.
+//! Which RDMA devices a rank is told to use, and how it marks its packets.
 
 use std::fmt;
 use std::str::FromStr;
@@ -61,4 +61,25 @@ impl fmt::Display for RdmaPort {
         f.write_str(&self.device)?;
         [self.port, self.gid_index].iter().flatten().try_for_each(|number| write!(f, ":{number}"))
     }
+}
+
+/// A field of a packet's header, which fabrics' manuals give in decimal or in hexadecimal.
+pub(crate) fn parse_field<T>(text: &str, most: T) -> Result<T, String>
+where
+    T: TryFrom<u32> + PartialOrd + fmt::Display,
+{
+    let number = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let field = number.ok().and_then(|number| T::try_from(number).ok());
+    field
+        .filter(|field| *field <= most)
+        .ok_or_else(|| format!("expected a number from 0 to {most}, in decimal or after 0x"))
+}
+
+pub(crate) fn parse_partition_key(text: &str) -> Result<u16, &'static str> {
+    // The top bit is the kind of membership, and the rest names the partition.
+    let key = parse_field(text, u16::MAX).ok().filter(|key| key & 0x7fff != 0);
+    key.ok_or("expected a partition's key of 16 bits, such as 0x8001; it is not an index, and 0 names none")
 }

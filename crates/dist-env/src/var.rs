@@ -33,7 +33,10 @@ variables! {
     OP_TIMEOUT, "`none`", "The deadline for one operation.";
     KEY, "none", "A secret that every rank must prove that it knows.";
     IFACE, "every one; peers first try the one that reached the store, and then faster ones", "The network interfaces on which ranks listen, best first, with commas between: names, or beginnings of names such as `ib`. A job on one host uses only loopback.";
-    RDMA_DEVICES, "one active port", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
+    RDMA_DEVICES, "the fastest active ports", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
+    RDMA_TRAFFIC_CLASS, "0", "The traffic class of RDMA packets, 0 to 255. On RoCE v2 it is four times their DSCP.";
+    RDMA_SERVICE_LEVEL, "0", "The service level of RDMA packets, 0 to 15.";
+    RDMA_PARTITION_KEY, "each port's first", "The InfiniBand partition of RDMA links: its key, such as `0x8001`, and not an index.";
     NCCL_LIB, "the system loader's", "NCCL's `libnccl.so.2`, or its folder.";
     LAUNCHER, "detected", "Whose variables to believe: a launcher's name, such as `torchrun` or `slurm`, or `none` for no launcher.";
     RENDEZVOUS, "the launcher's way", "Where ranks meet: `tcp://HOST:PORT`, `store://HOST:PORT` or `file:///FOLDER`.";

@@ -49,5 +49,14 @@ pub(crate) fn base_options(settings: &Settings, deadline: Instant) -> Options {
     if let Some(ports) = &settings.rdma_devices {
         options = options.rdma_devices(ports.clone());
     }
+    if let Some(class) = settings.rdma_traffic_class {
+        options = options.rdma_traffic_class(class);
+    }
+    if let Some(level) = settings.rdma_service_level {
+        options = options.rdma_service_level(level);
+    }
+    if let Some(key) = settings.rdma_partition_key {
+        options = options.rdma_partition_key(key);
+    }
     options
 }

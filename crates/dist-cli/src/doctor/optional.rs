@@ -30,7 +30,8 @@ fn is_missing_feature(why_unavailable: &str) -> bool {
 fn why_unavailable(backend: Backend, settings: &Settings) -> Option<String> {
     match backend {
         Backend::Rdma => {
-            dist_comm::probe_rdma(settings.rdma_devices.as_deref().unwrap_or_default()).err()
+            let ports = settings.rdma_devices.as_deref().unwrap_or_default();
+            dist_comm::probe_rdma(ports, settings.rdma_partition_key).err()
         }
         Backend::MlxRing if settings.key.is_some() => {
             Some("its wire cannot check the key in DIST_KEY".to_owned())

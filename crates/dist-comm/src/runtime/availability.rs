@@ -23,7 +23,7 @@ pub(crate) fn check(backend: Backend, nccl: Option<Probe>) -> Result<()> {
         Backend::Tcp | Backend::MlxRing => {
             can_open(Domain::IPV4).or_else(|_| can_open(Domain::IPV6))
         }
-        Backend::Rdma => rdma::probe(&[]),
+        Backend::Rdma => rdma::probe(&[], None),
         Backend::Nccl => {
             nccl.map_or(Err("this build lacks the feature `nccl`".into()), |probe| probe())
         }

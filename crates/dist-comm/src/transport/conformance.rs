@@ -288,7 +288,7 @@ impl Reactor for Idle {
 /// Opens a link as the control thread does.
 fn connect(options: &Options, shares_memory: bool) -> [End; 2] {
     let [first, second] = [0, 1].map(|world_rank| {
-        let fabric = rdma::Fabric::open(options, &[], &[]).unwrap();
+        let fabric = rdma::Fabric::open(options, &rdma::Placement::default()).unwrap();
         let (id, connectivity) =
             (ProcessId(sys::random_id().unwrap()), fabric.connectivity.clone());
         let pid = std::process::id();

@@ -62,7 +62,7 @@ pub(crate) fn classify(members: &[Arc<Member>]) -> Transport {
 pub(super) fn uses_rdma(one: &Member, other: &Member) -> bool {
     let reaches = |from: &Member, to: &Member| match &from.connectivity {
         Connectivity::Nobody => false,
-        Connectivity::Everyone => true,
+        Connectivity::Everyone { .. } => true,
         Connectivity::Cabled { peers, .. } => peers.contains(&to.id),
     };
     reaches(one, other) && reaches(other, one) && !one.shares_memory_with(other)
@@ -73,7 +73,7 @@ pub(super) fn uses_rdma(one: &Member, other: &Member) -> bool {
 pub(crate) fn replaces_shared_memory(world: &[Connectivity], is_one_host: bool) -> bool {
     world.iter().any(|connectivity| match connectivity {
         Connectivity::Nobody => false,
-        Connectivity::Everyone => is_one_host,
+        Connectivity::Everyone { .. } => is_one_host,
         Connectivity::Cabled { .. } => true,
     })
 }

@@ -52,8 +52,9 @@ pub(crate) enum ExitReason {
 pub(crate) enum Connectivity {
     #[default]
     Nobody,
-    /// It is on a switched fabric.
-    Everyone,
+    /// It is on a switched fabric. `choices` is equal for processes that choose among ports of the same
+    /// names.
+    Everyone { choices: u64, local_rank: usize },
     /// It has direct cables to these peers.
     Cabled { peers: Vec<ProcessId>, prefers_ring: bool },
 }

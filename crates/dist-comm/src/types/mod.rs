@@ -22,5 +22,6 @@ pub(crate) use member::{Connectivity, ExitReason, LocalSocket, Member};
 pub(crate) use message::RecvSpec;
 pub use message::{NULL_PEER, Status};
 pub(crate) use options::LONGEST_TIMEOUT;
+pub(crate) use options::RdmaOptions;
 pub use options::{Fault, Options};
 pub(crate) use site::Site;

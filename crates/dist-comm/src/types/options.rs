@@ -31,13 +31,21 @@ pub struct Options {
     pub(crate) op_timeout: Option<Duration>,
     pub(crate) key: Option<Key>,
     pub(crate) interface: Option<String>,
-    pub(crate) rdma_devices: Vec<RdmaPort>,
+    pub(crate) rdma: RdmaOptions,
     pub(crate) cabling: Option<Cabling>,
     pub(crate) job_id: String,
     pub(crate) host_id_override: u64,
     pub(crate) on_call: Option<Hook<u64, Fault>>,
     pub(crate) on_failure: Option<Hook<usize, ()>>,
     pub(crate) on_post_mortem: Option<Hook<String, ()>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct RdmaOptions {
+    pub devices: Vec<RdmaPort>,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub partition_key: Option<u16>,
 }
 
 impl Default for Options {
@@ -49,7 +57,7 @@ impl Default for Options {
             op_timeout: None,
             key: None,
             interface: None,
-            rdma_devices: Vec::new(),
+            rdma: RdmaOptions::default(),
             cabling: None,
             job_id: String::new(),
             host_id_override: 0,
@@ -97,9 +105,29 @@ impl Options {
         Self { interface: Some(name.into()), ..self }
     }
 
-    /// The ports that [`Backend::Rdma`] uses on a switched fabric. By default it picks an active one.
-    pub fn rdma_devices(self, ports: impl IntoIterator<Item = RdmaPort>) -> Self {
-        Self { rdma_devices: ports.into_iter().collect(), ..self }
+    /// The ports that [`Backend::Rdma`] uses on a switched fabric. By default it picks among the fastest.
+    pub fn rdma_devices(mut self, ports: impl IntoIterator<Item = RdmaPort>) -> Self {
+        self.rdma.devices = ports.into_iter().collect();
+        self
+    }
+
+    /// The traffic class of RDMA packets: on RoCE v2, four times their DSCP. The default is 0.
+    pub fn rdma_traffic_class(mut self, class: u8) -> Self {
+        self.rdma.traffic_class = class;
+        self
+    }
+
+    /// The service level of RDMA packets, from 0 (the default) to 15.
+    pub fn rdma_service_level(mut self, level: u8) -> Self {
+        self.rdma.service_level = level;
+        self
+    }
+
+    /// The InfiniBand partition of RDMA links, by its key and not by an index. By default each port
+    /// uses the first in its table.
+    pub fn rdma_partition_key(mut self, key: u16) -> Self {
+        self.rdma.partition_key = Some(key);
+        self
     }
 
     /// Which RDMA ports are cabled to which ranks. With this, [`Backend::Any`] uses RDMA too.

@@ -16,7 +16,7 @@ pub use self::timeout::parse_timeout;
 use crate::device::chosen_device;
 use crate::error::Result;
 use crate::meeting::Rendezvous;
-use crate::rdma::RdmaPort;
+use crate::rdma::{self, RdmaPort};
 use crate::var;
 use crate::vars::Vars;
 
@@ -38,6 +38,12 @@ pub struct Settings {
     pub interface: Option<String>,
     /// `DIST_RDMA_DEVICES`.
     pub rdma_devices: Option<Vec<RdmaPort>>,
+    /// `DIST_RDMA_TRAFFIC_CLASS`.
+    pub rdma_traffic_class: Option<u8>,
+    /// `DIST_RDMA_SERVICE_LEVEL`.
+    pub rdma_service_level: Option<u8>,
+    /// `DIST_RDMA_PARTITION_KEY`.
+    pub rdma_partition_key: Option<u16>,
     /// `DIST_JOB_ID`.
     pub job_id: Option<JobId>,
     /// `DIST_SEED`.
@@ -79,6 +85,12 @@ impl Settings {
             interface: vars.text(var::IFACE)?.map(str::to_owned),
             rdma_devices: vars
                 .parse_with(var::RDMA_DEVICES, |text| text.split(',').map(str::parse).collect())?,
+            rdma_traffic_class: vars
+                .parse_with(var::RDMA_TRAFFIC_CLASS, |text| rdma::parse_field(text, u8::MAX))?,
+            rdma_service_level: vars
+                .parse_with(var::RDMA_SERVICE_LEVEL, |text| rdma::parse_field(text, 15))?,
+            rdma_partition_key: vars
+                .parse_with(var::RDMA_PARTITION_KEY, rdma::parse_partition_key)?,
             job_id: vars.parse(var::JOB_ID)?,
             seed: vars.number(var::SEED)?,
             rendezvous: vars.parse(var::RENDEZVOUS)?,
@@ -98,6 +110,9 @@ impl Settings {
             key: self.key.or(fallback.key),
             interface: self.interface.or(fallback.interface),
             rdma_devices: self.rdma_devices.or(fallback.rdma_devices),
+            rdma_traffic_class: self.rdma_traffic_class.or(fallback.rdma_traffic_class),
+            rdma_service_level: self.rdma_service_level.or(fallback.rdma_service_level),
+            rdma_partition_key: self.rdma_partition_key.or(fallback.rdma_partition_key),
             job_id: self.job_id.or(fallback.job_id),
             seed: self.seed.or(fallback.seed),
             rendezvous: self.rendezvous.or(fallback.rendezvous),

@@ -1,4 +1,4 @@
-//! JACCL's variables and device matrix, and `DIST_RDMA_DEVICES`.
+//! JACCL's variables and device matrix, and the `DIST_RDMA_*` variables.
 
 use dist_env::{Contract, RdmaPort, Settings, Vars};
 
@@ -100,5 +100,31 @@ fn devices_are_listed_with_ports_and_addresses() {
     assert_eq!(names(&ports), "mlx5_0 mlx5_1:2 rxe0:1:3");
     for text in ["a,,b", "a b", "a:0", "a:x", "a:1:256", "a:1:2:3", ":1"] {
         assert_eq!(read(text).unwrap_err().variable(), "DIST_RDMA_DEVICES", "{text}");
+    }
+}
+
+#[test]
+fn packets_are_marked_in_decimal_or_hexadecimal() {
+    let [class, level, key] =
+        ["DIST_RDMA_TRAFFIC_CLASS", "DIST_RDMA_SERVICE_LEVEL", "DIST_RDMA_PARTITION_KEY"];
+    let vars = Vars::from_iter([(class, " 106 "), (level, "0xf"), (key, "0X80aB\n")]);
+    let read = Settings::default().or(Settings::from_vars(&vars).unwrap());
+    assert_eq!(
+        (read.rdma_traffic_class, read.rdma_service_level, read.rdma_partition_key),
+        (Some(106), Some(15), Some(0x80ab))
+    );
+    for (name, text, message) in [
+        (class, "256", "from 0 to 255"),
+        (class, "-1", "from 0 to 255"),
+        (level, "16", "from 0 to 15"),
+        (level, "0x", "from 0 to 15"),
+        (key, "0", "not an index"),
+        (key, "0x8000", "names none"),
+        (key, "0x10001", "16 bits"),
+        (key, "ffff", "such as 0x8001"),
+    ] {
+        let error = Settings::from_vars(&Vars::from_iter([(name, text)])).unwrap_err();
+        assert_eq!(error.variable(), name);
+        assert_invalid(&error, message);
     }
 }

@@ -140,7 +140,8 @@ fn every_collective_is_right_on_a_switched_fabric() {
     assert!(dist_comm::is_available(Backend::Rdma));
     for size in [2, 3] {
         let ranks = switched(size, "rdma-everything", &LENGTHS);
-        Traffic::during(|| drop(assert_right(ranks))).assert_bulk_on([true, false]);
+        // The devices are equally good, so the link between ranks 1 and 2 takes the second.
+        Traffic::during(|| drop(assert_right(ranks))).assert_bulk_on([true, size == 3]);
     }
 }
 
@@ -228,33 +229,54 @@ fn a_matrix_that_does_not_match_the_cables_is_an_error() {
 #[test]
 fn all_ranks_hear_what_one_of_them_lacks() {
     need!(guest());
-    for (device, message) in [
-        ("mlx5_0", "no RDMA device \"mlx5_0\", only rxe0, rxe1"),
-        ("rxe0:1:9", "port 1 of rxe0 has no GID with index 9"),
+    for (name, value, message) in [
+        ("DIST_RDMA_DEVICES", "mlx5_0", "no RDMA device \"mlx5_0\", only rxe0, rxe1"),
+        ("DIST_RDMA_DEVICES", "rxe0:1:9", "port 1 of rxe0 has no GID with index 9"),
+        ("DIST_RDMA_PARTITION_KEY", "0x8001", "its keys are [0xffff]"),
     ] {
         let mut ranks = switched(2, "rdma-everything", &[]);
-        ranks[1].env("DIST_RDMA_DEVICES", device);
+        ranks[1].env(name, value);
         let expected = kind("Unsupported").mentioning("rank 1 on ").mentioning(message);
         assert_all_fail(start(&mut ranks), &expected);
     }
 }
 
 #[test]
-fn too_little_lockable_memory_is_explained() {
+fn links_work_with_a_traffic_class_a_service_level_and_a_partition_key() {
+    need!(guest());
+    let mut ranks = switched(2, "rdma-everything", &["9"]);
+    let marks = [("TRAFFIC_CLASS", "104"), ("SERVICE_LEVEL", "3"), ("PARTITION_KEY", "0x7fff")];
+    for rank in &mut ranks {
+        rank.envs(marks.map(|(name, value)| (format!("DIST_RDMA_{name}"), value)));
+    }
+    assert_right(ranks);
+}
+
+/// Three ranks, of which rank 1 has a limit on locked memory. Root is exempt unless it `gives_up` that.
+fn with_memory_limit(limit: usize, gives_up: bool) -> Vec<Command> {
+    let mut ranks = switched(3, "rdma-everything", &["9"]);
+    let mut limited = command("prlimit");
+    limited.arg(format!("--memlock={limit}"));
+    if gives_up {
+        limited.args(["setpriv", "--bounding-set=-ipc_lock"]);
+    }
+    limited.arg(rank_path()).args(ranks[1].get_args());
+    limited.envs(ranks[1].get_envs().filter_map(|(name, value)| Some((name, value?))));
+    ranks[1] = limited;
+    ranks
+}
+
+#[test]
+fn too_little_lockable_memory_for_all_links_fails_the_join() {
     need!(guest());
     // Too little for any link, and enough for the first of two.
-    for limit in [64 << 10, 1536 << 10] {
-        let mut ranks = switched(3, "rdma-everything", &[]);
-        let mut limited = command("prlimit");
-        // Root may lock any amount unless it gives that right up.
-        limited.arg(format!("--memlock={limit}")).args(["setpriv", "--bounding-set=-ipc_lock"]);
-        limited.arg(rank_path()).args(ranks[1].get_args());
-        limited.envs(ranks[1].get_envs().filter_map(|(name, value)| Some((name, value?))));
-        ranks[1] = limited;
-        let advice = format!("the limit is {} KiB; raise `ulimit -l`", limit >> 10);
-        let expected = Expected::default().mentioning("too little lockable memory");
-        assert_all_fail(start(&mut ranks), &expected.mentioning(advice));
+    for limit in [64, 1536] {
+        let advice = format!("takes 2176 KiB, and the limit is {limit} KiB; raise `ulimit -l`");
+        let expected = kind("Unsupported").mentioning("rank 1 on ").mentioning(advice);
+        assert_all_fail(start(&mut with_memory_limit(limit << 10, true)), &expected);
     }
+    assert_right(with_memory_limit(2176 << 10, true));
+    assert_right(with_memory_limit(64 << 10, false));
 }
 
 #[test]

@@ -90,7 +90,10 @@ pub(crate) fn join(
     }
 
     let ids: Vec<_> = everyone.iter().map(|other| other.id).collect();
-    let fabric = rdma::Fabric::open(&options, &ids, &offer);
+    let count_on_host = |ranks: &[PeerInfo]| ranks.iter().filter(|it| it.host == me.host).count();
+    let (on_host, local_rank) = (count_on_host(&everyone), count_on_host(&everyone[..rank]));
+    let placement = rdma::Placement { world: &ids, on_host, local_rank, listening: &offer };
+    let fabric = rdma::Fabric::open(&options, &placement);
     let is_local = everyone.iter().all(|other| other.network == me.network)
         || everyone
             .iter()
@@ -114,7 +117,6 @@ pub(crate) fn join(
     };
     let parents = parents.map_or(Vec::new(), |parents| parents.members.clone());
     let first_of_host = everyone.iter().find(|other| other.host == me.host).unwrap_or(&me);
-    let on_host = everyone.iter().filter(|other| other.host == me.host).count();
     let quota = std::thread::available_parallelism().map_or(1, usize::from);
     let record = AddressRecord {
         addresses,

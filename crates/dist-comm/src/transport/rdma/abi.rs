@@ -60,6 +60,7 @@ declare! {
         IBV_TRANSPORT_IB: c_int = 0;
         IBV_PORT_ACTIVE: c_uint = 4;
         IBV_LINK_LAYER_ETHERNET: u8 = 2;
+        IBV_QPF_GRH_REQUIRED: u8 = 1;
         IBV_GID_TYPE_ROCE_V2: u32 = 2;
         IBV_MTU_256: c_uint = 1;
         IBV_MTU_4096: c_uint = 5;
@@ -139,7 +140,10 @@ declare! {
         _counters: [u32; 4],
         pkey_tbl_len: u16,
         lid: u16,
-        _subnet: [u8; 10],
+        _subnet: [u8; 7],
+        active_width: u8,
+        active_speed: u8,
+        phys_state: u8,
         link_layer: u8,
         flags: u8,
         port_cap_flags2: u16,

@@ -60,12 +60,14 @@ fn set_up(local: &LocalEnd, Connected { peer, socket, .. }: Connected) {
 
 /// An error is a fault of this process's devices. If the connection fails, there are no rails.
 fn connect_rails(local: &LocalEnd, peer: &Member, socket: &TcpStream) -> Result<Vec<Rail>, String> {
-    let queues = local.fabric.ports_towards(peer.id).iter().map(QueuePair::new);
+    let connected = socket.local_addr().ok().map(|address| address.ip());
+    let ports = local.fabric.ports_between(&local.me, peer);
+    let queues = ports.iter().map(|port| QueuePair::new(&port.for_link(connected)));
     let queues = queues.collect::<Result<Vec<_>, _>>()?;
     let ours: Vec<_> = queues.iter().map(QueuePair::address).collect();
     let theirs = exchange_addresses(local, socket, &ours).unwrap_or_default();
     let connect = |(mut queue, address): (QueuePair, QpAddress)| {
-        queue.connect(&address).map(|()| Rail::new(queue))
+        queue.connect(&address, &local.options.rdma).map(|()| Rail::new(queue))
     };
     // The side with more ports leaves the rest unused.
     queues.into_iter().zip(theirs).map(connect).collect()

@@ -4,14 +4,17 @@
 //! a peer. A `rail` adds credits to one queue pair, and `stream` stripes the bytes over the rails.
 
 mod abi;
+mod address;
+mod choice;
 mod connect;
 mod fabric;
 mod library;
+mod locked;
 mod port;
 mod queue;
 mod rail;
 mod stream;
 
 pub(super) use connect::RdmaConnector;
-pub(crate) use fabric::Fabric;
 pub use fabric::probe;
+pub(crate) use fabric::{Fabric, Placement};

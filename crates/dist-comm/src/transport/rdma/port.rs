@@ -1,23 +1,21 @@
-//! Finds an active port of an RDMA device, and the address by which peers reach it.
-//!
-//! A port has a table of *GIDs*, global addresses in the form of IPv6 addresses, and on InfiniBand
-//! also a *LID*, its address within the subnet.
+//! Opens the active ports of RDMA devices, and reads their addresses.
 
-use std::ffi::{CStr, c_uint};
+use std::ffi::CStr;
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use dist_env::RdmaPort;
-use serde::{Deserialize, Serialize};
 
 use super::abi::*;
+use super::address::Source;
+use super::choice;
 use super::library::{Library, Owned, check};
 
 /// An open device.
 pub(super) struct Device {
     pub library: &'static Library,
-    name: String,
+    pub name: String,
     /// The protection domain. It is declared before the context, so that it drops first.
     pub pd: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
@@ -27,26 +25,12 @@ pub(super) struct Device {
 pub(super) struct Port {
     pub device: Arc<Device>,
     pub number: u8,
-    pub gid_index: u8,
-    pub address: PortAddress,
-}
-
-/// A port's address on its fabric.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct PortAddress {
-    pub layer: LinkLayer,
-    pub lid: u16,
-    pub gid: [u8; 16],
-    /// An `IBV_MTU_*`.
-    pub mtu: c_uint,
-}
-
-/// In rising order of preference.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum LinkLayer {
-    RoceV1,
-    RoceV2,
-    InfiniBand,
+    /// Where its table has the partition that links use.
+    pub pkey_index: u16,
+    /// In Mbit/s.
+    rate: u32,
+    /// The addresses that it may send from, the likeliest first. There is at least one.
+    pub sources: Vec<Source>,
 }
 
 /// This host's devices, by name.
@@ -54,12 +38,15 @@ pub(super) struct Devices {
     library: &'static Library,
     list: *mut *mut ibv_device,
     found: Vec<NamedDevice>,
+    /// The addresses at which other hosts reach this one by TCP.
+    listening: Vec<IpAddr>,
+    partition_key: Option<u16>,
 }
 
 type NamedDevice = (String, *mut ibv_device);
 
 impl Devices {
-    pub(super) fn list() -> Result<Self, String> {
+    pub(super) fn list(listening: &[IpAddr], partition_key: Option<u16>) -> Result<Self, String> {
         const NONE: &str = "this host has no RDMA device; see `rdma link`, and in a container pass \
                             /dev/infiniband in";
         let (library, mut count) = (Library::get()?, 0);
@@ -78,7 +65,8 @@ impl Devices {
                 (name.to_string_lossy().into_owned(), device)
             }
         };
-        let mut devices = Self { library, list, found: (0..count as usize).map(named).collect() };
+        let (found, listening) = ((0..count as usize).map(named).collect(), listening.to_vec());
+        let mut devices = Self { library, list, found, listening, partition_key };
         devices.found.sort();
         if devices.found.is_empty() { Err(NONE.to_owned()) } else { Ok(devices) }
     }
@@ -91,23 +79,51 @@ impl Devices {
             let (name, names) = (&wanted.device, names.join(", "));
             return Err(format!("this host has no RDMA device {name:?}, only {names}"));
         };
-        self.open_device(found)?.find_port(wanted.port, wanted.gid_index)
+        self.find_port(self.open_device(found)?, wanted.port, wanted.gid_index)
     }
 
-    /// Opens the port that is most likely to reach other hosts. `reachable` has the addresses at
-    /// which they reach this host by TCP.
-    pub(super) fn open_best(&self, reachable: &[IpAddr]) -> Result<Port, String> {
+    /// Opens the ports that are most likely to reach other hosts: one, or several that are equally so.
+    pub(super) fn open_best(&self) -> Result<Vec<Port>, String> {
         let (mut ports, mut errors) = (Vec::new(), Vec::new());
         for found in &self.found {
-            match self.open_device(found).and_then(|device| device.find_port(None, None)) {
+            match self.open_device(found).and_then(|device| self.find_port(device, None, None)) {
                 Ok(port) => ports.push(port),
                 Err(error) => errors.push(error),
             }
         }
-        let preference = |Port { address, .. }: &Port| {
-            (address.layer, reachable.contains(&address.ip()), address.routability())
+        let merit = |it: &Port| choice::merit(it.rate, &it.sources[0].address, &self.listening);
+        if ports.is_empty() { Err(errors.join("; ")) } else { Ok(choice::best(ports, merit)) }
+    }
+
+    /// The first active port and its best GIDs, unless `number` or `gid_index` chooses one.
+    fn find_port(
+        &self,
+        device: Arc<Device>,
+        number: Option<u8>,
+        gid_index: Option<u8>,
+    ) -> Result<Port, String> {
+        let name = &device.name;
+        let numbers = number.map_or(1..=u8::MAX, |number| number..=number);
+        let mut ports = numbers.map_while(|number| Some((number, device.query_port(number)?)));
+        let Some((number, port)) = ports.find(|(_, port)| port.state == IBV_PORT_ACTIVE) else {
+            let which = number.map_or(String::new(), |number| format!(" {number}"));
+            return Err(format!("{name} has no active port{which}; see `rdma link`"));
         };
-        ports.into_iter().rev().max_by_key(preference).ok_or_else(|| errors.join("; "))
+        let last = (port.gid_tbl_len - 1).clamp(0, u8::MAX.into()) as u8;
+        let indices = gid_index.map_or(0..=last, |index| index..=index);
+        let entries = indices.filter_map(|index| device.query_gid(number, index));
+        let sources = entries.map(|entry| Source::new(&port, &entry)).collect();
+        let sources = choice::best_sources(sources, &self.listening);
+        if sources.is_empty() {
+            let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
+            return Err(format!("port {number} of {name} has no GID{which}"));
+        }
+        let pkey_index = self.partition_key.map_or(Ok(0), |key| {
+            let table = (0..port.pkey_tbl_len).map_while(|index| device.query_pkey(number, index));
+            choice::partition_index(&Vec::from_iter(table), key)
+                .map_err(|why| format!("port {number} of {name} {why}"))
+        })?;
+        Ok(Port { device, number, pkey_index, rate: choice::rate(&port), sources })
     }
 
     fn open_device(&self, (name, device): &NamedDevice) -> Result<Arc<Device>, String> {
@@ -136,30 +152,6 @@ impl Drop for Devices {
 }
 
 impl Device {
-    /// The first active port and its best GID, unless `number` or `gid_index` chooses one.
-    fn find_port(
-        self: Arc<Self>,
-        number: Option<u8>,
-        gid_index: Option<u8>,
-    ) -> Result<Port, String> {
-        let name = &self.name;
-        let numbers = number.map_or(1..=u8::MAX, |number| number..=number);
-        let mut ports = numbers.map_while(|number| Some((number, self.query_port(number)?)));
-        let Some((number, port)) = ports.find(|(_, port)| port.state == IBV_PORT_ACTIVE) else {
-            let which = number.map_or(String::new(), |number| format!(" {number}"));
-            return Err(format!("{name} has no active port{which}; see `rdma link`"));
-        };
-        let last = (port.gid_tbl_len - 1).clamp(0, u8::MAX.into()) as u8;
-        let indices = gid_index.map_or(0..=last, |index| index..=index);
-        let usable = indices.filter_map(|index| Some((index, self.address(number, &port, index)?)));
-        let best = usable.rev().max_by_key(|(_, address)| (address.layer, address.routability()));
-        let Some((gid_index, address)) = best else {
-            let which = gid_index.map_or(String::new(), |index| format!(" with index {index}"));
-            return Err(format!("port {number} of {name} has no GID{which}"));
-        };
-        Ok(Port { device: self, number, gid_index, address })
-    }
-
     fn query_port(&self, number: u8) -> Option<ibv_port_attr> {
         let mut port = ibv_port_attr::default();
         // SAFETY: the context is open, and `port` has room for all that this function writes.
@@ -167,60 +159,33 @@ impl Device {
         check(code).ok().map(|()| port)
     }
 
-    fn address(&self, number: u8, port: &ibv_port_attr, index: u8) -> Option<PortAddress> {
+    fn query_gid(&self, number: u8, index: u8) -> Option<ibv_gid_entry> {
         let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
         let (query, context) = (self.library._ibv_query_gid_ex, self.context.get());
         // SAFETY: the context is open, and `entry` has the stated size.
-        check(unsafe { query(context, number.into(), index.into(), &mut entry, 0, size) }).ok()?;
-        let layer = match (port.link_layer, entry.gid_type) {
-            (IBV_LINK_LAYER_ETHERNET, IBV_GID_TYPE_ROCE_V2) => LinkLayer::RoceV2,
-            (IBV_LINK_LAYER_ETHERNET, _) => LinkLayer::RoceV1,
-            _ => LinkLayer::InfiniBand,
-        };
-        Some(PortAddress { layer, lid: port.lid, gid: entry.gid.0, mtu: port.active_mtu })
+        let code = unsafe { query(context, number.into(), index.into(), &mut entry, 0, size) };
+        check(code).ok().map(|()| entry)
+    }
+
+    fn query_pkey(&self, number: u8, index: u16) -> Option<u16> {
+        let (query, mut key) = (self.library.ibv_query_pkey, 0);
+        // SAFETY: the context is open, and `key` is a valid place for the result.
+        let code = unsafe { query(self.context.get(), number, index.into(), &mut key) };
+        check(code).ok().map(|()| u16::from_be(key))
     }
 }
 
-impl PortAddress {
-    fn ip(&self) -> IpAddr {
-        Ipv6Addr::from(self.gid).to_canonical()
-    }
-
-    /// Higher for an address that more peers are likely to reach.
-    fn routability(&self) -> u8 {
-        match self.ip() {
-            _ if self.layer == LinkLayer::InfiniBand => 0,
-            IpAddr::V4(ip) if !ip.is_link_local() => 3,
-            IpAddr::V6(ip) if !ip.is_unicast_link_local() => 2,
-            IpAddr::V4(_) => 1,
-            IpAddr::V6(_) => 0,
-        }
-    }
-
-    /// Whether the two addresses are of one kind, without which no packet can pass between them.
-    pub(super) fn matches(&self, other: &Self) -> bool {
-        self.layer == other.layer && self.ip().is_ipv4() == other.ip().is_ipv4()
-    }
-
-    /// Whether packets to `other` are routed by GID. Inside an InfiniBand subnet, the LID is enough.
-    pub(super) fn needs_gid_for(&self, other: &Self) -> bool {
-        self.layer != LinkLayer::InfiniBand || self.gid[..8] != other.gid[..8]
-    }
-}
-
-impl fmt::Display for PortAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.layer {
-            LinkLayer::InfiniBand => write!(f, "InfiniBand, LID {}", self.lid),
-            LinkLayer::RoceV1 => write!(f, "RoCE v1, {}", self.ip()),
-            LinkLayer::RoceV2 => write!(f, "RoCE v2, {}", self.ip()),
-        }
+impl Port {
+    /// This port with the one address that a link sends from, whose TCP connection is from `connected`.
+    pub(super) fn for_link(&self, connected: Option<IpAddr>) -> Self {
+        Self { sources: vec![choice::source_for(&self.sources, connected)], ..self.clone() }
     }
 }
 
 /// The port as `DIST_RDMA_DEVICES` would name it, and its address.
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{} ({})", self.device.name, self.number, self.gid_index, self.address)
+        let Source { gid_index, address } = self.sources[0];
+        write!(f, "{}:{}:{gid_index} ({address})", self.device.name, self.number)
     }
 }

@@ -10,20 +10,23 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
-use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::abi::*;
+use super::address::PortAddress;
 use super::library::{Owned, check};
-use super::port::{Device, Port, PortAddress};
+use super::locked::{self, Region};
+use super::port::{Device, Port};
 use crate::sys;
-use crate::sys::Mapping;
 use crate::transport::LinkError;
+use crate::types::RdmaOptions;
 
 pub(super) const MAX_MESSAGE: usize = 8 << 10;
 /// How many buffers there are for each direction.
 pub(super) const BUFFERS: usize = 64;
 const MEMORY: usize = 2 * BUFFERS * MAX_MESSAGE;
+/// How much memory a queue pair locks: its buffers, and an allowance for the driver's own queues.
+pub(super) const LOCKED: usize = MEMORY + (64 << 10);
 /// A message up to this long is sent inline in its work request, which saves the device a DMA read.
 const INLINE: u32 = 188;
 /// A packet is sent again after 4.096 µs × 2^this, about a second, up to seven times.
@@ -57,9 +60,8 @@ pub(crate) struct CompletionChannel {
 pub(super) struct QueuePair {
     qp: Owned<ibv_qp>,
     cq: Owned<ibv_cq>,
-    region: Owned<ibv_mr>,
     /// The receive buffers, then the send buffers.
-    memory: Mapping,
+    region: Region,
     pub channel: Arc<CompletionChannel>,
     port: Port,
     ops: ibv_context_ops,
@@ -73,30 +75,18 @@ pub(super) struct QueuePair {
 impl QueuePair {
     /// Makes a queue pair with all its receives posted.
     pub(super) fn new(port: &Port) -> Result<Self, String> {
-        Self::create(port).map_err(|error| {
-            let limit = getrlimit(Resource::Memlock).current;
-            match (error.raw_os_error(), limit) {
-                (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => format!(
-                    "too little lockable memory for {port}: each peer takes {} KiB of it, and the \
-                     limit is {} KiB; raise `ulimit -l`",
-                    MEMORY >> 10,
-                    limit >> 10
-                ),
-                (Some(libc::EMFILE), _) => format!("{error}; raise `ulimit -n`"),
-                _ => format!("cannot make a queue pair on {port}: {error}"),
+        Self::create(port).map_err(|error| match locked::exceeded_limit(&error) {
+            Some(limit) => locked::shortage(format_args!("a queue pair on {port}"), LOCKED, limit),
+            None if error.raw_os_error() == Some(libc::EMFILE) => {
+                format!("{error}; raise `ulimit -n`")
             }
+            None => format!("cannot make a queue pair on {port}: {error}"),
         })
     }
 
     fn create(port: &Port) -> io::Result<Self> {
         let Device { library, context, pd, .. } = &*port.device;
-        let memory = Mapping::private(MEMORY)?.withhold_from_forks();
-        // SAFETY: the range is mapped, and stays so until the region has been dropped.
-        let region = unsafe {
-            let start = memory.at(0, MEMORY).cast();
-            let region = (library.ibv_reg_mr)(pd.get(), start, MEMORY, IBV_ACCESS_LOCAL_WRITE);
-            Owned::new(region, library.ibv_dereg_mr)?
-        };
+        let region = Region::new(&port.device, MEMORY)?;
         // SAFETY: the context is open, and the `CompletionChannel` keeps it so.
         let raw = unsafe {
             let channel = (library.ibv_create_comp_channel)(context.get());
@@ -137,7 +127,6 @@ impl QueuePair {
             qp,
             cq,
             region,
-            memory,
             channel,
             port: port.clone(),
             // SAFETY: the context is open, and its table never changes.
@@ -148,7 +137,12 @@ impl QueuePair {
             acknowledged: 0,
         };
         queue.modify(
-            ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: port.number, ..Default::default() },
+            ibv_qp_attr {
+                qp_state: IBV_QPS_INIT,
+                port_num: port.number,
+                pkey_index: port.pkey_index,
+                ..Default::default()
+            },
             IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
         )?;
         (0..BUFFERS).try_for_each(|buffer| queue.post_receive(buffer))?;
@@ -158,13 +152,18 @@ impl QueuePair {
     pub(super) fn address(&self) -> QpAddress {
         // SAFETY: the queue pair is alive, and its number never changes.
         let qp_num = unsafe { (*self.qp.get()).qp_num };
-        QpAddress { port: self.port.address, qp_num, first_psn: self.first_psn }
+        QpAddress { port: self.port.sources[0].address, qp_num, first_psn: self.first_psn }
     }
 
     /// Moves the queue pair to the ready-to-send state. May block while the kernel resolves the
     /// peer's hardware address.
-    pub(super) fn connect(&mut self, peer: &QpAddress) -> Result<(), String> {
-        let (port, ours, theirs) = (self.port.clone(), self.port.address, peer.port);
+    pub(super) fn connect(
+        &mut self,
+        peer: &QpAddress,
+        options: &RdmaOptions,
+    ) -> Result<(), String> {
+        let (port, source) = (self.port.clone(), self.port.sources[0]);
+        let (ours, theirs) = (source.address, peer.port);
         let failed = |why: &dyn std::fmt::Display| {
             format!(
                 "{port} cannot reach its peer ({theirs}): {why}; set DIST_RDMA_DEVICES, or correct the device matrix"
@@ -173,21 +172,9 @@ impl QueuePair {
         if !ours.matches(&theirs) {
             return Err(failed(&"the addresses are of different kinds"));
         }
-        let route = ibv_global_route {
-            dgid: ibv_gid(theirs.gid),
-            sgid_index: port.gid_index,
-            hop_limit: 64,
-            ..Default::default()
-        };
         let receiving = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
-            ah_attr: ibv_ah_attr {
-                grh: route,
-                dlid: theirs.lid,
-                is_global: ours.needs_gid_for(&theirs).into(),
-                port_num: port.number,
-                ..Default::default()
-            },
+            ah_attr: source.path_to(&theirs, port.number, options),
             path_mtu: ours.mtu.min(theirs.mtu).clamp(IBV_MTU_256, IBV_MTU_4096),
             dest_qp_num: peer.qp_num & NUMBER_MASK,
             rq_psn: peer.first_psn & NUMBER_MASK,
@@ -338,14 +325,12 @@ impl QueuePair {
 
     fn locate(&self, buffer: usize, len: usize) -> *mut u8 {
         assert!(len <= MAX_MESSAGE);
-        self.memory.at(buffer * MAX_MESSAGE, len)
+        self.region.memory.at(buffer * MAX_MESSAGE, len)
     }
 
     fn sge(&self, buffer: usize, len: usize) -> ibv_sge {
-        // SAFETY: the region is alive, and its key never changes.
-        let lkey = unsafe { (*self.region.get()).lkey };
         let addr = self.locate(buffer, len).expose_provenance() as u64;
-        ibv_sge { addr, length: len as u32, lkey }
+        ibv_sge { addr, length: len as u32, lkey: self.region.key() }
     }
 }
 
