@@ -10,6 +10,7 @@ use dist_env::Key;
 use socket2::Socket;
 
 use crate::deadline_socket::DeadlineSocket;
+use crate::encryption::{Role, pipe};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::guest::CloseOnFork;
 use crate::join::announcement::Announcement;
@@ -96,6 +97,25 @@ pub fn pmi_lines(data: &[u8]) {
     }
 }
 
+/// A stranger's bytes to each end of an encrypted stream: in place of the handshake, and spliced into
+/// genuine records.
+pub fn encrypted_records(data: &[u8]) {
+    const TEXT: &[u8] = b"only a beginning of this may arrive";
+    for role in [Role::Client, Role::Server] {
+        let mut end = pipe::end(role, "key", "");
+        end.inner_mut().arrived.extend(data);
+        assert!(end.handshake().is_err(), "an end without the key was believed");
+    }
+    let [at, cut, step, spliced @ ..] = data else { return };
+    let [mut client, mut server] = pipe::pair();
+    TEXT.chunks(9).for_each(|piece| client.write_all(piece).expect("the pipe has room"));
+    let wire = &mut client.inner_mut().written;
+    let start = usize::from(*at).min(wire.len());
+    wire.splice(start..wire.len().min(start + usize::from(*cut)), spliced.iter().copied());
+    pipe::carry(&mut client, &mut server);
+    assert!(TEXT.starts_with(&pipe::drain(&mut server, usize::from(*step) + 1).0));
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -122,6 +142,7 @@ mod tests {
         fn decoders_survive_random_input(bytes in protocol_like(), line in "(value=[mz]?[0-9a-g]{0,9}|rc=[01]|[ =\n]){0,6}") {
             super::store_requests(&bytes);
             super::store_replies(&bytes);
+            super::encrypted_records(&bytes);
             super::pmi_lines(line.as_bytes());
         }
     }

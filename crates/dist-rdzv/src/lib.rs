@@ -23,6 +23,7 @@ pub mod conformance;
 mod deadline;
 mod deadline_socket;
 mod descriptors;
+mod encryption;
 mod error;
 mod exchange;
 #[cfg(any(test, fuzzing))]
@@ -55,6 +56,7 @@ pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 pub mod dial {
     pub use crate::deadline::Backoff;
     pub use crate::descriptors::reserve_descriptors;
+    pub use crate::encryption::{Encryptable, Role, is_altered};
     pub use crate::interfaces::Interfaces;
     pub use crate::relay::{Linger, Relay};
     pub use crate::stores::tcp::dial::{handshake_request, open, resolve};
