@@ -32,6 +32,7 @@ variables! {
     PEER_TIMEOUT, "30 s", "How long a peer may stay silent before it counts as lost.";
     OP_TIMEOUT, "`none`", "The deadline for one operation.";
     KEY, "none", "A secret that every rank must prove that it knows.";
+    ENCRYPT, "`off`", "`on` encrypts and authenticates the TCP traffic between processes. It needs `DIST_KEY`, or our supervisor on one host or over ssh.";
     IFACE, "every one; peers first try the one that reached the store, and then faster ones", "The network interfaces on which ranks listen, best first, with commas between: names, or beginnings of names such as `ib`. A job on one host uses only loopback.";
     RDMA_DEVICES, "the fastest active ports", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
     RDMA_TRAFFIC_CLASS, "0", "The traffic class of RDMA packets, 0 to 255. On RoCE v2 it is four times their DSCP.";

@@ -11,10 +11,10 @@ use dist_rdzv::dist_env::{Contract, Settings, Vars};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let vars = Vars::from_process();
     let contract = Contract::detect(&vars)?.ok_or("start this with a launcher")?;
-    let key = Settings::from_vars(&vars)?.key;
+    let settings = Settings::from_vars(&vars)?;
     let deadline = Instant::now() + Duration::from_secs(60);
     let warn = |warning| eprintln!("{warning}");
-    let mut exchange = dist_rdzv::join(&contract, key.as_ref(), deadline, warn)?;
+    let mut exchange = dist_rdzv::join_with(&contract, &settings, deadline, warn)?;
 
     let mine =
         if exchange.rank() == 0 { format!("id-{}", std::process::id()) } else { String::new() };

@@ -23,7 +23,8 @@ pub enum Error {
     Missing {
         /// The ranks that never came, in order.
         ranks: Vec<usize>,
-        /// Those of them that the store turned away for holding a different key.
+        /// Those of them that the store turned away for holding a different key, or for differing from it
+        /// in whether they encrypt.
         refused: Vec<usize>,
         /// The size of the world.
         size: usize,
@@ -118,6 +119,18 @@ pub enum Error {
         /// The rank that both were given.
         rank: usize,
     },
+    /// Only one of this process and the store of its job encrypts.
+    #[error(
+        "the store at {address} {}; give every rank, and their supervisor, the same DIST_ENCRYPT",
+        if *.store_encrypts { "encrypts, but this process does not" } else { "does not encrypt, but this process does" }
+    )]
+    #[non_exhaustive]
+    EncryptionMismatch {
+        /// Where the store is.
+        address: String,
+        /// Whether it is the store that does.
+        store_encrypts: bool,
+    },
 }
 
 /// Something that does not stop a job, but that its user should see.
@@ -202,7 +215,8 @@ fn missing_advice(refused: &[usize]) -> String {
         "check that every rank was started and is running, or raise DIST_INIT_TIMEOUT".into()
     } else {
         format!(
-            "{} came with a different key; give every rank the same DIST_KEY",
+            "{} came with a different key or setting of encryption; give every rank the same DIST_KEY and \
+             DIST_ENCRYPT",
             list_ranks(refused)
         )
     }

@@ -10,7 +10,7 @@ use dist_env::Key;
 use socket2::Socket;
 
 use crate::deadline_socket::DeadlineSocket;
-use crate::encryption::{Role, pipe};
+use crate::encryption::{Encryptable, Role, pipe};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::guest::CloseOnFork;
 use crate::join::announcement::Announcement;
@@ -65,7 +65,7 @@ pub fn store_requests(data: &[u8]) {
 pub fn store_replies(data: &[u8]) {
     let Some((&choice, replies)) = data.split_first() else { return };
     with_replies(replies, |socket| {
-        let mut stream = DeadlineSocket::new(socket, deadline());
+        let mut stream = Encryptable::plain(DeadlineSocket::new(socket, deadline()));
         if choice % 4 == 0 {
             let access = Access::job("job", Some(Key::new("key")));
             let outcome = crate::stores::tcp::dial::handshake(&mut stream, &access, true);

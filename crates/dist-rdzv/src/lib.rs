@@ -44,7 +44,7 @@ mod stores;
 pub use dist_env;
 pub use error::{Error, Result, Warning};
 pub use exchange::{Exchange, MAX_EXCHANGE_LEN, StoreExchange};
-pub use join::join;
+pub use join::{join, join_with};
 pub use stores::tcp::{Access, TcpServer, TcpStore};
 pub use stores::{FileStore, MAX_KEY_LEN, MAX_VALUE_LEN, MemoryStore, PrefixStore, Store};
 #[doc(hidden)]
@@ -56,7 +56,7 @@ pub use {pmix::probe_pmix, stores::tcp::declare_exited};
 pub mod dial {
     pub use crate::deadline::Backoff;
     pub use crate::descriptors::reserve_descriptors;
-    pub use crate::encryption::{Encryptable, Role, is_altered};
+    pub use crate::encryption::{Encryptable, Role, is_altered, require_key};
     pub use crate::interfaces::Interfaces;
     pub use crate::relay::{Linger, Relay};
     pub use crate::stores::tcp::dial::{handshake_request, open, resolve};

@@ -13,6 +13,9 @@ use crate::limits::MAX_LOCAL_RANKS;
 use crate::output::OutputOptions;
 use crate::process::Bind;
 
+/// Begins a key that supervisors made from nothing but bytes that crossed the network.
+pub(crate) const EXPOSED_KEY: &str = "distworld-exposed-";
+
 /// How to start or join a world. The default is whatever the launcher started, or else one rank.
 ///
 /// A `DIST_*` variable overrides the matching setting, except that a device which
@@ -112,6 +115,14 @@ impl Config {
     /// A secret that every rank must prove that it knows. It cannot be blank.
     pub fn key(mut self, key: Key) -> Self {
         self.settings.key = Some(key);
+        self
+    }
+
+    /// Whether to encrypt and authenticate the TCP traffic between processes. That needs a
+    /// [`key`](Self::key), unless this config starts the ranks on one host. A supervisor that is another
+    /// program must be given `DIST_ENCRYPT` itself.
+    pub fn encrypt(mut self, is_on: bool) -> Self {
+        self.settings.encrypt = Some(is_on);
         self
     }
 
@@ -229,7 +240,16 @@ impl Config {
         if vars.get(var::OP_TIMEOUT).is_some_and(|value| !is_blank(value.as_encoded_bytes())) {
             own.op_timeout = None;
         }
-        Ok(Settings::from_vars(vars)?.or(own))
+        let settings = Settings::from_vars(vars)?.or(own);
+        let is_exposed = |key: &Key| key.as_bytes().starts_with(EXPOSED_KEY.as_bytes());
+        if settings.encrypt == Some(true) && settings.key.as_ref().is_some_and(is_exposed) {
+            return refuse(
+                "DIST_ENCRYPT is on, but the supervisors agreed on this rank's key in the clear; give \
+                 each of them DIST_ENCRYPT=on and the same DIST_KEY"
+                    .into(),
+            );
+        }
+        Ok(settings)
     }
 
     /// One entry for each rank that a supervisor would start here: its device, if any.

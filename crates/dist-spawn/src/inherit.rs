@@ -24,6 +24,7 @@ pub(crate) fn set_child_environment(command: &mut Command, settings: &Settings) 
     let chosen = [
         (var::SEED, settings.seed.map(|seed| seed.to_string())),
         (var::BACKEND, settings.backend.map(|backend| backend.to_string())),
+        (var::ENCRYPT, settings.encrypt.map(|is_on| if is_on { "on" } else { "off" }.to_owned())),
         (var::IFACE, settings.interface.clone()),
         (var::INIT_TIMEOUT, seconds(settings.init_timeout)),
         (var::PEER_TIMEOUT, seconds(settings.peer_timeout)),

@@ -35,6 +35,7 @@ pub(crate) fn options(contract: &Contract, settings: &Settings, deadline: Instan
 pub(crate) fn base_options(settings: &Settings, deadline: Instant) -> Options {
     let mut options = Options::default()
         .deadline(deadline)
+        .encrypt(settings.encrypt == Some(true))
         .backend(settings.backend.unwrap_or_default())
         .peer_timeout(settings.peer_timeout.unwrap_or(Settings::DEFAULT_PEER_TIMEOUT));
     if let Some(timeout) = settings.op_timeout {

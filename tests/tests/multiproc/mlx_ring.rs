@@ -8,7 +8,7 @@ use std::time::Duration;
 use dist_tests::errors::{Failure, blame, kind};
 use dist_tests::joining::HostFile;
 use dist_tests::{Process, Signal, eventually, rank, wait_all};
-use distworld::{ANY_SOURCE, Backend, Comm, Complex, Config, ErrorKind, Key, Op, init_with};
+use distworld::{ANY_SOURCE, Backend, Comm, Complex, Config, ErrorKind, Op, init_with};
 
 fn config() -> Config {
     // These ranks are threads of the test, which the harness's deadline does not reach.
@@ -224,7 +224,6 @@ fn a_ring_that_cannot_form_says_why() {
     let (invalid, unreachable) =
         (|| kind("InvalidArgument"), || blame("PeerUnreachable", 1).with("host", "127.0.0.1"));
     for (hosts, config, expected, why) in [
-        ([first, second], config().key(Key::new("secret")), kind("Unsupported"), "DIST_KEY".into()),
         ([first, &two], config(), invalid(), "rank 1 has 2 address(es), but rank 0 has 1".into()),
         ([first, first], config(), invalid(), format!("{first} is listed for rank 1")),
         ([third, first], config(), kind("System"), third.into()),

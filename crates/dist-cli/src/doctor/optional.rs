@@ -29,12 +29,12 @@ fn is_missing_feature(why_unavailable: &str) -> bool {
 
 fn why_unavailable(backend: Backend, settings: &Settings) -> Option<String> {
     match backend {
+        Backend::Rdma if settings.encrypt == Some(true) => {
+            Some("DIST_ENCRYPT is on, and cannot protect it".to_owned())
+        }
         Backend::Rdma => {
             let ports = settings.rdma_devices.as_deref().unwrap_or_default();
             dist_comm::probe_rdma(ports, settings.rdma_partition_key).err()
-        }
-        Backend::MlxRing if settings.key.is_some() => {
-            Some("its wire cannot check the key in DIST_KEY".to_owned())
         }
         _ => Some(match distworld::check_backend(backend).err()?.kind() {
             ErrorKind::Unsupported(why) => why.replace(&format!("the {backend} backend: "), ""),

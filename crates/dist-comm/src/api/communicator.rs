@@ -48,7 +48,8 @@ impl Communicator {
     /// Joins the world whose ranks meet through `exchange`. Once this returns, no rank needs it any more.
     ///
     /// # Errors
-    /// If a rank does not join by the deadline, cannot be reached, or has another key, job id or backend.
+    /// If a rank does not join by the deadline, cannot be reached, or has another key, job id, backend
+    /// or setting of encryption.
     #[track_caller]
     pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
@@ -66,10 +67,10 @@ impl Communicator {
     /// The ring has `all_reduce` (sum, max and min), `all_gather`, and messages between neighbours
     /// with tag 0. Any other call returns [`ErrorKind::Unsupported`]. It cannot notice ranks that make
     /// different calls, its float sums follow MLX's order, and a rank that keeps a call waiting for
-    /// the peer timeout counts as lost.
+    /// the peer timeout counts as lost. With a key, neighbours must prove it, which MLX cannot.
     ///
     /// # Errors
-    /// If a neighbour does not connect by the deadline, or `options` has a key.
+    /// If a neighbour does not connect, and prove any key, by the deadline.
     #[track_caller]
     pub fn join_mlx_ring(hosts: &[Vec<Endpoint>], rank: usize, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();

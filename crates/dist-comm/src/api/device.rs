@@ -8,7 +8,7 @@ use super::request::Background;
 use super::{Communicator, Request};
 use crate::backend::{Collective, Parts, Slices};
 use crate::reduce::{Dtype, Op};
-use crate::types::{Call, Kind, Result, Status};
+use crate::types::{Call, ErrorKind, Kind, Result, Status};
 
 impl Communicator {
     /// A device call begins with this, since a forked child may use neither CUDA nor a session's locks.
@@ -16,13 +16,31 @@ impl Communicator {
         if self.is_inherited() { self.health() } else { Ok(()) }
     }
 
-    /// Every rank's `record`, one after another.
+    /// NCCL opens connections of its own, which nothing here can encrypt. All ranks give the same answer.
+    fn refuse_nccl_if_exposed(&self, call: Call) -> Result<()> {
+        let (comm, members) = (self.comm(), &self.group().members);
+        match members.iter().position(|member| member.host != members[0].host) {
+            Some(rank) if comm.process.options.encrypts => {
+                let what = format!(
+                    "NCCL between hosts while DIST_ENCRYPT is on, which cannot protect it: {} and {} are apart; use `split_by_host`, or turn that off",
+                    self.group().peer(0),
+                    self.group().peer(rank)
+                );
+                Err(comm.error(ErrorKind::Unsupported(what), Some(call)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Every rank's `record`, one after another. NCCL cannot start before it has passed its id round with
+    /// this, so this is where ranks that must not use NCCL are refused.
     pub(crate) fn all_gather_by(
         &self,
         deadline: Instant,
         call: Call,
         record: &[u8],
     ) -> Result<Vec<u8>> {
+        self.refuse_nccl_if_exposed(call)?;
         let (mut all, parts) = (vec![0; record.len() * self.size()], Parts::Even(record.len()));
         let work =
             Ok(Collective::AllGather { input: record, output: Slices::One(&mut all), parts });

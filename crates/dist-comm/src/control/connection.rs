@@ -54,6 +54,14 @@ impl Connection {
         self.has_overflowed
     }
 
+    /// Whether the stream has its keys, or needs none.
+    pub(super) fn exchange_keys(&mut self) -> io::Result<bool> {
+        self.stream
+            .exchange_keys()
+            .map(|()| true)
+            .or_else(|error| ignore_would_block(error).map(|()| false))
+    }
+
     pub(super) fn flush(&mut self) -> io::Result<()> {
         while !self.outgoing.is_empty() {
             match self.stream.write(&self.outgoing, None) {

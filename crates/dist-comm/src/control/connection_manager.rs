@@ -243,9 +243,10 @@ impl ConnectionManager {
         self.pending.get(&dial.attempt?.0)
     }
 
-    /// Only a connected stream takes the hello.
+    /// Only a connected stream takes the hello, or the key that goes before it.
     fn is_attempt_connected(&self, dial: &Dial) -> bool {
-        self.attempt_of(dial).is_some_and(|pending| pending.connection.is_flushed())
+        let connection = self.attempt_of(dial).map(|pending| &pending.connection);
+        connection.is_some_and(|it| it.is_flushed() || it.stream.awaits_keys())
     }
 
     fn awaits_admission(&self, key: ConnKey) -> bool {
@@ -380,6 +381,9 @@ impl ConnectionManager {
     /// Exchanges handshake messages until none is left to read. Returns the last step, if the
     /// handshake has ended.
     fn exchange(&mut self, pending: &mut Pending) -> io::Result<Option<Action>> {
+        if !pending.connection.exchange_keys()? {
+            return Ok(None);
+        }
         loop {
             pending.connection.flush()?;
             let received = pending.connection.receive(MAX_HANDSHAKE_MESSAGE)?;

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use dist_rdzv::dial::Encryptable;
 use dist_rdzv::guest::CloseOnFork;
 
 use super::connection::{Connection, encode};
@@ -22,7 +23,8 @@ use crate::types::{Member, Peer, ProcessId};
 fn deliver(bytes: &[u8], mut take: impl FnMut(&mut Connection) -> Option<()>) {
     let (ours, mut theirs) = CloseOnFork::open_with(UnixStream::pair).expect("a socket pair");
     ours.set_nonblocking(true).expect("a socket");
-    let stream = Box::new(SocketStream(ours.map(|it| OwnedFd::from(it).into())));
+    let stream =
+        Box::new(SocketStream(Encryptable::plain(ours.map(|it| OwnedFd::from(it).into()))));
     let mut connection = Connection::new(stream, mio::Token(1));
     bytes[..bytes.len().min(4096)].chunks(bytes.len() / 3 + 1).try_for_each(|piece| {
         theirs.write_all(piece).expect("room for the piece");

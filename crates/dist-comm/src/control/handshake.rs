@@ -6,11 +6,14 @@
 //! is a keyed hash of the prover's role, both identities, both nonces, the purpose and the protocol
 //! version, so it is of no use in another handshake or in the other direction.
 
+use std::io;
+
 use dist_env::Key;
+use dist_rdzv::dial::{Encryptable, Role};
 use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL_VERSION;
-use crate::types::{ContextId, ProcessId};
+use crate::types::{ContextId, Member, ProcessId};
 use crate::util::digest;
 
 /// No handshake message is longer, so an unauthenticated connection costs almost no memory.
@@ -102,6 +105,30 @@ impl Secret {
     /// A value that ranks may publish to learn whether their secrets are the same.
     pub(crate) fn check(&self) -> u64 {
         digest(&blake3::derive_key("distworld key check", &self.0))
+    }
+
+    /// The secret of the world that has exactly these `members`. They were read from a store that others
+    /// may be able to write, and ranks that were told different things must not connect. Addresses are
+    /// left out: a false one leads only to a failed handshake.
+    pub(crate) fn bind_to(&self, members: &[Member]) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("distworld world secret");
+        hasher.update(&self.0);
+        for Member { id, pid, host_name, host, shares_memory, connectivity, .. } in members {
+            hasher.update(&super::connection::encode(&(
+                id,
+                pid,
+                host_name,
+                host,
+                shares_memory,
+                connectivity,
+            )));
+        }
+        Self(*hasher.finalize().as_bytes())
+    }
+
+    /// Has a new connection encrypt all that it carries, this module's handshake included.
+    pub(super) fn encrypt<S>(&self, stream: &mut Encryptable<S>, role: Role) -> io::Result<()> {
+        stream.encrypt(role, &self.0, b"distworld member")
     }
 
     /// Returns a `Hash` and not an array, because a `Hash` compares in constant time.

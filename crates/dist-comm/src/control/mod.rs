@@ -70,7 +70,7 @@ use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
 use crate::util::{BoundedMap, IdMap, IdSet, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 8;
+pub(crate) const PROTOCOL_VERSION: u8 = 9;
 
 const WAKER: mio::Token = mio::Token(0);
 
@@ -180,7 +180,8 @@ impl Control {
         self.started.get_or_init(|| (sender, waker, setup.parameters.clone()));
         self.parents.get_or_init(|| setup.parents.iter().map(|parent| parent.id).collect());
         let runtime = Arc::clone(&setup.runtime);
-        let sockets = driver::Sockets::new(local, listeners, poll.registry().try_clone()?)?;
+        let secret = setup.parameters.secret.clone();
+        let sockets = driver::Sockets::new(local, secret, listeners, poll.registry().try_clone()?)?;
         let control = Arc::clone(self);
         let run = move || driver::run(setup, control, sockets, poll, commands);
         let thread = spawn_thread("dist-control", move || {

@@ -45,6 +45,16 @@ pub(super) trait Stream: Any {
 
     fn write(&mut self, bytes: &[u8], attachment: Option<BorrowedFd<'_>>) -> io::Result<usize>;
 
+    /// Goes on agreeing on keys, where it encrypts. Nothing is to be written until this has succeeded.
+    fn exchange_keys(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether it has connected, and waits for the other end's part of that.
+    fn awaits_keys(&self) -> bool {
+        false
+    }
+
     fn peer_ip(&self) -> Option<IpAddr>;
 
     /// Whether it is local, and its other end belongs to this user or to root.

@@ -81,3 +81,29 @@ fn the_fault_hook_sees_each_message_once_and_a_short_send_is_born_complete() {
         world.barrier().unwrap();
     });
 }
+
+#[cfg(feature = "nccl")]
+#[test]
+fn ranks_that_encrypt_may_start_nccl_only_on_one_host() {
+    use crate::types::{Call, ErrorKind, Kind, Site};
+
+    let store = MemoryStore::new();
+    let rank = |rank: usize| {
+        let options = Options::default().key(dist_env::Key::new("key")).encrypt(true);
+        let options = options.override_host_id(rank / 2).op_timeout(DEADLINE);
+        let world =
+            Communicator::join(&mut StoreExchange::new(store.clone(), rank, 4), options).unwrap();
+        let (deadline, call) =
+            (std::time::Instant::now() + DEADLINE, Call::unnumbered(Kind::Join, Site::caller()));
+        let error = world.all_gather_by(deadline, call, &[1]).unwrap_err();
+        assert!(
+            matches!(error.kind(), ErrorKind::Unsupported(what) if what.contains("rank 2")),
+            "{error}"
+        );
+        assert_eq!(
+            world.split_by_host().unwrap().all_gather_by(deadline, call, &[1]).unwrap(),
+            [1, 1]
+        );
+    };
+    std::thread::scope(|scope| (0..4).for_each(|index| _ = scope.spawn(move || rank(index))));
+}

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use dist_env::Backend;
+use dist_rdzv::dial::{Encryptable, Role};
 use dist_rdzv::guest::CloseOnFork;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -46,6 +47,7 @@ macro_rules! transports {
 transports! {
     memory: |network| (network.options(), false),
     shm: |_| (Options::default(), true),
+    encrypted: |_| (Options::default().encrypt(true), false),
     tcp: |_| (Options::default(), false),
     #[ignore = "needs an RDMA device; `cargo xtask interop` runs it on software RoCE"]
     rdma: |_| (Options::default().backend(Backend::Rdma), false),
@@ -306,10 +308,19 @@ fn connect(options: &Options, shares_memory: bool) -> [End; 2] {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let memory = first.0.connector_for(&second.0.me).allocate(2).unwrap().map(Arc::new);
-    let sides = [(&first, &second, dialled), (&second, &first, listener.accept().unwrap().0)];
-    for ((local, _), (remote, _), socket) in sides {
-        let socket = CloseOnFork::open(|| socket.try_clone()).unwrap();
+    let accepted = listener.accept().unwrap().0;
+    let mut sockets = [(dialled, Role::Client), (accepted, Role::Server)].map(|(socket, role)| {
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
+        let mut socket = Encryptable::plain(CloseOnFork::open(|| socket.try_clone()).unwrap());
+        options.encrypts.then(|| socket.encrypt(role, b"secret", b"").unwrap());
+        socket
+    });
+    eventually("both have keys", || {
+        sockets.each_mut().map(|it| it.handshake().is_ok()) == [true; 2]
+    });
+    for (((local, _), (remote, _)), socket) in
+        [(&first, &second), (&second, &first)].into_iter().zip(sockets)
+    {
         let (peer, memory) =
             (remote.me.clone(), memory.clone().ok_or(std::io::ErrorKind::NotFound.into()));
         local.connector_for(&peer).open(local, Connected { peer, socket, memory }).unwrap();

@@ -6,6 +6,7 @@
 
 #[cfg(test)]
 mod conformance;
+mod encrypted;
 #[cfg(test)]
 pub(crate) mod memory;
 pub(crate) mod rdma;
@@ -23,6 +24,7 @@ pub(crate) use selection::{choose_rdma, classify, is_cabled_ring, replaces_share
 #[cfg(any(test, fuzzing))]
 pub(crate) use {shm::fuzz, tcp::Tcp};
 
+use dist_rdzv::dial::Encryptable;
 use dist_rdzv::guest::CloseOnFork;
 
 use crate::progress::{Doorbell, Interest, ProgressEngine};
@@ -34,13 +36,14 @@ const CONNECTORS: &[&dyn Connector] = &[
     &memory::MemoryConnector,
     &shm::ShmConnector,
     &rdma::RdmaConnector,
+    &encrypted::EncryptedConnector,
     &tcp::TcpConnector,
 ];
 
 /// One end of a stream. No method waits.
 pub(crate) trait Transport: Send {
     /// Writes a prefix of `head` followed by `body`. Less than all means that the stream is full, or
-    /// has ended; only `read` reports the end.
+    /// has ended; only `read` reports the end. The next write must begin with the bytes that were left.
     fn write(&mut self, head: &[u8], body: &[u8]) -> usize;
 
     /// Fills a prefix of `into`, which is not empty. 0 means that nothing has arrived. When the peer
@@ -131,8 +134,8 @@ pub(crate) trait Connector: Sync {
 /// An authenticated connection, on which nothing more has been sent.
 pub(crate) struct Connected {
     pub peer: Arc<Member>,
-    /// Nonblocking.
-    pub socket: CloseOnFork<TcpStream>,
+    /// Nonblocking. It is encrypted if it is TCP and the options ask for that.
+    pub socket: Encryptable<CloseOnFork<TcpStream>>,
     /// What [`Connector::allocate`] gave, on either end.
     pub memory: io::Result<Arc<OwnedFd>>,
 }
@@ -173,6 +176,8 @@ pub(crate) enum LinkError {
     Left,
     #[error("it sent {0}")]
     Protocol(&'static str),
+    #[error("bytes from it were altered on the way, and fail authentication")]
+    Altered,
     #[error("RDMA to it failed ({0}); see the cables, and DIST_RDMA_DEVICES")]
     Rdma(&'static str),
 }

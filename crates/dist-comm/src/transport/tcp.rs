@@ -29,7 +29,9 @@ impl Connector for TcpConnector {
     }
 
     fn open(&self, local: &Arc<LocalEnd>, connected: Connected) -> io::Result<()> {
-        local.owner.add_transport(connected.peer, Box::new(Tcp::new(connected.socket)));
+        local
+            .owner
+            .add_transport(connected.peer, Box::new(Tcp::new(connected.socket.into_inner())));
         Ok(())
     }
 }

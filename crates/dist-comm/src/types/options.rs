@@ -30,6 +30,7 @@ pub struct Options {
     pub(crate) peer_timeout: Duration,
     pub(crate) op_timeout: Option<Duration>,
     pub(crate) key: Option<Key>,
+    pub(crate) encrypts: bool,
     pub(crate) interface: Option<String>,
     pub(crate) rdma: RdmaOptions,
     pub(crate) cabling: Option<Cabling>,
@@ -56,6 +57,7 @@ impl Default for Options {
             peer_timeout: Settings::DEFAULT_PEER_TIMEOUT,
             op_timeout: None,
             key: None,
+            encrypts: false,
             interface: None,
             rdma: RdmaOptions::default(),
             cabling: None,
@@ -98,6 +100,12 @@ impl Options {
     /// publishes it through the store.
     pub fn key(self, key: Key) -> Self {
         Self { key: Some(key), ..self }
+    }
+
+    /// Whether to encrypt and authenticate all TCP traffic between ranks. All must give the same. It
+    /// needs a [`key`](Self::key), and rules out RDMA, NCCL between hosts, and ranks that run MLX.
+    pub fn encrypt(self, is_on: bool) -> Self {
+        Self { encrypts: is_on, ..self }
     }
 
     /// The network interfaces by which other hosts reach this one, written as in `DIST_IFACE`.
@@ -174,6 +182,7 @@ impl fmt::Debug for Options {
             .field("backend", &self.backend)
             .field("peer_timeout", &self.peer_timeout)
             .field("op_timeout", &self.op_timeout)
+            .field("encrypts", &self.encrypts)
             .field("interface", &self.interface)
             .field("job_id", &self.job_id)
             .finish_non_exhaustive()

@@ -34,6 +34,8 @@ pub struct Settings {
     pub op_timeout: Option<Duration>,
     /// `DIST_KEY`.
     pub key: Option<Key>,
+    /// `DIST_ENCRYPT`.
+    pub encrypt: Option<bool>,
     /// `DIST_IFACE`.
     pub interface: Option<String>,
     /// `DIST_RDMA_DEVICES`.
@@ -82,6 +84,7 @@ impl Settings {
             peer_timeout: vars.parse_with(var::PEER_TIMEOUT, parse_timeout)?,
             op_timeout: op_timeout.flatten(),
             key: vars.get(var::KEY).map(|key| Key::new(key.as_encoded_bytes())),
+            encrypt: vars.parse_with(var::ENCRYPT, parse_switch)?,
             interface: vars.text(var::IFACE)?.map(str::to_owned),
             rdma_devices: vars
                 .parse_with(var::RDMA_DEVICES, |text| text.split(',').map(str::parse).collect())?,
@@ -108,6 +111,7 @@ impl Settings {
             peer_timeout: self.peer_timeout.or(fallback.peer_timeout),
             op_timeout: self.op_timeout.or(fallback.op_timeout),
             key: self.key.or(fallback.key),
+            encrypt: self.encrypt.or(fallback.encrypt),
             interface: self.interface.or(fallback.interface),
             rdma_devices: self.rdma_devices.or(fallback.rdma_devices),
             rdma_traffic_class: self.rdma_traffic_class.or(fallback.rdma_traffic_class),

@@ -20,8 +20,22 @@ mod tests;
 
 use std::io::{self, IoSlice, Read, Write};
 
-pub use records::is_altered;
-use session::Session;
+use dist_env::Key;
+
+pub use self::records::is_altered;
+use self::session::Session;
+use crate::error::{Error, Result};
+
+/// The key to encrypt with. No secret that processes could agree on over the network would do.
+pub fn require_key(key: Option<&Key>) -> Result<&Key> {
+    key.filter(|key| !key.as_bytes().is_empty()).ok_or_else(|| {
+        Error::Invalid(
+            "DIST_ENCRYPT is on, but there is no secret that has stayed off the network; give every \
+             process the same long random DIST_KEY"
+                .into(),
+        )
+    })
+}
 
 /// Which end of a connection this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,6 +10,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fmt;
+use std::io::{self, Read, Write};
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -178,6 +179,22 @@ impl<T: AsRawFd + AsFd> AsFd for CloseOnFork<T> {
     #[inline(always)]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.owner.as_fd()
+    }
+}
+
+impl<T: AsRawFd + Read> Read for CloseOnFork<T> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        T::read(self, into)
+    }
+}
+
+impl<T: AsRawFd + Write> Write for CloseOnFork<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        T::write(self, bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        T::flush(self)
     }
 }
 

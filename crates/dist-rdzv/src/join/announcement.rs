@@ -72,8 +72,8 @@ pub(crate) struct Announcement {
 }
 
 impl Announcement {
-    /// Starts rank 0's store.
-    pub(super) fn serve(is_one_host: bool) -> Result<(Self, TcpServer)> {
+    /// Starts rank 0's store, which encrypts if it is given a `private_key`.
+    pub(super) fn serve(is_one_host: bool, private_key: Option<&Key>) -> Result<(Self, TcpServer)> {
         // Even on one host, each rank may be in a container with a network of its own.
         let addresses = own_addresses()?;
         let host_name = match is_one_host {
@@ -83,7 +83,8 @@ impl Announcement {
         let host = if addresses.is_empty() { "localhost" } else { "::" }.into();
         let secret = hex::encode(random_bytes::<32>()?);
         let mut announcement = Self { secret, port: 0, host_name, addresses };
-        let server = TcpServer::serve(&Endpoint { host, port: 0 }, announcement.access())?;
+        let server =
+            TcpServer::serve(&Endpoint { host, port: 0 }, announcement.access(private_key)?)?;
         announcement.port = server.local_addr().port();
         Ok((announcement, server))
     }
@@ -104,9 +105,11 @@ impl Announcement {
     }
 
     /// The secret alone names this launch. If the ranks' own keys or job ids differ, forming the
-    /// communicator says which.
-    pub(super) fn access(&self) -> Access {
-        Access::job("", Some(Key::new(&self.secret)))
+    /// communicator says which. But the launcher has carried the secret in the clear, so encrypting
+    /// takes a `private_key` too.
+    pub(super) fn access(&self, private_key: Option<&Key>) -> Result<Access> {
+        let key = [self.secret.as_bytes(), private_key.map_or(&[], Key::as_bytes)].concat();
+        Access::job("", Some(Key::new(key))).encrypt(private_key.is_some())
     }
 
     /// Where to look for the store. An address that this host has too, as with container bridges, leads

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::slice::from_ref;
 use std::time::Instant;
 
-use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous};
+use dist_env::{Contract, Endpoint, JobId, Key, Launcher, Meeting, Rendezvous, Settings};
 
 use self::announcement::{Announcement, RejoinInfo};
 use self::claim::Watch;
@@ -24,6 +24,7 @@ use self::ring::Place;
 use self::serving::ServingExchange;
 use crate::deadline::{Backoff, LONG_WAIT, with_grace};
 use crate::descriptors::reserve_descriptors;
+use crate::encryption::require_key;
 use crate::error::{Error, Result, Warning};
 use crate::exchange::{Exchange, StoreExchange};
 use crate::pmi::Pmi;
@@ -51,8 +52,29 @@ pub fn join(
     contract: &Contract,
     key: Option<&Key>,
     deadline: Instant,
+    warn: impl FnMut(Warning),
+) -> Result<Box<dyn Exchange>> {
+    let mut settings = Settings::default();
+    settings.key = key.cloned();
+    join_with(contract, &settings, deadline, warn)
+}
+
+/// [`join()`], with the key of `settings` and their choice of whether to encrypt. That covers a store
+/// that a rank or our supervisor serves, and neither a folder nor PyTorch's store.
+///
+/// # Errors
+/// As for [`join()`], and if it is to encrypt and has no key.
+pub fn join_with(
+    contract: &Contract,
+    settings: &Settings,
+    deadline: Instant,
     mut warn: impl FnMut(Warning),
 ) -> Result<Box<dyn Exchange>> {
+    let (key, encrypts) = (settings.key.as_ref(), settings.encrypt == Some(true));
+    // Checked first, since the secret that comes through PMI would otherwise stand in for the key.
+    if encrypts && contract.world != Some(1) {
+        require_key(key)?;
+    }
     tracing::debug!(rank = contract.rank, meeting = ?contract.meeting, "meeting the other ranks");
     let mut joiner = Joiner {
         launcher: contract.launcher,
@@ -63,6 +85,7 @@ pub fn join(
         // An empty key counts as none. Left as `Some`, it would replace the key that the first join
         // saved for rejoining.
         key: key.filter(|key| !key.as_bytes().is_empty()).cloned(),
+        encrypts,
         deadline,
         warn: &mut warn,
     };
@@ -114,6 +137,7 @@ struct Joiner<'a> {
     size: usize,
     job: Option<&'a JobId>,
     key: Option<Key>,
+    encrypts: bool,
     deadline: Instant,
     warn: &'a mut dyn FnMut(Warning),
 }
@@ -127,7 +151,9 @@ impl Joiner<'_> {
     ) -> Result<Box<dyn Exchange>> {
         let Self { rank, size, deadline, .. } = *self;
         let is_one_host = service.local_size().or(local_size) == Some(size);
-        let served = (rank == 0).then(|| Announcement::serve(is_one_host)).transpose()?;
+        let private_key = self.key.clone().filter(|_| self.encrypts);
+        let serve = || Announcement::serve(is_one_host, private_key.as_ref());
+        let served = (rank == 0).then(serve).transpose()?;
         let mine = served.as_ref().map(|(announcement, _)| announcement.encode());
         reserve_descriptors(served.as_ref().map_or(0, |_| size));
         let announcement =
@@ -140,7 +166,7 @@ impl Joiner<'_> {
 
         self.job = None;
         let (hosts, ports) = (&announcement.hosts()?, &[announcement.port]);
-        let access = &announcement.access().for_rank(rank);
+        let access = &announcement.access(private_key.as_ref())?.for_rank(rank);
         let dial = DialTarget { server: Some(0), ..DialTarget::new(hosts, ports, access) };
         let exchange: Box<dyn Exchange> = match served {
             None => Box::new(self.agree(dial.connect(deadline)?, Watch::Interrupts)?),
@@ -161,7 +187,7 @@ impl Joiner<'_> {
             _ if self.size == 1 => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
             Meeting::At(Rendezvous::File(parent)) => self.via_folder(parent)?,
             Meeting::At(Rendezvous::Tcp(Endpoint { host, port })) => {
-                let access = self.access(self.job());
+                let access = self.access(self.job())?.for_rank(self.rank);
                 let dial = DialTarget {
                     // Ray Train, or a program that has called `init_process_group`, already serves
                     // PyTorch's store at `MASTER_PORT`.
@@ -176,14 +202,14 @@ impl Joiner<'_> {
                 self.via_rank_store(&dial, self.rank == 0)?
             }
             Meeting::Derived { host, ports, launch, serve, .. } => {
-                let access = self.access(&format!("{}/{launch}", self.job()));
+                let access = self.access(&format!("{}/{launch}", self.job()))?.for_rank(self.rank);
                 let address = (self.launcher == Launcher::Slurm && !serve)
                     .then(|| slurm::node_address(host, self.deadline));
                 let hosts = &[address.flatten().unwrap_or_else(|| host.clone())];
                 self.via_rank_store(&DialTarget::new(hosts, ports, &access), *serve)?
             }
             Meeting::At(Rendezvous::Store(Endpoint { host, port })) => {
-                let access = self.access(self.job());
+                let access = self.access(self.job())?.for_rank(self.rank);
                 let dial = DialTarget {
                     accept_open: true,
                     ..DialTarget::new(from_ref(host), from_ref(port), &access)
@@ -204,8 +230,8 @@ impl Joiner<'_> {
         self.job.map_or("", JobId::as_str)
     }
 
-    fn access(&self, job: &str) -> Access {
-        Access::job(job, self.key.clone()).for_rank(self.rank)
+    fn access(&self, job: &str) -> Result<Access> {
+        Access::job(job, self.key.clone()).encrypt(self.encrypts)
     }
 
     fn handshake(&self) -> Result<GenerationHandshake> {
@@ -238,7 +264,7 @@ impl Joiner<'_> {
         }
         // A twin serves as this rank would. Looking for it names no rank, so that its store does not
         // count this process among its own.
-        let access = Access::job(self.job(), self.key.clone());
+        let access = self.access(self.job())?;
         let twin = (dial.server == Some(self.rank)).then_some(DialTarget {
             access: &access,
             accept_open: false,

@@ -78,7 +78,7 @@ pub(super) fn join(
     } else {
         let blame = move |culprit| reporter.report(Some(culprit));
         let blame_culprit = |error: &dist_comm::Error| error.culprit().into_iter().for_each(blame);
-        let mut exchange = dist_rdzv::join(&contract, settings.key.as_ref(), deadline, warn)
+        let mut exchange = dist_rdzv::join_with(&contract, settings, deadline, warn)
             .inspect_err(|error| suggest_mlx_ring(vars, error))
             .map_err(dist_comm::Error::from)
             .inspect_err(blame_culprit)?;

@@ -27,7 +27,8 @@ pub(crate) fn join(
             format!("{} is set, but no parent has spawned this process; unset it", var::SPAWNED);
         return Err(Error::config(reason).into());
     };
-    let access = Access::job(job.as_str(), settings.key.clone());
+    let access =
+        Access::job(job.as_str(), settings.key.clone()).encrypt(settings.encrypt == Some(true))?;
     let connect =
         || TcpStore::connect(endpoint, &access, deadline.min(Instant::now() + STORE_TIMEOUT));
     let mut store = connect()?;

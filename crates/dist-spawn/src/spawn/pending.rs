@@ -67,8 +67,9 @@ impl<'a> PendingChildren<'a> {
         }
         let job = job_name(self.settings.job_id.as_ref())?;
         let key = Key::new(random_hex::<32>()?);
-        let server =
-            TcpServer::bind((Ipv4Addr::LOCALHOST, 0).into(), Access::job(&job, Some(key.clone())))?;
+        let access =
+            Access::job(&job, Some(key.clone())).encrypt(self.settings.encrypt == Some(true))?;
+        let server = TcpServer::bind((Ipv4Addr::LOCALHOST, 0).into(), access)?;
         let mut store = server.connect(Instant::now() + STORE_TIMEOUT)?;
         store.set(SPAWN_INFO_KEY, spawn_info, Instant::now() + STORE_TIMEOUT)?;
         let endpoint = Endpoint::from(server.local_addr());

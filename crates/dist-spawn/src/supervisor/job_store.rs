@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::Job;
+use crate::config::EXPOSED_KEY;
 use crate::error::Error;
 use crate::inherit::random_hex;
 
@@ -70,14 +71,14 @@ impl JobStore {
                     });
                 }
             };
-            let access = Access::job(&nodes.job_id, Some(derive_key(job, &info.nonce)));
+            let access = access(job, derive_key(job, &info.nonce))?;
             let store = server.insert(TcpServer::serve(&endpoint, access)?);
             info.store_port = store.local_addr().port();
             info.hosts = [&[endpoint.host], nodes.own_hosts.get(1..).unwrap_or(&[])].concat();
         }
         let info = nodes.broadcast(0, info)?;
         let key = derive_key(job, &info.nonce);
-        let access = Access::job(&nodes.job_id, Some(key.clone()));
+        let access = access(job, key.clone())?;
         let mut first_error = None;
         for host in &info.hosts {
             let endpoint = Endpoint { host: host.clone(), port: info.store_port };
@@ -119,13 +120,18 @@ impl JobStore {
     }
 }
 
+fn access(job: &Job<'_>, key: Key) -> dist_rdzv::Result<Access> {
+    Access::job(&job.nodes.job_id, Some(key)).encrypt(job.settings.encrypt == Some(true))
+}
+
 /// Derives a generation's key. The nonce crosses the network in the clear, so the user's key, which
 /// never does, is mixed in.
 fn derive_key(job: &Job<'_>, nonce: &str) -> Key {
     let mut hasher = blake3::Hasher::new_derive_key("distworld supervisor: a generation's secret");
     hasher.update(nonce.as_bytes());
     hasher.update(job.settings.key.as_ref().map_or(&[][..], Key::as_bytes));
-    Key::new(hasher.finalize().to_hex().as_bytes())
+    let is_exposed = job.nodes.count > 1 && job.settings.key.is_none();
+    Key::new([if is_exposed { EXPOSED_KEY } else { "" }, &hasher.finalize().to_hex()].concat())
 }
 
 /// Finds a free port. On Linux a bound socket that does not listen keeps the port from being

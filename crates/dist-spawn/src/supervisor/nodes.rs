@@ -69,7 +69,7 @@ impl Nodes {
         let (supervisors, own_hosts) = match (&contract, relay.filter(|relay| relay.size() > 1)) {
             (Some(contract), _) => {
                 let deadline = launch_deadline(contract, settings);
-                let exchange = dist_rdzv::join(contract, settings.key.as_ref(), deadline, warn);
+                let exchange = dist_rdzv::join_with(contract, settings, deadline, warn);
                 let options = options(contract, &own, deadline);
                 join_supervisors(&mut *exchange.map_err(Error::nodes)?, options, settings)?
             }

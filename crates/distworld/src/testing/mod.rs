@@ -143,8 +143,8 @@ impl World {
         )
     }
 
-    /// The test's settings. Only the backend and the timeouts are taken from the variables: the
-    /// tests may be running inside some job, whose rendezvous, key and id are not theirs.
+    /// The test's settings. Only the backend, encryption and the timeouts are taken from the variables:
+    /// the tests may be running inside some job, whose rendezvous, key and id are not theirs.
     fn settings(&self) -> Result<Settings, TestError> {
         if !(1..=dist_spawn::MAX_LOCAL_RANKS).contains(&self.ranks) {
             return Err(format!("a test has 1 to {} ranks", dist_spawn::MAX_LOCAL_RANKS).into());
@@ -154,6 +154,7 @@ impl World {
             Config::new().op_timeout(Self::DEFAULT_TIMEOUT).settings(&Vars::from_process())?;
         let mut settings = Settings::default();
         settings.backend = self.backend.or(found.backend);
+        settings.encrypt = found.encrypt;
         settings.op_timeout = self.timeout.or(found.op_timeout);
         (settings.init_timeout, settings.peer_timeout) = (found.init_timeout, found.peer_timeout);
         Ok(settings)

@@ -67,6 +67,7 @@ fn supervise(plan: &World, settings: &Settings) -> Result<Vec<Option<Vec<u8>>>, 
         .seed(plan.faults.seed)
         .backend(settings.backend.unwrap_or_default())
         .init_timeout(settings.init_timeout.unwrap_or(World::DEFAULT_TIMEOUT))
+        .encrypt(settings.encrypt == Some(true))
         .env(var::TEST_CASE, folder.path())
         .inside_test(plan.victims());
     let config = settings.op_timeout.into_iter().fold(config, Config::op_timeout);

@@ -13,6 +13,7 @@ use super::{CallId, MlxRing, Queued};
 use crate::backend::{Backend, Collective, OpError, OpResult, Slices};
 use crate::progress::{LONGEST_STEP, until};
 use crate::reduce::{Dtype, Op, Plain, Reducer, Writable, bytes_of};
+use crate::transport::LinkError;
 use crate::types::{Call, ErrorKind, Group, Kind, RecvSpec, Status};
 use crate::util::lock;
 
@@ -211,6 +212,10 @@ impl Queued<'_> {
                 (Err(SocketError::Closed(side)), _) => {
                     ErrorKind::PeerLeft { peer: neighbour(side), unmatched: None }
                 }
+                (Err(SocketError::Altered(side)), _) => ErrorKind::PeerUnreachable {
+                    peer: neighbour(side),
+                    reason: LinkError::Altered.to_string(),
+                },
                 (Err(SocketError::OtherBackend), _) => super::connect::other_backend(),
             };
             // Closed before this call leaves the queue. The next call could otherwise use the streams,

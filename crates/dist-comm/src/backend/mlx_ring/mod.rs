@@ -4,9 +4,12 @@
 //! heartbeat. So a process in a ring has no links and no control thread, and only one communicator.
 //! After a failure every socket is closed, because the streams can never be brought back in step, and
 //! closing them is the only way to tell the neighbours.
+//!
+//! A ring with a key departs from that protocol, and so has no MLX in it: see `keyed`.
 
 mod calls;
 mod connect;
+mod keyed;
 mod layout;
 mod operators;
 mod sockets;

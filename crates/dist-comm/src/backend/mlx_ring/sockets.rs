@@ -1,9 +1,10 @@
 //! The nonblocking connections to both neighbours, and what each is waited on for.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
+use dist_rdzv::dial::{Encryptable, is_altered};
 use dist_rdzv::guest::CloseOnFork;
 use rustix::event::PollFlags;
 use socket2::SockRef;
@@ -18,6 +19,7 @@ pub(super) type Stream = CloseOnFork<TcpStream>;
 /// Why a transfer cannot go on.
 pub(super) enum SocketError {
     Closed(Side),
+    Altered(Side),
     /// What connected is a rank that looks for its job's store.
     OtherBackend,
 }
@@ -47,34 +49,56 @@ pub(super) struct Sockets {
 }
 
 struct Socket {
-    /// Shared with a parked thread, which keeps the descriptor open while it polls.
-    stream: Arc<Stream>,
+    stream: Encryptable<Shared>,
     /// The directions in which a call is blocked.
     awaited: PollFlags,
     /// Whether its first bytes have been seen not to be a store client's.
     is_checked: bool,
 }
 
-impl Sockets {
-    pub(super) fn new(left: Vec<Stream>, right: Vec<Stream>) -> io::Result<Self> {
-        let adopt = |stream: Stream| {
-            stream.set_nonblocking(true)?;
-            stream.set_nodelay(true)?;
-            Ok(Socket { stream: Arc::new(stream), awaited: PollFlags::empty(), is_checked: false })
-        };
-        let side = |streams: Vec<_>| streams.into_iter().map(adopt).collect::<io::Result<_>>();
-        Ok(Self { sides: [side(left)?, side(right)?], moved: 0 })
+/// Shared with a parked thread, which keeps the descriptor open while it polls.
+struct Shared(Arc<Stream>);
+
+impl Read for Shared {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        (&**self.0).read(into)
+    }
+}
+
+impl Write for Shared {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        SockRef::from(&*self.0).send_with_flags(bytes, sys::NO_SIGPIPE)
     }
 
-    /// Writes a prefix of `bytes`, which is not empty; 0 means that the connection is full.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Sockets {
+    /// The streams are nonblocking. If their peers `have_proved` a key, they are no store's clients.
+    pub(super) fn new(
+        left: Vec<Encryptable<Stream>>,
+        right: Vec<Encryptable<Stream>>,
+        have_proved: bool,
+    ) -> Self {
+        let adopt = |stream: Encryptable<Stream>| Socket {
+            stream: stream.map(|stream| Shared(Arc::new(stream))),
+            awaited: PollFlags::empty(),
+            is_checked: have_proved,
+        };
+        Self { sides: [left, right].map(|side| side.into_iter().map(adopt).collect()), moved: 0 }
+    }
+
+    /// Writes a prefix of `bytes`, which is not empty; 0 means that the connection is full. The next write
+    /// must begin with the bytes that were left.
     pub(super) fn write(
         &mut self,
         side: Side,
         connection: usize,
         bytes: &[u8],
     ) -> Result<usize, SocketError> {
-        let stream = &*self.sides[side as usize][connection].stream;
-        let result = SockRef::from(stream).send_with_flags(bytes, sys::NO_SIGPIPE);
+        let result = self.sides[side as usize][connection].stream.write(bytes);
         self.account(side, connection, PollFlags::OUT, result)
     }
 
@@ -87,13 +111,13 @@ impl Sockets {
     ) -> Result<usize, SocketError> {
         let socket = &mut self.sides[side as usize][connection];
         if !socket.is_checked {
-            match is_store_client(&socket.stream) {
+            match is_store_client(&socket.stream.inner().0) {
                 Ok(true) => return Err(SocketError::OtherBackend),
                 Ok(false) => socket.is_checked = true,
                 Err(error) => return self.account(side, connection, PollFlags::IN, Err(error)),
             }
         }
-        let result = (&**socket.stream).read(into);
+        let result = socket.stream.read(into);
         self.account(side, connection, PollFlags::IN, result)
     }
 
@@ -120,13 +144,14 @@ impl Sockets {
                 }
                 Ok(0)
             }
+            Err(error) if is_altered(&error) => Err(SocketError::Altered(side)),
             _ => Err(SocketError::Closed(side)),
         }
     }
 
     /// A write to a closed connection succeeds at first, so a sender has to look.
     pub(super) fn check_open(&self, side: Side) -> Result<(), SocketError> {
-        match self.sides[side as usize][0].stream.peek(&mut [0]) {
+        match self.sides[side as usize][0].stream.inner().0.peek(&mut [0]) {
             Ok(1..) => Ok(()),
             Err(error) if is_transient(&error) => Ok(()),
             _ => Err(SocketError::Closed(side)),
@@ -152,7 +177,7 @@ impl Sockets {
 
     pub(super) fn interests(&self) -> impl Iterator<Item = Interest> {
         let awaited = self.sides.iter().flatten().filter(|socket| !socket.awaited.is_empty());
-        awaited.map(|socket| (Arc::clone(&socket.stream) as _, socket.awaited))
+        awaited.map(|socket| (Arc::clone(&socket.stream.inner().0) as _, socket.awaited))
     }
 }
 

@@ -118,7 +118,10 @@ impl Agent {
             };
             match error {
                 _ if now - since < EXIT_GRACE => {}
-                LinkError::Closed => self.gossip(Event::LinkClosed(link), None),
+                // Neither is known to be the peer's fault, and a new link may do better.
+                LinkError::Closed | LinkError::Altered => {
+                    self.gossip(Event::LinkClosed(link), None)
+                }
                 _ => self.give_up(peer, |_| ExitReason::Unreachable(format!("failed: {error}"))),
             }
         }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use dist_rdzv::dial::is_altered;
+
 use super::Agent;
 use crate::control::Event;
 use crate::control::connection::Connection;
@@ -80,7 +82,11 @@ impl Agent {
                     self.with_status(|status, context| status.on_message(message, token, context))
                 }
                 // A broken connection says nothing about the process. The next dial will.
-                Err(_) => {
+                Err(error) => {
+                    if is_altered(&error) {
+                        let peer = neighbour.peer.world_rank;
+                        tracing::warn!(peer, %error, "dropped a control connection");
+                    }
                     neighbour.connection = None;
                     self.connections.on_control_closed(peer);
                 }

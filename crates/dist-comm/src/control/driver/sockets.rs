@@ -1,12 +1,13 @@
 //! The agent's network, on nonblocking sockets.
 
 use std::any::Any;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use dist_rdzv::dial::{Encryptable, Role};
 use dist_rdzv::guest::CloseOnFork;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -15,8 +16,9 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 use rustix::process::{Resource, getrlimit};
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, SockRef, Socket, Type};
 
+use crate::control::Secret;
 use crate::control::network::{LISTENER, Network, Stream, is_exhaustion};
 use crate::sys;
 use crate::transport::{Connected, LocalEnd};
@@ -24,15 +26,17 @@ use crate::types::Member;
 
 pub(crate) struct Sockets {
     pub(super) local: Arc<LocalEnd>,
+    secret: Secret,
     listeners: Vec<CloseOnFork<Socket>>,
     registry: Registry,
 }
 
-pub(crate) struct SocketStream(pub CloseOnFork<Socket>);
+pub(crate) struct SocketStream(pub Encryptable<CloseOnFork<TcpStream>>);
 
 impl Sockets {
     pub(crate) fn new(
         local: Arc<LocalEnd>,
+        secret: Secret,
         listeners: Vec<CloseOnFork<Socket>>,
         registry: Registry,
     ) -> io::Result<Self> {
@@ -43,13 +47,24 @@ impl Sockets {
                 Interest::READABLE,
             )?;
         }
-        Ok(Self { local, listeners, registry })
+        Ok(Self { local, secret, listeners, registry })
     }
 
-    fn register(&self, socket: CloseOnFork<Socket>, token: Token) -> io::Result<Box<dyn Stream>> {
+    fn register(
+        &self,
+        socket: CloseOnFork<Socket>,
+        peer: &SockAddr,
+        role: Role,
+        token: Token,
+    ) -> io::Result<Box<dyn Stream>> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut SourceFd(&socket.as_raw_fd()), token, interest)?;
-        Ok(Box::new(SocketStream(socket)))
+        let mut stream = Encryptable::plain(socket.map(Into::into));
+        // What a local socket carries never leaves the kernel.
+        if self.local.options.encrypts && peer.as_socket().is_some() {
+            self.secret.encrypt(&mut stream, role)?;
+        }
+        Ok(Box::new(SocketStream(stream)))
     }
 }
 
@@ -59,7 +74,7 @@ impl Network for Sockets {
         configure(&socket, address)?;
         match socket.connect(address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => self.register(socket, token),
+            _ => self.register(socket, address, Role::Client, token),
         }
     }
 
@@ -68,7 +83,7 @@ impl Network for Sockets {
             match CloseOnFork::open_with(|| listener.accept()) {
                 Ok((socket, address)) => {
                     configure(&socket, &address)?;
-                    return self.register(socket, token).map(Some);
+                    return self.register(socket, &address, Role::Server, token).map(Some);
                 }
                 // With no descriptor free, `accept` fails even if no connection is waiting.
                 Err(error) if is_exhaustion(&error) && !has_incoming(listener) => {}
@@ -99,18 +114,21 @@ impl Network for Sockets {
     ) -> io::Result<()> {
         let stream = (stream as Box<dyn Any>).downcast::<SocketStream>();
         let SocketStream(socket) = *stream.expect("every stream of this network is a socket");
-        self.registry.deregister(&mut SourceFd(&socket.as_raw_fd()))?;
+        self.registry.deregister(&mut SourceFd(&socket.inner().as_raw_fd()))?;
         let connector = self.local.connector_for(&peer);
-        connector.open(&self.local, Connected { peer, socket: socket.map(Into::into), memory })
+        connector.open(&self.local, Connected { peer, socket, memory })
     }
 }
 
 impl Stream for SocketStream {
     fn read(&mut self, into: &mut [u8], attachment: &mut Option<OwnedFd>) -> io::Result<usize> {
+        if self.0.is_encrypted() {
+            return self.0.read(into);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let (mut room, flags) = ([IoSliceMut::new(into)], sys::RECEIVE_FLAGS);
-        let read = rustix::net::recvmsg(&self.0, &mut room, &mut ancillary, flags)?.bytes;
+        let read = rustix::net::recvmsg(self.0.inner(), &mut room, &mut ancillary, flags)?.bytes;
         for message in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
                 *attachment = descriptors.last();
@@ -124,22 +142,34 @@ impl Stream for SocketStream {
     }
 
     fn write(&mut self, bytes: &[u8], attachment: Option<BorrowedFd<'_>>) -> io::Result<usize> {
+        if self.0.is_encrypted() {
+            return self.0.write(bytes);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         if attachment.is_some() {
             ancillary.push(SendAncillaryMessage::ScmRights(attachment.as_slice()));
         }
         let flags = SendFlags::from_bits_retain(sys::NO_SIGPIPE as u32);
-        Ok(rustix::net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut ancillary, flags)?)
+        Ok(rustix::net::sendmsg(self.0.inner(), &[IoSlice::new(bytes)], &mut ancillary, flags)?)
+    }
+
+    fn exchange_keys(&mut self) -> io::Result<()> {
+        self.0.handshake()
+    }
+
+    fn awaits_keys(&self) -> bool {
+        self.0.awaits_handshake()
     }
 
     fn peer_ip(&self) -> Option<IpAddr> {
-        Some(self.0.peer_addr().ok()?.as_socket()?.ip().to_canonical())
+        Some(self.0.inner().peer_addr().ok()?.ip().to_canonical())
     }
 
     fn is_same_user(&self) -> bool {
         // Some systems answer for a TCP socket too, and say that it is root's.
-        self.0.local_addr().is_ok_and(|it| it.is_unix()) && sys::is_same_user(self.0.as_fd())
+        let socket = SockRef::from(self.0.inner());
+        socket.local_addr().is_ok_and(|it| it.is_unix()) && sys::is_same_user(socket.as_fd())
     }
 }
 

@@ -38,6 +38,7 @@ pub(super) struct PeerInfo {
     cpus: Vec<u64>,
     pub backend: String,
     pub job_id: String,
+    pub encrypts: bool,
     /// If it reached the store on loopback: whose loopback, since a tunnel may lead on from there.
     pub store_loopback: Option<u64>,
     /// Whether it reached the store only through other ranks.
@@ -82,6 +83,7 @@ impl PeerInfo {
             cpus: sys::allowed_cpus(),
             backend: options.backend.to_string(),
             job_id: options.job_id.clone(),
+            encrypts: options.encrypts,
             store_loopback: is_loopback.then(|| digest(namespace.as_bytes())),
             is_relayed: false,
             peer_timeout: options.peer_timeout,

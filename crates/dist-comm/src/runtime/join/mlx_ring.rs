@@ -27,11 +27,6 @@ pub(crate) fn join_mlx_ring(
     if hosts.len() == 1 {
         return Ok(super::alone(options));
     }
-    if options.key.is_some() {
-        let reason = "a key on the mlx-ring backend, whose wire has no handshake and so would admit \
-                      anybody; unset DIST_KEY, or choose the backend `any` if no rank runs MLX";
-        return Err(ErrorKind::Unsupported(reason.to_owned()).into());
-    }
     let ring = Arc::new(MlxRing::connect(hosts, rank, &options, deadline)?);
     // The ring enforces the timeout itself. The runtime would need a control thread to find whom to blame.
     options.op_timeout = None;

@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use dist_env::{Backend, MAX_WORLD};
 use dist_rdzv::Exchange;
-use dist_rdzv::dial::{Interfaces, Relay, reserve_descriptors};
+use dist_rdzv::dial::{Interfaces, Relay, require_key, reserve_descriptors};
 use members::{AddressRecord, PeerInfo};
 pub(crate) use mlx_ring::join_mlx_ring;
 use serde::Serialize;
@@ -61,6 +61,11 @@ pub(crate) fn join(
         return Err(ErrorKind::InvalidArgument(reason).into());
     }
 
+    // A world of one has no store to send its secret through, and children get their parents'.
+    if options.encrypts && size > 1 && parents.is_none() {
+        require_key(options.key.as_ref())?;
+    }
+
     // An all-to-all needs a link to every peer, and a control connection watches each link.
     reserve_descriptors(2 * size);
     let interfaces = Interfaces::read().map_err(system("list the network interfaces"))?;
@@ -81,7 +86,13 @@ pub(crate) fn join(
     };
     agree(&|rank| format!("belongs to job {:?}", everyone[rank].job_id))?;
     agree(&|rank| format!("asked for backend {}", everyone[rank].backend))?;
+    let setting = |rank: usize| if everyone[rank].encrypts { "on" } else { "off" };
+    agree(&|rank| format!("has DIST_ENCRYPT={}", setting(rank)))?;
     check_backend(options.backend)?;
+    if options.encrypts && rdma::Fabric::is_wanted(&options) {
+        let what = "RDMA while DIST_ENCRYPT is on, which cannot protect it; set DIST_BACKEND=tcp, or turn that off";
+        return Err(ErrorKind::Unsupported(what.to_owned()).into());
+    }
 
     let neighbours = everyone.iter().filter(|other| other.network == me.network).count() - 1;
     // A world of one joins only to spawn, and children run on their root's host.
@@ -108,7 +119,7 @@ pub(crate) fn join(
     // The rank with the shortest timeout must hear several heartbeats within it.
     let heartbeat =
         everyone.iter().fold(me.peer_timeout, |least, it| least.min(it.peer_timeout)) / 5;
-    let parameters = match parents.map(|parents| parents.parameters.clone()) {
+    let mut parameters = match parents.map(|parents| parents.parameters.clone()) {
         Some(theirs) => JoinParameters { heartbeat: heartbeat.min(theirs.heartbeat), ..theirs },
         None => JoinParameters {
             secret: Secret::derive(&everyone[0].nonce, options.key.as_ref()),
@@ -129,6 +140,9 @@ pub(crate) fn join(
     let key_check = |rank: usize| records[rank].key_check as u32;
     agree(&|rank| format!("has a DIST_KEY (or none) that hashes to {:08x}", key_check(rank)))?;
     let mut members = members::build(&everyone, records, rank, options.backend)?;
+    if parents.is_empty() {
+        parameters.secret = parameters.secret.bind_to(&members);
+    }
     let relay = || start_relay(exchange, &mut members, &offer, &interfaces, deadline);
     let relay = everyone.iter().any(|other| other.is_relayed).then(relay).transpose()?;
     let members = Vec::from_iter(members.into_iter().map(Arc::new));

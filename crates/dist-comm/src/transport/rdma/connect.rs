@@ -38,6 +38,7 @@ impl Connector for RdmaConnector {
 }
 
 fn set_up(local: &LocalEnd, Connected { peer, socket, .. }: Connected) {
+    let socket = socket.into_inner();
     let rails = connect_rails(local, &peer, &socket).unwrap_or_else(|why| {
         let cause = io::Error::other(format!("{why} (the link was to rank {})", peer.world_rank));
         local.owner.break_down(ErrorKind::system("set up an RDMA link", cause));

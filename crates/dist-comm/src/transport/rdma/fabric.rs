@@ -42,12 +42,19 @@ pub fn probe(wanted: &[RdmaPort], partition_key: Option<u16>) -> Result<(), Stri
 }
 
 impl Fabric {
+    /// Whether `options` call for RDMA.
+    pub(crate) fn is_wanted(options: &Options) -> bool {
+        options.backend == Backend::Rdma
+            || options.backend == Backend::Any && options.cabling.is_some()
+    }
+
     /// Opens what `options` call for, which may be nothing.
     pub(crate) fn open(options: &Options, placement: &Placement<'_>) -> Result<Self, String> {
         let Placement { world, on_host, local_rank, listening } = *placement;
         let mut fabric = Self::default();
-        let queue_pairs = match (options.backend, &options.cabling) {
-            (Backend::Rdma | Backend::Any, Some(cabling)) => {
+        let queue_pairs = match &options.cabling {
+            _ if !Self::is_wanted(options) => 0,
+            Some(cabling) => {
                 if cabling.towards.len() != world.len() {
                     let (listed, size) = (cabling.towards.len(), world.len());
                     return Err(format!("its cabling lists {listed} ranks, in a world of {size}"));
@@ -62,7 +69,7 @@ impl Fabric {
                     Connectivity::Cabled { peers, prefers_ring: cabling.prefers_ring };
                 fabric.cabled.values().map(Vec::len).sum()
             }
-            (Backend::Rdma, None) => {
+            None => {
                 let mut opener = Opener::new(&options.rdma, listening)?;
                 fabric.switched = match &options.rdma.devices[..] {
                     [] => opener.devices.open_best()?.into_iter().map(|it| vec![it]).collect(),
@@ -78,7 +85,6 @@ impl Fabric {
                 };
                 peers * fabric.switched[0].len()
             }
-            _ => 0,
         };
         fabric.try_out(queue_pairs).map(|()| fabric)
     }

@@ -6,8 +6,16 @@
 //! nonce, with a keyed hash of those and of the challenge. The server replies with a refusal, or
 //! with a keyed hash of its own. The key never travels, and a recorded proof cannot be replayed
 //! because each challenge is new.
+//!
+//! Where both sides encrypt, all that follows the reply is encrypted, and bound to that challenge and
+//! proof. Each side's hashes cover its own setting, so nobody between them can turn it off.
+
+use std::io;
 
 use dist_env::{Key, MAX_WORLD};
+
+use crate::encryption::{Encryptable, Role, require_key};
+use crate::error::Result;
 
 /// Starts a challenge, and names the version of this handshake.
 const CHALLENGE_PREFIX: &[u8; 16] = b"distworld store1";
@@ -28,7 +36,23 @@ impl Access {
     /// An empty key counts as none.
     pub fn job(id: &str, key: Option<Key>) -> Self {
         let key = key.filter(|key| !key.as_bytes().is_empty());
-        Self(Some(Credentials { job: *blake3::hash(id.as_bytes()).as_bytes(), key, rank: None }))
+        let protection = if key.is_some() { Protection::Key } else { Protection::None };
+        let job = *blake3::hash(id.as_bytes()).as_bytes();
+        Self(Some(Credentials { job, key, protection, rank: None }))
+    }
+
+    /// Whether to encrypt all that follows the proof of the key. A server and its clients must agree.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](crate::Error::Invalid) if it is to encrypt, and has no key.
+    pub fn encrypt(mut self, is_on: bool) -> Result<Self> {
+        if is_on {
+            require_key(self.credentials().and_then(|credentials| credentials.key.as_ref()))?;
+        }
+        if let Some(credentials) = self.0.as_mut().filter(|it| it.key.is_some()) {
+            credentials.protection = if is_on { Protection::Encryption } else { Protection::Key };
+        }
+        Ok(self)
     }
 
     /// Adds the client's rank, so that the server can tell the other ranks if this one is refused
@@ -54,7 +78,16 @@ impl Access {
 pub(crate) struct Credentials {
     job: [u8; 32],
     key: Option<Key>,
+    pub protection: Protection,
     rank: Option<u32>,
+}
+
+/// What a side demands of the other. A challenge has the server's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Protection {
+    None = 0,
+    Key = 1,
+    Encryption = 2,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,13 +100,14 @@ pub(crate) enum AuthResult {
 impl Credentials {
     /// The challenge that the server sends first.
     pub fn challenge(&self, nonce: &Nonce) -> Vec<u8> {
-        [&CHALLENGE_PREFIX[..], &[u8::from(self.key.is_some())], nonce].concat()
+        [&CHALLENGE_PREFIX[..], &[self.protection as u8], nonce].concat()
     }
 
-    /// Whether the sender of `challenge` has a key, or `None` if it is no challenge of ours.
-    pub fn server_has_key(challenge: &[u8]) -> Option<bool> {
-        let (&keyed, nonce) = challenge.strip_prefix(CHALLENGE_PREFIX)?.split_first()?;
-        (nonce.len() == size_of::<Nonce>()).then_some(keyed != 0)
+    /// What the sender of `challenge` demands, or `None` if it is no challenge of ours.
+    pub fn server_protection(challenge: &[u8]) -> Option<Protection> {
+        let (&demand, nonce) = challenge.strip_prefix(CHALLENGE_PREFIX)?.split_first()?;
+        let mut all = [Protection::None, Protection::Key, Protection::Encryption].into_iter();
+        all.find(|&it| it as u8 == demand && nonce.len() == size_of::<Nonce>())
     }
 
     /// The client's proof for `challenge`.
@@ -118,10 +152,26 @@ impl Credentials {
         }
     }
 
+    /// Encrypts `stream`, on which `transcript` was the challenge and the proof.
+    pub fn encrypt<S>(
+        &self,
+        stream: &mut Encryptable<S>,
+        role: Role,
+        transcript: &[u8],
+    ) -> io::Result<()> {
+        stream.encrypt(role, self.secret(), transcript)
+    }
+
+    fn secret(&self) -> &[u8] {
+        self.key.as_ref().map_or(&[], Key::as_bytes)
+    }
+
     fn sign(&self, side: u8, challenge: &[u8], message: &[u8]) -> blake3::Hash {
-        let secret = self.key.as_ref().map_or(&[][..], Key::as_bytes);
-        let mut hasher =
-            blake3::Hasher::new_keyed(&blake3::derive_key("distworld store 1", secret));
+        let purpose = match self.protection {
+            Protection::Encryption => "distworld encrypted store 1",
+            _ => "distworld store 1",
+        };
+        let mut hasher = blake3::Hasher::new_keyed(&blake3::derive_key(purpose, self.secret()));
         hasher.update(&[side]).update(challenge).update(message).finalize()
     }
 }

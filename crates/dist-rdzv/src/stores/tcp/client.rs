@@ -11,6 +11,7 @@ use super::dial::DialTarget;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::with_grace;
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
+use crate::encryption::Encryptable;
 use crate::error::{Error, Result};
 use crate::reserved;
 use crate::stores::tcp::Access;
@@ -18,6 +19,8 @@ use crate::stores::{MAX_VALUE_LEN, Store, check_limits, wait_timed_out};
 
 /// The most keys that we put in one request.
 const BATCH: usize = wire::MAX_KEYS / 8;
+
+type Stream = BufReader<Encryptable<DeadlineSocket>>;
 
 enum WaitReply {
     Ready,
@@ -32,7 +35,7 @@ enum WaitReply {
 pub struct TcpStore {
     /// The connection, or its first error. A failure may leave the stream in the middle of a reply,
     /// so every later call repeats the error.
-    stream: Result<BufReader<DeadlineSocket>>,
+    stream: Result<Stream>,
     pub(crate) address: SocketAddr,
     /// Whether `address` is that of another rank, which relays.
     pub(crate) is_relayed: bool,
@@ -45,15 +48,20 @@ impl TcpStore {
     /// Connects to the store at `endpoint`, waiting until the deadline for it to come up.
     ///
     /// # Errors
-    /// [`Error::KeyMismatch`] at once if the job's store has another key, and [`Error::NoStore`] at
-    /// the deadline if nothing there has answered as that store. [`Error::Io`] at once if the
-    /// store is on this host and the loopback interface is down.
+    /// [`Error::KeyMismatch`] or [`Error::EncryptionMismatch`] at once if the job's store has another
+    /// key or setting, and [`Error::NoStore`] at the deadline if nothing there has answered as that
+    /// store. [`Error::Io`] at once if the store is on this host and the loopback interface is
+    /// down.
     pub fn connect(endpoint: &Endpoint, access: &Access, deadline: Instant) -> Result<Self> {
         let (hosts, ports) = (std::slice::from_ref(&endpoint.host), &[endpoint.port]);
         DialTarget::new(hosts, ports, access).connect(deadline)
     }
 
-    pub(crate) fn new(stream: DeadlineSocket, address: SocketAddr, local_ip: IpAddr) -> Self {
+    pub(crate) fn new(
+        stream: Encryptable<DeadlineSocket>,
+        address: SocketAddr,
+        local_ip: IpAddr,
+    ) -> Self {
         Self {
             stream: Ok(BufReader::new(stream)),
             address,
@@ -68,12 +76,12 @@ impl TcpStore {
         &mut self,
         requests: &[Request<'_>],
         deadline: Instant,
-        read: impl FnOnce(&mut BufReader<DeadlineSocket>) -> io::Result<T>,
+        read: impl FnOnce(&mut Stream) -> io::Result<T>,
     ) -> Result<T> {
         let stream = self.stream.as_mut().map_err(|error| error.clone())?;
         let mut bytes = Vec::new();
         requests.iter().for_each(|request| request.encode(&mut bytes));
-        stream.get_mut().deadline = with_grace(deadline);
+        stream.get_mut().inner_mut().deadline = with_grace(deadline);
         stream.get_mut().write_all(&bytes).and_then(|()| read(stream)).map_err(|cause| {
             let address = self.address;
             let error = match self.server {
@@ -95,12 +103,12 @@ impl TcpStore {
 
     fn wait_batch(&mut self, keys: &[String], deadline: Instant) -> Result<WaitReply> {
         self.call(&[Request::Wait(as_bytes(keys)?)], deadline, |stream| {
-            stream.get_mut().deadline = deadline;
+            stream.get_mut().inner_mut().deadline = deadline;
             let timed_out = match stream.fill_buf() {
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => true,
                 other => other.map(|_| false)?,
             };
-            stream.get_mut().deadline = with_grace(deadline);
+            stream.get_mut().inner_mut().deadline = with_grace(deadline);
             if timed_out {
                 let mut cancel = Vec::new();
                 Request::CancelWait.encode(&mut cancel);
@@ -177,13 +185,13 @@ fn optional_get(key: &[u8]) -> [Request<'_>; 2] {
 
 /// Reads the replies to [`optional_get`]. A value that is not empty counts even if the check
 /// failed, since the key may have been set between the two requests.
-fn read_optional_get(stream: &mut BufReader<DeadlineSocket>) -> io::Result<Option<Vec<u8>>> {
+fn read_optional_get(stream: &mut Stream) -> io::Result<Option<Vec<u8>>> {
     let present = read_array(stream)? == [wire::READY];
     let value = read_string(stream, MAX_VALUE_LEN)?;
     Ok((present || !value.is_empty()).then_some(value))
 }
 
-fn read_i64(stream: &mut BufReader<DeadlineSocket>) -> io::Result<i64> {
+fn read_i64(stream: &mut Stream) -> io::Result<i64> {
     read_array(stream).map(i64::from_le_bytes)
 }
 

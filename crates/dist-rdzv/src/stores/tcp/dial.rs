@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use dist_env::Endpoint;
 use socket2::{Domain, Socket, Type};
 
-use super::access::{Access, AuthResult, Credentials};
+use super::access::{Access, AuthResult, Credentials, Protection};
 use super::loopback::check_loopback_for;
 use super::wire::{self, Request, read_array, read_string};
 use crate::deadline::{Backoff, run_until, time_left};
 use crate::deadline_socket::{DeadlineSocket, is_disconnect};
+use crate::encryption::{Encryptable, Role};
 use crate::error::{Error, Result};
 use crate::guest::CloseOnFork;
 use crate::random::random_bytes;
@@ -51,6 +52,8 @@ pub(crate) enum DialError {
     OtherStore(&'static str),
     /// The store is this job's but has another key, so trying further addresses cannot help.
     WrongKey(&'static str),
+    /// The same, where only one side encrypts. This says whether that is the store.
+    Encrypts(bool),
 }
 
 impl From<io::Error> for DialError {
@@ -100,6 +103,12 @@ impl<'a> DialTarget<'a> {
                     Ok(store) => return Ok(store),
                     Err(DialError::WrongKey(detail)) => {
                         return Err(Error::KeyMismatch { address: address.to_string(), detail });
+                    }
+                    Err(DialError::Encrypts(store_encrypts)) => {
+                        return Err(Error::EncryptionMismatch {
+                            address: address.to_string(),
+                            store_encrypts,
+                        });
                     }
                     Err(DialError::OtherStore(what)) => {
                         record_cause(5, format!("{address} is {what}"))
@@ -161,7 +170,7 @@ impl<'a> DialTarget<'a> {
 
     fn attempt(&self, address: SocketAddr, deadline: Instant) -> Result<TcpStore, DialError> {
         let (socket, local) = open(address, deadline)?;
-        let mut stream = DeadlineSocket::new(socket, deadline);
+        let mut stream = Encryptable::plain(DeadlineSocket::new(socket, deadline));
         handshake(&mut stream, self.access, self.accept_open)?;
         let mut store = TcpStore::new(stream, address, local.ip().to_canonical());
         store.server = self.server;
@@ -210,7 +219,7 @@ pub fn handshake_request() -> Vec<u8> {
 /// The client's side of the access handshake. With open access, it only checks that the server
 /// speaks the store's protocol.
 pub(crate) fn handshake(
-    stream: &mut DeadlineSocket,
+    stream: &mut Encryptable<DeadlineSocket>,
     access: &Access,
     accept_open: bool,
 ) -> Result<(), DialError> {
@@ -232,8 +241,8 @@ pub(crate) fn handshake(
 
     stream.write_all(&handshake_request())?;
     let challenge = read_string(stream, 256).map_err(foreign)?;
-    let server_has_key = match Credentials::server_has_key(&challenge) {
-        Some(has_key) => has_key,
+    let theirs = match Credentials::server_protection(&challenge) {
+        Some(protection) => protection,
         None if !challenge.is_empty() => {
             return Err(DialError::OtherStore("a store of another version"));
         }
@@ -250,17 +259,21 @@ pub(crate) fn handshake(
     stream.write_all(&request)?;
     match credentials.verify_reply(&challenge, &proof, &read_string(stream, 256).map_err(foreign)?)
     {
-        Some(AuthResult::Admitted) => Ok(()),
+        Some(AuthResult::Admitted) => {
+            if credentials.protection == Protection::Encryption {
+                credentials.encrypt(stream, Role::Client, &[challenge, proof].concat())?;
+            }
+            Ok(stream.handshake()?)
+        }
         Some(AuthResult::OtherJob) => {
             Err(DialError::OtherStore("the store of a job with another id"))
         }
-        Some(AuthResult::WrongKey) => {
-            Err(DialError::WrongKey(match (server_has_key, access.has_key()) {
-                (true, false) => "this process has none",
-                (false, true) => "the store has none",
-                _ => "both have one",
-            }))
-        }
+        Some(AuthResult::WrongKey) => Err(match (theirs, credentials.protection) {
+            (_, Protection::None) => DialError::WrongKey("this process has none"),
+            (Protection::None, _) => DialError::WrongKey("the store has none"),
+            (theirs, ours) if theirs == ours => DialError::WrongKey("both have one"),
+            (theirs, _) => DialError::Encrypts(theirs == Protection::Encryption),
+        }),
         None => Err(DialError::OtherStore("a store that cannot prove that it has the key")),
     }
 }

@@ -14,6 +14,7 @@ use super::access::Access;
 use super::pending::PendingClients;
 use super::sessions::{ClientId, Sessions};
 use crate::deadline::time_left;
+use crate::encryption::Encryptable;
 use crate::guest::CloseOnFork;
 
 const LISTENER: Token = Token(0);
@@ -40,7 +41,7 @@ pub(super) struct Reactor {
     accept_at: Option<Instant>,
     state: Arc<ServerState>,
     sessions: Sessions,
-    streams: HashMap<ClientId, CloseOnFork<TcpStream>>,
+    streams: HashMap<ClientId, Encryptable<CloseOnFork<TcpStream>>>,
     pending: PendingClients,
     /// Clients that can make progress without a new event.
     runnable: Vec<ClientId>,
@@ -171,7 +172,7 @@ impl Reactor {
         let interest = Interest::READABLE | Interest::WRITABLE;
         let _ = stream.set_nodelay(true);
         if self.poll.registry().register(&mut *stream, Token(id), interest).is_ok() {
-            self.streams.insert(id, stream);
+            self.streams.insert(id, Encryptable::plain(stream));
             self.pending.insert(id, Instant::now());
             self.sessions.open(id);
         }
@@ -181,7 +182,7 @@ impl Reactor {
         if let Some(mut stream) = self.streams.remove(&id) {
             // A child that another thread is forking may hold a copy of the socket. Closing ours
             // would then not end its events, so deregister it explicitly.
-            let _ = self.poll.registry().deregister(&mut *stream);
+            let _ = self.poll.registry().deregister(&mut **stream.inner_mut());
         }
         self.pending.remove(id);
         self.sessions.close(id);
@@ -213,14 +214,16 @@ impl Reactor {
             if self.sessions.is_ended(id) {
                 return Err(io::ErrorKind::ConnectionAborted.into());
             }
-            match stream.read(&mut self.buffer)? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                count => self.sessions.receive(id, &self.buffer[..count]),
+            if !self.sessions.encrypt(id, stream)? {
+                match stream.read(&mut self.buffer)? {
+                    0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    count => self.sessions.receive(id, &self.buffer[..count]),
+                }
             }
             if !self.sessions.is_admitted(id) {
                 self.pending.heard_from(id);
             } else if self.pending.remove(id) && self.sessions.is_rank(id) {
-                let ip = stream.local_addr()?.ip().to_canonical();
+                let ip = stream.inner().local_addr()?.ip().to_canonical();
                 if !ip.is_loopback() {
                     let _ = self.state.reached_at.set(ip);
                 }

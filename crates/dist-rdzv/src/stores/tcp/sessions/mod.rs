@@ -9,11 +9,13 @@
 mod waits;
 
 use std::collections::HashMap;
+use std::io::{self, Read, Write};
 
 use self::waits::Wait;
-use super::access::{Access, AuthResult};
+use super::access::{Access, AuthResult, Protection};
 use super::database::{Database, Refused};
 use super::wire::{self, DecodeError, Request, put_string};
+use crate::encryption::{Encryptable, Role};
 use crate::random::random_bytes;
 use crate::reserved;
 
@@ -34,6 +36,8 @@ enum Stage {
     Connected,
     Validated,
     Challenged(Vec<u8>),
+    /// It has proved the key, with this challenge and proof, and is admitted once it encrypts.
+    Proved(Vec<u8>),
     Admitted,
     /// To be closed, after one attempt to send its output.
     Ended,
@@ -94,6 +98,31 @@ impl Sessions {
 
     pub fn is_admitted(&self, id: ClientId) -> bool {
         self.sessions.get(&id).is_some_and(|session| matches!(session.stage, Stage::Admitted))
+    }
+
+    /// If the client has proved its key and must now encrypt, goes on with that on its `stream`, whose
+    /// output has all been sent. Returns whether this has admitted it.
+    pub fn encrypt(
+        &mut self,
+        id: ClientId,
+        stream: &mut Encryptable<impl Read + Write>,
+    ) -> io::Result<bool> {
+        let session = self.sessions.entry(id).or_default();
+        let (Stage::Proved(transcript), Some(credentials)) =
+            (&session.stage, self.access.credentials())
+        else {
+            return Ok(false);
+        };
+        // Anybody on the way could have put bytes behind the proof, and they would pass for encrypted ones.
+        if !session.input.is_empty() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        if !stream.is_encrypted() {
+            credentials.encrypt(stream, Role::Server, transcript)?;
+        }
+        stream.handshake()?;
+        session.stage = Stage::Admitted;
+        Ok(true)
     }
 
     pub fn is_rank(&self, id: ClientId) -> bool {
@@ -178,7 +207,10 @@ impl Sessions {
                     AuthResult::Admitted => {
                         session.rank = rank;
                         rank.inspect(|&rank| *self.ranks.entry(rank).or_default() += 1);
-                        Stage::Admitted
+                        match credentials.protection {
+                            Protection::Encryption => Stage::Proved([challenge, proof].concat()),
+                            _ => Stage::Admitted,
+                        }
                     }
                     AuthResult::OtherJob => return Err(Refused("the client is of another job")),
                     AuthResult::WrongKey => {
