@@ -3,6 +3,7 @@
 //! A topic is a module. Each peer has one case that always runs; the rest are marked
 //! `#[ignore = "--full"]`. The local Slurm is started only for tests with `slurm` in their names.
 
+mod encryption;
 mod generate;
 mod gpu;
 mod hosts;

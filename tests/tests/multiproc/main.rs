@@ -6,6 +6,7 @@ mod cli;
 mod comm_spawn;
 mod deadlocks;
 mod duplicates;
+mod encryption;
 mod examples;
 mod faults;
 #[cfg(target_os = "linux")]

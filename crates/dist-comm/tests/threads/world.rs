@@ -56,15 +56,26 @@ pub fn join<R: Send + 'static>(
     options: impl Fn(usize) -> Options,
     work: impl Fn(dist_comm::Result<Communicator>) -> R + Send + Sync + 'static,
 ) -> Vec<R> {
-    let (store, work, (alive, all_ended)) =
-        (MemoryStore::new(), Arc::new(work), mpsc::channel::<()>());
+    let (store, options) = (MemoryStore::new(), Vec::from_iter((0..size).map(options)));
+    on_threads(size, move |rank| {
+        work(Communicator::join(
+            &mut StoreExchange::new(store.clone(), rank, size),
+            options[rank].clone(),
+        ))
+    })
+}
+
+/// Runs `work` for each of `size` ranks, and panics if one hangs.
+pub fn on_threads<R: Send + 'static>(
+    size: usize,
+    work: impl Fn(usize) -> R + Send + Sync + 'static,
+) -> Vec<R> {
+    let (work, (alive, all_ended)) = (Arc::new(work), mpsc::channel::<()>());
     let start = |rank| {
-        let (mut exchange, options) =
-            (StoreExchange::new(store.clone(), rank, size), options(rank));
         let (work, alive) = (Arc::clone(&work), alive.clone());
         std::thread::spawn(move || {
             let _alive = alive;
-            work(Communicator::join(&mut exchange, options))
+            work(rank)
         })
     };
     let ranks: Vec<_> = (0..size).map(start).collect();

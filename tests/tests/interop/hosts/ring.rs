@@ -59,6 +59,14 @@ fn sums_have_the_trees_bits() {
 }
 
 #[test]
+fn relayed_connections_are_encrypted_from_end_to_end() {
+    let ring = need!(Ring::new(&[0, 1, 2, 3]));
+    let mut ranks = ring.ranks();
+    ranks.iter_mut().for_each(|rank| _ = rank.envs([("DIST_ENCRYPT", "on"), ("DIST_KEY", "key")]));
+    check(ranks, &["calls-buckets"], "tcp");
+}
+
+#[test]
 #[ignore = "--full"]
 fn other_rings_work_too() {
     check(need!(Ring::new(&[0, 1, 2])).ranks(), &["calls-buckets"], "tcp");

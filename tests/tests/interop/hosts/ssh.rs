@@ -86,6 +86,14 @@ impl Cluster {
 }
 
 #[test]
+fn encrypting_needs_no_key_of_the_users() {
+    let cluster = need!(Cluster::new());
+    let mut job = cluster.run("--hosts a,b -n 2");
+    job.args(["sh", "-c", r#"[ "$DIST_ENCRYPT" = on ] && exec "$0" join-sum"#]).arg(rank_path());
+    assert_sums(&run(job.env("DIST_ENCRYPT", "on")).assert_success().stdout, 4, 1);
+}
+
+#[test]
 fn the_hosts_ranks_form_one_world() {
     let cluster = need!(Cluster::new());
     fs::write(cluster.folder.path().join("hosts"), "a slots=2\r\nb\r\n").unwrap();
