@@ -42,6 +42,8 @@ fn world(hosts: u8, ranks: &str, distworld: &str, args: &[&str]) -> Result {
         let mut node = network.host(host).command(distworld);
         node.args(["run", "-n", ranks, "--store", &store, "--nodes", &hosts.to_string()]);
         node.args(["--node-rank", &host.to_string(), "--", distworld]).args(args);
+        // The harness removes all our variables.
+        node.envs(std::env::var_os("DIST_ENCRYPT").map(|setting| ("DIST_ENCRYPT", setting)));
         Process::spawn(node.env("DIST_KEY", "shaped links")).deadline(Duration::from_secs(600))
     };
     for node in (0..hosts.into()).map(start).collect::<Vec<_>>() {

@@ -54,6 +54,8 @@ impl Case {
             Row::Start => "start to exit".to_owned(),
             Row::Shared => "all_reduce in shared buffers".to_owned(),
             Row::Links => "all_reduce on shaped links".to_owned(),
+            Row::EncryptedLinks => "encrypted all_reduce on shaped links".to_owned(),
+            Row::Encrypted => "encrypted all_reduce".to_owned(),
             Row::Limit => "all_reduce against bare loops".to_owned(),
             Row::Rsmpi => "a program for rsmpi".to_owned(),
             row if row.times_patterns() => "patterns".to_owned(),

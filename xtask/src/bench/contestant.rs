@@ -28,6 +28,8 @@ pub enum Contestant {
     Distworld,
     /// What a half type is compared with.
     DistworldF32,
+    /// What encryption is compared with.
+    DistworldPlain,
     /// One plain TCP stream that carries as many bytes as a rank's link must.
     Stream,
     Bare(BareLoop),
@@ -40,7 +42,8 @@ impl Contestant {
         use Collective::{AllGather, AllReduce, PingPong};
         match case.row {
             Row::Halves => return vec![Contestant::DistworldF32],
-            Row::Links => return vec![Contestant::Stream],
+            Row::Links | Row::EncryptedLinks => return vec![Contestant::Stream],
+            Row::Encrypted => return vec![Contestant::DistworldPlain],
             Row::Limit if case.ranks == 2 && case.pinned && cfg!(target_os = "linux") => {
                 return [BareLoop::OneShot, BareLoop::TwoShot].map(Contestant::Bare).to_vec();
             }
@@ -71,6 +74,7 @@ impl fmt::Display for Contestant {
         f.pad(match self {
             Contestant::Distworld => "distworld",
             Contestant::DistworldF32 => "distworld, f32",
+            Contestant::DistworldPlain => "distworld, plain",
             Contestant::Stream => "one TCP stream",
             Contestant::Bare(BareLoop::OneShot) => "bare oneshot",
             Contestant::Bare(BareLoop::TwoShot) => "bare twoshot",

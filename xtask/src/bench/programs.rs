@@ -40,7 +40,7 @@ pub struct Programs {
 impl Programs {
     pub fn build(rows: &[Row]) -> Result<Programs> {
         let mut build = cargo(&["build", "--release", "-p", "dist-cli", "--bin", "distworld"]);
-        if rows.contains(&Row::Links) {
+        if rows.iter().any(|row| row.is_shaped()) {
             build.args(["-p", "dist-tests", "--bin", "shaped-links"]);
         }
         if rows.iter().any(|row| row.times_patterns()) {
@@ -60,6 +60,9 @@ impl Programs {
             Contestant::Distworld => self.measure(case).map(times),
             Contestant::DistworldF32 => {
                 self.measure(&Case { dtype: Dtype::F32, ..case.clone() }).map(times)
+            }
+            Contestant::DistworldPlain => {
+                self.measure(&Case { row: Row::Pair, ..case.clone() }).map(times)
             }
             Contestant::Stream => case.sizes.iter().map(|&size| self.stream(case, size)).collect(),
             Contestant::Bare(bare_loop) => {
@@ -108,7 +111,7 @@ impl Programs {
     /// Runs distworld.
     pub fn measure(&self, case: &Case) -> Result<Vec<Measured>> {
         let mut command;
-        if case.row == Row::Links {
+        if case.row.is_shaped() {
             ensure!(case.ranks.is_multiple_of(HOSTS), "the ranks must divide among {HOSTS} hosts");
             command = self.shaped_links();
             command.args(["world", &HOSTS.to_string(), &(case.ranks / HOSTS).to_string()]);
@@ -118,6 +121,8 @@ impl Programs {
             command.args(["-c", r#"ulimit -n 1024 && exec "$@""#, "sh"]);
             command.env("DIST_BACKEND", name(case.transport));
         }
+        let encrypts = matches!(case.row, Row::Encrypted | Row::EncryptedLinks);
+        command.env("DIST_ENCRYPT", if encrypts { "on" } else { "off" });
         command.arg(self.target.join("release/distworld"));
         command.args(["bench", "--csv", "-n", &case.ranks.to_string()]);
         command.args(["--collective", &name(case.collective), "--dtype", &name(case.dtype)]);

@@ -30,6 +30,10 @@ pub enum Row {
     Halves,
     /// 64 MiB on 4 hosts with 1 Gbit/s links, against one plain TCP stream. Needs root
     Links,
+    /// The same with DIST_ENCRYPT=on and one rank a host. Needs root
+    EncryptedLinks,
+    /// An encrypted f32 sum on 2 pinned ranks over loopback, against distworld's own plain one
+    Encrypted,
     /// Start, join, barrier and exit on 4 and 32 ranks, against mpiexec
     Start,
     /// Time and memory from 25 to 256 ranks, with 1,024 descriptors a process
@@ -39,6 +43,11 @@ pub enum Row {
 }
 
 impl Row {
+    /// Whether its ranks are on hosts with shaped links.
+    pub fn is_shaped(self) -> bool {
+        matches!(self, Row::Links | Row::EncryptedLinks)
+    }
+
     /// Whether it runs programs of patterns, which fix their own sizes and batches.
     pub fn times_patterns(self) -> bool {
         matches!(self, Row::Patterns | Row::PatternsCrowd | Row::Rsmpi)
@@ -59,6 +68,8 @@ impl Row {
             Row::Shared => (&[2], &SIZES[2..]),
             Row::Crowd => (&[3, 4, 8], &SIZES[..5]),
             Row::Links => (&[4, 8], &[64 * MIB]),
+            Row::EncryptedLinks => (&[4], &[64 * MIB]),
+            Row::Encrypted => (&[2], &SIZES),
             Row::Start => (&[4, 32], &[]),
             Row::Scale => (&[25, 64, 128, 256], &[8, MIB]),
             Row::Memory => (&[2], &[128 * MIB, 1280 * MIB]),
@@ -72,13 +83,13 @@ impl Row {
         let dtypes: &[_] =
             if self == Row::Halves { &[Dtype::Bf16, Dtype::F16] } else { &[Dtype::F32] };
         let transports: &[_] = match self {
-            Row::Links => &[Transport::Tcp],
+            Row::Links | Row::EncryptedLinks | Row::Encrypted => &[Transport::Tcp],
             Row::Start | Row::Shared | Row::Limit | Row::Rsmpi => &[Transport::Shm],
             _ => &[Transport::Shm, Transport::Tcp],
         };
         // Fewer batches away from the main figures keep the whole table short.
         let batches = args.batches.unwrap_or(match self {
-            Row::Pair | Row::Limit | Row::Shared | Row::Halves => 9,
+            Row::Pair | Row::Limit | Row::Shared | Row::Halves | Row::Encrypted => 9,
             Row::Crowd | Row::Collectives => 5,
             Row::Scale => 3,
             _ => 1,
@@ -94,7 +105,7 @@ impl Row {
                 for transport in chosen(transports, &args.transport) {
                     for &ranks in if args.ranks.is_empty() { ranks } else { &args.ranks } {
                         let sizes = if collective == Barrier { vec![0] } else { sizes.clone() };
-                        let pinned = usize::from(ranks) <= cores && self != Row::Links;
+                        let pinned = usize::from(ranks) <= cores && !self.is_shaped();
                         let row = self;
                         cases.push(Case {
                             row,
