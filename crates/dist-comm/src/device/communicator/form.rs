@@ -120,8 +120,9 @@ pub(super) fn form(
         Err(kind) => (Err(kind.to_string()), Err(comm.error(kind, Some(call)))),
     };
     let infos = all_gather_info(host, info, deadline, call);
+    // Freeing the resources makes their context current, so this must outlive them.
+    let _callers = resources.is_ok().then(CallersContext::keep);
     let (mut resources, infos) = (resources?, infos?);
-    let _callers = CallersContext::keep();
     let (id, infos) = validate(&comm.group, infos).map_err(|kind| comm.error(kind, Some(call)))?;
     let neighbours: Vec<_> = infos.iter().filter(|it| it.host == infos[host.rank()].host).collect();
     if neighbours.len() > 1 && neighbours.iter().all(|info| info.visible_gpus == 1) {

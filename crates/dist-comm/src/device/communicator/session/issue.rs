@@ -232,17 +232,19 @@ impl Issuer<'_> {
     ) -> Result<()> {
         let session = self.session;
         let mut last = session.take_turn(None).map_err(|error| session.fail_call(error, call))?;
-        let prepared = self.prepare(stream, last.as_deref());
+        // Nothing is queued after a failure here, so the next call must still follow the `last` one.
+        let start = self.prepare(stream, last.as_deref()).map_err(|error| {
+            self.register_empty(call);
+            session.fail_call(error.into(), call)
+        })?;
         // Register the call before NCCL gets it. If another rank made a different call, NCCL may
         // block, and only the consistency check can then end the wait.
-        self.register(call, call_type, prepared.as_ref().ok().cloned().flatten());
+        self.register(call, call_type, start);
         let side = self.state.side_stream.as_ref().filter(|_| SideStream::is_needed_for(stream));
         let work_stream = side.map_or(stream, |side| &side.stream);
-        let queued = prepared.map_err(IssueError::from).and_then(|_| {
-            // SAFETY: the caller's promise. A side stream waits for `stream`, and `rejoin` makes
-            // `stream` wait for it in turn, so work on it is ordered as if it were on `stream`.
-            unsafe { self.enqueue(&work, work_stream) }
-        });
+        // SAFETY: the caller's promise. A side stream waits for `stream`, and `rejoin` makes
+        // `stream` wait for it in turn, so work on it is ordered as if it were on `stream`.
+        let queued = unsafe { self.enqueue(&work, work_stream) };
         let outcome = queued.map_err(|error| session.fail_call(error, call));
         let rejoin = || {
             if matches!(&work, Work::Plan(_, plan) if plan.is_pipelined()) {

@@ -16,8 +16,10 @@ use crate::util::lock;
 /// The event after the latest call. The lock is held while a call is queued.
 pub(super) type LaunchOrder = Mutex<Option<Arc<CudaEvent>>>;
 
+type RankAndGpu = (ProcessId, usize);
+
 /// By rank and GPU. Ranks that are threads of one process wait for each other, so they must not share one.
-static ORDERS: Mutex<Vec<((ProcessId, usize), Weak<LaunchOrder>)>> = Mutex::new(Vec::new());
+static ORDERS: Mutex<Vec<(RankAndGpu, Weak<LaunchOrder>)>> = Mutex::new(Vec::new());
 
 /// The order that a new communicator of the rank `process` joins.
 pub(super) fn join(process: ProcessId, gpu: usize) -> Arc<LaunchOrder> {
