@@ -47,6 +47,7 @@ pub enum Connection {
     Link,
 }
 
+const KEY: &str = "the key of a test job";
 /// The ports from which jobs take their stores'.
 const STORE_PORTS: Range<u16> = 29_500..30_000;
 /// A link has soon received more than this, and a control connection of a sound network never does.
@@ -62,6 +63,9 @@ pub struct Host {
 }
 
 impl Network {
+    /// The value of `DIST_LISTEN` in a job that grows.
+    pub const LISTEN_PORT: &str = "29400";
+
     /// Makes `count` hosts, or says why the calling test is skipped.
     #[track_caller]
     pub fn new(count: u8) -> Option<Self> {
@@ -184,12 +188,27 @@ impl Network {
         let rank = |(rank, &host): (usize, &usize)| {
             let mut command = self.host(host).command(rank_path());
             command.envs(rank_vars(rank, layout.len(), &store));
-            command.env("DIST_KEY", "the key of a test job");
+            command.env("DIST_KEY", KEY);
             // Ranks give up before the harness does, so that a failure shows their reasons.
             command.env("DIST_INIT_TIMEOUT", "45");
             command
         };
         layout.iter().enumerate().map(rank).collect()
+    }
+
+    /// A command on `host` that starts a job which takes newcomers.
+    pub fn listener(&self, host: usize, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.host(host).command(program);
+        command.envs([("DIST_KEY", KEY), ("DIST_LISTEN", Self::LISTEN_PORT)]);
+        command
+    }
+
+    /// A command on `host` that joins such a job, through any host.
+    pub fn newcomer(&self, host: usize, program: impl AsRef<OsStr>) -> Command {
+        let listeners = self.hosts.iter().map(|it| format!("{}:{}", it.address, Self::LISTEN_PORT));
+        let mut command = self.host(host).command(program);
+        command.env("DIST_KEY", KEY).env("DIST_JOIN", Vec::from_iter(listeners).join(","));
+        command
     }
 
     /// Starts the commands of [`ranks`](Self::ranks), once `prepare` has added to each.

@@ -105,6 +105,13 @@ impl ShardedAdamW {
         Ok(self.optimizer.step(&mut self.variables)?)
     }
 
+    /// After a grow: takes the state from the optimizer that the earlier ranks had, as
+    /// [`dist_train::ShardedAdamW::take_over`] says. Collective.
+    #[track_caller]
+    pub fn take_over(&mut self, old: Option<&Self>) -> Result<bool> {
+        Ok(self.optimizer.take_over(old.map(|old| &old.optimizer))?)
+    }
+
     /// The bytes of state that this rank holds.
     pub fn state_bytes(&self) -> usize {
         self.optimizer.state_bytes()

@@ -43,14 +43,14 @@ mod transport;
 mod types;
 mod util;
 
-#[doc(hidden)]
-pub use api::spawning;
 pub use api::{
     ANY_SOURCE, ANY_TAG, AnyRequest, Communicator, InterCommunicator, Mesh, Message, Nonblocking,
     Operator, OutputBuffer, Request, Root, Samples, ShardReducer, Shards, SharedBuffer,
     SourceFilter, StepAgreement, TagFilter, wait_some,
 };
 pub use api::{Pattern, SliceOp};
+#[doc(hidden)]
+pub use api::{grow, spawning};
 pub use availability::{check_backend, is_available};
 pub use control::status::{job_status, job_status_json, post_mortem};
 pub use dist_env;

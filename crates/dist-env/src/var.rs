@@ -28,12 +28,14 @@ macro_rules! variables {
 
 variables! {
     BACKEND, "`any`", "The transport: `any`, `shm`, `tcp` (also `ring`), `mlx-ring`, `rdma` (also `jaccl`) or `nccl`.";
-    INIT_TIMEOUT, "120 s; 600 s for pods, cloud nodes and processes started by hand", "The deadline for joining as a whole.";
+    INIT_TIMEOUT, "120 s; 600 s for pods, cloud nodes, processes started by hand, and jobs that grow", "The deadline for joining as a whole.";
     PEER_TIMEOUT, "30 s", "How long a peer may stay silent before it counts as lost.";
     OP_TIMEOUT, "`none`", "The deadline for one operation.";
     KEY, "none", "A secret that every rank must prove that it knows.";
     ENCRYPT, "`off`", "`on` encrypts and authenticates the TCP traffic between processes. It needs `DIST_KEY`, or our supervisor on one host or over ssh.";
-    IFACE, "every one; peers first try the one that reached the store, and then faster ones", "The network interfaces on which ranks listen, best first, with commas between: names, or beginnings of names such as `ib`. A job on one host uses only loopback.";
+    LISTEN, "none", "`[ADDRESS:]PORT`: where the job takes requests to join. One rank on each host binds it. It needs `DIST_KEY`.";
+    JOIN, "none", "`HOST:PORT`, or several with commas between: `init` joins the running job that listens there, through the first that answers.";
+    IFACE, "every one; peers first try the one that reached the store, and then faster ones", "The network interfaces on which ranks listen, best first, with commas between: names, or beginnings of names such as `ib`. On one host they use only loopback, unless `DIST_LISTEN` is open to others.";
     RDMA_DEVICES, "the fastest active ports", "The RDMA ports to use on a switched fabric, with commas between: `DEVICE`, `DEVICE:PORT` or `DEVICE:PORT:GID_INDEX`.";
     RDMA_TRAFFIC_CLASS, "0", "The traffic class of RDMA packets, 0 to 255. On RoCE v2 it is four times their DSCP.";
     RDMA_SERVICE_LEVEL, "0", "The service level of RDMA packets, 0 to 15.";

@@ -49,6 +49,9 @@ pub(crate) fn command_sets(command: &Command, name: &OsStr) -> bool {
     command.get_envs().any(|(set, _)| set == name)
 }
 
+/// Begins the random name of a job that is only there to join another.
+pub(crate) const UNNAMED: &str = "newcomers-";
+
 /// The name that the job was given, or else a random one.
 pub(crate) fn job_name(given: Option<&JobId>) -> Result<String, Error> {
     given.map_or_else(random_hex::<6>, |id| Ok(id.to_string()))

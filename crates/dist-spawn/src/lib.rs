@@ -55,4 +55,4 @@ pub use spawn::Children;
 pub use supervisor::{supervise, supervise_self};
 pub use {dist_comm, dist_env};
 #[doc(hidden)]
-pub use {launched::is_task, limits::MAX_LOCAL_RANKS};
+pub use {launched::is_task, limits::MAX_LOCAL_RANKS, output::warn};

@@ -72,13 +72,16 @@ impl AdamWSettings {
 /// updates add up. A parameter that has never had a gradient has no state.
 ///
 /// A step that fails may have changed some weights, and a lost rank takes its share of the state with it.
-/// So after a shrink, make another optimizer and load a checkpoint, or start again.
+/// So after a shrink, make another optimizer and load a checkpoint, or start again. After a grow, the new
+/// one can [take over](Self::take_over) the state.
 #[doc(alias = "ZeRO")]
 pub struct ShardedAdamW {
     /// They take effect at the next step.
     pub settings: AdamWSettings,
     reducer: GradientReducer,
     steps: u64,
+    /// Set while a step has updated only some of the weights and the state.
+    is_torn: bool,
     /// For each parameter, the elements that this rank updates.
     own: Vec<Range<usize>>,
     moments: Vec<Option<Moments>>,
@@ -92,6 +95,34 @@ impl Moments {
     fn new(dtype: Dtype, len: usize) -> Self {
         let wide = wide(dtype).expect("only floats have gradients");
         Self([len, len, if wide == dtype { 0 } else { len }].map(|len| Values::zeros(wide, len)))
+    }
+
+    /// Gives each rank the moments of the elements that are to be its `own`, from the ranks that have
+    /// `held` them so far. `None` if no rank has any. Collective.
+    fn redistribute(
+        world: &Communicator,
+        parameter: &Parameter,
+        held: Option<(&Range<usize>, &Self)>,
+        own: &Range<usize>,
+    ) -> Result<Option<Self>> {
+        let had = held.map_or(0..0, |(elements, _)| elements.clone());
+        let mut all = vec![[0; 4]; world.size()];
+        world.all_gather(&[[had.start, had.end, own.start, own.end]], &mut all)?;
+        let Some(wide) = wide(parameter.dtype).filter(|_| all.iter().any(|it| it[0] < it[1]))
+        else {
+            return Ok(None);
+        };
+        let bytes = |ours: &Range<usize>, start: usize, end: usize| {
+            ours.end.min(end).saturating_sub(ours.start.max(start)) * wide.size()
+        };
+        let sent = Vec::from_iter(all.iter().map(|it| bytes(&had, it[2], it[3])));
+        let received = Vec::from_iter(all.iter().map(|it| bytes(own, it[0], it[1])));
+        let mut moments = Self::new(parameter.dtype, own.len());
+        for (which, into) in moments.0.iter_mut().enumerate().take(tensors(parameter).count()) {
+            let from = held.map_or(&[][..], |(_, held)| held.0[which].as_ref());
+            world.all_to_all_v(from, &sent, into.as_mut(), &received)?;
+        }
+        Ok(Some(moments))
     }
 }
 
@@ -113,7 +144,7 @@ impl ShardedAdamW {
             }
         }
         let moments = parameters.iter().map(|_| None).collect();
-        Ok(Self { settings, reducer, steps: 0, own, moments })
+        Ok(Self { settings, reducer, steps: 0, is_torn: false, own, moments })
     }
 
     /// See [`GradientReducer::with_shards`].
@@ -150,7 +181,7 @@ impl ShardedAdamW {
         squares.all_reduce(&self.reducer.world)?;
         let norm = clip_by(&squares, &mut parts, self.settings.max_norm.unwrap_or(f64::INFINITY))?;
 
-        self.steps += 1;
+        (self.steps, self.is_torn) = (self.steps + 1, true);
         let rule = Rule { settings: self.settings, steps: self.steps };
         for (bucket, part) in self.reducer.buckets.iter_mut().zip(parts) {
             let Some(part) = part else { continue };
@@ -170,7 +201,42 @@ impl ShardedAdamW {
                 Ok(bucket.world.all_gather_in_place(weights, &bucket.counts())?)
             })?;
         }
+        self.is_torn = false;
         Ok(Some(norm))
+    }
+
+    /// Takes its state from the optimizer that some ranks had in an earlier world, which must be the first
+    /// ranks of this one, as after a grow. The others pass `None`. Collective.
+    ///
+    /// Returns false on all ranks, having changed nothing, if a share of that state is missing or a failure
+    /// has interrupted its last step. After an error this optimizer is of no use, but `old` still is.
+    #[track_caller]
+    pub fn take_over(&mut self, old: Option<&Self>) -> Result<bool> {
+        let (world, parameters) = (&self.reducer.world, &self.reducer.parameters);
+        let is_usable = |old: &&Self| {
+            !old.is_torn
+                && old.reducer.world.rank() == world.rank()
+                && old.reducer.parameters == *parameters
+        };
+        let old = old.filter(is_usable);
+        let standing = old.map_or([0; 2], |old| [old.reducer.world.size() as u64, old.steps]);
+        let mut all = vec![[0; 2]; world.size()];
+        world.all_gather(&[standing], &mut all)?;
+        let [holders, steps] = all[0];
+        if holders == 0
+            || !all
+                .get(..holders as usize)
+                .is_some_and(|first| first.iter().all(|it| *it == all[0]))
+        {
+            return Ok(false);
+        }
+        let old = old.filter(|_| (world.rank() as u64) < holders);
+        for (index, parameter) in parameters.iter().enumerate() {
+            let held = old.and_then(|old| Some((&old.own[index], old.moments[index].as_ref()?)));
+            self.moments[index] = Moments::redistribute(world, parameter, held, &self.own[index])?;
+        }
+        self.steps = steps;
+        Ok(true)
     }
 
     /// The bytes of state that this rank holds.
@@ -296,7 +362,7 @@ impl State for ShardedAdamW {
                 saved.read(&tensor, own.start, held.as_mut())?;
             }
         }
-        self.steps = steps;
+        (self.steps, self.is_torn) = (steps, false);
         Ok(())
     }
 }

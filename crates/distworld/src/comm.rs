@@ -198,6 +198,25 @@ impl Comm {
         Ok(self.wrap(survivors))
     }
 
+    /// Admits the processes that wait to join, ranked last. See [`Communicator::grow`], and
+    /// [`Elastic`](crate::Elastic) for a loop that calls it.
+    #[track_caller]
+    pub fn grow(&self) -> Result<Self> {
+        self.grow_to(usize::MAX)
+    }
+
+    #[track_caller]
+    pub(crate) fn grow_to(&self, max_size: usize) -> Result<Self> {
+        let grown = (**self).grow_to(max_size)?;
+        Ok(if grown.size() == self.size() { self.clone() } else { self.wrap(grown) })
+    }
+
+    /// Whether this process joined the job while it was running, by `DIST_JOIN`. Its `init` then returned what
+    /// the others got from [`grow`](Self::grow).
+    pub fn is_newcomer(&self) -> bool {
+        self.member.is_newcomer
+    }
+
     /// See [`Communicator::mesh`].
     #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {

@@ -20,7 +20,7 @@
 //! | [`bootstrap`], [`launch`] | joins its world | starts the configured ranks, and supervises them |
 //!
 //! The launchers are `distworld run`, torchrun, Open MPI's and MPICH's `mpiexec`, `srun` and
-//! `mlx.launch`. The collectives are the methods of [`Communicator`], which a [`Comm`]
+//! `mlx.launch`. With `DIST_JOIN` set, all but `init_with` join [a running job](Comm::grow). The collectives are the methods of [`Communicator`], which a [`Comm`]
 //! dereferences to. [`testing`] runs a world inside an ordinary `#[test]`.
 //!
 //! | Feature | What it adds |
@@ -33,6 +33,7 @@
 #![forbid(unsafe_code)]
 
 mod comm;
+mod elastic;
 mod groups;
 mod inter;
 mod logs;
@@ -56,6 +57,7 @@ pub use dist_env::{
 pub use dist_rdzv as rendezvous;
 pub use dist_rdzv::Error as RendezvousError;
 pub use dist_spawn::{Bind, Children, Config, Devices, Error as LaunchError, RankExit, Report};
+pub use elastic::{Elastic, ElasticState, Replicated, WorldChange};
 pub use inter::InterComm;
 #[doc(hidden)]
 pub use logs::start_logs;

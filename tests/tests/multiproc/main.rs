@@ -11,6 +11,7 @@ mod examples;
 mod faults;
 #[cfg(target_os = "linux")]
 mod gpu;
+mod growing;
 #[cfg(target_os = "linux")]
 mod guest;
 mod harness;

@@ -5,6 +5,7 @@
 
 mod case;
 mod contestant;
+pub mod grow;
 pub mod join;
 mod patterns;
 mod plot;

@@ -6,7 +6,7 @@
 //!
 //! A batch is divided into logical shards, so the weights' hash is the same on any number of ranks. A rank
 //! that is lost takes its share of the optimizer's state with it, so the survivors replay from the last
-//! checkpoint, or else from the start.
+//! checkpoint, or else from the start. Ranks that join take over their shares, and nothing is replayed.
 
 mod gpt2;
 mod input;
@@ -14,6 +14,7 @@ mod input;
 use std::fs;
 use std::io::{Write, stdout};
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
@@ -22,8 +23,8 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use candle_nn::{ParamsAdamW, VarMap};
 use clap::Parser;
-use dist_candle::{Batches, Checkpoint, LastBatch, ShardedAdamW};
-use distworld::{Comm, Config, ErrorKind, Op, Samples, Shards};
+use dist_candle::{Batches, Checkpoint, LastBatch, Progress, ShardedAdamW};
+use distworld::{Comm, Config, Elastic, ElasticState, Op, Samples, Shards, WorldChange};
 
 use crate::gpt2::Gpt2;
 use crate::input::Files;
@@ -71,30 +72,45 @@ fn main() -> ExitCode {
     distworld::launch(config, |world| run(world, &args))
 }
 
-/// Trains, and goes on with the ranks that are left whenever one is lost.
-fn run(mut world: Comm, args: &Args) -> Result<()> {
-    // One rank on each host downloads what is missing, and the others then find it there.
-    if world.local_rank() == 0 {
-        Files::find(&args.model, true)?;
+/// Trains on whichever ranks the job has.
+fn run(world: Comm, args: &Args) -> Result<()> {
+    // One rank on each host downloads what is missing, and the others then find it there. The members are
+    // in the loop by the time that a newcomer comes, so it can make no collective before that.
+    if !world.is_newcomer() {
+        if world.local_rank() == 0 {
+            Files::find(&args.model, true)?;
+        }
+        world.barrier()?;
     }
-    world.barrier()?;
-    let files = Files::find(&args.model, false)?;
+    let files = Files::find(&args.model, world.is_newcomer())?;
     let tokens = input::tokens(args.file.as_deref(), &files.tokenizer)?;
     let describe = |folder: &PathBuf| checkpoint(folder, &world, args, &files, &tokens);
     let checkpoint = args.checkpoint.as_ref().map(describe).transpose()?;
-    let kill_at = args.kill_at.filter(|_| world.rank() == 0);
-    let mut job = Job { args, files, tokens, checkpoint, kill_at, started: Instant::now() };
 
-    while let Err(error) = job.train(&world) {
-        let Some(dist_candle::Error::Comm(cause)) = error.downcast_ref() else { return Err(error) };
-        let survivors = world.shrink()?;
-        // With nobody lost, only a link that broke will not fail in the same way again.
-        let is_link = matches!(cause.kind(), ErrorKind::PeerUnreachable { .. });
-        ensure!(survivors.size() < world.size() || is_link, error);
-        world = survivors;
-        print_once(&world, format!("{}; {} rank(s) are left", cause.kind(), world.size()))?;
-    }
-    Ok(())
+    let varmap = VarMap::new();
+    let model = Gpt2::new(&files.config, &varmap)?;
+    let (len, most) = (args.tokens.get(), model.config.n_positions);
+    ensure!(len <= most, "the model takes at most {most} tokens at once");
+    ensure!(tokens.len() > len, "the text has {} tokens, and needs over {len}", tokens.len());
+    let passages: Vec<_> = tokens.windows(len + 1).step_by(len).collect();
+    let (shards, samples) = (Shards::new(args.shards)?, Samples::new(passages.len(), world.seed()));
+    let batches = Batches::new(samples, args.passages.get().saturating_mul(shards.count()), LastBatch::Pad)?;
+    let mut job = Job {
+        args,
+        weights: &files.weights,
+        tokens: tokens.len(),
+        passages,
+        shards,
+        batches,
+        varmap,
+        model,
+        optimizer: None,
+        progress: Progress::default(),
+        checkpoint,
+        kill_at: args.kill_at.filter(|_| world.rank() == 0),
+        started: Instant::now(),
+    };
+    Elastic::new(..).run(world, &mut job, |world, job| job.step(world)).map(drop)
 }
 
 /// Its labels keep it from going on with a run that had other inputs.
@@ -120,81 +136,99 @@ fn checkpoint(
 /// What a rank keeps when its world is replaced.
 struct Job<'a> {
     args: &'a Args,
-    files: Files,
-    tokens: Vec<u32>,
+    weights: &'a Path,
+    tokens: usize,
+    passages: Vec<&'a [u32]>,
+    shards: Shards,
+    batches: Batches,
+    varmap: VarMap,
+    model: Gpt2,
+    /// That of the last world whose ranks all had their shares.
+    optimizer: Option<ShardedAdamW>,
+    progress: Progress,
     checkpoint: Option<Checkpoint>,
     kill_at: Option<u64>,
     started: Instant,
 }
 
-impl Job<'_> {
-    /// Trains from the checkpoint, or else from the pretrained weights, to the last step.
-    fn train(&mut self, world: &Comm) -> Result<()> {
-        let Self { args, files, tokens, checkpoint, .. } = self;
-        let varmap = VarMap::new();
-        let model = Gpt2::new(&files.config, &varmap)?;
-        if world.rank() == 0 {
-            let cannot = || format!("cannot load {}", files.weights.display());
-            gpt2::load(&varmap, &files.weights).with_context(cannot)?;
-        }
-        let (len, most) = (args.tokens.get(), model.config.n_positions);
-        ensure!(len <= most, "the model takes at most {most} tokens at once");
-        ensure!(tokens.len() > len, "the text has {} tokens, and needs over {len}", tokens.len());
-        let passages: Vec<_> = tokens.windows(len + 1).step_by(len).collect();
-        let (shards, samples) =
-            (Shards::new(args.shards)?, Samples::new(passages.len(), world.seed()));
-        let size = args.passages.get().saturating_mul(shards.count());
-        let batches = Batches::new(samples, size, LastBatch::Pad)?;
+impl ElasticState<anyhow::Error> for Job<'_> {
+    fn completed_steps(&self) -> u64 {
+        self.progress.step
+    }
 
+    /// Goes on from the last world's state if that is whole, else from the checkpoint, and else from the
+    /// pretrained weights.
+    fn share(&mut self, world: &Comm, change: &WorldChange) -> Result<()> {
+        let (args, ranks) = (self.args, world.size());
+        if let Some(cause) = &change.cause {
+            print_once(world, format!("{}; {ranks} rank(s) are left", cause.kind()))?;
+        }
         let params = ParamsAdamW { lr: args.rate, ..Default::default() };
-        let optimizer = ShardedAdamW::new(world, &varmap, params)?;
-        let mut optimizer = optimizer.with_shards(shards).with_max_norm(1.0);
-        let loaded =
-            checkpoint.as_mut().map(|checkpoint| optimizer.load(checkpoint)).transpose()?;
-        let mut progress = loaded.flatten().unwrap_or_default();
-        let (first, steps, ranks) = (progress.step, args.steps, world.size());
-        ensure!(first <= steps, "the checkpoint is at step {first}, which is past --steps {steps}");
-        let weights: usize = varmap.all_vars().iter().map(|var| var.elem_count()).sum();
-        let layout = format!("{} shard(s) on {ranks} rank(s)", shards.count());
-        print_once(
-            world,
-            format!("from step {first}: {weights} weights, {} tokens, {layout}", tokens.len()),
-        )?;
-
-        while progress.step < steps {
-            if self.kill_at == Some(progress.step) {
-                rustix::process::kill_process(
-                    rustix::process::getpid(),
-                    rustix::process::Signal::KILL,
-                )?;
+        let new_optimizer = || -> Result<_> {
+            let optimizer = ShardedAdamW::new(world, &self.varmap, params.clone())?;
+            Ok(optimizer.with_shards(self.shards).with_max_norm(1.0))
+        };
+        let mut optimizer = if change.step > 0 { Some(new_optimizer()?) } else { None };
+        let is_whole = optimizer.as_mut().map(|new| new.take_over(self.optimizer.as_ref()));
+        if is_whole.transpose()? == Some(true) {
+            let mut place = [self.progress.step, self.progress.epoch, self.progress.position];
+            world.broadcast(&mut place, 0)?;
+            [self.progress.step, self.progress.epoch, self.progress.position] = place;
+        } else {
+            (self.optimizer, self.progress) = (None, Progress::default());
+            if world.rank() == 0 {
+                let cannot = || format!("cannot load {}", self.weights.display());
+                gpt2::load(&self.varmap, self.weights).with_context(cannot)?;
             }
-            let (batch, mut loss) = (batches.next(&mut progress), [0.0]);
-            for shard in optimizer.shards() {
-                let own = batch.samples(shards, shard).into_iter().map(|at| passages[at].to_vec());
-                let own = model.loss(&Tensor::new(own.collect::<Vec<_>>(), &Device::Cpu)?)?;
-                optimizer.accumulate(&own)?;
-                loss[0] += f64::from(own.to_scalar::<f32>()?) / shards.count() as f64;
-            }
-            let norm = optimizer.step()?.unwrap_or_default();
-            world.all_reduce(&mut loss, Op::Sum).map_err(dist_candle::Error::Comm)?;
-            let (step, [loss], seconds) =
-                (progress.step, loss, self.started.elapsed().as_secs_f64());
-            print_once(
-                world,
-                format!("step {step}/{steps}  loss {loss:.4}  norm {norm:.2}  {seconds:.1} s"),
-            )?;
-
-            let is_due = step == steps || args.save_every.is_some_and(|every| step % every == 0);
-            if let Some(checkpoint) = checkpoint.as_mut().filter(|_| is_due) {
-                optimizer.save(checkpoint, progress)?;
-                print_once(world, format!("saved step {step}"))?;
-            }
+            let new = optimizer.insert(new_optimizer()?);
+            let loaded = self.checkpoint.as_mut().map(|checkpoint| new.load(checkpoint));
+            self.progress = loaded.transpose()?.flatten().unwrap_or_default();
         }
-        print_once(
-            world,
-            format!("optimizer state on this rank: {} bytes", optimizer.state_bytes()),
-        )?;
-        print_once(world, format!("weights {}", optimizer.weights_hash()?))
+        self.optimizer = optimizer;
+
+        let (first, steps, tokens) = (self.progress.step, args.steps, self.tokens);
+        ensure!(first <= steps, "the checkpoint is at step {first}, which is past --steps {steps}");
+        let weights: usize = self.varmap.all_vars().iter().map(|var| var.elem_count()).sum();
+        let layout = format!("{} shard(s) on {ranks} rank(s)", self.shards.count());
+        print_once(world, format!("from step {first}: {weights} weights, {tokens} tokens, {layout}"))
+    }
+}
+
+impl Job<'_> {
+    fn step(&mut self, world: &Comm) -> Result<ControlFlow<()>> {
+        let Self { args, shards, .. } = *self;
+        let (optimizer, steps) = (self.optimizer.as_mut().context("the state comes first")?, args.steps);
+        if self.progress.step == steps {
+            let bytes = optimizer.state_bytes();
+            print_once(world, format!("optimizer state on this rank: {bytes} bytes"))?;
+            return print_once(world, format!("weights {}", optimizer.weights_hash()?)).map(ControlFlow::Break);
+        }
+        if self.kill_at == Some(self.progress.step) {
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)?;
+        }
+        let (mut progress, mut loss) = (self.progress, [0.0]);
+        let batch = self.batches.next(&mut progress);
+        for shard in optimizer.shards() {
+            let own = batch.samples(shards, shard).into_iter().map(|at| self.passages[at].to_vec());
+            let own = self.model.loss(&Tensor::new(own.collect::<Vec<_>>(), &Device::Cpu)?)?;
+            optimizer.accumulate(&own)?;
+            loss[0] += f64::from(own.to_scalar::<f32>()?) / shards.count() as f64;
+        }
+        // Before the update, so that once that has succeeded only a save can fail.
+        world.all_reduce(&mut loss, Op::Sum)?;
+        let norm = optimizer.step()?.unwrap_or_default();
+        let (step, [loss], seconds) = (progress.step, loss, self.started.elapsed().as_secs_f64());
+        print_once(world, format!("step {step}/{steps}  loss {loss:.4}  norm {norm:.2}  {seconds:.1} s"))?;
+
+        let is_due = step == steps || args.save_every.is_some_and(|every| step % every == 0);
+        if let Some(checkpoint) = self.checkpoint.as_mut().filter(|_| is_due) {
+            // A step whose save has failed must be taken again, from the last checkpoint.
+            let saved = optimizer.save(checkpoint, progress);
+            saved.inspect_err(|_| self.optimizer = None)?;
+            print_once(world, format!("saved step {step}"))?;
+        }
+        self.progress = progress;
+        Ok(ControlFlow::Continue(()))
     }
 }
 

@@ -11,7 +11,7 @@ use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
 use super::caller::Caller;
 use super::settings::Settings;
 use crate::progress::{activity, is_in_callback};
-use crate::runtime::join::{self, Joined};
+use crate::runtime::join::{self, Joined, Origin};
 use crate::runtime::{CommState, Membership};
 use crate::sys;
 use crate::transport::TransportKind as Transport;
@@ -40,6 +40,8 @@ pub(super) struct Handle {
     pub comm: LeakOnFork<Arc<CommState>>,
     /// Gone once the communicator is closed.
     membership: Mutex<Option<Arc<Membership>>>,
+    /// The survivors that a failed `grow` has agreed on, for the `shrink` that follows.
+    pub survivors: Mutex<Option<Communicator>>,
     /// What a forked child calls instead.
     stand_in: OnceLock<Arc<Handle>>,
 }
@@ -54,8 +56,8 @@ impl Communicator {
     pub fn join(exchange: &mut dyn Exchange, options: Options) -> Result<Self> {
         let deadline = options.join_deadline();
         let joined = match (exchange.rank(), exchange.size()) {
-            (0, 1) => join::alone(options),
-            _ => join::join(exchange, options, deadline, None)?,
+            (0, 1) if options.listen.is_none() => join::alone(options),
+            _ => join::join(exchange, options, deadline, Origin::NewJob)?,
         };
         let call = Call::unnumbered(Kind::Join, Site::caller());
         Self::form(joined, call, Some(deadline.saturating_duration_since(Instant::now())))
@@ -264,7 +266,7 @@ impl Communicator {
 impl Handle {
     fn new(comm: Arc<CommState>, membership: Option<Arc<Membership>>) -> Arc<Self> {
         let (comm, membership) = (LeakOnFork::new(comm), Mutex::new(membership));
-        Arc::new(Self { comm, membership, stand_in: OnceLock::new() })
+        Arc::new(Self { comm, membership, survivors: Mutex::default(), stand_in: OnceLock::new() })
     }
 
     /// Whether this process is a fork of the one that formed the communicator. A process that can have no
@@ -296,10 +298,10 @@ impl Handle {
             return;
         }
         let Some(membership) = lock(&self.membership).take() else { return };
-        let comm = Arc::clone(&self.comm);
+        let (comm, survivors) = (Arc::clone(&self.comm), lock(&self.survivors).take());
         let close = move || {
             comm.close(is_in_use);
-            drop(membership);
+            drop((survivors, membership));
         };
         if is_in_callback() {
             // An operator or a buffer owned the last handle. Closing waits for pending tasks, and would

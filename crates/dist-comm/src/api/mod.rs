@@ -12,6 +12,7 @@ mod describe;
 #[cfg(feature = "nccl")]
 mod device;
 mod groups;
+pub mod grow;
 mod inter;
 mod matched;
 mod message_calls;

@@ -2,7 +2,8 @@
 
 use super::Communicator;
 use crate::runtime::CommState;
-use crate::types::{Fingerprint, Kind, Result};
+use crate::types::{Call, ErrorKind, Fingerprint, Kind, Result};
+use crate::util::lock;
 
 /// How far the ranks have come, from [`Communicator::agree_on_step`]. It is the same on all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,14 +47,30 @@ impl Communicator {
     pub fn shrink(&self) -> Result<Self> {
         let (comm, call) = (self.comm(), self.caller().call(Kind::Shrink));
         comm.process.protocol.admit(&call).map_err(|kind| comm.refusal(kind, call))?;
-        let membership = self.membership()?;
-        let limit = self.limit();
-        let group =
-            comm.agree_on_survivors(&call, limit).map_err(|kind| comm.error(kind, Some(call)))?;
+        let agreed = lock(&self.handle().survivors).take();
+        let survivors =
+            agreed.map_or_else(|| self.agree_on_successor(call, false), |it| Ok(Some(it)))?;
+        let survivors = survivors.expect("no rank that calls shrink is part of a decision to grow");
+        Ok(survivors.with_order(self.settings.order))
+    }
+
+    /// For a `grow` whose newcomers have passed their trial: agrees with the others to go on with them.
+    /// If a rank is lost or has called `shrink`, they agree on survivors instead, and this is an error.
+    pub(super) fn agree_to_grow(&self, call: Call) -> Result<()> {
+        let Some(survivors) = self.agree_on_successor(call, true)? else { return Ok(()) };
+        *lock(&self.handle().survivors) = Some(survivors);
+        let cause = self.comm().failure().cloned().unwrap_or(ErrorKind::Closed);
+        Err(self.comm().error(cause, Some(call)))
+    }
+
+    /// The survivors, or `None` if the decision is to grow.
+    fn agree_on_successor(&self, call: Call, admits: bool) -> Result<Option<Self>> {
+        let (comm, membership, limit) = (self.comm(), self.membership()?, self.limit());
+        let group = comm.agree_on_survivors(&call, limit, admits);
+        let group = group.map_err(|kind| comm.error(kind, Some(call)))?;
         // Forming may have succeeded on other survivors, so the communicator is returned even if it has
         // failed. They can then all shrink it in turn.
-        let survivors = CommState::form(&comm.process, group, call, limit).0;
-        Ok(Self::new(survivors, membership).with_order(self.settings.order))
+        Ok(group.map(|it| Self::new(CommState::form(&comm.process, it, call, limit).0, membership)))
     }
 
     /// Compares the last step that each rank has completed.

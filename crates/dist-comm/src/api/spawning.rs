@@ -12,7 +12,7 @@ use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
 
 use super::caller::Caller;
 use super::{Communicator, InterCommunicator};
-use crate::runtime::join::{self, Joined, SpawnInfo, SpawnReply};
+use crate::runtime::join::{self, Joined, Origin, SpawnInfo, SpawnReply};
 use crate::types::{Call, ErrorKind, Fingerprint, Kind, Options, Result, Site};
 
 pub use crate::runtime::leave_all;
@@ -47,7 +47,7 @@ pub fn accept(
     membership.0.protocol.admit(&call).map_err(|kind| caller.comm.refusal(kind, call))?;
     if membership.0.control.parameters().is_none() {
         let mut exchange = StoreExchange::new(MemoryStore::new(), 0, 1);
-        let joined = join::join(&mut exchange, options, deadline, None)?;
+        let joined = join::join(&mut exchange, options, deadline, Origin::NewJob)?;
         (rejoined, membership) = (Some(joined.0), joined.1);
     }
     let (process, own) = (&membership.0, rejoined.as_ref().unwrap_or(parents.group()));
@@ -87,7 +87,7 @@ pub fn join(
 ) -> Result<(Communicator, InterCommunicator)> {
     let (parents, deadline) = (SpawnInfo::decode(spawn_info)?, options.join_deadline());
     let call = Call::unnumbered(Kind::Join, Site::caller());
-    let joined = join::join(exchange, options, deadline, Some(&parents))?;
+    let joined = join::join(exchange, options, deadline, Origin::Children(&parents))?;
     let (membership, limit) =
         (joined.1.clone(), deadline.saturating_duration_since(Instant::now()));
     let world = Communicator::form(joined, call, Some(limit))?;

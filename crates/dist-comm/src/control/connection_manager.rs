@@ -183,7 +183,7 @@ impl ConnectionManager {
         *self.epochs.entry((peer, Purpose::Link)).or_default() += 1;
     }
 
-    /// Forgets a process that has exited.
+    /// Forgets a process that has exited, or was not admitted.
     pub(super) fn remove(&mut self, peer: ProcessId) {
         self.cancel_if(|key, _| key.0 == peer);
         self.connected.retain(|key| key.0 != peer);

@@ -47,7 +47,7 @@ pub(super) struct EventLog {
     capacity: usize,
     /// How many events have ever been recorded.
     recorded: usize,
-    /// The value of `recorded` when each spawned peer was added. Earlier events do not concern that
+    /// The value of `recorded` when each peer of a spawn or a grow was added. Earlier events do not concern that
     /// peer, and are not replayed to it.
     added_at: IdMap<ProcessId, usize>,
 }

@@ -75,8 +75,14 @@ pub(crate) fn control_messages(bytes: &[u8], runtime: &dyn Runtime) {
             Some(ControlMessage::Event(Event::Paxos(instance, message))) => {
                 let (members, mut instances) = (vec![me.clone(); 3], Instances::default());
                 let (decision, _receiver) = crossbeam_channel::bounded(1);
-                let request =
-                    ShrinkRequest { instance, rank: 1, members, deadline: None, decision };
+                let request = ShrinkRequest {
+                    instance,
+                    rank: 1,
+                    members,
+                    admits: true,
+                    deadline: None,
+                    decision,
+                };
                 instances.start(request);
                 instances.on_message(&control, instance, message);
                 let present = Observation { status: PeerStatus::Present, is_usable: Some(true) };

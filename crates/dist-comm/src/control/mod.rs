@@ -6,7 +6,7 @@
 //! - A *heartbeat* is a message that goes to every neighbour at a fixed interval, and that it answers.
 //! - An *event* is something that all must know, such as an exit or a communicator's failure.
 //!   Events spread by *gossip*: a process forwards each new one to its neighbours.
-//! - *Consensus* is how the ranks that call `shrink` agree on who goes on. Its messages are events.
+//! - *Consensus* is how the ranks that call `shrink` or `grow` agree on who goes on. Its messages are events.
 //! - A process *gives up* on a peer that stays silent. One that resumes after a pause, and finds that it
 //!   was given up, is *fenced*: all its communicators fail.
 //!
@@ -24,7 +24,7 @@
 //! | `ring`, `overlay` | Which peers are neighbours, and what is sent to them |
 //! | `event`, `event_log` | The events, and which of them are duplicates |
 //! | `detector` | Which peers are suspected, absent or gone |
-//! | `consensus` | Paxos, for `shrink` |
+//! | `consensus` | Paxos, for `shrink` and `grow` |
 //! | `status` | Asking where every rank is, and wording the result |
 
 mod agent;
@@ -55,7 +55,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub(crate) use consensus::{Decision, PaxosMessage, PeerStatus, ShrinkRequest};
+pub(crate) use consensus::{Decision, Outcome, PaxosMessage, PeerStatus, ShrinkRequest};
 use crossbeam_channel::Sender;
 use dist_rdzv::guest::{CloseOnFork, spawn_thread};
 pub(crate) use event::{Event, InstanceId};
@@ -70,7 +70,7 @@ use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
 use crate::util::{BoundedMap, IdMap, IdSet, lock};
 
 /// Changes whenever anything that travels between ranks does.
-pub(crate) const PROTOCOL_VERSION: u8 = 9;
+pub(crate) const PROTOCOL_VERSION: u8 = 10;
 
 const WAKER: mio::Token = mio::Token(0);
 
@@ -94,13 +94,21 @@ pub(crate) enum Command {
     Status(status::Requester),
     /// Take part in a shrink's consensus, until there is a decision.
     Shrink(ShrinkRequest),
-    /// After a spawn: add the ring of parents and children to the overlay. This process is at
+    /// In a spawn or a grow: add the ring of both sides to the overlay. This process is at
     /// `own_index` in it, and the other side is at `new`.
     AddPeers {
         ring: Vec<Arc<Member>>,
         own_index: usize,
         new: Range<usize>,
         heartbeat: Duration,
+        /// Whether this process is a newcomer, which has yet to be admitted by that side.
+        is_on_trial: bool,
+    },
+    /// After [`AddPeers`](Self::AddPeers) in a grow: keep the side that begins with this process, or
+    /// forget it.
+    EndTrial {
+        other_side: ProcessId,
+        has_passed: bool,
     },
     /// Gossip this process's exit, and end the thread.
     Leave(ExitReason),

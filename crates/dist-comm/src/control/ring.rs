@@ -4,6 +4,9 @@
 //! 4, 16, ..., so an event reaches N processes in O(log N) hops, and the gap that an exit leaves is
 //! closed by dialling the next. Each spawn adds a ring of the parents and their children. The other
 //! side of that ring, children or parents, are this process's *spawned peers*.
+//!
+//! A grow adds a ring in the same way. That one *supersedes* the earlier rings whose live processes it all
+//! has, so the neighbours that a process dials do not multiply as a job grows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,9 +23,40 @@ pub(super) struct Ring {
     /// The members that this ring adds: all those of the world's ring, and otherwise the spawned
     /// peers.
     pub new: Range<usize>,
+    pub standing: Standing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Standing {
+    /// It is dropped once the peers that it added are gone.
+    Plain,
+    /// The peers that it added are members of a job that has not admitted this process yet.
+    OnTrial,
+    /// It stays even then, since it connects the processes of earlier rings.
+    Superseding,
+    /// It gives no neighbours, and is kept only to free the peers that it added.
+    Superseded,
 }
 
 impl Ring {
+    pub(super) fn new(members: Vec<Arc<Member>>, own_index: usize, new: Range<usize>) -> Self {
+        Self { members, own_index, new, standing: Standing::Plain }
+    }
+
+    pub(super) fn added(&self) -> &[Arc<Member>] {
+        &self.members[self.new.clone()]
+    }
+
+    pub(super) fn supersede(&mut self) {
+        let added = self.added().to_vec();
+        *self = Self {
+            new: 0..added.len(),
+            members: added,
+            own_index: 0,
+            standing: Standing::Superseded,
+        };
+    }
+
     /// The neighbours that it always wants.
     pub(super) fn fingers(&self, detector: &Detector) -> impl Iterator<Item = &Arc<Member>> {
         let distances = std::iter::successors(Some(1), |distance| Some(distance * 4));
@@ -52,7 +86,7 @@ impl Ring {
     }
 
     fn from(&self, distance: usize) -> impl Iterator<Item = &Arc<Member>> {
-        let size = self.members.len();
+        let size = if self.standing == Standing::Superseded { 0 } else { self.members.len() };
         (distance..size).map(move |step| &self.members[(self.own_index + step) % size])
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ProcessState;
-use crate::control::{Event, PaxosMessage, Runtime};
+use crate::control::{Event, Outcome, PaxosMessage, Runtime};
 use crate::link::{Change, Links, Watch};
 use crate::progress::activity;
 use crate::transport::{Owner, Transport};
@@ -21,7 +21,7 @@ impl Runtime for ProcessState {
                 self.comm(*context)?.on_failure(cause);
             }
             Event::Waiting(context, report) => return self.comm(*context)?.find_mismatch(report),
-            Event::Paxos(instance, PaxosMessage::Decide { left_out }) => {
+            Event::Paxos(instance, PaxosMessage::Decide(Outcome::Shrink { left_out })) => {
                 self.comm(instance.old)?.on_decision(left_out);
             }
             _ => {}
@@ -64,6 +64,7 @@ impl Runtime for ProcessState {
 
     fn fail_all(&self, cause: ErrorKind) {
         let first = self.fatal_error.get_or_init(|| cause);
+        self.listener.get().inspect(|listener| listener.stop());
         self.comms().iter().for_each(|comm| drop(comm.fail_local(first.clone())));
     }
 }

@@ -11,6 +11,7 @@ use dist_rdzv::dial::Relay;
 
 use super::CommState;
 use super::history::History;
+use super::join::newcomers::Listener;
 use super::membership::keep_relaying;
 use super::waits::Waits;
 use crate::backend::{Native, Protocol};
@@ -45,6 +46,8 @@ pub(crate) struct ProcessState {
     calls: AtomicU64,
     /// Set when it joins: what forwards for ranks that cannot reach each other.
     pub(super) relay: Mutex<Option<Relay>>,
+    /// Set once it takes requests to join.
+    pub listener: OnceLock<Listener>,
     leaving: Once,
 }
 
@@ -80,6 +83,7 @@ impl ProcessState {
             comms: Mutex::default(),
             calls: AtomicU64::new(0),
             relay: Mutex::default(),
+            listener: OnceLock::new(),
             leaving: Once::new(),
         })
     }
@@ -129,6 +133,7 @@ impl ProcessState {
                 self.wait_until(end, || !self.links.lock().has_unacked());
             }
             self.control.join();
+            self.listener.get().inspect(|listener| listener.join());
             for socket in [LocalSocket::Listener, LocalSocket::Doorbell] {
                 sys::remove_local_name(&self.me.socket_name(socket));
             }

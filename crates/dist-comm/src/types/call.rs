@@ -62,6 +62,7 @@ call_kinds! {
     DeviceInit "device_init",
     Subgroup "subgroup",
     ReduceScatterShards "reduce_scatter over shards",
+    Grow "grow",
 }
 
 /// How the elements of a buffer are described to peers.

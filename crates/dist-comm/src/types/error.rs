@@ -180,6 +180,14 @@ pub enum ErrorKind {
         /// as their world does, since the calls may be on several communicators.
         report: Arc<str>,
     },
+    /// This process was to join a running job, and has not: no member answered or called
+    /// [`grow`](crate::Communicator::grow) in time, or the job has another key, name or version.
+    #[error("cannot join the running job: {reason}")]
+    #[non_exhaustive]
+    NotAdmitted {
+        /// Which of those, and at what address.
+        reason: String,
+    },
 }
 
 /// A rank that an error names.

@@ -23,6 +23,8 @@ pub(crate) enum Derived {
     Buffer,
     /// The intercommunicator between a spawned world and its parents.
     WithParents,
+    /// The communicator of a job's members and a world of newcomers.
+    Grow,
     /// The communicator on which a subgroup's members meet. It has a digest of them and their tag.
     Meeting(u64),
 }
@@ -44,6 +46,7 @@ impl ContextId {
             Derived::Buffer => [2, 0],
             Derived::WithParents => [3, 0],
             Derived::Meeting(members) => [4, members],
+            Derived::Grow => [5, 0],
         };
         Self(digest(bytemuck::bytes_of(&[self.0, kind, detail, count])))
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_env::{Backend, Cabling, Key, RdmaPort, Settings};
+use dist_env::{Backend, Cabling, Endpoint, Key, RdmaPort, Settings};
 
 /// Longer than any job, and short enough to add to an `Instant`.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -35,6 +35,8 @@ pub struct Options {
     pub(crate) rdma: RdmaOptions,
     pub(crate) cabling: Option<Cabling>,
     pub(crate) job_id: String,
+    pub(crate) seed: Option<u64>,
+    pub(crate) listen: Option<Endpoint>,
     pub(crate) host_id_override: u64,
     pub(crate) on_call: Option<Hook<u64, Fault>>,
     pub(crate) on_failure: Option<Hook<usize, ()>>,
@@ -62,6 +64,8 @@ impl Default for Options {
             rdma: RdmaOptions::default(),
             cabling: None,
             job_id: String::new(),
+            seed: None,
+            listen: None,
             host_id_override: 0,
             on_call: None,
             on_failure: None,
@@ -73,6 +77,13 @@ impl Default for Options {
 impl Options {
     pub(crate) fn join_deadline(&self) -> Instant {
         self.deadline.unwrap_or_else(|| Instant::now() + Settings::DEFAULT_INIT_TIMEOUT)
+    }
+
+    /// Writes to `settings` what a newcomer has taken over from its job.
+    pub(crate) fn describe(&self, settings: &mut Settings) {
+        (settings.job_id, settings.seed) = (self.job_id.parse().ok(), self.seed);
+        (settings.backend, settings.encrypt) = (Some(self.backend), Some(self.encrypts));
+        (settings.peer_timeout, settings.op_timeout) = (Some(self.peer_timeout), self.op_timeout);
     }
 
     /// Forces a transport. By default ranks of one host share memory, and the rest use TCP.
@@ -147,6 +158,19 @@ impl Options {
     /// The job's name. Ranks that give different names refuse each other.
     pub fn job_id(self, id: impl Into<String>) -> Self {
         Self { job_id: id.into(), ..self }
+    }
+
+    /// Where to take requests to join, for [`grow`](crate::Communicator::grow). The host `0.0.0.0` is every
+    /// interface. One rank on each host binds it, and another takes over if that one goes. It needs a
+    /// [`key`](Self::key).
+    pub fn listen(self, address: Endpoint) -> Self {
+        Self { listen: Some(address), ..self }
+    }
+
+    /// The job's seed, which is only passed on to newcomers.
+    #[doc(hidden)]
+    pub fn seed(self, seed: Option<u64>) -> Self {
+        Self { seed, ..self }
     }
 
     /// For tests: ranks that give different numbers act as if on different hosts, and use TCP.

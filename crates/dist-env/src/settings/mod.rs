@@ -14,8 +14,8 @@ pub use self::key::Key;
 pub use self::log_level::LogLevel;
 pub use self::timeout::parse_timeout;
 use crate::device::chosen_device;
-use crate::error::Result;
-use crate::meeting::Rendezvous;
+use crate::error::{ParseError, Result};
+use crate::meeting::{Endpoint, Rendezvous, parse_port};
 use crate::rdma::{self, RdmaPort};
 use crate::var;
 use crate::vars::Vars;
@@ -36,6 +36,10 @@ pub struct Settings {
     pub key: Option<Key>,
     /// `DIST_ENCRYPT`.
     pub encrypt: Option<bool>,
+    /// `DIST_LISTEN`. A port alone has the host `0.0.0.0`.
+    pub listen: Option<Endpoint>,
+    /// `DIST_JOIN`.
+    pub join: Option<Vec<Endpoint>>,
     /// `DIST_IFACE`.
     pub interface: Option<String>,
     /// `DIST_RDMA_DEVICES`.
@@ -85,6 +89,8 @@ impl Settings {
             op_timeout: op_timeout.flatten(),
             key: vars.get(var::KEY).map(|key| Key::new(key.as_encoded_bytes())),
             encrypt: vars.parse_with(var::ENCRYPT, parse_switch)?,
+            listen: vars.parse_with(var::LISTEN, parse_listen)?,
+            join: vars.parse_with(var::JOIN, parse_join)?,
             interface: vars.text(var::IFACE)?.map(str::to_owned),
             rdma_devices: vars
                 .parse_with(var::RDMA_DEVICES, |text| text.split(',').map(str::parse).collect())?,
@@ -112,6 +118,8 @@ impl Settings {
             op_timeout: self.op_timeout.or(fallback.op_timeout),
             key: self.key.or(fallback.key),
             encrypt: self.encrypt.or(fallback.encrypt),
+            listen: self.listen.or(fallback.listen),
+            join: self.join.or(fallback.join),
             interface: self.interface.or(fallback.interface),
             rdma_devices: self.rdma_devices.or(fallback.rdma_devices),
             rdma_traffic_class: self.rdma_traffic_class.or(fallback.rdma_traffic_class),
@@ -124,6 +132,24 @@ impl Settings {
             log: self.log.or(fallback.log),
         }
     }
+}
+
+fn parse_listen(text: &str) -> Result<Endpoint, ParseError> {
+    match text.trim_start_matches(':') {
+        port if !port.contains(':') => {
+            Ok(Endpoint { host: "0.0.0.0".into(), port: parse_port(port)? })
+        }
+        _ => text.parse(),
+    }
+}
+
+/// A list that a script has joined may end with a comma, or have a line for each address.
+fn parse_join(text: &str) -> Result<Vec<Endpoint>, ParseError> {
+    let items = text.split([',', '\n']).filter(|item| !item.trim().is_empty());
+    let listeners = items.map(str::parse).collect::<Result<Vec<_>, _>>()?;
+    (!listeners.is_empty())
+        .then_some(listeners)
+        .ok_or_else(|| ParseError::new("expected HOST:PORT"))
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {

@@ -293,3 +293,26 @@ fn the_device_follows_the_local_rank_and_what_is_visible() {
     assert_eq!(device("RANK=9 WORLD_SIZE=16 @master"), None);
     assert_eq!(device("@step CUDA_VISIBLE_DEVICES=1"), Some(0));
 }
+
+#[test]
+fn the_addresses_for_growing_are_read_as_scripts_write_them() {
+    let read = |name, text| Settings::from_vars(&Vars::from_iter([(name, text)]));
+    for (text, address) in [
+        (" 29600\r\n", "0.0.0.0:29600"),
+        (":29600", "0.0.0.0:29600"),
+        ("node0:29600", "node0:29600"),
+        ("[::1]:29600", "[::1]:29600"),
+    ] {
+        assert_eq!(read(var::LISTEN, text).unwrap().listen.unwrap().to_string(), address);
+    }
+    for text in ["a:1,[::1]:2", " a:1 , [::1]:2, ", "a:1\r\n[::1]:2\r\n"] {
+        let listeners = read(var::JOIN, text).unwrap().join.unwrap();
+        assert_eq!(Vec::from_iter(listeners.iter().map(ToString::to_string)), ["a:1", "[::1]:2"]);
+    }
+    for text in ["node0", "0", "65536", "a:1,b:2"] {
+        assert_eq!(read(var::LISTEN, text).unwrap_err().variable(), var::LISTEN, "{text}");
+    }
+    for text in ["node0", "29600", ",", "a:1 b:2"] {
+        assert_eq!(read(var::JOIN, text).unwrap_err().variable(), var::JOIN, "{text}");
+    }
+}

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::devices::Devices;
 use crate::error::Error;
 use crate::launched;
-use crate::options::{launch_deadline, options};
+use crate::options::{launch_deadline, options, with_growth};
 use crate::output::warn;
 use crate::spawn;
 
@@ -36,7 +36,9 @@ pub fn attach_with(
     adjust: impl FnOnce(Options) -> Options,
 ) -> dist_comm::Result<Option<Member>> {
     let settings = config.settings(vars)?;
-    let Some(contract) = launched::contract(config, vars, &settings)? else { return Ok(None) };
+    let Some(contract) = launched::contract(config, vars, &settings)? else {
+        return settings.join.is_some().then(|| Member::singleton(config, vars)).transpose();
+    };
     let launcher = contract.launcher;
     let member = join(contract, config, &settings, vars, adjust)?;
     Ok(Some(member).filter(|member| !is_alone(launcher, member.communicator.size())))
@@ -65,15 +67,31 @@ pub(super) fn join(
     }
     let (deadline, mut parents) = (launch_deadline(&contract, settings), None);
     let reporter = Reporter::new(&contract, vars);
+    let options =
+        || with_growth(options(&contract, settings, deadline), settings).seed(contract.seed);
+    let device = |found| {
+        let local_rank = contract.local_rank.unwrap_or(found);
+        let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
+        Ok(named.or(device_for(Some(local_rank), vars)?))
+    };
+    if settings.join.is_some() {
+        let mut exchange = match contract.world {
+            Some(1) => Box::new(StoreExchange::new(MemoryStore::new(), 0, 1)),
+            _ => dist_rdzv::join_with(&contract, settings, deadline, warn)?,
+        };
+        let options = adjust(reporter.attach(options()));
+        let member = Member::newcomer(&mut *exchange, options, settings.clone(), device)?;
+        return Ok(Member { launcher: Some(contract.launcher), reporter, ..member });
+    }
     let communicator = if is_spawned {
-        let options = adjust(options(&contract, settings, deadline));
+        let options = adjust(options());
         let (world, intercommunicator) = spawn::join(&contract, settings, options, deadline)?;
         parents = Some(intercommunicator);
         world
     } else if contract.world == Some(1) {
-        singleton(adjust(options(&contract, settings, deadline)))?
+        singleton(adjust(options()))?
     } else if settings.backend == Some(Backend::MlxRing) && !contract.hosts.is_empty() {
-        let options = adjust(options(&contract, settings, deadline));
+        let options = adjust(options());
         Communicator::join_mlx_ring(&contract.hosts, contract.rank, options)?
     } else {
         let blame = move |culprit| reporter.report(Some(culprit));
@@ -85,14 +103,13 @@ pub(super) fn join(
         if !is_alone(contract.launcher, exchange.size()) {
             check_size(config, origin, exchange.size(), contract.local_world)?;
         }
-        let options = reporter.attach(options(&contract, settings, deadline));
+        let options = reporter.attach(options());
         Communicator::join(&mut *exchange, adjust(options)).inspect_err(blame_culprit)?
     };
     let local_rank = contract.local_rank.unwrap_or(communicator.local_rank());
-    let named = config.devices.as_ref().and_then(|devices| devices.named(local_rank));
     let mut for_children = settings.clone();
     for_children.job_id.clone_from(&contract.job_id);
-    let device = named.or(device_for(Some(local_rank), vars)?);
+    let device = device(communicator.local_rank())?;
     Ok(Member {
         device_binding: DeviceBinding::new(&communicator, device, settings, deadline)?,
         launcher: Some(contract.launcher),
@@ -100,6 +117,7 @@ pub(super) fn join(
         backend: settings.backend.unwrap_or_default(),
         settings: for_children,
         parents,
+        is_newcomer: false,
         reporter,
         job_id: contract.job_id,
         seed: contract.seed.unwrap_or(0),

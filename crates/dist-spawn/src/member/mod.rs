@@ -5,17 +5,18 @@ mod attach;
 mod device_binding;
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use dist_comm::{Communicator, InterCommunicator, spawning};
+use dist_comm::{Communicator, InterCommunicator, Options, grow, spawning};
 use dist_env::{Backend, Contract, Endpoint, JobId, Launcher, Settings, Vars, device_for};
-use dist_rdzv::Exchange;
+use dist_rdzv::{Exchange, MemoryStore, StoreExchange};
 
 use crate::blame::Reporter;
 use crate::config::Config;
 use crate::error::Error;
+use crate::inherit::UNNAMED;
 use crate::launched::check_is_alone;
-use crate::options::{base_options, join_deadline};
+use crate::options::{base_options, init_timeout, is_growing, join_deadline, with_growth};
 use crate::spawn::{Children, PendingChildren};
 pub use attach::{attach, attach_with};
 use device_binding::DeviceBinding;
@@ -47,6 +48,8 @@ pub struct Member {
     pub local_size: usize,
     /// The intercommunicator to the ranks that spawned this process, if any did.
     pub parents: Option<InterCommunicator>,
+    /// Whether it joined a job that was running. `communicator` is then the one that admitted it.
+    pub is_newcomer: bool,
     /// The settings that this process passes to the children that it spawns.
     settings: Settings,
     reporter: Reporter,
@@ -54,20 +57,54 @@ pub struct Member {
 }
 
 impl Member {
-    /// A world of one, which starts no process, thread or socket, unless its backend is `nccl`.
+    /// A world of one, which starts no process, thread or socket, unless its backend is `nccl` or it
+    /// is to grow. With `DIST_JOIN`, this process joins that job by itself instead.
     #[doc(hidden)]
     pub fn singleton(config: &Config, vars: &Vars) -> dist_comm::Result<Self> {
         let settings = config.settings(vars)?;
         if config.nodes.is_none() {
             check_is_alone(vars, &settings)?;
         }
-        let device = match config.devices {
-            Some(_) => config.local_devices(vars)?[0],
-            None => device_for(Some(0), vars)?,
+        let device = |local_rank| match config.devices {
+            Some(_) => Ok(config.local_devices(vars)?[0]),
+            None => Ok(device_for(Some(local_rank), vars)?),
         };
         let deadline = join_deadline(&settings);
-        let communicator = attach::singleton(base_options(&settings, deadline))?;
+        let mut options = with_growth(base_options(&settings, deadline), &settings);
+        if let Some(id) = settings.job_id.as_ref().filter(|_| is_growing(&settings)) {
+            options = options.job_id(id.as_str());
+        }
+        if settings.join.is_some() {
+            let mut alone = StoreExchange::new(MemoryStore::new(), 0, 1);
+            return Self::newcomer(&mut alone, options, settings, device);
+        }
+        let communicator = attach::singleton(options)?;
+        let device = device(communicator.local_rank())?;
         Self::unlaunched(communicator, device, settings, deadline)
+    }
+
+    /// Joins the job of `DIST_JOIN`, together with the other processes of `exchange`.
+    fn newcomer(
+        exchange: &mut dyn Exchange,
+        options: Options,
+        mut settings: Settings,
+        device: impl Fn(usize) -> dist_comm::Result<Option<usize>>,
+    ) -> dist_comm::Result<Self> {
+        // Only the user's word says which job is meant. A launcher's name is for these processes alone.
+        let wanted =
+            settings.job_id.as_ref().map(JobId::as_str).filter(|id| !id.starts_with(UNNAMED));
+        let (options, listeners) =
+            (options.job_id(wanted.unwrap_or("")), settings.join.clone().unwrap_or_default());
+        // Failing after the admission would fail the job's new world.
+        device(0)?;
+        let communicator = grow::join(exchange, options, &listeners, &mut settings)?;
+        // The members do not form their device communicator anew until they need it.
+        let backend =
+            settings.backend.take_if(|backend| *backend == Backend::Nccl).or(settings.backend);
+        let (device, deadline) = (device(communicator.local_rank())?, join_deadline(&settings));
+        let mut member = Self::unlaunched(communicator, device, settings, deadline)?;
+        (member.settings.backend, member.backend) = (backend, backend.unwrap_or_default());
+        Ok(Self { launcher: Some(Launcher::Distworld), is_newcomer: true, ..member })
     }
 
     /// Joins as `rank` of a world that has one rank for each row of addresses. Reads no variable.
@@ -121,6 +158,7 @@ impl Member {
             local_rank: communicator.local_rank(),
             local_size: communicator.local_size(),
             parents: None,
+            is_newcomer: false,
             settings,
             reporter: Reporter::default(),
             is_started_by_node: false,
@@ -151,6 +189,12 @@ impl Member {
         Ok((children, pending.into_children()))
     }
 
+    /// How long to wait for ranks that are still to come.
+    #[doc(hidden)]
+    pub fn init_timeout(&self) -> Duration {
+        init_timeout(&self.settings)
+    }
+
     /// Tells our supervisor that this rank has gone on after its failures so far, so that its report
     /// does not blame them for whatever ends this rank later.
     #[doc(hidden)]
@@ -162,7 +206,7 @@ impl Member {
     #[doc(hidden)]
     pub fn check_size(&self, config: &Config) -> Result<(), Error> {
         let launcher = self.launcher.ok_or(Error::NoLauncher)?;
-        if self.parents.is_some() {
+        if self.parents.is_some() || self.is_newcomer {
             return Ok(());
         }
         attach::check_size(

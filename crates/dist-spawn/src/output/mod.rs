@@ -172,6 +172,7 @@ pub(crate) fn print_message(message: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("distworld: {message}\n").as_bytes());
 }
 
-pub(crate) fn warn(warning: impl std::fmt::Display) {
+/// Prints a warning on stderr.
+pub fn warn(warning: impl std::fmt::Display) {
     print_message(format_args!("warning: {warning}"));
 }

@@ -79,7 +79,10 @@ impl<'a> PendingChildren<'a> {
         let withheld = inherit::launcher_descriptors();
         for (command, count) in &mut self.commands {
             inherit::set_child_environment(command, self.settings);
+            // Children come in through their parents, and their key is not the job's.
             command
+                .env_remove(var::JOIN)
+                .env_remove(var::LISTEN)
                 .env(var::SPAWNED, "1")
                 .env(var::JOB_ID, &job)
                 .env(var::KEY, OsStr::from_bytes(key.as_bytes()))

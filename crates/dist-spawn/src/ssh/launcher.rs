@@ -19,6 +19,7 @@ use super::frames::{CHUNK, Ending, HEARTBEAT, Request, ToLauncher, ToNode};
 use crate::config::Config;
 use crate::error::Error;
 use crate::inherit::random_hex;
+use crate::options::{check_key, is_growing};
 use crate::output::{Output, OutputOptions, is_in_background, print_message};
 use crate::signals::{INTERRUPTIONS, Signals};
 use crate::wait;
@@ -67,7 +68,11 @@ pub fn launch(
             .max(8 * HEARTBEAT),
     };
     let folder = std::env::current_dir().map_err(Error::io("find the working folder"))?;
-    let (key, nodes) = (random_hex::<32>()?.into_bytes(), requests.len());
+    check_key(&settings)?;
+    // Newcomers must know the key of a job that grows.
+    let key =
+        settings.key.as_ref().filter(|_| is_growing(&settings)).map(|key| key.as_bytes().to_vec());
+    let (key, nodes) = (key.unwrap_or(random_hex::<32>()?.into_bytes()), requests.len());
     reserve_descriptors(8 * nodes);
     let mut signals = Signals::listen().map_err(Error::io("listen for signals"))?;
     let mut output =

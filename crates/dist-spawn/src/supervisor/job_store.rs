@@ -17,6 +17,7 @@ use super::Job;
 use crate::config::EXPOSED_KEY;
 use crate::error::Error;
 use crate::inherit::random_hex;
+use crate::options::is_growing;
 
 const LOOPBACK: &str = "127.0.0.1";
 /// How long the store gets to answer at one of node 0's addresses, or to record a rank's exit.
@@ -125,8 +126,11 @@ fn access(job: &Job<'_>, key: Key) -> dist_rdzv::Result<Access> {
 }
 
 /// Derives a generation's key. The nonce crosses the network in the clear, so the user's key, which
-/// never does, is mixed in.
+/// never does, is mixed in. Newcomers know only the user's, so a job that grows keeps that one.
 fn derive_key(job: &Job<'_>, nonce: &str) -> Key {
+    if let Some(key) = job.settings.key.as_ref().filter(|_| is_growing(&job.settings)) {
+        return key.clone();
+    }
     let mut hasher = blake3::Hasher::new_derive_key("distworld supervisor: a generation's secret");
     hasher.update(nonce.as_bytes());
     hasher.update(job.settings.key.as_ref().map_or(&[][..], Key::as_bytes));

@@ -22,6 +22,7 @@ use rustix::process::{Resource, Rlimit};
 use crate::config::Config;
 use crate::error::Error;
 use crate::launched::is_task;
+use crate::options::check_key;
 use crate::output::{print_message, warn};
 use crate::process::Bind;
 use crate::report::Report;
@@ -73,6 +74,7 @@ pub(crate) fn supervise_node(
 ) -> Result<Report, Error> {
     let is_over_ssh = relay.is_some();
     let mut settings = config.settings(vars)?;
+    check_key(&settings)?;
     let devices = config.local_devices(vars)?;
     warn_of_ignored_device(config, vars, devices.len());
     let cpus = config.bind.plan(devices.len()).map_err(Error::io("bind ranks to cores"))?;

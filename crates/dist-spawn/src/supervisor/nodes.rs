@@ -19,7 +19,7 @@ use super::generation::NodeOutcome;
 use super::node_monitor::NodeMonitor;
 use crate::config::Config;
 use crate::error::Error;
-use crate::inherit::job_name;
+use crate::inherit::{UNNAMED, job_name};
 use crate::launched;
 use crate::options::{base_options, join_deadline, launch_deadline, options};
 use crate::output::warn;
@@ -79,7 +79,8 @@ impl Nodes {
             (None, None) => (Communicator::alone(), Vec::new()),
         };
         let named = settings.job_id.as_ref().or(contract.as_ref().and_then(|c| c.job_id.as_ref()));
-        let job_id = job_name(named)?;
+        let is_unnamed = settings.join.is_some() && settings.job_id.is_none();
+        let job_id = [if is_unnamed { UNNAMED } else { "" }, &job_name(named)?].concat();
         if contract.is_some() {
             settings.rendezvous = None;
         }

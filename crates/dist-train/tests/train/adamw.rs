@@ -36,6 +36,31 @@ fn any_number_of_ranks_get_the_same_weights_and_each_holds_its_share_of_the_stat
     }
 }
 
+#[test]
+fn a_larger_world_takes_over_a_whole_state_and_no_other() {
+    let run = |world: distworld::Comm, holders: usize| {
+        let (mut model, mut progress) = (model(true, 0), Progress::default());
+        let first = world.split((world.rank() < holders).then_some(0), 0).unwrap();
+        let mut old = first.map(|first| optimizer(&first, &model));
+        old.iter_mut().for_each(|old| train(old, &mut model, &mut progress, 2));
+        dist_train::broadcast_weights(&world, &mut model, 0).unwrap();
+        progress.step = 2;
+
+        let mut new = optimizer(&world, &model);
+        assert!(!new.take_over(old.as_ref().filter(|_| world.rank() + 1 < holders)).unwrap());
+        assert!(new.take_over(old.as_ref()).unwrap());
+        train(&mut new, &mut model, &mut progress, 4);
+        model
+    };
+    let mut expected = model(true, 0);
+    let mut alone = optimizer(&Communicator::alone(), &expected);
+    train(&mut alone, &mut expected, &mut Progress::default(), 4);
+    for (holders, size) in [(1, 2), (2, 5), (3, 4), (3, 3)] {
+        let models = threads(size, |world| run(world, holders));
+        assert!(models.iter().all(|model| *model == expected), "from {holders} to {size}");
+    }
+}
+
 fn one_weight(dtype: Dtype, bytes: &[u8], settings: AdamWSettings) -> (HostModel, ShardedAdamW) {
     let mut model = HostModel::default();
     model.push(Parameter::new("weight", dtype, []), bytes).unwrap();

@@ -6,26 +6,30 @@
 //!
 //! The program starts its own ranks, or joins those of any launcher. A batch is divided into logical
 //! shards, and each rank computes the gradients of those that it holds. So the weights' hash is the
-//! same on every transport, on any number of ranks, and when ranks are lost or replaced on the way.
+//! same on every transport, on any number of ranks, and when ranks are lost or join on the way.
+//! A rank that gets SIGUSR1 leaves at the end of its step.
 
 mod adam;
 mod model;
 mod random;
-mod recovery;
+mod state;
 mod text;
 
 use std::io::{Write, stdout};
 use std::num::NonZeroU64;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-use distworld::{Comm, Config, Op, Shards};
+use distworld::{Comm, Config, Elastic, ElasticState, Op, ShardReducer, Shards, WorldChange};
+use rustix::process::{Signal, getpid, kill_process};
 
 use crate::model::{CONTEXT, Model, WEIGHTS};
-use crate::recovery::State;
+use crate::state::State;
 
 const DEFAULT_RANKS: usize = 4;
 const LEARNING_RATE: f32 = 0.01;
@@ -51,9 +55,13 @@ struct Args {
     /// Chooses the first weights and the samples
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Go on after a failure while this many ranks are left [default with --kill-at or --replace: 1]
+    /// Go on after a failure while this many ranks are left [default with --kill-at or --replace: 1].
+    /// With DIST_LISTEN, fewer wait for newcomers
     #[arg(long, value_name = "K")]
     min_ranks: Option<usize>,
+    /// Admit newcomers only up to this many ranks
+    #[arg(long, value_name = "N")]
+    max_ranks: Option<usize>,
     /// Have rank 0 die of SIGKILL when it has done this many steps
     #[arg(long, value_name = "STEP")]
     kill_at: Option<u64>,
@@ -64,90 +72,128 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let min_ranks = args.min_ranks.or((args.kill_at.is_some() || args.replace).then_some(1));
+    // A supervisor counts only the ranks that it started, so in a job that grows the loop alone decides.
+    let grows = ["DIST_LISTEN", "DIST_JOIN"].iter().any(|name| std::env::var_os(name).is_some());
+    let survives = args.kill_at.is_some() || args.replace;
+    let min_ranks = if grows { Some(1) } else { args.min_ranks.or(survives.then_some(1)) };
     let config = Config::new().default_ranks(DEFAULT_RANKS).ranks(args.ranks).min_ranks(min_ranks);
-    distworld::launch(config.seed(args.seed), |world| run(world, &args))
+    distworld::launch(config.seed(args.seed), |world| run(world, &args, grows))
 }
 
-fn run(mut world: Comm, args: &Args) -> Result<()> {
-    let shards = Shards::new(args.shards)?;
-    let kill_at = args.kill_at.filter(|_| world.rank() == 0 && world.parent().is_none());
-    if let Some(parents) = world.parent() {
-        world = parents.merge(true)?;
+fn run(world: Comm, args: &Args, grows: bool) -> Result<()> {
+    let warning = Arc::default();
+    signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::clone(&warning))?;
+    let least = args.min_ranks.filter(|_| grows).unwrap_or(1);
+    let mut elastic =
+        Elastic::new(least..=args.max_ranks.unwrap_or(usize::MAX)).leave_when(warning);
+    if args.replace {
+        let program = std::env::current_exe()?;
+        elastic = elastic.replace_with(move || {
+            let mut command = Command::new(&program);
+            command.args(std::env::args_os().skip(1));
+            command
+        });
     }
-    let mut job = Job { args, shards, kill_at, text: Vec::new(), state: State::new(world.seed()) };
-    let mut progress = Progress { started: Instant::now(), losses: 0.0, steps: 0 };
-    while let Err(error) = job.work(&world, &mut progress) {
-        world = recovery::regroup(&world, error.downcast()?, args.replace)?;
+    let shards = Shards::new(args.shards)?;
+    let mut job = Job {
+        args,
+        shards,
+        kill_at: args.kill_at.filter(|_| world.rank() == 0 && world.parent().is_none()),
+        text: Vec::new(),
+        state: State::new(world.seed()),
+        reducer: None,
+        progress: Progress { started: Instant::now(), losses: 0.0, steps: 0 },
+    };
+    if elastic.run(world, &mut job, |world, job| job.step(world))?.is_none() {
+        writeln!(stdout(), "left after step {}", job.state.step)?;
     }
     Ok(())
 }
 
-/// The state that a rank keeps when its world is replaced after a failure.
+/// What a rank keeps when its world changes.
 struct Job<'a> {
     args: &'a Args,
     shards: Shards,
     kill_at: Option<u64>,
     text: Vec<u8>,
     state: State,
+    /// It belongs to one world.
+    reducer: Option<ShardReducer<f32>>,
+    progress: Progress,
 }
 
-impl Job<'_> {
-    /// Trains from the current step to the end. A replacement rank, and a survivor that is a step
-    /// behind, first get the text and state that they lack.
-    fn work(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
+impl ElasticState<anyhow::Error> for Job<'_> {
+    fn completed_steps(&self) -> u64 {
+        self.state.step
+    }
+
+    fn share(&mut self, world: &Comm, change: &WorldChange) -> Result<()> {
+        let (ranks, transport) = (world.size(), world.transport());
+        if let Some(cause) = &change.cause {
+            print_once(
+                world,
+                format!("{}; {} rank(s) are left", cause.kind(), ranks - change.newcomers),
+            )?;
+        }
         if world.any(self.text.is_empty())? {
             self.text = share_text(world, &self.text, self.args.file.as_deref())?;
         }
-        self.state.catch_up(world)?;
-        let (bytes, ranks, transport) = (self.text.len(), world.size(), world.transport());
+        if change.is_anyone_behind {
+            self.state = self.state.broadcast(world, change)?;
+        }
+        self.reducer = None;
         let layout =
             format!("{} shard(s) on {ranks} rank(s), transport {transport}", self.shards.count());
-        match self.state.step {
-            0 => print_once(world, format!("{WEIGHTS} weights, {bytes} bytes of text, {layout}"))?,
-            step => print_once(world, format!("going on from step {step}: {layout}"))?,
+        match (self.state.step, self.text.len()) {
+            (0, bytes) => {
+                print_once(world, format!("{WEIGHTS} weights, {bytes} bytes of text, {layout}"))
+            }
+            (step, _) => print_once(world, format!("going on from step {step}: {layout}")),
         }
+    }
+}
 
-        self.train(world, progress)?;
+impl Job<'_> {
+    fn step(&mut self, world: &Comm) -> Result<ControlFlow<()>> {
+        let Self { args, shards, text, state, progress, .. } = self;
+        let (step, steps, batch) = (state.step, args.steps.get(), u64::from(args.batch));
+        if step >= steps {
+            return self.conclude(world).map(ControlFlow::Break);
+        }
+        if self.kill_at == Some(step) {
+            // As an out-of-memory kill would.
+            kill_process(getpid(), Signal::KILL)?;
+        }
+        let reducer = self.reducer.get_or_insert_with(|| world.shard_reducer(*shards, Op::Sum));
+        // The gradient, and after it the loss, so that one call adds up both.
+        let mut sums = vec![0.0; WEIGHTS + 1];
+        for shard in reducer.shards() {
+            sums.fill(0.0);
+            let (gradient, loss) = sums.split_at_mut(WEIGHTS);
+            for position in shards.positions(shard, step * batch..(step + 1) * batch) {
+                loss[0] +=
+                    state.model.backward(text::sample(text, world.seed(), position), gradient);
+            }
+            reducer.add(&sums)?;
+        }
+        reducer.all_reduce(&mut sums)?;
+        sums.iter_mut().for_each(|sum| *sum /= batch as f32);
 
-        let hash = agreed_hash(world, &self.state.model)?;
+        state.advance(&sums[..WEIGHTS], LEARNING_RATE * (1.0 - step as f32 / steps as f32));
+        if let Some(line) = progress.record(state.step, steps, sums[WEIGHTS]) {
+            print_once(world, line)?;
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn conclude(&self, world: &Comm) -> Result<()> {
+        let (hash, ranks) = (agreed_hash(world, &self.state.model)?, world.size());
         let sample = self.state.model.generate(&self.text[..CONTEXT], 200, world.seed());
         print_once(world, format!("sample: {}", text::printable(&sample)))?;
         print_once(
             world,
             format!("weights hash {} (equal on all {ranks} rank(s))", &hash.to_hex()[..16]),
         )
-    }
-
-    fn train(&mut self, world: &Comm, progress: &mut Progress) -> Result<()> {
-        let Self { args, shards, text, state, .. } = self;
-        let (steps, batch) = (args.steps.get(), u64::from(args.batch));
-        let mut reducer = world.shard_reducer(*shards, Op::Sum);
-        // The gradient, and after it the loss, so that one call adds up both.
-        let mut sums = vec![0.0; WEIGHTS + 1];
-
-        for step in state.step..steps {
-            if self.kill_at == Some(step) {
-                recovery::die()?;
-            }
-            for shard in reducer.shards() {
-                sums.fill(0.0);
-                let (gradient, loss) = sums.split_at_mut(WEIGHTS);
-                for position in shards.positions(shard, step * batch..(step + 1) * batch) {
-                    loss[0] +=
-                        state.model.backward(text::sample(text, world.seed(), position), gradient);
-                }
-                reducer.add(&sums)?;
-            }
-            reducer.all_reduce(&mut sums)?;
-            sums.iter_mut().for_each(|sum| *sum /= batch as f32);
-
-            state.advance(&sums[..WEIGHTS], LEARNING_RATE * (1.0 - step as f32 / steps as f32));
-            if let Some(line) = progress.record(state.step, steps, sums[WEIGHTS]) {
-                print_once(world, line)?;
-            }
-        }
-        Ok(())
     }
 }
 

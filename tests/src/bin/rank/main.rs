@@ -12,6 +12,7 @@ mod comm_spawn;
 mod data;
 mod deadlocks;
 mod faults;
+mod growing;
 #[cfg(target_os = "linux")]
 mod guest;
 mod init;
@@ -38,6 +39,7 @@ const TOPICS: &[&[Scenario]] = &[
     comm_spawn::SCENARIOS,
     deadlocks::SCENARIOS,
     faults::SCENARIOS,
+    growing::SCENARIOS,
     #[cfg(target_os = "linux")]
     guest::SCENARIOS,
     joining::SCENARIOS,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dist_tests::errors;
-use distworld::{ANY_SOURCE, Communicator, Op, Result};
+use distworld::{ANY_SOURCE, Communicator, Result};
 
 use crate::faults::checked_sum;
 use crate::{Outcome, Scenario};
@@ -16,12 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[("endure", endure), ("manage", manage)];
 /// after the first step that follows a shrink. It prints the members of each world that it is in.
 fn endure(args: &[String]) -> Outcome {
     let first = distworld::init()?;
-    let (mut world, is_told) = (Communicator::clone(&first), Arc::new(AtomicBool::new(false)));
-    let teller = Arc::clone(&is_told);
-    std::thread::spawn(move || {
-        std::io::stdin().lines().count();
-        teller.store(true, Ordering::Relaxed);
-    });
+    let (mut world, is_told) = (Communicator::clone(&first), end_of_input());
     for number in 0.. {
         let members = (0..world.size()).filter_map(|rank| world.translate_rank(rank, &first));
         println!("world {number}: {:?}", Vec::from_iter(members));
@@ -34,27 +29,43 @@ fn endure(args: &[String]) -> Outcome {
     Ok(())
 }
 
-/// Uses every link, with more than a packet holds, and checks every result.
+/// Becomes true when this process's input ends.
+pub fn end_of_input() -> Arc<AtomicBool> {
+    let has_ended = Arc::<AtomicBool>::default();
+    let teller = Arc::clone(&has_ended);
+    std::thread::spawn(move || {
+        std::io::stdin().lines().count();
+        teller.store(true, Ordering::Relaxed);
+    });
+    has_ended
+}
+
 fn work(world: &Communicator, is_last: impl Fn() -> bool) -> Result<()> {
-    let (rank, size) = (world.rank(), world.size());
-    for step in 0.. {
+    for count in 0.. {
         // Read before the step, so that a whole step follows every fault that came before the end.
-        let mut is_over = [u8::from(is_last())];
-        checked_sum(world, 3000, step)?;
-        let sent =
-            Vec::from_iter((0..size).flat_map(|to| [(rank * size + to + step) as u32; 1000]));
-        let mut got = vec![0; sent.len()];
-        world.all_to_all(&sent, &mut got)?;
-        let expected = (0..size).flat_map(|from| [(from * size + rank + step) as u32; 1000]);
-        assert!(got.into_iter().eq(expected), "a wrong result");
-        world.all_reduce(&mut is_over, Op::Min)?;
-        if is_over == [1] {
+        let is_over = is_last();
+        step(world, count)?;
+        if world.all(is_over)? {
             break;
         }
-        if step == 2 {
-            println!("working");
-        }
+    }
+    Ok(())
+}
+
+/// Uses every link, with more than a packet holds, and checks every result.
+pub fn step(world: &Communicator, count: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    if count > 0 {
         std::thread::sleep(Duration::from_millis(50));
+    }
+    checked_sum(world, 3000, count)?;
+    let sent = Vec::from_iter((0..size).flat_map(|to| [(rank * size + to + count) as u32; 1000]));
+    let mut got = vec![0; sent.len()];
+    world.all_to_all(&sent, &mut got)?;
+    let expected = (0..size).flat_map(|from| [(from * size + rank + count) as u32; 1000]);
+    assert!(got.into_iter().eq(expected), "a wrong result");
+    if count == 3 {
+        println!("working");
     }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod cut_off;
 mod elastic;
 mod endurance;
 mod faults;
+mod growing;
 mod joining;
 mod key;
 mod layouts;

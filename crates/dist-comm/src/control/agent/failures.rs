@@ -9,6 +9,7 @@ use crate::control::consensus::Observation;
 use crate::control::detector::{Exit, Verdict};
 use crate::control::handshake::Purpose;
 use crate::control::overlay::{ControlMessage, Neighbour};
+use crate::control::ring::{Ring, Standing};
 use crate::control::timing::Time;
 use crate::types::{Cause, ContextId, ErrorKind, ExitReason, Member, ProcessId};
 
@@ -31,6 +32,10 @@ impl Agent {
         for verdict in self.detector.review(now, timing, &self.silences) {
             match verdict {
                 Verdict::Suspect(event) => self.gossip(event, None),
+                // Gossip also tells of processes that this one never knew, or has forgotten.
+                Verdict::GiveUp { peer, .. } if !self.connections.members.contains_key(&peer) => {
+                    self.detector.remove(peer)
+                }
                 Verdict::GiveUp { peer, is_running } => {
                     self.give_up(peer, |this| this.describe_silence(peer, is_running))
                 }
@@ -86,6 +91,13 @@ impl Agent {
             _ if waited >= EXIT_GRACE => ExitReason::Refused(failure),
             _ => return,
         };
+        // A firewall that turns strangers away refuses too. So until the job has admitted this process, it
+        // must not tell the job that a member has ended, which would fence that member.
+        let has_peer = |ring: &Ring| ring.added().iter().any(|it| it.id == peer);
+        if self.rings.iter().any(|ring| ring.standing == Standing::OnTrial && has_peer(ring)) {
+            let why = "was refused or closed: the member has ended, or a firewall is in the way";
+            return self.give_up(peer, |_| ExitReason::Unreachable(why.to_owned()));
+        }
         // The peer must leave the electorate of a shrink only if it cannot have gone on without this
         // process before it ended. Its own lease shows that. If it was no neighbour, no other sign of a
         // partition may be there.

@@ -45,6 +45,8 @@ impl LinkStates {
 
     pub(super) fn remove(&mut self, peer: ProcessId) {
         self.breaks.remove(&peer);
+        self.ended.remove(&peer);
+        self.quiet.retain(|(other, _)| *other != peer);
     }
 }
 

@@ -28,7 +28,7 @@ use super::event_log::EventLog;
 use super::handshake::Purpose;
 use super::network::Network;
 use super::overlay::Overlay;
-use super::ring::Ring;
+use super::ring::{Ring, Standing};
 use super::status::{Inspect, Requester, StatusService};
 use super::timing::{Time, Timing};
 use super::{Command, Control, Event, Runtime, Setup};
@@ -83,7 +83,7 @@ impl Agent {
         Self {
             connections: ConnectionManager::new(&setup, Rc::clone(&network)),
             log: EventLog::new(size + setup.parents.len(), Arc::clone(&control.subjects)),
-            rings: vec![Ring { members: setup.members, own_index: me.world_rank, new: 0..size }],
+            rings: vec![Ring::new(setup.members, me.world_rank, 0..size)],
             status: StatusService::new(me.id),
             timing: Timing { timeout: setup.peer_timeout, heartbeat: setup.parameters.heartbeat },
             me,
@@ -175,10 +175,12 @@ impl Agent {
                 self.consensus.start(request);
                 self.replay(context);
             }
-            Command::AddPeers { ring, own_index, new, heartbeat } => {
+            Command::AddPeers { ring, own_index, new, heartbeat, is_on_trial } => {
                 self.timing.heartbeat = self.timing.heartbeat.min(heartbeat);
-                self.add_ring(Ring { members: ring, own_index, new });
+                let standing = if is_on_trial { Standing::OnTrial } else { Standing::Plain };
+                self.add_ring(Ring { standing, ..Ring::new(ring, own_index, new) });
             }
+            Command::EndTrial { other_side, has_passed } => self.end_trial(other_side, has_passed),
             Command::Status(requester) => {
                 self.with_status(|status, context| status.on_request(requester, context))
             }

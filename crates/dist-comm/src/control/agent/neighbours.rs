@@ -9,7 +9,7 @@ use crate::control::Event;
 use crate::control::connection::Connection;
 use crate::control::handshake::Purpose;
 use crate::control::overlay::{ControlMessage, MAX_MESSAGE, Neighbour};
-use crate::control::ring::Ring;
+use crate::control::ring::{Ring, Standing};
 use crate::control::timing::Time;
 use crate::link::Change;
 use crate::types::{Member, ProcessId};
@@ -143,9 +143,9 @@ impl Agent {
         fingers.all(|peer| self.overlay.neighbours.get(&peer.id).is_some_and(|it| it.has_answered))
     }
 
-    /// Adds the ring of a spawn to the overlay, and its spawned peers to the known members.
+    /// Adds the ring of a spawn or a grow to the overlay, and its other side to the known members.
     pub(super) fn add_ring(&mut self, ring: Ring) {
-        let new = &ring.members[ring.new.clone()];
+        let new = ring.added();
         self.connections.members.extend(new.iter().map(|peer| (peer.id, Arc::clone(peer))));
         self.log.reserve(self.connections.members.len());
         new.iter().for_each(|peer| self.log.add_peer(peer.id));
@@ -159,8 +159,30 @@ impl Agent {
         self.rings.push(ring);
     }
 
-    /// Drops each spawn's ring whose spawned peers have all exited and are in no open communicator, and
-    /// frees all that is kept for them.
+    /// Carries out [`Command::EndTrial`](crate::control::Command::EndTrial).
+    pub(super) fn end_trial(&mut self, other_side: ProcessId, has_passed: bool) {
+        let is_it = |ring: &Ring| ring.added().first().is_some_and(|first| first.id == other_side);
+        let Some(index) = self.rings.iter().rposition(is_it) else { return };
+        if !has_passed {
+            // The newcomers have yet to be sent the failure that explains this.
+            self.overlay.flush();
+            let ring = self.rings.remove(index);
+            return self.forget(&ring);
+        }
+        let Some((latest, earlier)) = self.rings[..=index].split_last_mut() else { return };
+        let in_latest: IdSet<_> = latest.members.iter().map(|it| it.id).collect();
+        let is_covered = |peer: &Arc<Member>| peer.has_exited() || in_latest.contains(&peer.id);
+        for ring in earlier.iter_mut().filter(|ring| ring.members.iter().all(is_covered)) {
+            // The detector kept these for this ring alone.
+            let ids = ring.members.iter().map(|peer| peer.id);
+            let forgotten = ids.filter(|peer| !self.connections.members.contains_key(peer));
+            forgotten.for_each(|peer| self.detector.remove(peer));
+            ring.supersede();
+        }
+        latest.standing = Standing::Superseding;
+    }
+
+    /// Frees the peers that a ring added, once they have all exited and are in no open communicator.
     pub(super) fn retire_rings(&mut self) {
         let Self { rings, detector, runtime, .. } = self;
         let is_gone = |peer: &Arc<Member>| {
@@ -168,20 +190,31 @@ impl Agent {
                 && peer.has_exited()
                 && runtime.contexts_with(peer.id).is_empty()
         };
-        let is_retired = |ring: &mut Ring| ring.members[ring.new.clone()].iter().all(is_gone);
+        let is_retired = |ring: &mut Ring| {
+            let is_bare = ring.standing == Standing::Superseding && ring.new.is_empty();
+            !is_bare && ring.added().iter().all(is_gone)
+        };
         for ring in Vec::from_iter(rings.extract_if(1.., is_retired)) {
-            for peer in ring.members[ring.new.clone()].iter().map(|peer| peer.id) {
-                self.overlay.neighbours.remove(&peer);
-                self.connections.remove(peer);
-                self.log.remove_peer(peer);
-                self.links.remove(peer);
-                self.runtime.change_link(peer, Change::Remove);
+            if ring.standing == Standing::Superseding {
+                let members = ring.members.clone();
+                self.rings.insert(1, Ring { members, new: 0..0, ..ring });
             }
-            // A later spawn's ring may still have one of them as a parent.
-            let kept: IdSet<_> =
-                self.rings.iter().flat_map(|it| &it.members).map(|it| it.id).collect();
-            let forgotten = ring.members.iter().filter(|peer| !kept.contains(&peer.id));
-            forgotten.for_each(|peer| self.detector.remove(peer.id));
+            self.forget(&ring);
         }
+    }
+
+    /// Frees all that is kept for the peers that `ring` added.
+    fn forget(&mut self, ring: &Ring) {
+        for peer in ring.added().iter().map(|peer| peer.id) {
+            self.overlay.neighbours.remove(&peer);
+            self.connections.remove(peer);
+            self.log.remove_peer(peer);
+            self.links.remove(peer);
+            self.runtime.change_link(peer, Change::Remove);
+        }
+        // Another ring may still have one of them, as a parent or as an earlier member.
+        let kept: IdSet<_> = self.rings.iter().flat_map(|it| &it.members).map(|it| it.id).collect();
+        let forgotten = ring.members.iter().filter(|peer| !kept.contains(&peer.id));
+        forgotten.for_each(|peer| self.detector.remove(peer.id));
     }
 }

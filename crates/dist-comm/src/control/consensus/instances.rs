@@ -1,4 +1,4 @@
-//! The instances of consensus that this process takes part in, one for each call of `shrink`. Feeds
+//! The instances of consensus that this process takes part in, one for each shrink or grow. Feeds
 //! each with the messages, observations and time that the agent sees.
 
 use std::sync::Arc;
@@ -7,18 +7,20 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 
 use super::PeerStatus::{Absent, Dead, Present};
-use super::{Decision, Observation, Paxos, PaxosMessage};
+use super::{Decision, Observation, Outcome, Paxos, PaxosMessage};
 use crate::control::{Control, Event, InstanceId};
 use crate::types::{Cause, ContextId, ExitReason, Member, ProcessId};
 use crate::util::{BoundedMap, lock};
 
 const GATHER_LOSSES: Duration = Duration::from_millis(50);
 
-/// A call of `shrink`.
+/// A call of `shrink`, or the last step of a `grow`.
 pub(crate) struct ShrinkRequest {
     pub instance: InstanceId,
     pub rank: usize,
     pub members: Vec<Arc<Member>>,
+    /// Whether it votes for the newcomers that are on trial.
+    pub admits: bool,
     /// When to give up on the ranks that have not called `shrink`, and leave them out.
     pub deadline: Option<Duration>,
     pub decision: Sender<Decision>,
@@ -52,7 +54,7 @@ pub(crate) struct Outputs {
 
 impl Instances {
     pub(crate) fn start(&mut self, request: ShrinkRequest) {
-        let paxos = Paxos::new(request.rank, request.members.len());
+        let paxos = Paxos::new(request.rank, request.members.len(), request.admits);
         self.running.push(Instance {
             request,
             paxos,
@@ -122,7 +124,10 @@ impl Instances {
             }
         }
         for it in self.running.extract_if(.., |it| it.paxos.chosen.is_some()) {
-            let left_out = it.paxos.chosen.unwrap_or_default();
+            let left_out = match it.paxos.chosen {
+                Some(Outcome::Shrink { left_out }) => left_out,
+                _ => Vec::new(),
+            };
             self.ended.insert(it.request.instance, (it.request.rank, left_out));
         }
         outputs

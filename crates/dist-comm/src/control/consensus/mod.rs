@@ -12,6 +12,9 @@
 //!
 //! Two present ranks are in *conflict* if gossip passes between them but data cannot. The leader leaves
 //! out as few ranks as end all conflicts.
+//!
+//! Ranks in `grow` vote in the same instance, so a communicator has one successor whichever call each
+//! rank is in. The leader proposes to grow only if every rank has voted for that and none is left out.
 
 mod cover;
 mod instances;
@@ -33,9 +36,7 @@ pub(crate) enum PaxosMessage {
         number: u32,
         vote: Box<Vote>,
     },
-    Decide {
-        left_out: Vec<usize>,
-    },
+    Decide(Outcome),
     /// `rank` takes no further part in this instance, although its process runs.
     Out {
         rank: usize,
@@ -45,6 +46,16 @@ pub(crate) enum PaxosMessage {
     Late {
         rank: usize,
     },
+}
+
+/// The value that the ranks agree on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    Shrink {
+        left_out: Vec<usize>,
+    },
+    /// All go on, with the newcomers that are on trial.
+    Grow,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +68,8 @@ pub(crate) struct Vote {
     missing: Vec<usize>,
     /// The present ranks that it cannot exchange data with.
     conflicts: Vec<usize>,
+    /// Whether it is in `grow`, and not in `shrink`.
+    admits: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -68,7 +81,7 @@ struct Ballot {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Proposal {
     ballot: Ballot,
-    left_out: Vec<usize>,
+    outcome: Outcome,
 }
 
 /// What one rank believes about another.
@@ -80,13 +93,14 @@ pub(crate) enum PeerStatus {
     Dead,
 }
 
-/// How a shrink ends for one rank.
+/// How a shrink or a grow ends for one rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
     /// This rank goes on. Every rank that does has the same `left_out`.
     Continue {
         left_out: Vec<usize>,
     },
+    Grow,
     LeftOut,
     NoQuorum {
         absent: Vec<usize>,
@@ -105,11 +119,11 @@ pub(crate) struct Observation {
 /// also the proposer.
 struct Paxos {
     rank: usize,
+    admits: bool,
     peers: Vec<Voter>,
     /// The proposal of the highest ballot in any vote.
     proposal: Option<Proposal>,
-    /// The agreed value: the ranks that are left out.
-    chosen: Option<Vec<usize>>,
+    chosen: Option<Outcome>,
 }
 
 #[derive(Clone)]
@@ -127,7 +141,7 @@ impl PaxosMessage {
         let (rank, number) = match *self {
             Self::Vote { from, number, .. } => (from, number),
             Self::Out { rank, .. } | Self::Late { rank } => (rank, 0),
-            Self::Decide { .. } => (0, 0),
+            Self::Decide(_) => (0, 0),
         };
         (discriminant(self), rank, number)
     }
@@ -150,10 +164,10 @@ impl Voter {
 }
 
 impl Paxos {
-    fn new(rank: usize, size: usize) -> Self {
+    fn new(rank: usize, size: usize, admits: bool) -> Self {
         let observed = Observation { status: PeerStatus::Present, is_usable: Some(true) };
         let peers = vec![Voter { observed, out: None, is_late: false, vote: None }; size];
-        Self { rank, peers, proposal: None, chosen: None }
+        Self { rank, admits, peers, proposal: None, chosen: None }
     }
 
     /// Messages may arrive in any order, and more than once.
@@ -169,7 +183,7 @@ impl Paxos {
                     peer.vote = Some((number, vote));
                 }
             }
-            PaxosMessage::Decide { left_out } => drop(self.chosen.get_or_insert(left_out)),
+            PaxosMessage::Decide(outcome) => drop(self.chosen.get_or_insert(outcome)),
             PaxosMessage::Out { rank, status } => {
                 self.peers.get_mut(rank).map(|peer| peer.out.get_or_insert(status));
             }
@@ -206,16 +220,16 @@ impl Paxos {
                     .all(|it| it.is_some_and(|it| (it.ballot, &it.missing) == view && is_alike(it)))
             };
             match &vote.proposal {
-                Some(Proposal { ballot, left_out }) if *ballot == vote.ballot => {
+                Some(Proposal { ballot, outcome }) if *ballot == vote.ballot => {
                     let is_chosen = all_agree(&|other| other.proposal == vote.proposal);
-                    return is_chosen.then(|| PaxosMessage::Decide { left_out: left_out.clone() });
+                    return is_chosen.then(|| PaxosMessage::Decide(outcome.clone()));
                 }
                 _ if vote.ballot.leader != from || !all_agree(&|_| true) => return None,
                 // An earlier proposal may already be chosen, so the leader must make it again.
                 earlier => {
-                    let earlier = earlier.as_ref().map(|proposal| proposal.left_out.clone());
-                    let left_out = earlier.unwrap_or_else(|| self.choose(&vote.missing));
-                    vote.proposal = Some(Proposal { ballot: vote.ballot, left_out });
+                    let earlier = earlier.as_ref().map(|proposal| proposal.outcome.clone());
+                    let outcome = earlier.unwrap_or_else(|| self.choose(&vote.missing));
+                    vote.proposal = Some(Proposal { ballot: vote.ballot, outcome });
                 }
             }
         }
@@ -240,11 +254,16 @@ impl Paxos {
             others.filter(|it| it.leader == leader).fold(Ballot { round, leader }, Ord::max);
         let is_missing = |rank: &usize| self.peers[*rank].status() != PeerStatus::Present;
         let missing = (0..self.peers.len()).filter(is_missing).collect();
-        Some(Vote { ballot, proposal: self.proposal.clone(), missing, conflicts })
+        Some(Vote {
+            ballot,
+            proposal: self.proposal.clone(),
+            missing,
+            conflicts,
+            admits: self.admits,
+        })
     }
 
-    /// The ranks to leave out, in order.
-    fn choose(&self, missing: &[usize]) -> Vec<usize> {
+    fn choose(&self, missing: &[usize]) -> Outcome {
         let is_present =
             |rank: usize| self.peers.get(rank).is_some_and(|it| it.status() == PeerStatus::Present);
         let conflicts = self.ranks(PeerStatus::Present).flat_map(|rank| {
@@ -253,15 +272,21 @@ impl Paxos {
         });
         let mut left_out = [missing, &cover::smallest(conflicts)].concat();
         left_out.sort_unstable();
-        left_out
+        let all_admit = self.peers.iter().all(|it| it.vote().is_some_and(|vote| vote.admits));
+        if all_admit && left_out.is_empty() { Outcome::Grow } else { Outcome::Shrink { left_out } }
     }
 
     /// To be called once [`poll_transmit`](Self::poll_transmit) returns `None`. The result may
     /// change later, and only the first one goes to the caller of `shrink`.
     fn decision(&self) -> Option<Decision> {
         match &self.chosen {
-            Some(left_out) if left_out.contains(&self.rank) => Some(Decision::LeftOut),
-            Some(left_out) => Some(Decision::Continue { left_out: left_out.clone() }),
+            Some(Outcome::Grow) => Some(Decision::Grow),
+            Some(Outcome::Shrink { left_out }) if left_out.contains(&self.rank) => {
+                Some(Decision::LeftOut)
+            }
+            Some(Outcome::Shrink { left_out }) => {
+                Some(Decision::Continue { left_out: left_out.clone() })
+            }
             None => self.peers[self.rank].out.map(|_| {
                 let others = self.ranks(PeerStatus::Absent).filter(|&rank| rank != self.rank);
                 Decision::NoQuorum { absent: others.collect() }

@@ -1,23 +1,24 @@
 //! What must hold at the end of every run.
 
 use super::Run;
-use super::faults::Kind;
-use super::program::{Milestone, successor};
+use super::faults::{Fault, Kind};
+use super::program::Milestone;
 use crate::types::ContextId;
 
 impl Run {
     /// Returns how the run ended, for a tally, or else which promise it broke.
-    pub(super) fn check(&self) -> Result<&'static str, String> {
+    pub(super) fn check(&self) -> Result<String, String> {
         let hung = Vec::from_iter(
             (0..self.plan.size).filter(|&it| !self.net.borrow().hosts[it].has_exited),
         );
         if !hung.is_empty() {
             return Err(format!("ranks {hung:?} never ended"));
         }
-        let (mut context, mut members) = (self.world, Vec::from_iter(0..self.plan.size));
+        let (mut context, mut members) = (self.world, Vec::from_iter(0..self.roster.first_members));
+        let (mut has_grown, has_reset_a_link) = (false, self.net.borrow().has_reset_a_link());
         loop {
             let went_on = self.milestones(context).filter_map(|(_, it)| match it {
-                Milestone::WentOn(ranks) => Some(ranks),
+                Milestone::WentOn(next, ranks) => Some((*next, ranks)),
                 _ => None,
             });
             let went_on = Vec::from_iter(went_on);
@@ -28,22 +29,46 @@ impl Run {
             let has_finished =
                 self.milestones(context).any(|(_, it)| matches!(it, Milestone::Finished));
             let (due, size) =
-                (self.due(context, &members), went_on.first().map_or(0, |ranks| ranks.len()));
+                (self.due(context, &members), went_on.first().map_or(0, |it| it.1.len()));
             if !has_finished && self.plan.shrink_timeout.is_none() && size < due {
                 return Err(format!("{due} of {members:?} could have gone on, but {size} did"));
             }
-            let has_failed =
-                self.milestones(context).any(|(_, it)| !matches!(it, Milestone::Finished));
-            if has_failed && self.plan.faults.iter().all(|fault| fault.is_harmless()) {
-                return Err("a harmless fault caused an error".to_owned());
+            // What strikes a newcomer is nothing to the first world, which never has it.
+            let is_own = |fault: &&Fault| match fault.kind {
+                Kind::Pause(rank) | Kind::Kill(rank) | Kind::Exit(rank) => members.contains(&rank),
+                _ => true,
+            };
+            let is_failure =
+                |it: &Milestone| matches!(it, Milestone::Failed(_) | Milestone::GaveUp(_));
+            let has_failed = self.milestones(context).any(|(_, it)| is_failure(it));
+            let mut faults =
+                self.plan.faults.iter().filter(|it| context != self.world || is_own(it));
+            if has_failed && !has_reset_a_link && faults.all(Fault::is_harmless) {
+                return Err("a fault that was harmless, or struck only newcomers, caused an error"
+                    .to_owned());
             }
-            match went_on.first() {
-                Some(ranks) => (context, members) = (successor(context), ranks.to_vec()),
-                None if !has_finished => return Ok("no majority was left"),
-                None if context == self.world => return Ok("the first world finished"),
-                None if members.len() == self.plan.size => return Ok("all ranks went on"),
-                None => return Ok("a smaller world went on"),
+            let outcome = match went_on.first() {
+                Some(&(next, ranks)) => {
+                    has_grown |= ranks.len() > members.len();
+                    (context, members) = (next, ranks.clone());
+                    continue;
+                }
+                None if !has_finished => "no majority was left",
+                None if context == self.world => "the first world finished",
+                None if members.len() == self.plan.size => "all ranks went on",
+                None => "a smaller world went on",
+            };
+            let was_tried = self.roster.ticket.borrow().is_some();
+            let is_quiet = !has_reset_a_link && self.plan.faults.iter().all(Fault::is_harmless);
+            if was_tried && !has_grown && is_quiet {
+                return Err("newcomers were passed over for no reason".to_owned());
             }
+            let newcomers = match (has_grown, was_tried) {
+                (true, _) => ", after a grow",
+                (false, true) => ", without the newcomers",
+                (false, false) => "",
+            };
+            return Ok(format!("{outcome}{newcomers}"));
         }
     }
 
@@ -59,9 +84,8 @@ impl Run {
     fn due(&self, context: ContextId, members: &[usize]) -> usize {
         let faults = || self.plan.faults.iter().filter(|it| !it.is_harmless()).map(|it| &it.kind);
         let is_in = |rank: usize| {
-            let is_entry = |(_, old, it): &(_, _, _)| {
-                successor(*old) == context && matches!(it, Milestone::WentOn(_))
-            };
+            let is_entry =
+                |(.., it): &(_, _, _)| matches!(it, Milestone::WentOn(next, _) if *next == context);
             context == self.world || self.ranks[rank].history.iter().any(is_entry)
         };
         let is_struck = |rank| {

@@ -13,6 +13,9 @@ const BRIEF: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub(super) struct Plan {
     pub size: usize,
+    /// How many of those ask to join, and from when on.
+    pub newcomers: usize,
+    pub arrival: Duration,
     /// How many barriers the first world passes, and the most that a later one does.
     pub steps: u32,
     pub steps_after_shrink: u32,
@@ -76,8 +79,12 @@ impl Plan {
         // A shrink's deadline leaves ranks out without waiting for a lease, so it is safe only if no cut heals.
         let can_time_out =
             faults.iter().all(|it| matches!(it.kind, Kind::Kill(_)) || it.lasts.is_none());
+        // A grow is over within a few trips, so most arrivals are aimed at the first fault.
+        let lead = STEP.mul_f64([0.01, 1.0, 8.0][random.usize(..3)] * random.f64());
         Self {
             size,
+            newcomers: if random.bool() { random.usize(1..size.min(5)) } else { 0 },
+            arrival: if random.u32(..4) == 0 { start + lead } else { start.saturating_sub(lead) },
             steps: random.u32(2..(start + spread + PEER_TIMEOUT).div_duration_f32(STEP) as u32),
             steps_after_shrink: [1, 3, 12][random.usize(..3)],
             longest_reaction: [Duration::ZERO, BRIEF, PEER_TIMEOUT * 3][random.usize(..3)],
@@ -148,7 +155,10 @@ impl Fault {
                 pairs
             }
             Kind::Reset { host, is_link } => {
-                pick(host, Some(is_link)).inspect(|&socket| net.abort(socket));
+                if let Some(socket) = pick(host, Some(is_link)) {
+                    net.abort(socket);
+                    net.reset.push(socket);
+                }
                 Vec::new()
             }
             Kind::BlackHole(host) => Vec::from_iter(pick(host, None).map(|socket| {

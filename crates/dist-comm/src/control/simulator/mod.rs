@@ -1,15 +1,17 @@
 //! A deterministic simulator. It runs the real agents of 2 to 16 ranks on one thread, with a virtual clock
-//! and network, and strikes them with faults. Everything follows from a seed, so a run replays exactly.
+//! and network, and strikes them with faults. In half of the runs some ranks are newcomers.
+//! Everything follows from a seed, so a run replays exactly.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `faults` | Draws the plan of a run |
 //! | `network` | The virtual TCP |
-//! | `process`, `links`, `program` | What stands in for the rest of a rank |
+//! | `process`, `links`, `program`, `growing` | What stands in for the rest of a rank |
 //! | `checks` | The promises |
 
 mod checks;
 mod faults;
+mod growing;
 mod links;
 mod network;
 mod process;
@@ -27,6 +29,7 @@ use fastrand::Rng;
 
 use crate::types::{ContextId, Member, ProcessId};
 use faults::{Effect, Fault, Kind, Plan};
+use growing::TicketOffice;
 use network::{Action, Net, address_of};
 use program::{Milestone, Rank};
 
@@ -37,8 +40,43 @@ const STEP: Duration = Duration::from_millis(400);
 /// A rank that has not ended by then hangs.
 const HORIZON: Duration = Duration::from_secs(200);
 
+/// Who takes part. The newcomers' hosts come after those of the first members.
+struct Roster {
+    ids: Vec<ProcessId>,
+    first_members: usize,
+    ticket: TicketOffice,
+}
+
+impl Roster {
+    /// Each process has its own copy of a member.
+    fn members(&self, hosts: impl Iterator<Item = usize>) -> Vec<Arc<Member>> {
+        let member = |host: usize| {
+            let first = self.world_of(host).start;
+            Arc::new(Member {
+                id: self.ids[host],
+                world: self.ids[first],
+                world_rank: host - first,
+                host: host as u64,
+                host_name: format!("host{host}").into(),
+                addresses: vec![address_of(host)],
+                ..Member::default()
+            })
+        };
+        hosts.map(member).collect()
+    }
+
+    fn world_of(&self, host: usize) -> Range<usize> {
+        if host < self.first_members {
+            0..self.first_members
+        } else {
+            self.first_members..self.ids.len()
+        }
+    }
+}
+
 struct Run {
     plan: Plan,
+    roster: Roster,
     net: Rc<RefCell<Net>>,
     world: ContextId,
     ranks: Vec<Rank>,
@@ -54,23 +92,11 @@ impl Run {
 
     fn play(plan: Plan, mut random: Rng) -> Self {
         let ids = Vec::from_iter((0..plan.size).map(|_| ProcessId(random.u64(..))));
-        let member = |(rank, &id): (usize, &ProcessId)| {
-            let (host, host_name) = (rank as u64, format!("host{rank}").into());
-            let (world, addresses) = (ids[0], vec![address_of(rank)]);
-            Arc::new(Member {
-                id,
-                world,
-                world_rank: rank,
-                host,
-                host_name,
-                addresses,
-                ..Member::default()
-            })
-        };
+        let roster = Roster { ids, first_members: plan.size - plan.newcomers, ticket: None.into() };
         let net = Rc::new(RefCell::new(Net::new(plan.size, random)));
         let rank = |host| {
             net.borrow_mut().wake(host, Duration::ZERO);
-            Rank::new(&net, host, ids.iter().enumerate().map(member).collect(), &plan)
+            Rank::new(&net, host, roster.members(roster.world_of(host)), &plan)
         };
         let ranks = (0..plan.size).map(rank).collect();
         for (index, fault) in plan.faults.iter().enumerate() {
@@ -80,8 +106,8 @@ impl Run {
                 .lasts
                 .inspect(|lasts| net.schedule(fault.at + *lasts, Action::Fault(index, false)));
         }
-        let mut run =
-            Self { plan, net, world: ids[0].world_context(), ranks, struck: BTreeSet::new() };
+        let world = roster.ids[0].world_context();
+        let mut run = Self { plan, roster, net, world, ranks, struck: BTreeSet::new() };
         run.run_to_the_end();
         run
     }
@@ -94,7 +120,7 @@ impl Run {
             match action {
                 Action::Turn(host) if pauses[host] == 0 && !net.hosts[host].has_exited => {
                     drop(net);
-                    self.ranks[host].turn(&self.plan);
+                    self.ranks[host].turn(&self.plan, &self.roster);
                 }
                 Action::Fault(index, is_beginning) => {
                     let fault = &self.plan.faults[index];
@@ -138,7 +164,7 @@ impl Run {
 }
 
 /// Returns how many runs ended in each way.
-fn simulate(seeds: Range<u64>) -> BTreeMap<&'static str, usize> {
+fn simulate(seeds: Range<u64>) -> BTreeMap<String, usize> {
     let (mut tally, mut failed) = (BTreeMap::new(), Vec::new());
     for seed in seeds {
         let run = Run::of(seed);
@@ -156,7 +182,7 @@ fn simulate(seeds: Range<u64>) -> BTreeMap<&'static str, usize> {
 
 #[test]
 fn a_few_seeds() {
-    assert_eq!(simulate(0..400).len(), 4, "not every outcome came up");
+    assert_eq!(simulate(0..400).len(), 10, "not every outcome came up");
 }
 
 #[test]
@@ -194,9 +220,17 @@ fn a_firewall_that_rejects_makes_two_worlds_and_the_checks_see_it() {
     let kind =
         Kind::Paths { effect: Effect::Reject, from: vec![0], to: vec![1, 2], is_mutual: true };
     let faults = vec![Fault { at: STEP, lasts: None, kind }];
-    let (longest_reaction, shrink_timeout) = Default::default();
-    let plan =
-        Plan { size: 3, steps: 9, steps_after_shrink: 9, longest_reaction, shrink_timeout, faults };
+    let (longest_reaction, shrink_timeout, newcomers, arrival) = Default::default();
+    let plan = Plan {
+        size: 3,
+        newcomers,
+        arrival,
+        steps: 9,
+        steps_after_shrink: 9,
+        longest_reaction,
+        shrink_timeout,
+        faults,
+    };
     let verdict = Run::play(plan, Rng::with_seed(0)).check();
     assert!(verdict.as_ref().is_err_and(|it| it.starts_with("two worlds")), "{verdict:?}");
 }

@@ -37,6 +37,8 @@ pub(super) struct Net {
     pub random: Rng,
     pub hosts: Vec<Host>,
     pub sockets: Vec<Socket>,
+    /// Those that a fault has reset.
+    pub reset: Vec<SocketId>,
     /// Whether a path carries nothing while its reverse is cut. TCP lies between the two: it goes on
     /// for a while without acknowledgements.
     needs_acks: bool,
@@ -94,8 +96,8 @@ pub(super) fn address_of(host: usize) -> SocketAddr {
 impl Net {
     pub(super) fn new(size: usize, mut random: Rng) -> Self {
         let hosts = vec![Host { paths: vec![Path::default(); size], ..Host::default() }; size];
-        let (now, sockets, agenda) = Default::default();
-        Self { now, needs_acks: random.bool(), random, hosts, sockets, agenda }
+        let (now, sockets, reset, agenda) = Default::default();
+        Self { now, needs_acks: random.bool(), random, hosts, sockets, reset, agenda }
     }
 
     pub(super) fn schedule(&mut self, after: Duration, action: Action) {
@@ -169,6 +171,12 @@ impl Net {
     pub(super) fn abort(&mut self, id: SocketId) {
         self.fail(id, ErrorKind::ConnectionAborted);
         self.send(id, Segment::Reset);
+    }
+
+    /// Whether a fault has reset a link, or a connection in whose handshake one end had gone on to make one.
+    pub(super) fn has_reset_a_link(&self) -> bool {
+        let ends = self.reset.iter().flat_map(|&id| [Some(id), self.sockets[id].peer]);
+        ends.flatten().any(|id| self.sockets[id].is_link)
     }
 
     pub(super) fn is_open(&self, id: SocketId) -> bool {

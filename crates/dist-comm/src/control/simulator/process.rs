@@ -1,4 +1,5 @@
-//! What an agent needs of its process, in the simulator: the network, and a runtime with one communicator.
+//! What an agent needs of its process, in the simulator: the network, and a runtime with one
+//! communicator, or two during a grow.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -26,6 +27,7 @@ pub(super) struct Communicator {
 
 pub(super) struct VirtualRuntime {
     pub comm: Mutex<Arc<Communicator>>,
+    pub trial: Mutex<Option<Arc<Communicator>>>,
     pub fatal_error: OnceLock<ErrorKind>,
     /// The links that have been opened, or with no socket reset, in order.
     pub link_changes: Mutex<Vec<(ProcessId, Option<SocketId>)>>,
@@ -37,27 +39,32 @@ impl VirtualRuntime {
     pub(super) fn comm(&self) -> Arc<Communicator> {
         Arc::clone(&lock(&self.comm))
     }
+
+    fn comms(&self) -> impl Iterator<Item = Arc<Communicator>> {
+        std::iter::once(self.comm()).chain(lock(&self.trial).clone())
+    }
 }
 
 impl Runtime for VirtualRuntime {
     fn on_event(&self, event: &Event) -> Option<Cause> {
-        let Communicator { group, failure } = &*self.comm();
-        let kind = match event {
-            Event::Exited(process, reason) if reason.is_fatal() => {
-                reason.blame(group.peer(group.rank_of(*process)?))
-            }
-            Event::Failed(context, cause) if *context == group.context => {
-                cause.explain(group, |_| None)
-            }
-            _ => return None,
-        };
-        let _ = failure.set(kind);
+        for comm in self.comms() {
+            let Communicator { group, failure } = &*comm;
+            let kind = match event {
+                Event::Exited(process, reason) if reason.is_fatal() => {
+                    group.rank_of(*process).map(|rank| reason.blame(group.peer(rank)))
+                }
+                Event::Failed(context, cause) if *context == group.context => {
+                    Some(cause.explain(group, |_| None))
+                }
+                _ => None,
+            };
+            kind.map(|kind| failure.set(kind));
+        }
         None
     }
 
     fn contexts_with(&self, process: ProcessId) -> Vec<ContextId> {
-        let group = &self.comm().group;
-        Vec::from_iter(group.rank_of(process).map(|_| group.context))
+        self.comms().filter_map(|it| it.group.rank_of(process).map(|_| it.group.context)).collect()
     }
 
     fn change_link(&self, peer: ProcessId, _: Change) {

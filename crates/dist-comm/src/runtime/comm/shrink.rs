@@ -1,4 +1,4 @@
-//! A rank's side of a shrink. The control thread runs the consensus; this asks for it, and waits.
+//! A rank's side of the decision on a shrink or a grow. The control thread runs the consensus; this asks for it, and waits.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +9,7 @@ use crossbeam_channel::TryRecvError;
 use super::CommState;
 use crate::control::{Command, Decision, InstanceId, ShrinkRequest};
 use crate::link::Links;
-use crate::types::{Call, Cause, Derived, ErrorKind, Group, Member};
+use crate::types::{Call, Cause, Derived, ErrorKind, ExitReason, Group, Member};
 
 /// A rank may shrink a communicator that has not failed. The others then get this long to finish their
 /// calls and follow, before the communicator is failed to make them.
@@ -25,12 +25,14 @@ pub(super) struct Shrinks {
 }
 
 impl CommState {
-    /// The group is the same on every rank that gets one. This communicator has failed afterwards.
+    /// The group is the same on every rank that gets one, and this communicator has then failed. If all
+    /// ranks are there and each `admits` the newcomers that are on trial, all get `None` instead.
     pub(crate) fn agree_on_survivors(
         &self,
         call: &Call,
         limit: Option<Duration>,
-    ) -> Result<Group, ErrorKind> {
+        admits: bool,
+    ) -> Result<Option<Group>, ErrorKind> {
         let Self { group, process, shrinks, .. } = self;
         process.inject_fault();
         let closed = self.failure().filter(|kind| matches!(kind, ErrorKind::Closed));
@@ -40,17 +42,30 @@ impl CommState {
         let (count, size) = (shrinks.begun.fetch_add(1, Ordering::Relaxed), group.size());
         let instance =
             InstanceId { old: group.context, new: group.context.derive(Derived::Shrink, count) };
-        let decided =
-            if size == 1 { Ok(Vec::new()) } else { self.run_consensus(instance, call, limit) };
-        self.fail_local(ErrorKind::PeerFailed {
-            peer: group.peer(group.rank),
-            reason: REVOKED.into(),
+        let decided = match size {
+            1 => Ok((!admits).then(Vec::new)),
+            _ => self.run_consensus(instance, call, limit, admits),
+        };
+        let Some(decided) = decided.transpose() else {
+            // The count is for finding deadlocks, and would mark this communicator as about to fail.
+            self.queue.lock().shrinks -= u64::from(size > 1);
+            return Ok(None);
+        };
+        // A rank may have been left out of a grow only because it has closed this communicator.
+        let gone = decided.as_ref().ok().and_then(|left_out| left_out.first()).filter(|_| admits);
+        self.fail_local(match gone {
+            Some(&rank) => ExitReason::Left.blame(group.peer(rank)),
+            None => ErrorKind::PeerFailed { peer: group.peer(group.rank), reason: REVOKED.into() },
         });
-        let left_out = decided.inspect_err(|kind| _ = shrinks.refusal.set(kind.clone()))?;
+        let left_out = decided.inspect_err(|kind| {
+            let _ = shrinks.refusal.set(kind.clone());
+            // No grow will come here any more, so newcomers must find another rank.
+            process.listener.get().inspect(|listener| listener.stop());
+        })?;
         tracing::info!(rank = group.rank, size, ?left_out, "agreed on the survivors");
         let ranks: Vec<_> =
             (0..size).filter(|rank| left_out.binary_search(rank).is_err()).collect();
-        Ok(group.select(instance.new, &ranks))
+        Ok(Some(group.select(instance.new, &ranks)))
     }
 
     /// Remembers being left out, because this rank may call `shrink` long after the control thread has
@@ -72,21 +87,22 @@ impl CommState {
             && parents().any(|(_, parent)| !is_lost(parent))
     }
 
-    /// Returns the ranks that are left out, in order.
+    /// Returns the ranks that are left out, in order, or `None` if the decision is to grow.
     fn run_consensus(
         &self,
         instance: InstanceId,
         call: &Call,
         limit: Option<Duration>,
-    ) -> Result<Vec<usize>, ErrorKind> {
+        admits: bool,
+    ) -> Result<Option<Vec<usize>>, ErrorKind> {
         let (Self { group, process, .. }, clock) = (self, &self.process.progress.clock);
         let (start, (decision, decided)) = (clock.now(), crossbeam_channel::bounded(1));
         let deadline = limit.map(|limit| start.saturating_add(limit));
         let (rank, members) = (group.rank, group.members.clone());
-        let request = ShrinkRequest { instance, rank, members, deadline, decision };
+        let request = ShrinkRequest { instance, rank, members, admits, deadline, decision };
         process.control.send(Command::Shrink(request));
         let decision = self.wait_in_shrink(call, limit, || {
-            if self.failure().is_none() && clock.now() >= start + REVOKE_AFTER {
+            if !admits && self.failure().is_none() && clock.now() >= start + REVOKE_AFTER {
                 self.fail(Cause::Failed(rank, REVOKED.into()));
             }
             match decided.try_recv() {
@@ -101,8 +117,9 @@ impl CommState {
             Some(Decision::Continue { left_out }) => {
                 // A link that broke must be replaced before the new communicator posts on it.
                 process.with_links(Links::apply_changes);
-                Ok(left_out)
+                Ok(Some(left_out))
             }
+            Some(Decision::Grow) => Ok(None),
             Some(Decision::LeftOut) => Err(ErrorKind::LeftOut),
             Some(Decision::NoQuorum { absent }) => Err(ErrorKind::NoQuorum {
                 absent: absent.into_iter().map(|rank| group.peer(rank)).collect(),

@@ -14,6 +14,10 @@ pub(super) fn listen(address: &SockAddr) -> io::Result<CloseOnFork<Socket>> {
     if address.domain() == Domain::IPV6 {
         socket.set_only_v6(false)?;
     }
+    // A rank that takes over a fixed port must not wait for the last one's closed connections to expire.
+    if address.as_socket().is_some_and(|address| address.port() != 0) {
+        socket.set_reuse_address(true)?;
+    }
     socket.bind(address)?;
     socket.listen(BACKLOG)?;
     socket.set_nonblocking(true)?;
@@ -24,14 +28,18 @@ pub(super) fn listen(address: &SockAddr) -> io::Result<CloseOnFork<Socket>> {
 pub(super) fn listen_on(
     addresses: &[IpAddr],
 ) -> io::Result<(CloseOnFork<Socket>, Vec<SocketAddr>)> {
-    let bound = match addresses {
+    let socket = listen(&SocketAddr::new(covering(addresses), 0).into())?;
+    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+    Ok((socket, addresses.iter().map(|&address| SocketAddr::new(address, port)).collect()))
+}
+
+/// What to bind, to listen on all of `addresses`.
+pub(super) fn covering(addresses: &[IpAddr]) -> IpAddr {
+    match addresses {
         [only] => *only,
         _ if addresses.iter().any(IpAddr::is_ipv6) => Ipv6Addr::UNSPECIFIED.into(),
         _ => Ipv4Addr::UNSPECIFIED.into(),
-    };
-    let socket = listen(&SocketAddr::new(bound, 0).into())?;
-    let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-    Ok((socket, addresses.iter().map(|&address| SocketAddr::new(address, port)).collect()))
+    }
 }
 
 /// Moves to the back each address that several hosts claim, as their container bridges do.

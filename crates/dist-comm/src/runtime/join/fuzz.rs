@@ -2,13 +2,16 @@
 
 use dist_env::Backend;
 
-use super::{AddressRecord, PeerInfo, SpawnInfo, SpawnReply, members, record};
+use super::{AddressRecord, PeerInfo, SpawnInfo, SpawnReply, Terms, members, newcomers, record};
 use crate::transport::{classify, is_cabled_ring};
 
-/// What joining ranks, parents and spawned children publish, as far as the decisions drawn from it.
+/// What joining ranks, parents, spawned children and newcomers publish, as far as the decisions drawn from it.
 pub fn join_records(bytes: &[u8]) {
     let record = [&record::encode(&()), bytes].concat();
     let _ = (SpawnInfo::decode(&record).map(|found| found.root().id), SpawnReply::decode(&record));
+    let _ = (newcomers::decode_newcomers(&record), newcomers::Ticket::decode(&record));
+    let _ = record::decode::<newcomers::Request>(&record);
+    let _ = record::decode::<Terms>(&record).map(|terms| terms.adopt(Default::default(), None));
 
     let ranks = record::decode::<Vec<(PeerInfo, AddressRecord)>>(&record);
     // This plays rank 1, since rank 0 would also print notices.

@@ -39,6 +39,8 @@ pub(super) struct PeerInfo {
     pub backend: String,
     pub job_id: String,
     pub encrypts: bool,
+    /// Where it takes requests to join, and whether other hosts can reach that.
+    pub listen: Option<(String, bool)>,
     /// If it reached the store on loopback: whose loopback, since a tunnel may lead on from there.
     pub store_loopback: Option<u64>,
     /// Whether it reached the store only through other ranks.
@@ -84,6 +86,7 @@ impl PeerInfo {
             backend: options.backend.to_string(),
             job_id: options.job_id.clone(),
             encrypts: options.encrypts,
+            listen: options.listen.as_ref().map(|it| (it.to_string(), !it.is_loopback())),
             store_loopback: is_loopback.then(|| digest(namespace.as_bytes())),
             is_relayed: false,
             peer_timeout: options.peer_timeout,

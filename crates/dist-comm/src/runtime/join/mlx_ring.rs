@@ -27,6 +27,11 @@ pub(crate) fn join_mlx_ring(
     if hosts.len() == 1 {
         return Ok(super::alone(options));
     }
+    if options.listen.is_some() {
+        let what =
+            "DIST_LISTEN on the mlx-ring backend, which cannot grow; choose the backend `any`";
+        return Err(ErrorKind::Unsupported(what.to_owned()).into());
+    }
     let ring = Arc::new(MlxRing::connect(hosts, rank, &options, deadline)?);
     // The ring enforces the timeout itself. The runtime would need a control thread to find whom to blame.
     options.op_timeout = None;

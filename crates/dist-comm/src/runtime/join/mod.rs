@@ -9,6 +9,7 @@ mod addresses;
 pub(crate) mod fuzz;
 mod members;
 mod mlx_ring;
+pub(crate) mod newcomers;
 mod record;
 mod routes;
 mod spawn;
@@ -21,10 +22,13 @@ use std::time::Instant;
 use dist_env::{Backend, MAX_WORLD};
 use dist_rdzv::Exchange;
 use dist_rdzv::dial::{Interfaces, Relay, require_key, reserve_descriptors};
+use dist_rdzv::guest::CloseOnFork;
 use members::{AddressRecord, PeerInfo};
 pub(crate) use mlx_ring::join_mlx_ring;
+use newcomers::{Listener, Terms};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::Socket;
 pub(crate) use spawn::{SpawnInfo, SpawnReply};
 
 use super::{Membership, ProcessState};
@@ -47,14 +51,29 @@ pub(crate) fn alone(options: Options) -> Joined {
     (Group::world(0, vec![me]), Membership::new(process))
 }
 
-/// Spawned children bring their `parents`. They count as being on the host of the parents' root, and
-/// listen on its addresses.
+/// Where a world comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    NewJob,
+    /// They count as being on the host of their parents' root, and listen on its addresses.
+    Children(&'a SpawnInfo),
+    /// They have got these terms from a running job, over this address of theirs.
+    Newcomers(&'a Terms, Option<IpAddr>),
+}
+
 pub(crate) fn join(
     exchange: &mut dyn Exchange,
     options: Options,
     deadline: Instant,
-    parents: Option<&SpawnInfo>,
+    origin: Origin<'_>,
 ) -> Result<Joined> {
+    let (parents, inherited, local_ip) = match origin {
+        Origin::NewJob => (None, None, exchange.local_ip()),
+        Origin::Children(parents) => {
+            (Some(parents), Some(&parents.parameters), exchange.local_ip())
+        }
+        Origin::Newcomers(terms, to_job) => (None, Some(&terms.parameters), to_job),
+    };
     let (rank, size) = (exchange.rank(), exchange.size());
     if rank >= size || size > MAX_WORLD {
         let reason = format!("cannot be rank {rank} of {size}; a world has 1 to {MAX_WORLD} ranks");
@@ -66,10 +85,17 @@ pub(crate) fn join(
         require_key(options.key.as_ref())?;
     }
 
+    if options.listen.is_some() && options.key.is_none() {
+        let reason = "DIST_LISTEN needs DIST_KEY, or anybody could join; give every process the same long random one";
+        return Err(ErrorKind::InvalidArgument(reason.to_owned()).into());
+    }
+
     // An all-to-all needs a link to every peer, and a control connection watches each link.
-    reserve_descriptors(2 * size);
+    reserve_descriptors(
+        2 * size + options.listen.as_ref().map_or(0, |_| newcomers::MAX_CONNECTIONS),
+    );
     let interfaces = Interfaces::read().map_err(system("list the network interfaces"))?;
-    let offer = interfaces.offer(options.interface.as_deref(), exchange.local_ip());
+    let offer = interfaces.offer(options.interface.as_deref(), local_ip);
     let offer = offer.map_err(ErrorKind::InvalidArgument)?;
     let me =
         PeerInfo::new(&options, &interfaces, exchange.local_ip(), parents.map(SpawnInfo::root));
@@ -109,17 +135,23 @@ pub(crate) fn join(
         || everyone
             .iter()
             .all(|other| other.store_loopback.is_some_and(|it| me.store_loopback == Some(it)));
-    let offer = match parents {
-        Some(parents) => parents.root().addresses.iter().map(SocketAddr::ip).collect(),
-        None if is_local => vec![Ipv4Addr::LOCALHOST.into()],
-        None => offer,
+    // Newcomers may come from any host that can reach a listener.
+    let is_open =
+        !offer.is_empty() && everyone.iter().any(|it| matches!(it.listen, Some((_, true))));
+    let offer = match origin {
+        Origin::Children(parents) => parents.root().addresses.iter().map(SocketAddr::ip).collect(),
+        Origin::NewJob if is_local && !is_open => vec![Ipv4Addr::LOCALHOST.into()],
+        Origin::Newcomers(terms, _) if terms.is_on_loopback() => vec![Ipv4Addr::LOCALHOST.into()],
+        _ => offer,
     };
+    let is_new_job = matches!(origin, Origin::NewJob);
+    let for_newcomers = bind_for_newcomers(&options, &everyone, rank, &offer, &origin)?;
     let (listener, addresses) =
         addresses::listen_on(&offer).map_err(system("listen on a TCP port"))?;
     // The rank with the shortest timeout must hear several heartbeats within it.
     let heartbeat =
         everyone.iter().fold(me.peer_timeout, |least, it| least.min(it.peer_timeout)) / 5;
-    let mut parameters = match parents.map(|parents| parents.parameters.clone()) {
+    let mut parameters = match inherited.cloned() {
         Some(theirs) => JoinParameters { heartbeat: heartbeat.min(theirs.heartbeat), ..theirs },
         None => JoinParameters {
             secret: Secret::derive(&everyone[0].nonce, options.key.as_ref()),
@@ -140,7 +172,7 @@ pub(crate) fn join(
     let key_check = |rank: usize| records[rank].key_check as u32;
     agree(&|rank| format!("has a DIST_KEY (or none) that hashes to {:08x}", key_check(rank)))?;
     let mut members = members::build(&everyone, records, rank, options.backend)?;
-    if parents.is_empty() {
+    if is_new_job {
         parameters.secret = parameters.secret.bind_to(&members);
     }
     let relay = || start_relay(exchange, &mut members, &offer, &interfaces, deadline);
@@ -164,7 +196,37 @@ pub(crate) fn join(
     let local = Arc::new(LocalEnd { me, options, doorbell, fabric, progress, owner });
     let listeners = vec![listener, local_listener];
     process.control.start(setup, local, listeners).map_err(system("start the control thread"))?;
-    Ok((Group::world(rank, members), Membership::new(process)))
+    let membership = Membership::new(process);
+    if is_new_job {
+        Listener::start(&membership.0, for_newcomers).map_err(system("listen at DIST_LISTEN"))?;
+    }
+    Ok((Group::world(rank, members), membership))
+}
+
+/// The first rank of each host binds the port while joining, so that one which is taken is an error.
+/// Newcomers only try their address, before they hold the job up: a member may have the port.
+fn bind_for_newcomers(
+    options: &Options,
+    everyone: &[PeerInfo],
+    rank: usize,
+    offer: &[IpAddr],
+    origin: &Origin,
+) -> Result<Option<CloseOnFork<Socket>>> {
+    let (Some(address), me) = (&options.listen, &everyone[rank]) else { return Ok(None) };
+    if options.cabling.is_some() || everyone.iter().any(|other| other.is_relayed) {
+        let what = "DIST_LISTEN on hosts that are cabled to each other, which a newcomer is not";
+        return Err(ErrorKind::Unsupported(what.to_owned()).into());
+    }
+    if everyone[..rank].iter().any(|it| (it.network, &it.listen) == (me.network, &me.listen)) {
+        return Ok(None);
+    }
+    let named = |cause: io::Error| io::Error::new(cause.kind(), format!("{address}: {cause}"));
+    let bound = newcomers::bind(address, offer, options.interface.is_some()).map_err(named);
+    match (bound, origin) {
+        (Ok(socket), Origin::NewJob) => Ok(Some(socket)),
+        (Err(error), Origin::Newcomers(..)) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+        (bound, _) => bound.map(|_| None).map_err(system("listen at DIST_LISTEN")),
+    }
 }
 
 fn start_relay(

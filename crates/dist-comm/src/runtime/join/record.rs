@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::control::PROTOCOL_VERSION;
 
 /// Begins every record. Data travels in the host's layout, so word size and byte order must agree too.
-const FORMAT: [u8; 8] = [
+pub(super) const FORMAT: [u8; 8] = [
     b'd',
     b'i',
     b's',

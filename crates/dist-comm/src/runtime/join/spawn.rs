@@ -93,6 +93,12 @@ fn add_side(
     let mut both = Group::new(context, rank, sides.concat());
     both.first_side_size = Some(sides[0].len());
     let (ring, new) = (both.members.clone(), both.remote());
-    process.control.send(Command::AddPeers { ring, own_index: rank, new, heartbeat });
+    process.control.send(Command::AddPeers {
+        ring,
+        own_index: rank,
+        new,
+        heartbeat,
+        is_on_trial: false,
+    });
     both
 }
