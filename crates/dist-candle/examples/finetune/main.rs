@@ -94,7 +94,8 @@ fn run(world: Comm, args: &Args) -> Result<()> {
     ensure!(tokens.len() > len, "the text has {} tokens, and needs over {len}", tokens.len());
     let passages: Vec<_> = tokens.windows(len + 1).step_by(len).collect();
     let (shards, samples) = (Shards::new(args.shards)?, Samples::new(passages.len(), world.seed()));
-    let batches = Batches::new(samples, args.passages.get().saturating_mul(shards.count()), LastBatch::Pad)?;
+    let batches =
+        Batches::new(samples, args.passages.get().saturating_mul(shards.count()), LastBatch::Pad)?;
     let mut job = Job {
         args,
         weights: &files.weights,
@@ -190,21 +191,29 @@ impl ElasticState<anyhow::Error> for Job<'_> {
         ensure!(first <= steps, "the checkpoint is at step {first}, which is past --steps {steps}");
         let weights: usize = self.varmap.all_vars().iter().map(|var| var.elem_count()).sum();
         let layout = format!("{} shard(s) on {ranks} rank(s)", self.shards.count());
-        print_once(world, format!("from step {first}: {weights} weights, {tokens} tokens, {layout}"))
+        print_once(
+            world,
+            format!("from step {first}: {weights} weights, {tokens} tokens, {layout}"),
+        )
     }
 }
 
 impl Job<'_> {
     fn step(&mut self, world: &Comm) -> Result<ControlFlow<()>> {
         let Self { args, shards, .. } = *self;
-        let (optimizer, steps) = (self.optimizer.as_mut().context("the state comes first")?, args.steps);
+        let (optimizer, steps) =
+            (self.optimizer.as_mut().context("the state comes first")?, args.steps);
         if self.progress.step == steps {
             let bytes = optimizer.state_bytes();
             print_once(world, format!("optimizer state on this rank: {bytes} bytes"))?;
-            return print_once(world, format!("weights {}", optimizer.weights_hash()?)).map(ControlFlow::Break);
+            return print_once(world, format!("weights {}", optimizer.weights_hash()?))
+                .map(ControlFlow::Break);
         }
         if self.kill_at == Some(self.progress.step) {
-            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)?;
+            rustix::process::kill_process(
+                rustix::process::getpid(),
+                rustix::process::Signal::KILL,
+            )?;
         }
         let (mut progress, mut loss) = (self.progress, [0.0]);
         let batch = self.batches.next(&mut progress);
@@ -218,7 +227,10 @@ impl Job<'_> {
         world.all_reduce(&mut loss, Op::Sum)?;
         let norm = optimizer.step()?.unwrap_or_default();
         let (step, [loss], seconds) = (progress.step, loss, self.started.elapsed().as_secs_f64());
-        print_once(world, format!("step {step}/{steps}  loss {loss:.4}  norm {norm:.2}  {seconds:.1} s"))?;
+        print_once(
+            world,
+            format!("step {step}/{steps}  loss {loss:.4}  norm {norm:.2}  {seconds:.1} s"),
+        )?;
 
         let is_due = step == steps || args.save_every.is_some_and(|every| step % every == 0);
         if let Some(checkpoint) = self.checkpoint.as_mut().filter(|_| is_due) {
