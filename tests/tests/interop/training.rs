@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use dist_tests::joining::free_port;
 use dist_tests::{Finished, Process, command, run, skip, supervised};
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::json;
@@ -143,6 +144,24 @@ fn the_manuals_diff_changes_at_most_five_lines_and_its_program_learns() {
 #[test]
 fn finetune_has_one_hash_on_any_ranks_across_a_kill_and_through_a_checkpoint() {
     need!(Example::small_finetune()).check_bits();
+}
+
+#[test]
+fn finetune_takes_in_newcomers_and_replays_nothing() {
+    let (example, steps) = (need!(Example::small_finetune()), 200);
+    let address = format!("127.0.0.1:{}", free_port());
+    let start = |ranks, role| {
+        let mut job = example.command(ranks, steps);
+        let job = job.envs([("DIST_KEY", "a test's key"), (role, &address)]);
+        Process::spawn(job).deadline(Duration::from_secs(600))
+    };
+    let first = start(2, "DIST_LISTEN");
+    first.wait_for_line("step 1/");
+    start(1, "DIST_JOIN").finish().assert_success();
+    let grown = first.finish();
+    grown.assert_success().assert_stdout("on 3 rank(s)");
+    assert_eq!(grown.stdout.matches("step 1/").count(), 1, "{}", grown.stdout);
+    assert_eq!(hash(&grown), hash(&train(&mut example.command(1, steps))));
 }
 
 #[test]
