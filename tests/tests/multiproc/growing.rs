@@ -1,7 +1,7 @@
 //! Processes that join a running job, on loopback.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use dist_tests::errors::kind;
@@ -180,7 +180,7 @@ fn strangers_hold_few_descriptors_and_keep_nobody_out() {
     let descriptors = |pid| std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
     let before = descriptors(all[0].pid());
     let stranger = |index: usize| {
-        let (mut stream, mut mark) = (TcpStream::connect(&job.0).unwrap(), [0; 8]);
+        let (mut stream, mut mark) = (std::net::TcpStream::connect(&job.0).unwrap(), [0; 8]);
         stream.read_exact(&mut mark).unwrap();
         let sent = [&[][..], &mark, &[mark, [0xff; 8]].concat(), b"GET / HTTP/1.1\r\n\r\n"]
             [index % 4]
