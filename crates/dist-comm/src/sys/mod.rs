@@ -5,6 +5,7 @@
 
 mod copy;
 mod mapping;
+mod quiet_socket;
 mod threads;
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
@@ -18,6 +19,7 @@ pub(crate) use os::{
     local_address, local_names, network_identity, read_process_memory, remove_local_name,
     unacknowledged_bytes,
 };
+pub(crate) use quiet_socket::QuietSocket;
 pub(crate) use threads::thread_count;
 
 /// Runs `hook` when the process exits normally. Returns whether it could be registered.

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use dist_rdzv::dial::{Encryptable, is_altered};
 use dist_rdzv::guest::CloseOnFork;
 use rustix::event::PollFlags;
-use socket2::SockRef;
 
 use super::layout::Side;
 use crate::progress::{Interest, activity};
-use crate::sys;
+use crate::sys::QuietSocket;
 use crate::util::is_transient;
 
 pub(super) type Stream = CloseOnFork<TcpStream>;
@@ -49,30 +48,12 @@ pub(super) struct Sockets {
 }
 
 struct Socket {
-    stream: Encryptable<Shared>,
+    /// Shared with a parked thread, which keeps the descriptor open while it polls.
+    stream: Encryptable<QuietSocket<Arc<Stream>>>,
     /// The directions in which a call is blocked.
     awaited: PollFlags,
     /// Whether its first bytes have been seen not to be a store client's.
     is_checked: bool,
-}
-
-/// Shared with a parked thread, which keeps the descriptor open while it polls.
-struct Shared(Arc<Stream>);
-
-impl Read for Shared {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        (&**self.0).read(into)
-    }
-}
-
-impl Write for Shared {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        SockRef::from(&*self.0).send_with_flags(bytes, sys::NO_SIGPIPE)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 impl Sockets {
@@ -83,7 +64,7 @@ impl Sockets {
         have_proved: bool,
     ) -> Self {
         let adopt = |stream: Encryptable<Stream>| Socket {
-            stream: stream.map(|stream| Shared(Arc::new(stream))),
+            stream: stream.map(|stream| QuietSocket(Arc::new(stream))),
             awaited: PollFlags::empty(),
             is_checked: have_proved,
         };

@@ -19,33 +19,14 @@ use serde::de::DeserializeOwned;
 use socket2::Socket;
 
 use crate::runtime::join::record::FORMAT;
-use crate::sys;
+use crate::sys::QuietSocket;
 
 const PREFIX: usize = size_of::<u32>();
 /// Room for the addresses of the largest world. Only a holder of the key can make a process allocate it.
 const MAX_MESSAGE: usize = 64 << 20;
 
-/// Writes raise no `SIGPIPE`, which a host program may not be ignoring.
-struct QuietSocket(CloseOnFork<Socket>);
-
-impl Read for QuietSocket {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.read(into)
-    }
-}
-
-impl Write for QuietSocket {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.send_with_flags(bytes, sys::NO_SIGPIPE)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 pub(super) struct Channel {
-    stream: Encryptable<QuietSocket>,
+    stream: Encryptable<QuietSocket<CloseOnFork<Socket>>>,
     role: Role,
     key: Key,
     incoming: Vec<u8>,
