@@ -25,6 +25,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use clap::Parser;
+use dist_env::{Settings, Vars};
 use distworld::{Comm, Config, Elastic, ElasticState, Op, ShardReducer, Shards, WorldChange};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -73,7 +74,8 @@ struct Args {
 fn main() -> ExitCode {
     let args = Args::parse();
     // A supervisor counts only the ranks that it started, so in a job that grows the loop alone decides.
-    let grows = ["DIST_LISTEN", "DIST_JOIN"].iter().any(|name| std::env::var_os(name).is_some());
+    let settings = Settings::from_vars(&Vars::from_process());
+    let grows = settings.is_ok_and(|it| it.listen.is_some() || it.join.is_some());
     let survives = args.kill_at.is_some() || args.replace;
     let min_ranks = if grows { Some(1) } else { args.min_ranks.or(survives.then_some(1)) };
     let config = Config::new().default_ranks(DEFAULT_RANKS).ranks(args.ranks).min_ranks(min_ranks);
@@ -101,6 +103,7 @@ fn run(world: Comm, args: &Args, grows: bool) -> Result<()> {
         kill_at: args.kill_at.filter(|_| world.rank() == 0 && world.parent().is_none()),
         text: Vec::new(),
         state: State::new(world.seed()),
+        sums: vec![0.0; WEIGHTS + 1],
         reducer: None,
         progress: Progress { started: Instant::now(), losses: 0.0, steps: 0 },
     };
@@ -117,6 +120,8 @@ struct Job<'a> {
     kill_at: Option<u64>,
     text: Vec<u8>,
     state: State,
+    /// The gradient, and after it the loss, so that one call adds up both.
+    sums: Vec<f32>,
     /// It belongs to one world.
     reducer: Option<ShardReducer<f32>>,
     progress: Progress,
@@ -155,7 +160,7 @@ impl ElasticState<anyhow::Error> for Job<'_> {
 
 impl Job<'_> {
     fn step(&mut self, world: &Comm) -> Result<ControlFlow<()>> {
-        let Self { args, shards, text, state, progress, .. } = self;
+        let Self { args, shards, text, state, sums, progress, .. } = self;
         let (step, steps, batch) = (state.step, args.steps.get(), u64::from(args.batch));
         if step >= steps {
             return self.conclude(world).map(ControlFlow::Break);
@@ -165,8 +170,6 @@ impl Job<'_> {
             kill_process(getpid(), Signal::KILL)?;
         }
         let reducer = self.reducer.get_or_insert_with(|| world.shard_reducer(*shards, Op::Sum));
-        // The gradient, and after it the loss, so that one call adds up both.
-        let mut sums = vec![0.0; WEIGHTS + 1];
         for shard in reducer.shards() {
             sums.fill(0.0);
             let (gradient, loss) = sums.split_at_mut(WEIGHTS);
@@ -174,9 +177,9 @@ impl Job<'_> {
                 loss[0] +=
                     state.model.backward(text::sample(text, world.seed(), position), gradient);
             }
-            reducer.add(&sums)?;
+            reducer.add(sums)?;
         }
-        reducer.all_reduce(&mut sums)?;
+        reducer.all_reduce(sums)?;
         sums.iter_mut().for_each(|sum| *sum /= batch as f32);
 
         state.advance(&sums[..WEIGHTS], LEARNING_RATE * (1.0 - step as f32 / steps as f32));

@@ -50,6 +50,13 @@ fn the_weights_depend_on_the_shards_and_not_on_the_ranks() {
 }
 
 #[test]
+fn a_blank_address_to_grow_by_does_not_lower_the_least_number_of_ranks() {
+    let mut job = train(3);
+    job.args(["--kill-at", "4", "--min-ranks", "3"]).env("DIST_LISTEN", "").env("DIST_JOIN", " ");
+    run(&mut job).assert_code(137);
+}
+
+#[test]
 fn the_weights_survive_a_killed_rank_and_its_replacement() {
     let undisturbed = hash(&run(&mut train(1)));
     for backend in ["shm", "tcp"] {
