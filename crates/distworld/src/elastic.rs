@@ -209,20 +209,20 @@ impl Elastic {
         let world = &run.world;
         if !run.is_shared {
             // Counting from 1 puts a rank with no state behind all that have one.
-            let (own, mut all) = (
-                if run.has_state { state.completed_steps() + 1 } else { 0 },
-                vec![0; world.size()],
-            );
-            world.all_gather(&[own], &mut all)?;
-            let source = (0..all.len()).rev().max_by_key(|&rank| all[rank]).unwrap_or(0);
-            let Some(step) = all[source].checked_sub(1) else {
+            let own = if run.has_state { state.completed_steps() + 1 } else { 0 };
+            let (progress, mut newcomers) = (world.agree_on_step(own)?, [usize::from(own == 0)]);
+            let Some(step) = progress.latest.checked_sub(1) else {
                 return Ok(Turn::Impossible("every rank that had the job's state is lost".into()));
             };
-            let is_anyone_behind = all.iter().any(|&steps| steps <= step);
-            let (newcomers, cause) =
-                (all.iter().filter(|&&steps| steps == 0).count(), run.cause.clone());
-            state
-                .share(world, &WorldChange { step, source, is_anyone_behind, newcomers, cause })?;
+            world.all_reduce(&mut newcomers, Op::Sum)?;
+            let change = WorldChange {
+                step,
+                source: progress.ahead,
+                is_anyone_behind: progress.earliest < progress.latest,
+                newcomers: newcomers[0],
+                cause: run.cause.clone(),
+            };
+            state.share(world, &change)?;
             (run.has_state, run.is_shared, run.cause) = (true, true, None);
         }
 

@@ -196,6 +196,24 @@ fn strangers_hold_few_descriptors_and_keep_nobody_out() {
     finish(all);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn the_limit_on_open_files_grows_with_the_job() {
+    let (job, mut first) = (Job::new(), command("sh"));
+    first.args(["-c", r#"ulimit -Sn 128; exec "$0" grow 0"#]).arg(rank_path());
+    first.envs([("DIST_KEY", KEY), ("DIST_LISTEN", &job.0)]).stdin(Stdio::piped());
+    let mut all = vec![Process::spawn(&mut first)];
+    let [of_two, of_three] = ["world 1", "world 2"].map(|world| {
+        all.push(job.join("grow 9"));
+        wait_all(&all, world);
+        let limits = std::fs::read_to_string(format!("/proc/{}/limits", all[0].pid())).unwrap();
+        let mut soft_and_hard = limits.split_once("Max open files").unwrap().1.split_whitespace();
+        soft_and_hard.next().unwrap().parse::<usize>().unwrap()
+    });
+    assert!(128 < of_two && of_two < of_three, "{of_two}, and then {of_three}");
+    finish(all);
+}
+
 #[test]
 fn a_spare_that_has_died_or_stopped_is_passed_over_for_the_next() {
     let job = Job::new();
@@ -236,6 +254,22 @@ fn a_rank_that_is_warned_leaves_at_the_end_of_a_step() {
     for left in finish_all(all) {
         assert!(left.assert_success().assert_stdout("left after step").stderr.is_empty(), "{left}");
     }
+}
+
+#[test]
+fn a_leave_that_meets_a_failure_replaces_both_ranks() {
+    let mut job = supervised("-n 4 --min-ranks 1");
+    let job = run(job.arg(rank_path()).arg("elastic-leave-and-loss"));
+    let expected = [
+        "0 of 4 are new",
+        "2 of 4 are new",
+        "finished",
+        "finished",
+        "finished",
+        "finished",
+        "left",
+    ];
+    assert_eq!(job.assert_success().sorted_lines(), expected, "{job}");
 }
 
 #[test]

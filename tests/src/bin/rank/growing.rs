@@ -1,17 +1,19 @@
 //! The scenarios of jobs that grow.
 
 use std::ops::ControlFlow;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use dist_tests::errors;
-use distworld::{Comm, Elastic, Op, Replicated, Result};
+use dist_tests::{Signal, errors, eventually, send_signal};
+use distworld::{Comm, Elastic, ElasticState, Error, Op, Replicated, Result, WorldChange};
 
 use crate::networks::{end_of_input, step};
 use crate::{Outcome, Scenario};
 
-pub const SCENARIOS: &[Scenario] = &[("grow", grow), ("elastic", elastic)];
+pub const SCENARIOS: &[Scenario] =
+    &[("grow", grow), ("elastic", elastic), ("elastic-leave-and-loss", leave_and_loss)];
 
 /// `grow NAME`: works until rank 0's input ends. It grows after each step, and shrinks after each
 /// error. It prints the names in each world that it is in, with the number of changes that led to it.
@@ -99,5 +101,47 @@ fn elastic(args: &[String]) -> Outcome {
         Ok(ControlFlow::Continue(()))
     })?;
     println!("{} after step {}", if last.is_some() { "finished" } else { "left" }, state.steps);
+    Ok(())
+}
+
+/// Of 4 ranks, rank 2 leaves and rank 3 dies at that moment. Rank 0 comes to the shrink by the
+/// error and rank 1 by the warning, and both must spawn the replacements.
+fn leave_and_loss(_: &[String]) -> Outcome {
+    struct State;
+
+    impl ElasticState<Error> for State {
+        fn completed_steps(&self) -> u64 {
+            0
+        }
+
+        fn share(&mut self, world: &Comm, change: &WorldChange) -> Result<()> {
+            if world.rank() == 0 {
+                println!("{} of {} are new", change.newcomers, world.size());
+            }
+            Ok(())
+        }
+
+        fn before_leaving(&mut self, world: &Comm) -> Result<()> {
+            // So that the death interrupts no call of the loop's own.
+            if world.rank() == 3 {
+                (0..3).try_for_each(|rank| world.recv(&mut [0u8], rank, 0).map(drop))?;
+                send_signal(std::process::id(), Signal::KILL);
+            }
+            let _ = world.send(&[0u8], 3, 0);
+            eventually("the death of rank 3", || world.health().is_err());
+            if world.rank() == 0 { world.health() } else { Ok(()) }
+        }
+    }
+
+    let (world, program) = (distworld::init()?, std::env::current_exe()?);
+    let elastic = Elastic::new(1..).leave_when(Arc::new((world.rank() == 2).into()));
+    let elastic = elastic.replace_with(move || {
+        let mut replacement = Command::new(&program);
+        replacement.args(std::env::args_os().skip(1));
+        replacement
+    });
+    let last =
+        elastic.run(world, &mut State, |world, _| world.barrier().map(ControlFlow::Break))?;
+    println!("{}", if last.is_some() { "finished" } else { "left" });
     Ok(())
 }
