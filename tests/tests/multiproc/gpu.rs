@@ -188,6 +188,12 @@ fn communicators_overlap_only_if_nccl_orders_their_launches() {
     assert!(outcome.assert_success().to_string().contains("two kernels overlapped"), "{outcome}");
 }
 
+/// The abort waits for the GPU, so the failed call returns only at the peer timeout.
+#[test]
+fn a_call_that_fails_unqueued_leaves_the_others_in_order() {
+    job(2, &["failure-between"]).var("DIST_PEER_TIMEOUT", "5").run().assert_success();
+}
+
 #[test]
 fn nccl_blocks_only_on_request() {
     for (mode, expected) in [("blocking", 2), ("nonblocking", 0)] {

@@ -332,6 +332,11 @@ pub fn other_gpu(me: &Rank) -> Result {
     })?;
     keeps("wait", &mut || gpus.wait())?;
     keeps("fold", &mut || gpus.gpu().fold(&ours, &mut spare, Op::Sum, stream))?;
+    keeps("a failure to form", &mut || {
+        let unequal = me.world.device_options().scratch_bytes((1 + me.rank) << 20);
+        DeviceComm::new(&me.world, unequal).expect_err("the ranks asked for different amounts");
+        Ok(())
+    })?;
     keeps("forming and closing", &mut || gpus.split(Some(0), 0).map(drop))
 }
 

@@ -95,6 +95,7 @@ fn play(scenario: &[&str]) -> Result {
         ["memory", effort] => memory::report(effort == "full"),
         ["two", mode] => pairs::at_once(&Rank::join()?, mode == "blocking"),
         ["two-killed", mode] => pairs::killed(&Rank::join()?, mode == "blocking"),
+        ["failure-between"] => pairs::failure_between(&Rank::join()?),
         ["any-order"] => calls::any_order(&Rank::join()?),
         ["moves"] => calls::moves(&Rank::join()?),
         ["pipeline"] => calls::pipeline(&Rank::join()?),
