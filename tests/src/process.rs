@@ -71,9 +71,19 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let words = std::iter::once(command.get_program()).chain(command.get_args());
         let label = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
-        // SAFETY: `setsid` is one system call, which is allowed between fork and exec. It
-        // fails, harmlessly, only when a reused command runs this hook a second time.
-        unsafe { command.pre_exec(|| Ok(_ = rustix::process::setsid())) };
+        // SAFETY: `setsid` and `signal` are allowed between fork and exec, and a signal's default
+        // action runs none of our code.
+        unsafe {
+            command.pre_exec(|| {
+                // This fails, harmlessly, only when a reused command runs the hook a second time.
+                _ = rustix::process::setsid();
+                // Tests that are started by `nohup`, or a script's `&`, inherit these as ignored.
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(())
+            })
+        };
         let spawned = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("cannot start `{label}`: {error}"));
         let stdout = Capture::start(child.stdout.take().expect("piped"));
