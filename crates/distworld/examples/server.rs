@@ -162,7 +162,8 @@ async fn manage(pair: Comm, rank: usize, queue: Queue, deadline: Duration, mut f
             }
         }
     }
-    let _ = pair.nonblocking().send([STOP, 0], WORKER, 0).await;
+    // Wait until the worker has taken this, or one that is late would reply to a server that has gone.
+    let _ = pair.with_synchronous_sends().nonblocking().send([STOP, 0], WORKER, 0).await;
 }
 
 /// How many primes the worker finds, or `None` if it misses the deadline.

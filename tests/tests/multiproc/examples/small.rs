@@ -91,6 +91,8 @@ fn the_server_outlives_a_stalled_worker_and_a_killed_one() {
         job.assert_success().assert_stdout("worker 2 was lost").assert_stdout("died");
         let count = |text| job.stdout.lines().filter(|line| line.contains(text)).count();
         assert_eq!((count("primes below"), count("no answer")), (7, 1), "{job}");
+        // The killed worker is the only one that fails.
+        assert!(!job.stderr.contains("exited with code"), "{job}");
         assert!(count("2262 primes below 20000") + count("4203 primes below 40000") > 0, "{job}");
     }
 }
