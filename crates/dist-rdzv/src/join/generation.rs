@@ -188,7 +188,7 @@ impl GenerationHandshake {
 
     /// Marks this rank's leaf of a binary tree, and each node above it whose other half is marked.
     /// Returns whether that reached the root. It takes a rank two steps on average. A shared counter would
-    /// need a lock, and a rank that was stopped while holding it would block the others.
+    /// have all ranks take turns on one lock.
     fn mark_left(&self, store: &mut impl Store, deadline: Instant) -> Result<bool> {
         for level in 0..self.slot.size.next_power_of_two().ilog2() {
             let (name, node) = (format!("{LEFT}-{level}"), self.rank >> level);

@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+use std::time::Instant;
 
 use dist_rdzv::{Error, FileStore, Store};
 
@@ -96,6 +97,18 @@ fn a_reader_never_sees_half_a_value() {
 }
 
 #[test]
+fn a_deleted_key_is_absent_to_every_call() {
+    let parent = tempfile::tempdir().unwrap();
+    let mut store = open(parent.path()).unwrap();
+    store.set("key", b"5", later()).unwrap();
+    store.delete("key", later()).unwrap();
+    assert!(matches!(store.wait(&["key".into()], Instant::now()), Err(Error::Timeout(_))));
+    assert_eq!(store.compare_set("key", b"5", b"6", later()).unwrap(), b"");
+    assert_eq!(store.add("key", 1, later()).unwrap(), 1);
+    assert_eq!(store.get("key", later()).unwrap().unwrap(), b"1");
+}
+
+#[test]
 fn a_wait_ends_when_the_folder_is_removed() {
     let parent = tempfile::tempdir().unwrap();
     let mut waiter = open(parent.path()).unwrap();
@@ -142,5 +155,25 @@ fn a_killed_run_leaves_no_value_that_the_next_one_reads() {
     assert_eq!(entries(parent.path()), ["distworld-job"]);
 
     on_ranks((0..3).rev(), |rank| assert_one_world(&mut *join(rank), "new"));
+    assert_eq!(entries(parent.path()), [""; 0]);
+}
+
+/// Takes every lock that the folder has, as processes would that were stopped while they wrote.
+fn hold_all_locks(store: &FileStore) -> Vec<fs::File> {
+    let names = entries(store.path()).into_iter().filter(|name| name.ends_with(".lock"));
+    let files = names.map(|name| fs::File::open(store.path().join(name)).unwrap());
+    let held: Vec<_> = files.inspect(|file| file.lock().unwrap()).collect();
+    assert!(!held.is_empty());
+    held
+}
+
+#[test]
+fn ranks_that_were_stopped_while_they_wrote_do_not_block_their_replacements() {
+    let parent = tempfile::tempdir().unwrap();
+    let join = |rank| join_with(&rank_vars(rank, 2, &url(parent.path())), later()).unwrap();
+    on_ranks(0..2, |rank| std::mem::forget(join(rank)));
+    let _held = hold_all_locks(&open(parent.path()).unwrap());
+
+    on_ranks(0..2, |rank| assert_one_world(&mut *join(rank), "new"));
     assert_eq!(entries(parent.path()), [""; 0]);
 }

@@ -1,11 +1,13 @@
 //! A store in a folder, which may be on a shared file system.
 //!
 //! A value is a file named by its key's hash. It is written under another name and renamed, so a
-//! reader sees all of it or none. Writers of one key take turns on a lock, which the system
-//! releases if its holder dies. Waiting polls, because network file systems send no events.
+//! reader sees all of it or none. Writers of one key take turns, as `lock` describes. Waiting polls,
+//! because network file systems send no events.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, Read, Write};
+mod lock;
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +15,9 @@ use std::time::Instant;
 
 use dist_env::JobId;
 use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 
+use self::lock::with_lock;
 use crate::deadline::{Backoff, with_grace};
 use crate::error::{Error, Result};
 use crate::random::random_bytes;
@@ -156,72 +160,29 @@ impl FileStore {
 
     fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        Ok(rustix::fs::openat(&self.folder, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+        match rustix::fs::openat(&self.folder, name, flags, Mode::RUSR | Mode::WUSR) {
+            // A symbolic link marks a deleted key.
+            Err(Errno::LOOP) => Err(Errno::NOENT.into()),
+            opened => Ok(opened?.into()),
+        }
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let read = || {
+        let value = self.look_up(|| {
             let (file, mut value) = (self.open_file(name, OFlags::RDONLY)?, Vec::new());
             file.take(MAX_VALUE_LEN as u64 + 1).read_to_end(&mut value).map(|_| value)
-        };
+        })?;
+        value.map(|value| check_limits("", &value).map(|()| value)).transpose()
+    }
+
+    /// What `access` gets from a file, or `None` if the file is absent.
+    fn look_up<T>(&self, access: impl Fn() -> io::Result<T>) -> Result<Option<T>> {
         // An NFS client may remember that the file was absent, or hold on to one that has been replaced.
-        let read_afresh = |_| open_folder(&self.path).and_then(|_| read());
-        match read().or_else(read_afresh) {
-            Ok(value) => check_limits("", &value).map(|()| Some(value)),
+        match access().or_else(|_| open_folder(&self.path).and_then(|_| access())) {
+            Ok(found) => Ok(Some(found)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(self.failed(error)),
         }
-    }
-
-    /// Writes a temporary file and renames it. The caller holds the key's lock, so no other writer
-    /// uses the same temporary name.
-    fn publish(&self, name: &str, value: &[u8]) -> Result<()> {
-        let temporary = format!("{name}.draft");
-        let write = || {
-            // Closing the file is what sends its bytes to an NFS server, so it precedes the rename.
-            self.open_file(&temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
-                .write_all(value)?;
-            // A full disk on that server is reported by the close, whose error `File` drops.
-            if self.open_file(&temporary, OFlags::RDONLY)?.metadata()?.len() != value.len() as u64 {
-                return Err(io::ErrorKind::StorageFull.into());
-            }
-            Ok(rustix::fs::renameat(&self.folder, &temporary, &self.folder, name)?)
-        };
-        write().map_err(|error| self.failed(error))
-    }
-
-    /// Takes the key's lock, and returns the key's file name with a guard that unlocks on drop.
-    fn lock(&self, key: &str, value: &[u8], deadline: Instant) -> Result<(String, Lock)> {
-        check_limits(key, value)?;
-        let name = file_name(key);
-        let file = self.open_file(&format!("{name}.lock"), OFlags::RDWR | OFlags::CREATE);
-        let file = file.map_err(|error| self.failed(error))?;
-        let (mut backoff, deadline) = (Backoff::new(), with_grace(deadline));
-        loop {
-            match file.try_lock() {
-                Ok(()) => return Ok((name, Lock(file))),
-                Err(TryLockError::WouldBlock) if backoff.pause(deadline) => {}
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Error::Timeout(format!("the lock on key {key:?}")));
-                }
-                Err(TryLockError::Error(error)) => {
-                    return Err(Error::io(
-                        format!("locking a file in {}", self.path.display()),
-                        error,
-                    ));
-                }
-            }
-        }
-    }
-}
-
-struct Lock(File);
-
-impl Drop for Lock {
-    /// Unlocks explicitly. A child that another thread has just forked shares the open file, so
-    /// closing our descriptor would not release the lock.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
     }
 }
 
@@ -230,14 +191,18 @@ fn open_folder(path: &Path) -> io::Result<File> {
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
 }
 
+fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+}
+
 fn file_name(key: &str) -> String {
     blake3::hash(key.as_bytes()).to_hex().to_string()
 }
 
 impl Store for FileStore {
     fn set(&mut self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
-        let (name, _lock) = self.lock(key, value, deadline)?;
-        self.publish(&name, value)
+        check_limits(key, value)?;
+        with_lock(self, key, deadline, |lock| lock.write(value))
     }
 
     fn get(&mut self, key: &str, _: Instant) -> Result<Option<Vec<u8>>> {
@@ -248,10 +213,7 @@ impl Store for FileStore {
         let mut backoff = Backoff::new();
         for name in keys.iter().map(|key| file_name(key)) {
             while let Err(error) = self.open_file(&name, OFlags::RDONLY) {
-                if !matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle
-                ) {
+                if !is_gone(&error) {
                     return Err(self.failed(error));
                 }
                 if !backoff.pause(deadline) {
@@ -264,11 +226,13 @@ impl Store for FileStore {
     }
 
     fn add(&mut self, key: &str, amount: i64, deadline: Instant) -> Result<i64> {
-        let (name, _lock) = self.lock(key, &[], deadline)?;
-        let sum = counter_sum(self.read(&name)?.as_deref(), amount);
-        let sum = sum.ok_or_else(|| not_a_counter(key))?;
-        self.publish(&name, sum.to_string().as_bytes())?;
-        Ok(sum)
+        check_limits(key, &[])?;
+        with_lock(self, key, deadline, |lock| {
+            let sum = counter_sum(lock.read()?.as_deref(), amount);
+            let sum = sum.ok_or_else(|| not_a_counter(key))?;
+            lock.write(sum.to_string().as_bytes())?;
+            Ok(sum)
+        })
     }
 
     fn compare_set(
@@ -278,21 +242,25 @@ impl Store for FileStore {
         desired: &[u8],
         deadline: Instant,
     ) -> Result<Vec<u8>> {
-        let (name, _lock) = self.lock(key, desired, deadline)?;
-        let current = self.read(&name)?.unwrap_or_default();
-        if current != expected {
-            return Ok(current);
-        }
-        self.publish(&name, desired)?;
-        Ok(desired.to_vec())
+        check_limits(key, desired)?;
+        with_lock(self, key, deadline, |lock| {
+            let current = lock.read()?.unwrap_or_default();
+            if current != expected {
+                return Ok(current);
+            }
+            lock.write(desired)?;
+            Ok(desired.to_vec())
+        })
     }
 
     fn delete(&mut self, key: &str, deadline: Instant) -> Result<bool> {
-        let (name, _lock) = self.lock(key, &[], deadline)?;
-        match rustix::fs::unlinkat(&self.folder, name, AtFlags::empty()) {
-            Ok(()) => Ok(true),
-            Err(rustix::io::Errno::NOENT) => Ok(false),
-            Err(error) => Err(self.failed(error.into())),
-        }
+        check_limits(key, &[])?;
+        with_lock(self, key, deadline, |lock| {
+            let is_present = lock.read()?.is_some();
+            if is_present {
+                lock.delete()?;
+            }
+            Ok(is_present)
+        })
     }
 }
