@@ -34,6 +34,8 @@ pub(crate) struct RankRecord {
     /// killed it on purpose.
     pub tolerated: bool,
     pub blame: Option<Blame>,
+    /// The last blame that it withdrew, by going on after the failure.
+    pub recovered_from: Option<Blame>,
     pub stderr_tail: Vec<String>,
 }
 

@@ -27,8 +27,9 @@ pub(super) struct RootCause {
 impl RootCause {
     /// The ranks that had failed before the culprit, and not because of it, in the order of their exits.
     pub fn outlived(self, records: &[RankRecord]) -> Vec<usize> {
+        let order = exit_order(records);
         let is_earlier = |record: &&RankRecord| {
-            record.ended_at < records[self.culprit].ended_at
+            order[record.rank] < order[self.culprit]
                 && record.rank != self.failed
                 && record.blame.as_ref().is_none_or(|blame| blame.culprit != self.culprit)
         };
@@ -36,10 +37,34 @@ impl RootCause {
     }
 }
 
+/// For each rank, a key that sorts its exit. A busy supervisor sees exits together or in the wrong
+/// order, but a rank that recovered from a peer's loss ended after that peer.
+fn exit_order(records: &[RankRecord]) -> Vec<(u64, u64)> {
+    let mut order: Vec<_> = records.iter().map(|record| (record.ended_at, u64::MAX)).collect();
+    for survivor in records {
+        if let Some(blame) = &survivor.recovered_from
+            && let Some(lost) = records.get(blame.culprit)
+            && may_have_ended_by(lost, survivor.ended_at)
+        {
+            let (ended_at, blamed_at) = order[lost.rank];
+            order[lost.rank] = (ended_at.min(survivor.ended_at), blamed_at.min(blame.at));
+        }
+    }
+    order
+}
+
+/// SIGKILL counts however late it was seen: it is never a reaction to a lost peer, and a large
+/// process can take seconds to die of it.
+fn may_have_ended_by(record: &RankRecord, time: u64) -> bool {
+    record.ended_at <= time.saturating_add(SIMULTANEOUS)
+        || record.status().signal() == Some(libc::SIGKILL)
+}
+
 /// In the order of their exits.
 fn failures(records: &[RankRecord]) -> Vec<&RankRecord> {
+    let order = exit_order(records);
     let mut failures: Vec<_> = records.iter().filter(|record| record.failed()).collect();
-    failures.sort_by_key(|record| record.ended_at);
+    failures.sort_by_key(|record| order[record.rank]);
     failures
 }
 
@@ -54,12 +79,9 @@ pub(super) fn find(records: &[RankRecord], min_ranks: Option<usize>) -> Option<R
     // A job also ends above its minimum, when the last rank that is not stopped has failed.
     let spare = min_ranks.map_or(0, |least| records.len().saturating_sub(least));
     let failures = &failures[spare.min(failures.len().checked_sub(1)?)..];
-    // A crash counts as the first failure if it was seen at about the same time as the earliest exit.
-    // SIGKILL counts however late it was seen: it is never a reaction to a lost peer, and a large
-    // process can take seconds to die of it.
+    // A crash counts as the first failure unless it is known to have followed the earliest exit.
     let is_early_crash = |record: &&&RankRecord| {
-        let is_early = record.ended_at <= failures[0].ended_at.saturating_add(SIMULTANEOUS);
-        has_crashed(record) && (is_early || record.status().signal() == Some(libc::SIGKILL))
+        has_crashed(record) && may_have_ended_by(record, failures[0].ended_at)
     };
     let first = failures.iter().find(is_early_crash).unwrap_or(&failures[0]).rank;
 
@@ -136,6 +158,25 @@ mod tests {
         let rows = [KILLED, (ERROR, 3, Some((0, 2))), (ERROR, 4, Some((0, 2)))];
         check_with_minimum(1, &rows, 0, &[]);
         check_with_minimum(1, &[KILLED, (ERROR, 50, None), (ENDED_BY_US, 600, None)], 1, &[0]);
+    }
+
+    #[test]
+    fn a_loss_that_a_rank_recovered_from_precedes_its_exit_however_the_two_were_seen() {
+        // Each rank but the last recovers from the loss of the next.
+        let cause = |rows: &[Row]| {
+            let mut records = records(rows);
+            for rank in 1..rows.len() {
+                let at = (rows.len() - rank) as u64;
+                records[rank - 1].recovered_from = Some(Blame { culprit: rank, at });
+            }
+            let cause = find(&records, Some(1)).unwrap();
+            (cause.culprit, cause.outlived(&records))
+        };
+        assert_eq!(cause(&[(ERROR, 5, None); 3]), (0, vec![2, 1]));
+        assert_eq!(cause(&[(ERROR, 5, None), (ERROR, 9, None)]), (0, vec![1]));
+        assert_eq!(cause(&[(ERROR, 5, None), (libc::SIGKILL, 4000, None)]), (0, vec![1]));
+        // A rank that was blamed may have stayed in the job, and failed much later.
+        assert_eq!(cause(&[(ERROR, 5, None), (ERROR, 4000, None)]), (1, vec![0]));
     }
 
     #[test]

@@ -15,8 +15,8 @@ use crate::wait;
 pub(super) const HEARTBEAT: Duration = Duration::from_millis(250);
 /// The greeting is this and then [`VERSION`].
 pub(super) const GREETING: &str = "distworld node ";
-/// The last number rises with any change to the frames.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+/// The last number rises with any change to the frames, or to the records that nodes exchange.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 /// The most bytes of input or output in one frame.
 pub(super) const CHUNK: usize = 64 << 10;
 /// Far above what a system allows a command's arguments and variables.

@@ -244,7 +244,7 @@ impl<'a> Generation<'a> {
             };
             let Some(culprit) = culprit else {
                 tracing::debug!(rank = reporter, "a rank has recovered");
-                record.blame = None;
+                record.recovered_from = record.blame.take().or(record.recovered_from.take());
                 continue;
             };
             tracing::debug!(witness = reporter, culprit, "a rank blames a peer");

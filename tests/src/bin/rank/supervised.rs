@@ -60,11 +60,16 @@ fn backtrace(args: &[String]) -> Outcome {
 }
 
 /// `supervised-second-loss HOW`: rank 0 is killed and the others shrink. Then rank 1 is killed or
-/// fails, and so do the rest in a barrier.
+/// fails, and so do the rest in a barrier. With `unseen` after `HOW`, the supervisor is stopped first.
 fn second_loss(args: &[String]) -> Outcome {
     let world = distworld::init()?;
     let first = world.barrier();
     if world.rank() == 0 {
+        if args.get(1).is_some_and(|word| word == "unseen") {
+            let supervisor = std::os::unix::process::parent_id();
+            dist_tests::send_signal(supervisor, dist_tests::Signal::STOP);
+            dist_tests::eventually("it has stopped", || dist_tests::is_stopped(supervisor));
+        }
         signal_hook::low_level::raise(SIGKILL)?;
     }
     assert!(first.and_then(|()| world.barrier()).is_err());

@@ -1,7 +1,7 @@
 //! The report and the exit code follow the rank at fault, not those that it brought down.
 
 use dist_tests::errors::blame;
-use dist_tests::{Finished, Process, Signal, run, send_signal};
+use dist_tests::{Finished, Process, Signal, eventually, is_alive, run, send_signal};
 
 use super::{ready, report, scenario, script};
 
@@ -85,6 +85,27 @@ fn a_loss_that_the_job_outlived_is_not_the_cause() {
             assert!(report.contains("had gone on without rank 0 (pid "), "{job}");
         }
     }
+}
+
+#[test]
+fn nor_is_it_if_the_supervisor_sees_all_exits_at_once() {
+    // The ranks wait for this file, since a stopped supervisor would not pass on their ids.
+    let folder = tempfile::tempdir().unwrap();
+    let go = folder.path().join("go");
+    let mut command = script(
+        "-n 2 --min-ranks 1",
+        r#"echo ready $$; until [ -e "$GO" ]; do sleep 0.01; done
+           exec "$0" supervised-second-loss kill unseen"#,
+    );
+    let job = Process::spawn(command.env("GO", &go));
+    let ranks = ready(&job, 2);
+    std::fs::write(&go, "").unwrap();
+    eventually("both ranks are dead", || !ranks.iter().copied().any(is_alive));
+    job.signal(Signal::CONT);
+    let job = job.finish();
+    let report = report(job.assert_code(137));
+    assert!(report.starts_with("rank 1 (pid "), "{job}");
+    assert!(report.contains("had gone on without rank 0 (pid "), "{job}");
 }
 
 #[test]
