@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use dist_env::Endpoint;
 use dist_rdzv::Exchange;
-use dist_rdzv::guest::{LeakOnFork, spawn_thread, without_forks};
+use dist_rdzv::guest::{LeakOnFork, get_or_race, spawn_thread};
 
 use super::caller::Caller;
 use super::settings::Settings;
@@ -280,10 +280,7 @@ impl Handle {
     #[cold]
     #[inline(never)]
     fn stand_in(&self) -> &Arc<Self> {
-        let stand_in = self.stand_in.get().unwrap_or_else(|| {
-            let fresh = Self::new(self.comm.stand_in(), None);
-            without_forks(|| self.stand_in.get_or_init(|| Arc::clone(&fresh)))
-        });
+        let stand_in = get_or_race(&self.stand_in, || Self::new(self.comm.stand_in(), None));
         if stand_in.is_inherited() { stand_in.stand_in() } else { stand_in }
     }
 

@@ -3,8 +3,9 @@
 //! A *level* is one instruction set. It compiles the loops of `pass` with its target features, and
 //! supplies the `f16` conversions, for which the compiler would not find the vector instructions.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
+use dist_rdzv::guest::get_or_race;
 use half::f16;
 
 use super::pass::Pass;
@@ -28,8 +29,8 @@ pub(super) struct Supported {
 impl Supported {
     #[inline]
     pub(super) fn best() -> &'static Supported {
-        static BEST: LazyLock<Supported> = LazyLock::new(|| Supported::all()[0]);
-        &BEST
+        static BEST: OnceLock<Supported> = OnceLock::new();
+        get_or_race(&BEST, || Supported::all()[0])
     }
 
     /// The levels that this processor supports, best first. The portable one is always there.

@@ -23,11 +23,11 @@ pub(crate) fn copy_shared(to: &mut [u8], from: &[u8]) {
 fn prefers_string_copy() -> bool {
     use std::arch::x86_64::__cpuid;
 
-    static PREFERS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    static PREFERS: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    *dist_rdzv::guest::get_or_race(&PREFERS, || {
         let (vendor, version) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
         vendor == *b"Auth" && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= 0x1a
-    });
-    *PREFERS
+    })
 }
 
 #[cfg(target_arch = "x86_64")]

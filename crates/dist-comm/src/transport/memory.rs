@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use dist_env::Backend;
+use dist_rdzv::guest::without_forks;
 
 use super::{Connected, Connector, LinkError, LocalEnd, Transport};
 use crate::progress::{Doorbell, Interest};
@@ -49,7 +50,7 @@ impl Network {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let job_id = format!("in memory {}", COUNT.fetch_add(1, Ordering::Relaxed));
         let network = Arc::new(Self { job_id, pipes: Mutex::default() });
-        lock(&NETWORKS).push(Arc::downgrade(&network));
+        without_forks(|| lock(&NETWORKS).push(Arc::downgrade(&network)));
         network
     }
 
@@ -80,7 +81,7 @@ impl Network {
     }
 
     fn of(local: &LocalEnd) -> Option<Arc<Self>> {
-        let networks = lock(&NETWORKS);
+        let networks = without_forks(|| lock(&NETWORKS).clone());
         networks.iter().filter_map(Weak::upgrade).find(|it| it.job_id == local.options.job_id)
     }
 

@@ -15,7 +15,7 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 /// How many forks lie between the first process that set the handlers and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -206,6 +206,22 @@ pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Like [`OnceLock::get_or_init`], in which a child would wait for ever if another thread had been
+/// running `make` at the fork. Here racing threads each run `make`, and the first result stays.
+/// It must not be called [`without_forks`].
+#[inline(always)]
+pub fn get_or_race<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
+    #[cold]
+    #[inline(never)]
+    fn race<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
+        let value = make();
+        // A result that came too late is dropped once forks are allowed again.
+        drop(without_forks(|| cell.set(value)));
+        cell.wait()
+    }
+    cell.get().unwrap_or_else(|| race(cell, make))
+}
+
 /// Runs `fork`, whose child keeps our descriptors. It is for the library's own children, which need
 /// one of them, and which then call exec or close the rest.
 pub fn fork_with_descriptors<T>(fork: impl FnOnce() -> T) -> T {
@@ -323,6 +339,28 @@ mod tests {
             drop(ours);
             survives_fork && is_socket(number)
         }));
+    }
+
+    #[test]
+    fn a_child_does_not_wait_for_a_value_that_another_thread_was_making() {
+        let (cell, barrier) = (OnceLock::new(), std::sync::Barrier::new(2));
+        let make_during_fork = || {
+            barrier.wait();
+            barrier.wait();
+            "parent"
+        };
+        std::thread::scope(|threads| {
+            threads.spawn(|| get_or_race(&cell, make_during_fork));
+            barrier.wait();
+            let child_made_its_own = holds_in_child(|| {
+                // SAFETY: it only sets a timer, whose signal ends a child that hangs.
+                unsafe { libc::alarm(30) };
+                *get_or_race(&cell, || "child") == "child"
+            });
+            barrier.wait();
+            assert!(child_made_its_own);
+        });
+        assert_eq!(*get_or_race(&cell, || "too late"), "parent");
     }
 
     #[test]

@@ -10,7 +10,9 @@ mod own_threads;
 mod signals;
 
 pub use float_mode::{DefaultFloatMode, in_default_float_mode};
-pub use fork::{CloseOnFork, LeakOnFork, Origin, fork_with_descriptors, without_forks};
+pub use fork::{
+    CloseOnFork, LeakOnFork, Origin, fork_with_descriptors, get_or_race, without_forks,
+};
 pub use own_threads::with_own_threads;
 pub use signals::{spawn_thread, with_signals_blocked};
 

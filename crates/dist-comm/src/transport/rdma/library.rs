@@ -5,7 +5,9 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
+
+use dist_rdzv::guest::{get_or_race, without_forks};
 
 use super::abi::*;
 
@@ -50,14 +52,15 @@ functions! {
 
 impl Library {
     pub(super) fn get() -> Result<&'static Self, String> {
-        static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
+        static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
+        let library = get_or_race(&LIBRARY, || {
             // The program may fork. Before Linux 5.12 that makes registered pages copy-on-write, so
             // the device could be left with the child's copy, and `ibv_fork_init` prevents it. It
             // fails only if the program has used verbs already.
-            // SAFETY: `ibv_fork_init` has no preconditions.
-            load().inspect(|library| _ = unsafe { (library.ibv_fork_init)() })
+            // SAFETY: `ibv_fork_init` may be called again, and racing threads call it in turn.
+            load().inspect(|library| _ = without_forks(|| unsafe { (library.ibv_fork_init)() }))
         });
-        LIBRARY.as_ref().map_err(String::clone)
+        library.as_ref().map_err(String::clone)
     }
 
     /// The library's text for the status of a work completion.
