@@ -5,6 +5,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::sync::{Arc, Barrier};
 use std::thread::{self, JoinHandle};
 
 use super::float_mode::DefaultFloatMode;
@@ -23,11 +24,18 @@ pub fn spawn_thread<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     // A new thread inherits both from the thread that starts it.
     let _mode = DefaultFloatMode::enter();
-    let body = || {
+    let started = Arc::new(Barrier::new(2));
+    let has_started = Arc::clone(&started);
+    let body = move || {
         let _counted = Counted::new();
+        has_started.wait();
         body()
     };
-    with_signals_blocked(|| thread::Builder::new().name(name.to_owned()).spawn(body))
+    let thread = with_signals_blocked(|| thread::Builder::new().name(name.to_owned()).spawn(body))?;
+    // A starting thread holds a lock of Rust's runtime. If our caller went on to fork meanwhile, the
+    // child would wait for that lock in `process::exit`.
+    started.wait();
+    Ok(thread)
 }
 
 /// Runs `work` with signals blocked, so that the threads which another library starts in it block
@@ -76,5 +84,27 @@ mod tests {
         let thread = spawn_thread("test", move || signals.map(is_blocked)).unwrap();
         assert_eq!(thread.join().unwrap(), [true, true, true, false, false]);
         assert_eq!(signals.map(is_blocked), before);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_thread_has_started_by_the_time_that_it_is_returned() {
+        use std::os::unix::thread::JoinHandleExt;
+
+        for _ in 0..100 {
+            let (_keep_alive, until_dropped) = std::sync::mpsc::channel::<()>();
+            let thread = spawn_thread("started", move || until_dropped.recv()).unwrap();
+            // A new thread gives itself its name.
+            let mut name = [0u8; 16];
+            // SAFETY: the thread is alive, and the call writes at most the buffer's length.
+            unsafe {
+                libc::pthread_getname_np(
+                    thread.as_pthread_t(),
+                    name.as_mut_ptr().cast(),
+                    name.len(),
+                )
+            };
+            assert!(name.starts_with(b"started\0"));
+        }
     }
 }

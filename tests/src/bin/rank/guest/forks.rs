@@ -8,6 +8,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::pin;
 use std::process::{Command, ExitStatus};
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -212,7 +213,10 @@ pub fn storm(args: &[String]) -> Outcome {
     let (messages, is_done) = (world.duplicate()?, AtomicBool::new(false));
     let never_sent = world.nonblocking().recv_vec::<u8>(left, 99);
     let all_done = |comm: &Communicator| comm.all(is_done.load(Ordering::Relaxed));
+    // Rust's own `exit` can hang in a child that was forked while a thread started.
+    let started = Barrier::new(3);
     let reduce = || -> Result<()> {
+        started.wait();
         for round in 0.. {
             let pending = world.nonblocking().all_reduce(vec![1u32; 50_000], Op::Sum);
             checked_sum(&world, 1 << (round % 16), round)?;
@@ -227,6 +231,7 @@ pub fn storm(args: &[String]) -> Outcome {
         Ok(())
     };
     let exchange = || -> Result<()> {
+        started.wait();
         for round in 0usize.. {
             let (sent, mut received) = (vec![round; 1 << (round % 15)], vec![0; 1 << (round % 15)]);
             messages.scope(|scope| {
@@ -243,6 +248,7 @@ pub fn storm(args: &[String]) -> Outcome {
     };
     std::thread::scope(|threads| {
         let workers = [threads.spawn(reduce), threads.spawn(exchange)];
+        started.wait();
         let forks = panic::catch_unwind(AssertUnwindSafe(|| {
             for round in 0..100 {
                 let mut command = Command::new("true");
