@@ -138,7 +138,11 @@ fn the_manuals_diff_changes_at_most_five_lines_and_its_program_learns() {
 
     let program = need!(built_example("INTEROP_FINETUNE")).with_file_name("regression");
     let job = run(supervised("-n 3").arg(program));
-    assert_eq!(job.assert_success().stdout, "[[1.00, 1.00, 1.00, 1.00]]\n".repeat(3));
+    let line = job.assert_success().stdout.lines().next().unwrap_or_default();
+    assert_eq!(job.stdout, format!("{line}\n").repeat(3));
+    // candle cannot seed its generator on the CPU, so the last digit differs from run to run.
+    let [weights]: [[f32; 4]; 1] = serde_json::from_str(line).unwrap();
+    assert!(weights.iter().all(|weight| (weight - 1.0).abs() < 0.05), "{job}");
 }
 
 #[test]
